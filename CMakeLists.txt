@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.18)
+project(agspec LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+add_library(agspec STATIC
+  agspec_core/native/drafter.cpp
+  agspec_core/native/live_corpus.cpp
+  agspec_core/native/paper_policy.cpp
+  agspec_core/native/session.cpp
+  agspec_core/native/suffix_automaton.cpp)
+target_include_directories(agspec PUBLIC agspec_core/native)
+target_compile_options(agspec PRIVATE -Wall -Wextra)
+target_link_libraries(agspec PUBLIC Threads::Threads)
+
+nanobind_add_module(_native agspec_core/native/bindings.cpp)
+target_link_libraries(_native PRIVATE agspec)
+install(TARGETS _native LIBRARY DESTINATION agspec_core)
+
+nanobind_add_module(_lane NOMINSIZE sidecar/native/lane.cpp)
+target_link_libraries(_lane PRIVATE agspec)
+install(TARGETS _lane LIBRARY DESTINATION agspec_sidecar)

@@ -1,0 +1,103 @@
+# Every target sets up what it needs under $(BUILD). The CPU build of vLLM needs Python 3.11 to 3.14.
+PYTHON ?= python3
+BUILD ?= .build
+WORKLOAD ?= ../shared/traces/workloads/swe-agent
+ARGS ?=
+
+VENV := $(BUILD)/venv
+BIN := $(VENV)/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --no-warn-conflicts
+NATIVE := CMakeLists.txt $(wildcard agspec_core/native/* sidecar/native/*)
+PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
+
+# The demo takes vLLM's own build where there is an NVIDIA GPU. Tests always use the CPU build.
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+DEMO_VENV := $(if $(HAS_GPU),$(BUILD)/gpu,$(VENV))
+
+export VLLM_NO_USAGE_STATS := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+export GRPC_VERBOSITY := error
+export AGSPEC_TEST_MINI := $(abspath $(BUILD)/mini/bin/mini)
+
+.PHONY: demo test test-quick lint format test-vllm-latest bench-engine bench-step proto clean
+.NOTPARALLEL:
+
+demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
+	@$(DEMO_VENV)/bin/python examples/demo.py
+
+test: lint $(VENV)/.vllm $(BUILD)/mini/.installed
+	$(BIN)/pytest $(ARGS)
+
+test-quick: $(VENV)/.agspec
+	$(BIN)/pytest -m "not vllm and not install" $(ARGS)
+
+lint: $(VENV)/.agspec $(BUILD)/protoc/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	rm -rf $(BUILD)/stubs && mkdir $(BUILD)/stubs && $(call protoc,$(BUILD)/stubs)
+	diff -r -x '*.proto' -x __init__.py -x __pycache__ $(BUILD)/stubs/agspec_proto/v1 proto/agspec_proto/v1
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+test-vllm-latest: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed
+	PYTHONPATH=$(abspath $(BUILD)/vllm-latest) TRITON_INTERPRET=1 \
+		$(BIN)/pytest tests/e2e/test_engine.py tests/e2e/test_sampling.py $(ARGS)
+
+bench-engine: $(VENV)/.agspec $(VENV)/.peer
+	@$(BIN)/python benchmarks/bench_engine.py $(WORKLOAD) $(ARGS)
+
+bench-step: $(VENV)/.agspec $(VENV)/.peer
+	@$(BIN)/python benchmarks/bench_step.py $(ARGS)
+
+protoc = PATH="$(abspath $(BUILD)/protoc/bin):$$PATH" python -m grpc_tools.protoc -I proto \
+	--python_out=$1 --grpc_python_out=$1 --mypy_out=quiet:$1 --mypy_grpc_out=quiet:$1 $(PROTOS)
+
+proto: $(BUILD)/protoc/.installed
+	$(call protoc,proto)
+
+clean:
+	rm -rf $(BUILD)
+
+$(VENV)/.tools $(BUILD)/gpu/.tools: requirements/dev.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) -r $<
+	@touch $@
+
+$(VENV)/.agspec $(BUILD)/gpu/.agspec: %/.agspec: %/.tools pyproject.toml $(NATIVE)
+	PATH="$(abspath $(@D)/bin):$$PATH" python $(PIP_INSTALL) --no-build-isolation \
+		--config-settings build-dir=$(@D)/cmake --editable '.[tekken]'
+	@touch $@
+
+$(VENV)/.vllm: requirements/vllm-cpu.txt scripts/install_vllm_cpu.py | $(VENV)/.tools
+	$(BIN)/python scripts/install_vllm_cpu.py
+	@touch $@
+
+$(BUILD)/gpu/.vllm: | $(BUILD)/gpu/.tools
+	$(@D)/bin/python $(PIP_INSTALL) 'vllm==0.35.*'
+	@touch $@
+
+# What vLLM's `suffix` method runs. Its build needs torch, and its pins would replace our vLLM.
+$(VENV)/.peer: $(VENV)/.vllm
+	$(BIN)/python $(PIP_INSTALL) grpcio-tools wheel
+	PATH="$(abspath $(BIN)):$$PATH" python $(PIP_INSTALL) --no-deps --no-build-isolation arctic-inference==0.1.1
+	@touch $@
+
+$(BUILD)/vllm-latest/.installed: requirements/vllm-latest.txt scripts/assemble_vllm_latest.py $(VENV)/.vllm
+	$(BIN)/python scripts/assemble_vllm_latest.py $(@D)
+	@touch $@
+
+# The scaffold gets an environment of its own, as it has for users.
+$(BUILD)/mini/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) mini-swe-agent==2.4.6 --editable .
+	@touch $@
+
+# Stubs from newer compilers fail to import on the protobuf versions that scaffolds pin.
+$(BUILD)/protoc/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) grpcio-tools==1.71.2 mypy-protobuf==3.6.0
+	@touch $@

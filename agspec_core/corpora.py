@@ -1,0 +1,67 @@
+"""Turns a session's files and tool outputs into indexed documents."""
+
+import hashlib
+from collections.abc import Sequence
+from enum import IntEnum
+
+from agspec_core import _native
+from agspec_core.forms import Form, render
+from agspec_core.tokenizer import Tokenizer
+from agspec_core.views import numbered_views
+
+
+class Corpus(IntEnum):
+    """Where a draft came from. The values are those of `Corpus` in engine.proto."""
+
+    NONE = 0
+    SESSION = 1
+    WORKSPACE = 2
+
+
+class Corpora:
+    """Feeds one session's index. One thread at a time may add text, while any number draft."""
+
+    def __init__(self, index: _native.Session, tokenizer: Tokenizer, forms: Sequence[Form]) -> None:
+        self._index = index
+        self._tokenizer = tokenizer
+        self._forms = forms
+        self._files: dict[str, int] = {}  # Path to its place in the order of opening.
+        self._version = 0
+        self._documents: dict[bytes, int] = {}  # By digest of the rendered text.
+        self._owners: dict[int, int] = {}  # Document to the earliest file with that text.
+        self._outputs: set[bytes] = set()
+
+    def add_file(self, path: str, text: str) -> None:
+        """Index a file or a part of one. It wins ties against earlier text for the same path."""
+        file = self._files.setdefault(path, len(self._files))
+        self._version += 1
+        for form in self._forms:
+            rendered = render(text, form)
+            digest = _digest(rendered)
+            document = self._documents.get(digest)
+            if document is None:
+                document = self._index.add_file(self._tokenizer.encode(rendered), form, file, self._version)
+                self._documents[digest] = document
+            elif file <= self._owners[document]:
+                self._index.set_version(document, file, self._version)
+            else:
+                continue
+            self._owners[document] = file
+
+    def add_tool_output(self, text: str) -> None:
+        """Index an output in the session corpus, and any numbered view in it as a file."""
+        digest = _digest(text)
+        if digest in self._outputs:
+            return
+        self._outputs.add(digest)
+        views = numbered_views(text)
+        for view in views:
+            self.add_file("", view)
+        if 2 * sum(map(len, views)) > len(text):
+            return  # Mostly a file. The model will not write it with its numbers.
+        for form in self._forms:
+            self._index.add_tool_output(self._tokenizer.encode(render(text, form)), form)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()

@@ -1,0 +1,40 @@
+"""The forms in which a model writes text that it has read."""
+
+import json
+from enum import IntEnum
+
+
+class Form(IntEnum):
+    """A line prefix, then an escape. The values are those of `Form` in engine.proto."""
+
+    RAW = 0
+    SPACE = 1
+    MINUS = 2
+    ESCAPED = 3
+    ESCAPED_SPACE = 4
+    ESCAPED_MINUS = 5
+
+
+_PREFIXES = {Form.SPACE: " ", Form.MINUS: "-", Form.ESCAPED_SPACE: " ", Form.ESCAPED_MINUS: "-"}
+_ESCAPED = {Form.ESCAPED, Form.ESCAPED_SPACE, Form.ESCAPED_MINUS}
+
+
+def render(text: str, form: Form) -> str:
+    """Tokenise the result whole: a prefix or an escape often merges with its neighbour into one token."""
+    if text and (prefix := _PREFIXES.get(form)):
+        body = text.removesuffix("\n")
+        text = prefix + body.replace("\n", "\n" + prefix) + text[len(body) :]
+    return json.dumps(text, ensure_ascii=False)[1:-1] if form in _ESCAPED else text
+
+
+def forms_for(*, diffs: bool, json_tool_calls: bool | None) -> tuple[Form, ...]:
+    """The forms that a session needs; `None` covers both kinds of tool call.
+
+    Raw is always there, since a model quotes files in its prose too.
+    """
+    forms = [Form.RAW]
+    if diffs and json_tool_calls is not True:
+        forms += [Form.SPACE, Form.MINUS]
+    if json_tool_calls is not False:
+        forms += [Form.ESCAPED, Form.ESCAPED_SPACE, Form.ESCAPED_MINUS] if diffs else [Form.ESCAPED]
+    return tuple(forms)

@@ -1,0 +1,118 @@
+// Python's view of the core. agspec_core/_native.pyi documents it. Every call that can take long or
+// wait for a lock releases the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "drafter.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace agspec;
+
+namespace {
+
+using TokenArray = nb::ndarray<const Token, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Ints = const std::vector<uint32_t>&;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+Tokens view(const TokenArray& array) { return {array.data(), array.size()}; }
+
+void bind_session(nb::module_& module) {
+  // Built by a factory, so that C++ owns it. A request that drops the last reference to an object
+  // that Python owns would take the GIL in the middle of a step.
+  nb::class_<Session>(module, "Session")
+      .def(nb::new_([] { return std::make_shared<Session>(); }))
+      .def(
+          "add_tool_output",
+          [](Session& self, const TokenArray& tokens, uint32_t form) { self.add_tool_output(view(tokens), form); },
+          "tokens"_a, "form"_a, WithoutGil())
+      .def(
+          "add_file",
+          [](Session& self, const TokenArray& tokens, uint32_t form, uint32_t file, uint32_t version) {
+            return self.add_file(view(tokens), form, file, version);
+          },
+          "tokens"_a, "form"_a, "file"_a, "version"_a, WithoutGil())
+      .def("set_version", &Session::set_version, "document"_a, "file"_a, "version"_a, WithoutGil())
+      .def("token_count", &Session::token_count, WithoutGil())
+      .def("memory_bytes", &Session::bytes, WithoutGil());
+}
+
+void bind_policy(nb::module_& module) {
+  nb::class_<Draft>(module, "Draft")
+      .def_ro("tokens", &Draft::tokens)
+      .def_ro("match_len", &Draft::match_len)
+      .def_prop_ro("corpus", [](const Draft& self) { return uint32_t{self.corpus}; })
+      .def_ro("form", &Draft::form);
+  nb::class_<Tally>(module, "Tally")
+      .def_ro("steps", &Tally::steps)
+      .def_ro("drafted", &Tally::drafted)
+      .def_ro("accepted", &Tally::accepted);
+  nb::class_<Role>(module, "Role")
+      .def_ro("cap", &Role::cap)
+      .def_ro("scale", &Role::scale)
+      .def_ro("tallies", &Role::tallies, nb::rv_policy::copy);
+
+  nb::class_<PaperPolicy>(module, "PaperPolicy")
+      .def(nb::new_([](uint32_t cap, double first_scale, double rate, double break_even) {
+             return std::make_shared<PaperPolicy>(PaperPolicy::Settings{cap, first_scale, rate, break_even});
+           }),
+           "cap"_a, "first_scale"_a, "rate"_a, "break_even"_a)
+      .def("roles", &PaperPolicy::roles, WithoutGil())
+      .def(
+          "propose",
+          [](PaperPolicy& self, Session& session, const TokenArray& context, const std::string& role) {
+            check_tokens(view(context));
+            Draft draft;
+            auto lock = session.lock_for_step();
+            self.propose(session, view(context), kNone, self.role(role), kNone, draft);
+            return draft;
+          },
+          "session"_a, "context"_a, "role"_a, WithoutGil());
+}
+
+void bind_drafter(nb::module_& module) {
+  nb::class_<Drafts>(module, "Drafts")
+      .def_ro("draft_lens", &Drafts::draft_lens)
+      .def_ro("match_lens", &Drafts::match_lens)
+      .def_ro("corpora", &Drafts::corpora)
+      .def_ro("forms", &Drafts::forms)
+      .def_ro("tokens", &Drafts::tokens)
+      .def_ro("lost_request_ids", &Drafts::lost_request_ids);
+
+  nb::class_<Drafter>(module, "Drafter")
+      .def(nb::init<std::shared_ptr<PaperPolicy>>(), "policy"_a)
+      .def(
+          "start",
+          [](Drafter& self, uint32_t request_id, Session& session, const std::string& role,
+             const TokenArray& prompt) { self.start(request_id, session.shared_from_this(), role, view(prompt)); },
+          "request_id"_a, "session"_a, "role"_a, "prompt"_a, WithoutGil())
+      .def(
+          "step",
+          [](Drafter& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens,
+             Ints max_draft_lens, Ints finished, Ints tokens) {
+            Drafts drafts;
+            self.step({request_ids, offsets, token_counts, verified_lens, max_draft_lens, finished, tokens}, drafts);
+            return drafts;
+          },
+          nb::kw_only(), "request_ids"_a, "offsets"_a, "token_counts"_a, "verified_lens"_a, "max_draft_lens"_a,
+          "finished"_a, "tokens"_a, WithoutGil())
+      .def("request_count", &Drafter::request_count, WithoutGil());
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // Daemon threads may still hold sessions at exit, which is no leak.
+  nb::set_leak_warnings(false);
+  module.attr("MAX_MATCH") = kMaxMatch;
+  module.attr("MAX_OCCURRENCES") = kMaxOccurrences;
+  module.attr("MIN_SCALE") = PaperPolicy::kMinScale;
+  bind_session(module);
+  bind_policy(module);
+  bind_drafter(module);
+}

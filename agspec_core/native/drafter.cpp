@@ -1,0 +1,81 @@
+#include "drafter.h"
+
+#include <numeric>
+
+namespace agspec {
+namespace {
+
+void check(const Step& step) {
+  for (Column column : {step.offsets, step.token_counts, step.verified_lens, step.max_draft_lens, step.finished})
+    if (column.size() != step.request_ids.size())
+      throw std::invalid_argument("every column of a step needs one entry for each request id");
+  if (std::accumulate(step.token_counts.begin(), step.token_counts.end(), size_t{0}) != step.tokens.size())
+    throw std::invalid_argument("a step's token counts must add up to the number of its tokens");
+  check_tokens(step.tokens);
+}
+
+void add_row(Drafts& drafts, const Draft& draft) {
+  drafts.draft_lens.push_back(static_cast<uint32_t>(draft.tokens.size()));
+  drafts.match_lens.push_back(draft.match_len);
+  drafts.corpora.push_back(draft.corpus);
+  drafts.forms.push_back(draft.form);
+  drafts.tokens.insert(drafts.tokens.end(), draft.tokens.begin(), draft.tokens.end());
+}
+
+}  // namespace
+
+void Drafter::start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role,
+                    Tokens prompt) {
+  uint32_t document = session->add_prompt(prompt);
+  Tokens tail = last(prompt, kMaxMatch);
+  Request request{std::move(session), &policy_->role(role), document, {tail.begin(), tail.end()}};
+  std::lock_guard lock(mutex_);
+  requests_.insert_or_assign(request_id, std::move(request));
+}
+
+void Drafter::step(const Step& step, Drafts& drafts) {
+  check(step);
+  for (auto* column : {&drafts.draft_lens, &drafts.match_lens, &drafts.corpora, &drafts.forms, &drafts.tokens,
+                       &drafts.lost_request_ids})
+    column->clear();
+
+  std::lock_guard lock(mutex_);
+  Tokens rest = step.tokens;
+  for (size_t row = 0; row < step.request_ids.size(); ++row) {
+    Tokens written = rest.first(step.token_counts[row]);
+    rest = rest.subspan(written.size());
+
+    auto entry = requests_.find(step.request_ids[row]);
+    bool lost = entry == requests_.end() || entry->second.output_len != step.offsets[row];
+    if (lost) {
+      drafts.lost_request_ids.push_back(step.request_ids[row]);
+      add_row(drafts, {});
+    } else {
+      advance(entry->second, step, row, written);
+      add_row(drafts, entry->second.draft);
+    }
+    if (entry != requests_.end() && (lost || step.finished[row])) requests_.erase(entry);
+  }
+}
+
+void Drafter::advance(Request& request, const Step& step, size_t row, Tokens written) {
+  bool finished = step.finished[row];
+  if (!written.empty()) policy_->learn(*request.role, request.draft, step.verified_lens[row], written, finished);
+
+  auto& context = request.context;
+  context.insert(context.end(), written.begin(), written.end());
+  if (context.size() > 2 * kMaxMatch) context.erase(context.begin(), context.end() - kMaxMatch);
+  request.output_len += static_cast<uint32_t>(written.size());
+
+  auto lock = request.session->lock_for_step();
+  request.session->append_output(request.document, written);
+  uint32_t max_len = finished ? 0 : step.max_draft_lens[row];
+  policy_->propose(*request.session, context, request.document, *request.role, max_len, request.draft);
+}
+
+size_t Drafter::request_count() {
+  std::lock_guard lock(mutex_);
+  return requests_.size();
+}
+
+}  // namespace agspec

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "paper_policy.h"
+
+namespace agspec {
+
+using Column = std::span<const uint32_t>;
+
+// The fields of StepRequest and StepResponse in engine.proto, which defines them.
+struct Step {
+  Column request_ids, offsets, token_counts, verified_lens, max_draft_lens, finished;
+  Tokens tokens;
+};
+
+struct Drafts {
+  std::vector<uint32_t> draft_lens, match_lens, corpora, forms, tokens, lost_request_ids;
+};
+
+// One engine's running requests. Thread-safe.
+class Drafter {
+ public:
+  explicit Drafter(std::shared_ptr<PaperPolicy> policy) : policy_(std::move(policy)) {}
+
+  // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
+  void start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt);
+
+  // For each row: learns from the last draft, appends the new tokens, and drafts again.
+  // Throws invalid_argument, having changed nothing, if the columns do not fit together.
+  void step(const Step& step, Drafts& drafts);
+
+  size_t request_count();
+
+ private:
+  struct Request {
+    std::shared_ptr<Session> session;
+    Role* role;
+    uint32_t document;           // In the session corpus; output is appended to it.
+    std::vector<Token> context;  // At least the last kMaxMatch tokens.
+    uint32_t output_len = 0;
+    Draft draft = {};
+  };
+
+  void advance(Request& request, const Step& step, size_t row, Tokens written);
+
+  const std::shared_ptr<PaperPolicy> policy_;
+  std::mutex mutex_;
+  std::unordered_map<uint32_t, Request> requests_;
+};
+
+}  // namespace agspec

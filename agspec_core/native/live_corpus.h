@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "index.h"
+
+namespace agspec {
+
+// Documents that grow while they are served, with their index. Not thread-safe.
+class LiveCorpus {
+ public:
+  LiveCorpus();
+
+  // Starts a document with `lead` as its context, and returns its number.
+  uint32_t open(Tokens lead, uint32_t form);
+  void append(uint32_t document, Tokens tokens);
+
+  Match match(Tokens context, uint32_t min_len) const { return index_->match(documents_, context, min_len); }
+  Match match_own(Tokens context, uint32_t document) const { return index_->match_own(documents_, context, document); }
+  void find(Match match, std::vector<Occurrence>& found) const { index_->find(documents_, match, found); }
+
+  // Valid until the next append.
+  Tokens continuation(Occurrence at) const { return Tokens(documents_[at.document].tokens).subspan(at.offset); }
+  const Document& document(uint32_t document) const { return documents_[document]; }
+
+  size_t document_count() const { return documents_.size(); }
+  size_t token_count() const { return token_count_; }
+  size_t bytes() const;
+
+ private:
+  Documents documents_;
+  std::unique_ptr<Index> index_;
+  size_t token_count_ = 0;
+};
+
+}  // namespace agspec

@@ -1,0 +1,115 @@
+"""Hugging Face and Tekken tokenizers behind one interface."""
+
+import tempfile
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import tokenizers
+
+_END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|endoftext|>", "</s>")
+
+
+class TokenizerError(ValueError):
+    """A tokenizer cannot be loaded, or is not the one expected."""
+
+
+class Tokenizer(Protocol):
+    end_token: int
+    """Ends each recorded output in a replay. Live engines bring their own."""
+
+    def encode(self, text: str) -> "array[int]":
+        """Adds no special tokens, and releases the GIL."""
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, definition: bytes) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(definition)
+        except Exception as error:  # The library raises nothing narrower.
+            raise TokenizerError(f"not a valid tokenizer.json: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        # The definition does not say which token ends a turn. Any that text lacks will do.
+        known = (self._tokenizer.token_to_id(name) for name in _END_TOKENS)
+        self.end_token: int = next((token for token in known if token is not None), self._tokenizer.get_vocab_size())
+
+    def encode(self, text: str) -> "array[int]":
+        # Of the encode calls, only the batch ones release the GIL.
+        return array("I", self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+
+
+class TekkenTokenizer:
+    def __init__(self, definition: bytes) -> None:
+        _require_mistral_common()
+        from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
+        from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+        with tempfile.NamedTemporaryFile(suffix=".json") as file:  # It loads only from a path.
+            file.write(definition)
+            file.flush()
+            try:
+                self._tokenizer = Tekkenizer.from_file(file.name)
+            except Exception as error:
+                raise TokenizerError(f"not a valid tekken.json: {error!r}") from error
+        self.end_token: int = self._tokenizer.eos_id
+        self._keep_special = SpecialTokenPolicy.KEEP
+
+    def encode(self, text: str) -> "array[int]":
+        return array("I", self._tokenizer.encode(text, bos=False, eos=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), special_token_policy=self._keep_special))
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """Load a hub model's tokenizer, a folder's, a file, or with `tekken` the one in mistral-common."""
+    path = tokenizer_file(name)
+    kind = TekkenTokenizer if path.name.startswith("tekken") else HuggingFaceTokenizer
+    try:
+        return kind(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except (OSError, TokenizerError) as error:
+        raise TokenizerError(f"{path}: {error}") from error
+
+
+# In vLLM's order of preference, for models that ship both.
+_FILE_NAMES = ("tekken.json", "tokenizer.json")
+
+
+def tokenizer_file(name: str) -> Path:
+    if name == "tekken":
+        return _require_mistral_common() / "data" / "tekken_240911.json"
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    folder = path if path.is_dir() else _download(name)
+    for file_name in _FILE_NAMES:
+        if (folder / file_name).is_file():
+            return folder / file_name
+    raise TokenizerError(f"{name} has neither a tokenizer.json nor a tekken.json")
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(_FILE_NAMES)))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise TokenizerError(f"{name} is not a file or folder, and the model hub said: {cause}") from error
+
+
+def _require_mistral_common() -> Path:
+    try:
+        import mistral_common
+    except ImportError as error:
+        raise TokenizerError("Tekken tokenizers need a package: pip install mistral-common") from error
+    return Path(mistral_common.__file__).parent

@@ -1,0 +1,97 @@
+// The sidecar's end of the fast lane. agspec_proto/lane.py defines the framing.
+#include <nanobind/nanobind.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+
+#include "drafter.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace agspec;
+
+namespace {
+
+constexpr uint32_t kMaxFrameWords = 1 << 24;
+constexpr size_t kWord = sizeof(uint32_t);
+
+// Reads frames with one system call each, as a rule, where a length and then a body would take two.
+class FrameReader {
+ public:
+  explicit FrameReader(int socket) : socket_(socket), words_(16384) {}
+
+  // False once the peer has gone. `frame` is valid until the next call.
+  bool read(Column& frame) {
+    std::copy(bytes() + used_, bytes() + filled_, bytes());
+    filled_ -= used_;
+    if (!fill(kWord)) return false;
+    uint32_t count = words_[0];
+    if (count > kMaxFrameWords) throw std::invalid_argument("a step frame is too long");
+    if (words_.size() <= count) words_.resize(count + 1);
+    used_ = (size_t{count} + 1) * kWord;
+    frame = Column(words_).subspan(1, count);
+    return fill(used_);
+  }
+
+ private:
+  char* bytes() { return reinterpret_cast<char*>(words_.data()); }
+
+  bool fill(size_t size) {
+    while (filled_ < size) {
+      ssize_t received = recv(socket_, bytes() + filled_, words_.size() * kWord - filled_, 0);
+      if (received < 0 && errno == EINTR) continue;
+      if (received <= 0) return false;
+      filled_ += received;
+    }
+    return true;
+  }
+
+  int socket_;
+  std::vector<uint32_t> words_;
+  size_t filled_ = 0, used_ = 0;  // In bytes.
+};
+
+bool send_all(int socket, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    ssize_t sent = send(socket, bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (sent < 0 && errno == EINTR) continue;
+    if (sent < 0) return false;
+    bytes = bytes.subspan(sent);
+  }
+  return true;
+}
+
+Step decode(Column frame) {
+  if (frame.size() < 2 || size_t{frame[1]} * 6 > frame.size() - 2)
+    throw std::invalid_argument("a step frame is too short for its rows");
+  size_t rows = frame[1];
+  auto column = [&](size_t index) { return frame.subspan(2 + index * rows, rows); };
+  return {column(0), column(1), column(2), column(3), column(4), column(5), frame.subspan(2 + 6 * rows)};
+}
+
+void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {
+  words = {0, step, static_cast<uint32_t>(drafts.draft_lens.size()),
+           static_cast<uint32_t>(drafts.lost_request_ids.size())};
+  for (auto* column : {&drafts.draft_lens, &drafts.match_lens, &drafts.corpora, &drafts.forms,
+                       &drafts.lost_request_ids, &drafts.tokens})
+    words.insert(words.end(), column->begin(), column->end());
+  words[0] = static_cast<uint32_t>(words.size() - 1);
+}
+
+void serve(Drafter& drafter, int socket) {
+  FrameReader reader(socket);
+  Drafts drafts;
+  std::vector<uint32_t> reply;
+  for (Column frame; reader.read(frame);) {
+    drafter.step(decode(frame), drafts);
+    encode(frame[0], drafts, reply);
+    if (!send_all(socket, std::as_bytes(std::span(reply)))) return;
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_lane, module) {
+  nb::module_::import_("agspec_core._native");  // It registers the Drafter type.
+  module.def("serve", &serve, "drafter"_a, "socket"_a, nb::call_guard<nb::gil_scoped_release>());
+}

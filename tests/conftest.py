@@ -1,0 +1,34 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from agspec_core.tokenizer import load_tokenizer
+from harness.sidecars import in_process
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("AGSPEC_") and not name.startswith("AGSPEC_TEST_")]:
+    del os.environ[name]
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return load_tokenizer("tekken")
+
+
+@pytest.fixture
+def folder():
+    """Shorter than tmp_path, since a socket's path has a limit."""
+    with tempfile.TemporaryDirectory(prefix="agspec-") as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def sidecar(folder, tokenizer):
+    with in_process(folder, tokenizer) as running:
+        yield running

@@ -1,0 +1,99 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agspec_core import _native
+from harness import oracle
+from harness.stepping import Rig
+
+# Few distinct tokens make repeats, ties and clones common. Prompts stay too short to count as resent.
+token = st.sampled_from([0, 1, 2, 2**31 - 1])
+text = st.lists(token, max_size=24)
+
+
+def assert_same_choice(rig, session, workspace, context):
+    corpus, match_len, continuation = oracle.choose(session, workspace, context)
+    draft = rig.propose(context)
+    wanted = oracle.wanted_len(rig.settings.first_scale, match_len, rig.settings.cap)
+    assert (draft.corpus, draft.match_len, draft.tokens) == (corpus, match_len, continuation[:wanted])
+
+
+@given(session=st.lists(text, max_size=4), workspace=st.lists(text, max_size=4), context=text)
+def test_choice_agrees_with_brute_force(session, workspace, context):
+    rig = Rig(first_scale=3.0)
+    for prompt in session:
+        rig.start(prompt)
+    for file in workspace:
+        rig.add_file(file)
+    assert_same_choice(rig, session, workspace, context)
+
+
+action = st.one_of(
+    st.tuples(st.just("file"), text),
+    st.tuples(st.just("step"), st.integers(0, 2), st.integers(0, 8), st.integers(0, 8), token),
+)
+
+
+@given(prompts=st.lists(text, min_size=3, max_size=3), actions=st.lists(action, max_size=25))
+def test_interleaved_requests_and_files_agree_with_brute_force(prompts, actions):
+    rig = Rig(cap=6, rate=0.25)
+    session, workspace = [list(prompt) for prompt in prompts], []
+    requests = [rig.start(prompt) for prompt in prompts]
+    last = {request: ([], 0) for request in requests}
+    scale = rig.settings.first_scale
+    for kind, *details in actions:
+        if kind == "file":
+            workspace.append(details[0])
+            rig.add_file(details[0])
+            continue
+        request, trim, agree, extra = details
+        draft, wanted = last[request]
+        verified = draft[:trim]
+        written = [*verified[:agree], extra]
+        accepted = sum(verified[: n + 1] == written[: n + 1] for n in range(len(verified)))
+        scale = oracle.next_scale(scale, rig.settings, wanted=wanted, verified=len(verified), accepted=accepted)
+        session[request] += written
+
+        drafts = rig.step(request, written, verified=len(verified))
+
+        corpus, match_len, continuation = oracle.choose(session, workspace, session[request])
+        wanted = oracle.wanted_len(scale, match_len, rig.settings.cap)
+        assert rig.scale() == pytest.approx(scale)
+        assert (drafts.corpora, drafts.match_lens, drafts.tokens) == (
+            [corpus],
+            [match_len],
+            continuation[:wanted],
+        )
+        last[request] = drafts.tokens, wanted
+
+
+@pytest.mark.parametrize("vocabulary", [100, 1000])
+def test_long_matches_and_wide_branching_agree_with_brute_force(vocabulary):
+    chance = random.Random(vocabulary)
+    base = [chance.randrange(vocabulary) for _ in range(700)]
+    files = [[token if chance.random() > 0.01 else 0 for token in base] for _ in range(3)]
+    rig = Rig(cap=64)
+    for file in files:
+        rig.add_file(file)
+    for length in [1, 2, 7, 8, 9, 39, 40, 41, 255, 256, 257, 400] * 3:
+        start = chance.randrange(len(base) - length)
+        assert_same_choice(rig, [], files, chance.choice([base, *files])[start : start + length])
+
+
+def test_a_request_matches_past_the_start_of_its_own_document_and_up_to_the_limit():
+    rig = Rig()
+    text = list(range(1000))
+    rig.start(text)
+    request = rig.start(text[:100])  # All known, so its own document holds only the last few tokens.
+    assert rig.step(request, text[100:101]).match_lens == [101]
+    drafts = rig.step(request, text[101:500])
+    assert (drafts.match_lens, drafts.tokens) == ([_native.MAX_MATCH], text[500:524])
+
+
+def test_a_token_with_more_occurrences_than_are_reported_still_drafts():
+    rig = Rig()
+    rig.add_file([token for n in range(4 * _native.MAX_OCCURRENCES) for token in (100 + n, 7, 8)])
+    draft = rig.propose([99, 7])
+    assert (draft.match_len, draft.tokens) == (1, [8])

@@ -1,0 +1,27 @@
+"""What the tests share."""
+
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+SOURCE = '''\
+def parse_header(line):
+    """Split a "Name: value" line."""
+    name, _, value = line.partition(":")
+    if not value:
+        raise ValueError("a header needs a colon")
+    return name.strip().lower(), value.strip()
+'''
+
+
+def eventually(check, timeout_s=20):
+    """Return the first true result of `check`. The time-out only bounds a failing test."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result

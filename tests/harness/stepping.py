@@ -1,0 +1,50 @@
+"""Drives the native step one request at a time."""
+
+import itertools
+from array import array
+
+from agspec_core import _native
+from agspec_core.paper import PaperSettings
+
+
+def tokens(values):
+    return array("I", values)
+
+
+class Rig:
+    def __init__(self, **settings):
+        self.settings = PaperSettings(**settings)
+        self.policy = self.settings.policy()
+        self.drafter = _native.Drafter(self.policy)
+        self.session = _native.Session()
+        self.offsets = {}
+        self._ids = itertools.count()
+        self._files = itertools.count()
+
+    def add_file(self, values):
+        self.session.add_file(tokens(values), 0, next(self._files), 0)
+
+    def start(self, prompt, role="main", session=None):
+        request = next(self._ids)
+        self.drafter.start(request, session or self.session, role, tokens(prompt))
+        self.offsets[request] = 0
+        return request
+
+    def step(self, request, written, verified=0, limit=128, finished=False):
+        drafts = self.drafter.step(
+            request_ids=[request],
+            offsets=[self.offsets[request]],
+            token_counts=[len(written)],
+            verified_lens=[verified],
+            max_draft_lens=[limit],
+            finished=[int(finished)],
+            tokens=list(written),
+        )
+        self.offsets[request] += len(written)
+        return drafts
+
+    def propose(self, context):
+        return self.policy.propose(self.session, tokens(context), "main")
+
+    def scale(self, role="main"):
+        return self.policy.roles()[role].scale
