@@ -1,0 +1,1 @@
+"""The gRPC API (`agspec_proto.v1`, public), and private conventions that both its ends share."""

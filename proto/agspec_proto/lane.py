@@ -1,0 +1,88 @@
+"""The fast lane's framing: the Step stream of engine.proto, without gRPC.
+
+The engine connects and sends its id as 8 bytes. After that, both sides send frames of 32-bit words
+in the host's byte order. A frame starts with the number of words that follow.
+
+    step:   step, rows, then the six columns of StepRequest in field order, then its tokens
+    drafts: step, rows, lost, then the four columns of StepResponse, its lost ids, then its tokens
+
+The sidecar closes the connection on a malformed frame. Its end is `sidecar/native/lane.cpp`.
+"""
+
+import struct
+from array import array
+from dataclasses import dataclass, field
+
+VERSION = 1
+GREETING = struct.Struct("=Q")
+MAX_FRAME_WORDS = 1 << 24
+_WORD = struct.Struct("=I")
+
+
+@dataclass
+class Step:
+    """The fields of StepRequest."""
+
+    step: int
+    request_ids: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    token_counts: list[int] = field(default_factory=list)
+    verified_lens: list[int] = field(default_factory=list)
+    max_draft_lens: list[int] = field(default_factory=list)
+    finished: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Drafts:
+    """The fields of StepResponse."""
+
+    step: int
+    draft_lens: list[int]
+    match_lens: list[int]
+    corpora: list[int]
+    forms: list[int]
+    lost_request_ids: list[int]
+    tokens: list[int]
+
+
+def encode_step(step: Step) -> bytes:
+    words = [
+        0,
+        step.step,
+        len(step.request_ids),
+        *step.request_ids,
+        *step.offsets,
+        *step.token_counts,
+        *step.verified_lens,
+        *step.max_draft_lens,
+        *step.finished,
+        *step.tokens,
+    ]
+    words[0] = len(words) - 1
+    return array("I", words).tobytes()
+
+
+def take_drafts(buffer: bytearray) -> Drafts | None:
+    """Remove and decode the first frame, or return None if it is incomplete. ValueError: malformed."""
+    if len(buffer) < _WORD.size:
+        return None
+    (count,) = _WORD.unpack_from(buffer)
+    if not 3 <= count <= MAX_FRAME_WORDS:
+        raise ValueError(f"a drafts frame cannot have {count} words")
+    size = (count + 1) * _WORD.size
+    if len(buffer) < size:
+        return None
+    _, step, rows, lost, *body = array("I", buffer[:size]).tolist()
+    del buffer[:size]
+    if 4 * rows + lost > len(body):
+        raise ValueError(f"a drafts frame of {count} words cannot hold {rows} rows and {lost} lost ids")
+    return Drafts(
+        step,
+        draft_lens=body[:rows],
+        match_lens=body[rows : 2 * rows],
+        corpora=body[2 * rows : 3 * rows],
+        forms=body[3 * rows : 4 * rows],
+        lost_request_ids=body[4 * rows : 4 * rows + lost],
+        tokens=body[4 * rows + lost :],
+    )
