@@ -1,0 +1,1 @@
+"""The daemon. Private: use `agspec-sidecar` and the gRPC API."""

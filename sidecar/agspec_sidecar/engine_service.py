@@ -1,0 +1,155 @@
+"""EngineService of engine.proto, which documents each call."""
+
+import itertools
+import secrets
+import threading
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import grpc
+import structlog
+
+from agspec_core import _native
+from agspec_core.tokenizer import TokenizerError
+from agspec_proto import lane
+from agspec_proto.v1 import engine_pb2 as pb
+from agspec_proto.v1.engine_pb2_grpc import EngineServiceServicer
+from agspec_sidecar.sessions import Sessions
+from agspec_sidecar.tokenizer_slot import TokenizerSlot
+
+_MAX_ROLE_CHARS = 64
+
+log = structlog.get_logger()
+
+
+class EngineService(EngineServiceServicer):
+    def __init__(
+        self, sessions: Sessions, tokenizers: TokenizerSlot, policy: _native.PaperPolicy, lane_path: Path
+    ) -> None:
+        self.drafters: dict[int, _native.Drafter] = {}
+        """By engine id."""
+        self._sessions = sessions
+        self._tokenizers = tokenizers
+        self._policy = policy
+        self._lane_path = lane_path
+
+    def RegisterEngine(
+        self, request: pb.RegisterEngineRequest, context: grpc.ServicerContext
+    ) -> pb.RegisterEngineResponse:
+        try:
+            self._tokenizers.learn(request)
+        except TokenizerError as error:
+            log.error("engine_refused", reason=str(error))
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        threading.Thread(target=self._index_kept_events, name="backlog", daemon=True).start()
+
+        engine_id = secrets.randbits(64)
+        self.drafters[engine_id] = _native.Drafter(self._policy)
+        has_lane = request.lane_version == lane.VERSION
+        log.info("engine_registered", engine=f"{engine_id:016x}", fast_lane=has_lane)
+        return pb.RegisterEngineResponse(engine_id=engine_id, lane_path=str(self._lane_path) if has_lane else "")
+
+    def StartRequest(self, request: pb.StartRequestRequest, context: grpc.ServicerContext) -> pb.StartRequestResponse:
+        drafter = self._drafter(request.engine_id, context)
+        try:
+            prompt = array("I", request.prompt)
+            index = self._sessions.index_for_request(request.secret)
+            drafter.start(request.request_id, index, request.role[:_MAX_ROLE_CHARS], prompt)
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the prompt is not 32-bit token ids: {error}")
+        return pb.StartRequestResponse()
+
+    def Step(
+        self, request_iterator: Iterator[pb.StepRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.StepResponse]:
+        first = next(request_iterator, None)
+        if first is None:
+            return
+        drafter = self._drafter(first.engine_id, context)
+        if not context.add_callback(lambda: self._forget(first.engine_id)):
+            self._forget(first.engine_id)  # The stream has already ended.
+        for request in itertools.chain([first], request_iterator):
+            try:
+                yield _step(drafter, request)
+            except ValueError as error:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    def DraftText(self, request: pb.DraftTextRequest, context: grpc.ServicerContext) -> pb.DraftTextResponse:
+        tokenizer = self._tokenizers.tokenizer
+        if tokenizer is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no tokenizer yet: start an engine, or pass --tokenizer")
+        session = self._sessions.find(request.secret)
+        if session is None:
+            context.abort(grpc.StatusCode.NOT_FOUND, "no session has this secret")
+        role = request.role[:_MAX_ROLE_CHARS]
+        draft = self._policy.propose(session.index, tokenizer.encode(request.context), role)
+        return pb.DraftTextResponse(
+            text=tokenizer.decode(draft.tokens),
+            tokens=draft.tokens,
+            match_len=draft.match_len,
+            corpus=pb.Corpus.ValueType(draft.corpus),
+            form=pb.Form.ValueType(draft.form),
+        )
+
+    def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.GetStatusResponse:
+        drafters = list(self.drafters.values())
+        indexes = [session.index for session in self._sessions.all()]
+        return pb.GetStatusResponse(
+            has_tokenizer=self._tokenizers.tokenizer is not None,
+            engines=len(drafters),
+            running_requests=sum(drafter.request_count() for drafter in drafters),
+            sessions=len(indexes),
+            indexed_tokens=sum(index.token_count() for index in indexes),
+            index_bytes=sum(index.memory_bytes() for index in indexes),
+            tallies=[
+                pb.Tally(
+                    role=name,
+                    corpus=pb.Corpus.ValueType(corpus),
+                    steps=tally.steps,
+                    drafted_tokens=tally.drafted,
+                    accepted_tokens=tally.accepted,
+                )
+                for name, role in self._policy.roles().items()
+                for corpus, tally in enumerate(role.tallies)
+                if tally.steps
+            ],
+        )
+
+    def _drafter(self, engine_id: int, context: grpc.ServicerContext) -> _native.Drafter:
+        drafter = self.drafters.get(engine_id)
+        if drafter is None:
+            context.abort(grpc.StatusCode.NOT_FOUND, "unknown engine id; call RegisterEngine again")
+        return drafter
+
+    def _forget(self, engine_id: int) -> None:
+        if self.drafters.pop(engine_id, None):
+            log.info("engine_left", engine=f"{engine_id:016x}")
+
+    def _index_kept_events(self) -> None:
+        if tokenizer := self._tokenizers.tokenizer:
+            for session in self._sessions.all():
+                session.index_pending(tokenizer)
+
+
+def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:
+    # A slice of a repeated field is a list, which converts several times faster than the field.
+    drafts = drafter.step(
+        request_ids=request.request_ids[:],
+        offsets=request.offsets[:],
+        token_counts=request.token_counts[:],
+        verified_lens=request.verified_lens[:],
+        max_draft_lens=request.max_draft_lens[:],
+        finished=request.finished[:],
+        tokens=request.tokens[:],
+    )
+    return pb.StepResponse(
+        step=request.step,
+        draft_lens=drafts.draft_lens,
+        match_lens=drafts.match_lens,
+        corpora=cast(Any, drafts.corpora),
+        forms=cast(Any, drafts.forms),
+        tokens=drafts.tokens,
+        lost_request_ids=drafts.lost_request_ids,
+    )

@@ -1,0 +1,60 @@
+"""Accepts engines on the fast lane, and hands each connection to native code."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+import structlog
+
+from agspec_core import _native
+from agspec_proto import lane
+from agspec_sidecar import _lane
+
+log = structlog.get_logger()
+
+
+class LaneServer:
+    def __init__(self, path: Path, drafters: Mapping[int, _native.Drafter]) -> None:
+        self._drafters = drafters
+        self._connections: dict[socket.socket, threading.Thread] = {}
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(path))
+        self._listener.listen()
+        self._acceptor = threading.Thread(target=self._accept, name="lane-accept", daemon=True)
+        self._acceptor.start()
+
+    def stop(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)  # Unlike close, this wakes the thread that waits on it.
+        self._acceptor.join()
+        self._listener.close()
+        for connection, thread in list(self._connections.items()):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            thread.join()
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                return
+            thread = threading.Thread(target=self._serve, args=(connection,), name="lane", daemon=True)
+            self._connections[connection] = thread
+            thread.start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            with connection:
+                greeting = connection.recv(lane.GREETING.size, socket.MSG_WAITALL)
+                if len(greeting) < lane.GREETING.size:
+                    return
+                drafter = self._drafters.get(*lane.GREETING.unpack(greeting))
+                if drafter is None:
+                    raise ValueError("unknown engine id")
+                _lane.serve(drafter, connection.fileno())
+        except (OSError, ValueError) as error:
+            log.warning("lane_closed", reason=str(error))
+        finally:
+            del self._connections[connection]

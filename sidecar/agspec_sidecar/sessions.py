@@ -1,0 +1,139 @@
+"""The sidecar's live sessions, from their first mention to their close or expiry."""
+
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import structlog
+
+from agspec_core import _native
+from agspec_core.corpora import Corpora
+from agspec_core.forms import Form
+from agspec_core.tokenizer import Tokenizer
+from agspec_proto.endpoints import MAX_EVENT_CHARS
+from agspec_proto.tags import is_secret, session_id
+
+IDLE_EXPIRY_S = 3600.0
+MAX_SESSION_CHARS = 64 << 20
+_REMEMBERED_CLOSES = 100_000
+
+log = structlog.get_logger()
+
+
+class SessionClosedError(Exception):
+    pass
+
+
+class EventRefusedError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Event:
+    text: str
+    path: str | None = None
+    """None for a tool's output."""
+
+
+class LiveSession:
+    """A session's index, and the events that wait for a tokenizer. Thread-safe."""
+
+    def __init__(self, now: float) -> None:
+        self.index = _native.Session()
+        self.last_used = now
+        self.forms: Sequence[Form] | None = None
+        """None until an adapter opens the session."""
+        self._lock = threading.Lock()
+        self._corpora: Corpora | None = None
+        self._pending: deque[Event] = deque()
+        self._chars = 0
+
+    def keep(self, event: Event) -> None:
+        size = len(event.text) + len(event.path or "")
+        if size > MAX_EVENT_CHARS:
+            raise EventRefusedError(f"the event has {size} characters, and the limit is {MAX_EVENT_CHARS}")
+        with self._lock:
+            if self._chars + size > MAX_SESSION_CHARS:
+                raise EventRefusedError(f"the session has reached its limit of {MAX_SESSION_CHARS} characters")
+            self._chars += size
+            self._pending.append(event)
+
+    def has_pending(self) -> bool:
+        with self._lock:
+            return bool(self._pending)
+
+    def index_pending(self, tokenizer: Tokenizer) -> None:
+        """When this returns, every event kept before the call is indexed."""
+        with self._lock:
+            while self._pending:
+                self._corpora = self._corpora or Corpora(self.index, tokenizer, self.forms or ())
+                event = self._pending.popleft()
+                if event.path is None:
+                    self._corpora.add_tool_output(event.text)
+                else:
+                    self._corpora.add_file(event.path, event.text)
+
+
+class Sessions:
+    """Finds sessions by their secrets, of which it keeps only hashes. Thread-safe."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._live: dict[str, LiveSession] = {}
+        self._closed: OrderedDict[str, None] = OrderedDict()
+
+    def open(self, secret: str, forms: Sequence[Form]) -> None:
+        session = self._get_or_create(secret)
+        if session.forms is None:
+            session.forms = forms
+            log.info("session_opened", session=session_id(secret), forms=[form.name.lower() for form in forms])
+
+    def find(self, secret: str) -> LiveSession | None:
+        with self._lock:
+            session = self._live.get(session_id(secret))
+            if session:
+                session.last_used = self._clock()
+            return session
+
+    def index_for_request(self, secret: str) -> _native.Session:
+        """The tagged session's index, or one that ends with the request."""
+        try:
+            return self._get_or_create(secret).index if is_secret(secret) else _native.Session()
+        except SessionClosedError:
+            return _native.Session()
+
+    def close(self, secret: str) -> None:
+        name = session_id(secret)
+        with self._lock:
+            session = self._live.pop(name, None)
+            self._closed[name] = None
+            if len(self._closed) > _REMEMBERED_CLOSES:
+                self._closed.popitem(last=False)
+        if session:
+            log.info("session_closed", session=name, indexed_tokens=session.index.token_count())
+
+    def expire_idle(self) -> None:
+        """Unlike a closed session, an expired one may be opened again."""
+        oldest = self._clock() - IDLE_EXPIRY_S
+        with self._lock:
+            names = [name for name, session in self._live.items() if session.last_used < oldest]
+            expired = {name: self._live.pop(name) for name in names}  # Freed outside the lock.
+        for name in expired:
+            log.info("session_expired", session=name)
+
+    def all(self) -> list[LiveSession]:
+        with self._lock:
+            return list(self._live.values())
+
+    def _get_or_create(self, secret: str) -> LiveSession:
+        name = session_id(secret)
+        with self._lock:
+            if name in self._closed:
+                raise SessionClosedError(f"session {name} was closed; start a new one with a new secret")
+            if name not in self._live:
+                self._live[name] = LiveSession(self._clock())
+            self._live[name].last_used = self._clock()
+            return self._live[name]
