@@ -1,0 +1,1 @@
+"""An engine's side of the API, with no vLLM in it. Private."""

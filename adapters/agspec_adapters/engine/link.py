@@ -1,0 +1,235 @@
+"""Keeps an engine's requests in step with the sidecar, whatever the sidecar does."""
+
+import itertools
+import logging
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from agspec_adapters.engine.connection import Connection
+from agspec_adapters.engine.connector import Connector, Start, StartState
+from agspec_adapters.failures import Failures
+from agspec_proto import lane
+from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
+
+_MAX_REST_STEPS = 256
+
+
+class Row(NamedTuple):
+    """A request that has new tokens."""
+
+    key: str
+    verified_len: int
+    """How much of its last draft the model verified."""
+    max_draft_len: int
+
+
+@dataclass(slots=True)
+class _Request:
+    secret: str
+    role: str
+    tokens: Sequence[int]
+    start: Start | None = None
+    prompt_len: int = 0
+    sent_len: int = 0  # How many of `tokens` the sidecar has.
+    drafted: bool = False  # Whether the engine got the sidecar's latest draft.
+
+
+@dataclass(slots=True)
+class _Flight:
+    step: lane.Step
+    keys: list[str]  # Of the leading rows; the rest are ended requests.
+
+
+class Link:
+    """Call it from the engine's loop only. The one wait is in `collect`, for at most `timeout_s`.
+
+    At most one step is in flight, so a frozen sidecar costs one time-out and queues nothing.
+    """
+
+    def __init__(
+        self,
+        socket: Path,
+        registration: RegisterEngineRequest,
+        *,
+        vocab_size: int,
+        timeout_s: float,
+        logger: logging.Logger,
+    ) -> None:
+        self.failures = Failures(logger)
+        self.last_answer: lane.Drafts | None = None
+        """What the latest drafts came with: their match lengths and sources."""
+        self._vocab_size = vocab_size
+        self._timeout_s = timeout_s
+        self._connector = Connector(socket, registration, self.failures)
+        self._connection: Connection | None = None
+        self._requests: dict[str, _Request] = {}
+        self._ended: list[tuple[_Request, int]] = []  # With the verified length of their last step.
+        self._numbers = (number % 2**32 for number in itertools.count(1))
+        self._flight: _Flight | None = None
+        self._awaited = False  # Whether `collect` should wait for the flight.
+        self._late_steps = 0  # In a row.
+        self._rest_steps = 0
+
+    def add(self, key: str, *, secret: str, role: str, tokens: Sequence[int]) -> None:
+        """`tokens` is the engine's own list of prompt and output, which may only grow."""
+        self._follow_connector()
+        self._requests[key] = request = _Request(secret, role, tokens)
+        self._start(request)
+
+    def end(self, key: str, verified_len: int) -> None:
+        """The request's last tokens go out with the next step."""
+        request = self._requests.pop(key, None)
+        if request and request.start:
+            self._ended.append((request, verified_len))
+
+    def send(self, rows: Iterable[Row]) -> None:
+        self._follow_connector()
+        self._awaited = False
+        if self._flight:
+            self._receive(0)  # Too late for its drafts, but it clears the way.
+        if self._rest_steps:
+            self._rest_steps -= 1
+        elif self._connection and not self._flight:
+            self._send(self._connection, rows)
+
+    def collect(self) -> dict[str, list[int]]:
+        """The drafts for the rows last sent, by key. Each is within its limit and the vocabulary."""
+        flight, awaited, self._awaited = self._flight, self._awaited, False
+        if flight is None or not awaited:
+            return {}
+        answer = self._receive(self._timeout_s)
+        if self._flight:
+            self.failures.add("drafts came late", f"over {self._timeout_s * 1000:g} ms")
+            # A sidecar that is always slow must not cost a time-out on every other step.
+            self._rest_steps = min(2**self._late_steps - 1, _MAX_REST_STEPS)
+            self._late_steps = min(self._late_steps + 1, 16)
+        if answer is None:
+            return {}
+        self._late_steps = 0
+        self.last_answer = answer
+
+        drafts = {}
+        end = 0
+        for key, draft_len in zip(flight.keys, answer.draft_lens, strict=False):
+            if draft_len:
+                end += draft_len
+                if request := self._requests.get(key):
+                    request.drafted = True
+                    drafts[key] = answer.tokens[end - draft_len : end]
+        return drafts
+
+    def close(self) -> None:
+        self._connector.close()
+        self._follow_connector()
+
+    def _follow_connector(self) -> None:
+        """A new connection knows no requests. Each starts again when it next has a row."""
+        connection = self._connector.connection
+        if connection is self._connection:
+            return
+        if self._connection:
+            self._connection.drop_transport()
+        self._connection = connection
+        self._flight = None
+        self._ended.clear()
+        self._late_steps = self._rest_steps = 0
+        for request in self._requests.values():
+            request.start = None
+
+    def _start(self, request: _Request) -> None:
+        if self._connection:
+            request.prompt_len = request.sent_len = len(request.tokens)
+            request.drafted = False
+            prompt = request.tokens[: request.prompt_len]
+            request.start = Start(self._connection, next(self._numbers), request.secret, request.role, prompt)
+            self._connector.starts.put(request.start)
+
+    def _send(self, connection: Connection, rows: Iterable[Row]) -> None:
+        step = lane.Step(next(self._numbers))
+        keys = []
+        for key, verified_len, max_draft_len in rows:
+            request = self._requests.get(key)
+            if request is None:
+                continue
+            if request.start is None:
+                self._start(request)
+            elif _add_row(step, request, verified_len, max_draft_len, finished=False):
+                keys.append(key)
+        ended, self._ended = self._ended, []
+        for request, verified_len in ended:
+            if request.start and request.start.state is StartState.QUEUED:
+                self._ended.append((request, verified_len))
+            else:
+                _add_row(step, request, verified_len, 0, finished=True)
+        if not step.request_ids:
+            return
+        try:
+            connection.transport.send(step)
+        except (OSError, ValueError) as error:
+            self._drop_transport(connection, error)
+        else:
+            self._flight = _Flight(step, keys)
+            self._awaited = any(step.max_draft_lens)
+
+    def _receive(self, timeout_s: float) -> lane.Drafts | None:
+        """Ends the flight unless it is still unanswered. Returns only an answer that can be used."""
+        connection, flight = self._connection, self._flight
+        assert connection and flight
+        try:
+            answer = connection.transport.receive(timeout_s)
+            if answer is None:
+                return None
+            if answer.step != flight.step.step:
+                raise ConnectionError("the answer is for another step")
+        except (OSError, ValueError) as error:
+            self._drop_transport(connection, error)
+            return None
+        self._flight = None
+
+        if answer.lost_request_ids:
+            self.failures.add("request restarted", "the sidecar missed some of its tokens")
+            lost = set(answer.lost_request_ids)
+            for request in self._requests.values():
+                if request.start and request.start.request_id in lost:
+                    request.start = None
+        if fault := self._fault(flight.step, answer):
+            self.failures.add("bad drafts", fault)
+            return None
+        return answer
+
+    def _fault(self, step: lane.Step, answer: lane.Drafts) -> str | None:
+        if len(answer.draft_lens) != len(step.request_ids):
+            return "the rows do not match the step's"
+        if sum(answer.draft_lens) != len(answer.tokens):
+            return "the lengths do not match the tokens"
+        if any(map(operator.gt, answer.draft_lens, step.max_draft_lens)):
+            return "a draft is too long"
+        if max(answer.tokens, default=0) >= self._vocab_size:
+            return "a token is outside the vocabulary"  # It would kill the engine.
+        return None
+
+    def _drop_transport(self, connection: Connection, error: Exception) -> None:
+        self.failures.add("step failed", error)
+        self._flight = None
+        connection.drop_transport()
+
+
+def _add_row(step: lane.Step, request: _Request, verified_len: int, max_draft_len: int, *, finished: bool) -> bool:
+    """False if the sidecar does not have the request's prompt yet."""
+    start = request.start
+    if start is None or start.state is not StartState.DONE:
+        return False
+    tokens = request.tokens[request.sent_len :]
+    step.request_ids.append(start.request_id)
+    step.offsets.append(request.sent_len - request.prompt_len)
+    step.token_counts.append(len(tokens))
+    step.verified_lens.append(verified_len if request.drafted else 0)
+    step.max_draft_lens.append(max_draft_len)
+    step.finished.append(int(finished))
+    step.tokens += tokens
+    request.sent_len += len(tokens)
+    request.drafted = False
+    return True

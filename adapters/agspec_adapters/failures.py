@@ -1,0 +1,26 @@
+"""Where the client and the plugin put the errors that they must not raise."""
+
+import logging
+from collections import Counter
+
+import grpc
+
+
+class Failures:
+    """Counts failures by reason, and logs the first of each."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self.counts: Counter[str] = Counter()
+        self._logger = logger
+
+    def add(self, reason: str, cause: BaseException | str) -> None:
+        self.counts[reason] += 1
+        if self.counts[reason] == 1:
+            self._logger.warning("AgSpec: %s (%s). This costs speed only.", reason, describe(cause))
+
+
+def describe(cause: BaseException | str) -> str:
+    if isinstance(cause, grpc.Call):
+        return str(cause.details())
+    # Other messages may quote the text that was being handled.
+    return str(cause) if isinstance(cause, str | OSError) else type(cause).__name__

@@ -1,0 +1,45 @@
+"""Tells from a shell command whether its output is a file's text."""
+
+import re
+import shlex
+
+_LINE_RANGES = re.compile(r"(\d+(,(\d+|\$|\+\d+))?p;?\s*)+")
+_COUNT = re.compile(r"-n|-n?\+?\d+|\+?\d+|--lines=\+?\d+")
+
+
+def viewed_path(command: str) -> str | None:
+    """The file whose lines `command` prints unchanged, as `cd src && cat a.py | head -40` does.
+
+    Numbered views (`cat -n`, `nl`) give None: the sidecar finds those in tool outputs by itself.
+    """
+    lexer = shlex.shlex(command.replace("2>/dev/null", "").replace("2>&1", ""), posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        words = list(lexer)
+    except ValueError:
+        return None
+    while len(words) > 3 and words[0] == "cd" and words[2] in ("&&", ";"):
+        words = words[3:]
+
+    stages: list[list[str]] = [[]]
+    for word in words:
+        if word == "|":
+            stages.append([])
+        else:
+            stages[-1].append(word)
+    paths, *later = map(_operands, stages)
+    return paths[0] if paths and len(paths) == 1 and all(operands == [] for operands in later) else None
+
+
+def _operands(stage: list[str]) -> list[str] | None:
+    """The files that one stage of a pipeline reads, or None if it does more than select lines."""
+    match stage:
+        case ["cat", *operands]:
+            pass
+        case ["head" | "tail", *arguments]:
+            operands = [word for word in arguments if not _COUNT.fullmatch(word)]
+        case ["sed", "-n", script, *operands] if _LINE_RANGES.fullmatch(script):
+            pass
+        case _:
+            return None
+    return None if any(word.startswith(tuple("-<>&;(|")) for word in operands) else operands

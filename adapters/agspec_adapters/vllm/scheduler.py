@@ -1,0 +1,132 @@
+"""vLLM's scheduler, with drafts from the sidecar. The same class serves both model runners."""
+
+from typing import Any
+
+import vllm
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.triton_utils import HAS_TRITON
+from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
+from vllm.v1.outputs import DraftTokenIds
+
+from agspec_adapters.engine.link import Link, Row
+from agspec_adapters.vllm.checks import check_config, step_timeout_s
+from agspec_adapters.vllm.registration import registration
+from agspec_proto import endpoints, tags
+
+__all__ = ["Scheduler"]
+
+logger = init_logger("vllm.agspec")  # vLLM shows only loggers under its own name.
+
+
+class Scheduler(VllmScheduler):
+    """Sends a step as soon as its tokens are known, and collects the drafts just before the next."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_config(self.vllm_config, vllm.__version__)
+        model_config = self.vllm_config.model_config
+        self._link = Link(
+            endpoints.engine_socket(),
+            registration(cached_tokenizer_from_config(model_config)),
+            vocab_size=model_config.get_vocab_size(),
+            timeout_s=step_timeout_s(),
+            logger=logger,
+        )
+        self._verified: dict[str, list[int]] = {}  # The drafts of the step being processed.
+        # Without a table, vLLM pads some new requests with a full-length dummy draft.
+        if self.dynamic_sd_lookup is None:  # type: ignore[has-type]
+            self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
+        # Without Triton, the CPU verifier reads garbage for temperature and top-k whenever a batch
+        # has both a draft and a sampled request. That skews the output, or kills the engine.
+        self._greedy_only = current_platform.is_cpu() and not HAS_TRITON
+        self._sampled: set[str] = set()
+
+    def add_request(self, request: Any) -> None:
+        super().add_request(request)
+        try:
+            self._track(request)
+        except Exception as error:
+            self._link.failures.add("request not tracked", error)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            drafts = self._collect()
+            if drafts and not self._sampled:
+                # The base method also cuts each draft where its grammar would.
+                super().update_draft_token_ids(DraftTokenIds(list(drafts), self._within_budget(drafts)))
+        except Exception as error:
+            self._link.failures.add("drafts not applied", error)
+        return super().schedule(*args, **kwargs)
+
+    def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        self._verified = scheduler_output.scheduled_spec_decode_tokens
+        outputs = super().update_from_output(scheduler_output, *args, **kwargs)
+        try:
+            self._link.send(self._rows(scheduler_output.num_scheduled_tokens))
+        except Exception as error:
+            self._link.failures.add("step not sent", error)
+        self._verified = {}
+        return outputs
+
+    def update_draft_token_ids(self, draft_token_ids: Any) -> None:
+        """The model runner's own drafts are only the fillers of our stubs."""
+
+    def shutdown(self) -> None:
+        self._link.close()
+        if self._link.failures.counts:
+            logger.info("AgSpec: failures by reason: %s", dict(self._link.failures.counts))
+        super().shutdown()
+
+    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        """Every request ends here, also when it is aborted."""
+        self._sampled.discard(request.request_id)
+        self._link.end(request.request_id, len(self._verified.get(request.request_id, ())))
+        return super()._free_request(request, *args, **kwargs)
+
+    def _track(self, request: Any) -> None:
+        params = request.sampling_params
+        if params is None or request.request_id not in self.requests:
+            return
+        if self._greedy_only and params.temperature > 0:
+            self._sampled.add(request.request_id)
+            # Its path for top-k alone crashes on a step without drafts. This value selects the other
+            # path, and is exactly 1 again in the worker's float32.
+            params.top_p = min(params.top_p, 1 - 1e-12)
+            self._link.failures.add("no drafts beside a sampled request", "this CPU build verifies them wrongly")
+        # Streaming input rewrites a request's tokens, and embeddings have none.
+        if request.prompt_token_ids is not None and not request.resumable:
+            extra = params.extra_args or {}
+            secret, role = str(extra.get(tags.SECRET_KEY, "")), str(extra.get(tags.ROLE_KEY, ""))
+            self._link.add(request.request_id, secret=secret, role=role, tokens=request.all_token_ids)
+
+    def _rows(self, scheduled: dict[str, int]) -> list[Row]:
+        rows = []
+        longest = 0 if self._sampled else self.num_spec_tokens
+        for request in self.running:
+            key = request.request_id
+            if key in scheduled and not request.is_prefill_chunk:
+                # A step writes one token beyond its draft.
+                room = min(request.max_tokens - request.num_output_tokens, self.max_model_len - request.num_tokens)
+                rows.append(Row(key, len(self._verified.get(key, ())), max(0, min(longest, room - 1))))
+        return rows
+
+    def _collect(self) -> dict[str, list[int]]:
+        """The drafts of requests that are still decoding: a cache reset may have preempted some."""
+        return {
+            key: draft
+            for key, draft in self._link.collect().items()
+            if self.requests[key].num_computed_tokens == self.requests[key].num_tokens - 1
+        }
+
+    def _within_budget(self, drafts: dict[str, list[int]]) -> list[list[int]]:
+        """vLLM spends its token budget in running order, so long drafts would stall later requests."""
+        tokens = list(drafts.values())
+        budget = max(0, self.max_num_scheduled_tokens - len(self.running))
+        if sum(map(len, tokens)) <= budget:
+            return tokens
+        for served, draft in enumerate(sorted(tokens, key=len)):
+            del draft[budget // (len(tokens) - served) :]
+            budget -= len(draft)
+        return tokens

@@ -1,0 +1,18 @@
+"""The stub that makes the V1 model runner verify drafts. The scheduler supplies them."""
+
+from typing import Any
+
+from agspec_adapters.vllm.checks import check_scheduler
+
+__all__ = ["Proposer"]
+
+
+class Proposer:
+    def __init__(self, vllm_config: Any) -> None:
+        check_scheduler(vllm_config)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """The CPU runner calls this on every proposer."""
+
+    def propose(self, sampled: list[list[int]], *args: Any, **kwargs: Any) -> list[list[int]]:
+        return [[] for _ in sampled]

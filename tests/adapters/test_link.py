@@ -1,0 +1,181 @@
+import contextlib
+import logging
+import socket
+import threading
+
+import pytest
+
+from agspec_adapters.engine.connector import EngineRefusedError
+from agspec_adapters.engine.link import Link, Row
+from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
+from harness import SOURCE, eventually
+from harness.sidecars import Scripted, Stubs, in_process
+
+SECRET = "s" * 32
+CYCLE = list(range(10, 20))
+
+
+class Engine:
+    """One request that writes CYCLE for ever, verified as a real engine would."""
+
+    def __init__(self, folder, timeout_s=10, **registration):
+        self.link = Link(
+            Stubs(folder).engine_socket,
+            RegisterEngineRequest(lane_version=1, **registration),
+            vocab_size=100,
+            timeout_s=timeout_s,
+            logger=logging.getLogger("test"),
+        )
+        self.tokens = CYCLE * 2
+        self.draft = []
+        self.link.add("a", secret=SECRET, role="coder", tokens=self.tokens)
+
+    def expected(self, count):
+        return [CYCLE[position % 10] for position in range(len(self.tokens), len(self.tokens) + count)]
+
+    def step(self):
+        accepted = len(self.draft) if self.draft == self.expected(len(self.draft)) else 0
+        self.tokens += self.expected(accepted + 1)
+        self.link.send([Row("a", len(self.draft), 4)])
+        drafts = self.link.collect()
+        self.draft = drafts.get("a", [])
+        return self.draft
+
+    def close(self):
+        self.link.close()
+
+
+@pytest.fixture
+def start_engine(folder):
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(contextlib.closing(Engine(folder, **options)))
+
+
+def scripted(folder, **options):
+    return Scripted(lambda tokens, limit: [1, 2], **options).serving(Stubs(folder).engine_socket)
+
+
+def test_drafts_arrive_and_verdicts_go_back(sidecar, start_engine):
+    engine = start_engine()
+    assert eventually(engine.step) == engine.expected(4)
+    engine.step()
+    (tally,) = (tally for tally in sidecar.status().tallies if tally.corpus)
+    assert (tally.role, tally.steps, tally.drafted_tokens, tally.accepted_tokens) == ("coder", 1, 4, 4)
+    assert not engine.link.failures.counts
+
+
+def test_a_request_that_ends_at_once_still_leaves_its_tokens(sidecar, start_engine, tokenizer):
+    engine = start_engine()
+    engine.tokens += tokenizer.encode("a final word")
+    engine.link.end("a", 0)
+    eventually(lambda: engine.link.send([]) or sidecar.status().tallies)
+    eventually(lambda: sidecar.status().running_requests == 0)
+    assert sidecar.draft(SECRET, "a final").text == " word"
+
+
+def test_drafts_start_when_the_sidecar_does_and_come_back_after_a_restart(folder, start_engine):
+    engine = start_engine()
+    for _ in range(2):
+        assert engine.step() == []
+        with in_process(folder):
+            assert eventually(engine.step) == engine.expected(4)
+        assert [engine.step() for _ in range(5)] == [[]] * 5
+    assert "drafts came late" not in engine.link.failures.counts  # Nobody waits for a dead sidecar.
+
+
+def test_a_wrong_tokenizer_is_refused_at_start_up(sidecar, start_engine):
+    with pytest.raises(EngineRefusedError, match="another tokenizer"):
+        start_engine(probe_text=SOURCE, probe_tokens=[1, 2, 3])
+
+
+def test_a_prompt_that_cannot_be_sent_costs_only_its_own_drafts(sidecar, start_engine):
+    engine = start_engine()
+    engine.link.add("b", secret="", role="", tokens=[-1])
+    engine.link.add("c", secret="", role="\ud800", tokens=[1])
+    engine.link.add("d", secret="", role="", tokens=[2**31])
+    eventually(lambda: engine.link.failures.counts["prompt not sent"] == 3)
+    assert engine.step()
+    assert list(engine.link.failures.counts) == ["prompt not sent"]
+
+
+def outside_vocabulary(response):
+    response.tokens[1] = 100
+
+
+def too_long(response):
+    response.draft_lens[0] = 5
+    response.tokens[:] = [1] * 5
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        outside_vocabulary,
+        too_long,
+        lambda response: response.tokens.pop(),
+        lambda response: response.draft_lens.append(0),
+        lambda response: response.ClearField("step"),
+    ],
+)
+def test_a_lying_sidecar_gives_no_drafts_until_it_stops(folder, start_engine, spoil):
+    with scripted(folder, spoil=spoil) as sidecar:
+        engine = start_engine()
+        drafts = []
+        eventually(lambda: drafts.extend(engine.step()) or len(sidecar.steps) >= 3)
+        assert drafts == []
+        assert engine.link.failures.counts
+        sidecar.spoil = None
+        assert eventually(engine.step) == [1, 2]
+
+
+def test_a_frozen_sidecar_costs_one_time_out_and_loses_no_tokens(folder, start_engine):
+    with scripted(folder) as sidecar:
+        engine = start_engine(timeout_s=0.5)
+        eventually(engine.step)
+        sidecar.gate.clear()
+        assert [engine.step() for _ in range(50)] == [[]] * 50
+        assert engine.link.failures.counts == {"drafts came late": 1}
+        sidecar.gate.set()
+        eventually(engine.step)
+        assert list(sidecar.requests.values()) == [engine.tokens]
+        assert sidecar.steps[-1].verified_lens == [0]  # The late draft is censored, not rejected.
+
+
+def test_an_always_slow_sidecar_is_asked_less_and_less(folder, start_engine):
+    with scripted(folder) as sidecar:
+        engine = start_engine(timeout_s=0.05)
+        eventually(engine.step)
+        permits = threading.Semaphore(0)
+        sidecar.spoil = lambda response: permits.acquire(timeout=10)
+        for _ in range(100):
+            late = engine.link.failures.counts["drafts came late"]
+            engine.step()
+            if engine.link.failures.counts["drafts came late"] > late:
+                permits.release()
+                eventually(lambda: engine.link._receive(0))
+        assert 5 <= engine.link.failures.counts["drafts came late"] <= 7
+
+
+def test_a_lost_request_starts_again_with_its_output_as_prompt(folder, start_engine):
+    with scripted(folder) as sidecar:
+        engine = start_engine()
+        eventually(engine.step)
+        sidecar.spoil = lambda response: response.lost_request_ids.append(sidecar.starts[0].request_id)
+        eventually(lambda: engine.step() and len(sidecar.starts) == 2)
+        assert sidecar.requests[sidecar.starts[1].request_id] == engine.tokens
+        assert (sidecar.starts[1].secret, sidecar.starts[1].role) == (SECRET, "coder")
+
+
+@pytest.mark.parametrize("reply", [None, b"", b"\xff" * 64], ids=["absent", "closes", "garbage"])
+def test_a_bad_fast_lane_falls_back_to_the_stream(folder, start_engine, reply):
+    path = str(folder / "lane")
+    with socket.socket(socket.AF_UNIX) as listener, scripted(folder, lane_path=path):
+        if reply is not None:
+            listener.bind(path)
+            listener.listen()
+        engine = start_engine()
+        if reply is not None:
+            with listener.accept()[0] as connection:
+                connection.sendall(reply)
+        assert eventually(engine.step) == [1, 2]
+        assert len(engine.link.failures.counts) == 1
