@@ -1,0 +1,1 @@
+"""The `agspec` and `agspec-sidecar` commands. The Python names here are private."""

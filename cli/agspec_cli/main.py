@@ -1,0 +1,32 @@
+"""The `agspec` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agspec_adapters.vllm.releases import UnsupportedSetupError
+from agspec_cli import serving
+from agspec_cli.app import fail, new_app
+from agspec_cli.processes import SidecarStartError
+from agspec_proto import endpoints
+
+app = new_app("Speculative decoding for coding agents on stock vLLM.")
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def serve(
+    vllm_arguments: Annotated[
+        list[str], typer.Argument(metavar="MODEL [VLLM FLAGS]...", help="Passed on to `vllm serve`.")
+    ],
+    socket: Annotated[Path | None, typer.Option(help="The adapters' socket.", envvar="AGSPEC_SOCKET")] = None,
+) -> None:
+    """Run the sidecar and vLLM together."""
+    try:
+        raise typer.Exit(serving.serve(vllm_arguments, socket or endpoints.adapter_socket()))
+    except (UnsupportedSetupError, SidecarStartError) as error:
+        fail(error)
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,63 @@
+"""Starts and stops the child processes of `agspec serve`."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+_PR_SET_PDEATHSIG = 1
+_SIDECAR_START_S = 120.0  # It may have a tokenizer to download.
+
+
+class SidecarStartError(Exception):
+    pass
+
+
+def spawn(
+    command: Sequence[str], environment: Mapping[str, str] | None = None, log: IO[bytes] | None = None
+) -> subprocess.Popen[bytes]:
+    """Start a child that gets signals only from us, and ends even if we are killed."""
+    prctl = ctypes.CDLL(None).prctl
+    return subprocess.Popen(
+        command,
+        env=environment,
+        stderr=log,
+        start_new_session=True,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+    )
+
+
+def stop(process: subprocess.Popen[bytes], grace_s: float = 10.0) -> None:
+    process.terminate()
+    try:
+        process.wait(grace_s)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)  # Its own group, which holds its workers.
+        process.wait()
+
+
+def start_sidecar(socket: Path, *flags: str, log: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
+    """Return once it listens. It reports its own errors, on stderr unless there is a `log`."""
+    stale = _identity(socket)
+    process = spawn([sys.executable, "-m", "agspec_cli.sidecar", "run", "--socket", str(socket), *flags], log=log)
+    deadline = time.monotonic() + _SIDECAR_START_S
+    # The adapters' socket is bound last. One that was there before is not this sidecar's.
+    while _identity(socket) in (None, stale):
+        if process.poll() is not None or time.monotonic() > deadline:
+            stop(process)
+            raise SidecarStartError("the sidecar did not start")
+        time.sleep(0.02)
+    return process
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns

@@ -1,0 +1,111 @@
+"""The `agspec-sidecar` command."""
+
+import json
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import grpc
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from agspec_cli.app import fail, new_app
+from agspec_core.corpora import Corpus
+from agspec_core.paper import PaperSettings
+from agspec_core.tokenizer import TokenizerError, load_tokenizer
+from agspec_proto import endpoints
+from agspec_proto.v1 import engine_pb2
+from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
+from agspec_sidecar import daemon, logs
+from agspec_sidecar.sockets import AddressError
+
+app = new_app("Operate the AgSpec sidecar.")
+
+Socket = Annotated[
+    Path | None,
+    typer.Option(help="The adapters' socket.", envvar="AGSPEC_SOCKET", show_default="/tmp/agspec-UID/sidecar.sock"),
+]
+EngineSocket = Annotated[
+    Path | None,
+    typer.Option(help="The engine's socket.", envvar="AGSPEC_ENGINE_SOCKET", show_default="beside --socket"),
+]
+
+
+@app.command()
+def run(
+    socket: Socket = None,
+    engine_socket: EngineSocket = None,
+    tcp: Annotated[
+        str | None, typer.Option(help="Also serve adapters on a loopback HOST:PORT.", envvar="AGSPEC_TCP")
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            help="A hub model, folder or file, or `tekken`.",
+            envvar="AGSPEC_TOKENIZER",
+            show_default="the engine's",
+        ),
+    ] = None,
+    cap: Annotated[int, typer.Option(help="The longest draft.", envvar="AGSPEC_CAP", min=1, max=128)] = (
+        PaperSettings.cap
+    ),
+) -> None:
+    """Index sessions and serve drafts, until SIGINT or SIGTERM."""
+    logs.configure()
+    stop = threading.Event()
+    try:
+        config = daemon.Config(
+            socket=socket or endpoints.adapter_socket(),
+            engine_socket=engine_socket or endpoints.engine_socket(socket),
+            tcp=tcp,
+            tokenizer=load_tokenizer(tokenizer) if tokenizer else None,
+            paper=PaperSettings(cap=cap),
+        )
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        daemon.run(config, stop)
+    except (AddressError, TokenizerError) as error:
+        fail(error)
+
+
+@app.command()
+def status(
+    socket: Socket = None,
+    engine_socket: EngineSocket = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the sessions, and the drafts accepted by role and corpus."""
+    path = engine_socket or endpoints.engine_socket(socket)
+    try:
+        with endpoints.connect(path) as channel:
+            reply = EngineServiceStub(channel).GetStatus(engine_pb2.GetStatusRequest(), timeout=5)
+    except (OSError, grpc.RpcError):
+        fail(f"no sidecar answers at {path}; start one with `agspec serve` or `agspec-sidecar run`")
+
+    totals = {field.name: getattr(reply, field.name) for field in reply.DESCRIPTOR.fields if field.name != "tallies"}
+    tallies = [
+        {
+            "role": tally.role,
+            "corpus": Corpus(tally.corpus).name.lower(),
+            "steps": tally.steps,
+            "drafted_tokens": tally.drafted_tokens,
+            "accepted_tokens": tally.accepted_tokens,
+        }
+        for tally in reply.tallies
+    ]
+    if as_json:
+        typer.echo(json.dumps(totals | {"tallies": tallies}))
+        return
+    for name, value in totals.items():
+        typer.echo(f"{name.replace('_', ' ')}: {value}")
+    table = Table("role", "corpus", "steps", "drafted", "accepted")
+    for row in tallies:
+        table.add_row(*(Text(str(value)) for value in row.values()))
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    app()
