@@ -1,0 +1,195 @@
+"""Greedy output with AgSpec equals that of a plain engine, on real vLLM with a real model."""
+
+import contextlib
+import json
+import random
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import grpc
+import pytest
+
+from agspec_adapters import Session
+from agspec_cli.processes import start_sidecar, stop
+from agspec_core.tokenizer import load_tokenizer
+from agspec_proto.v1 import engine_pb2
+from harness import SMOL, SOURCE, engines, eventually
+from harness.sidecars import Scripted, Stubs
+
+pytestmark = pytest.mark.vllm
+
+MAX_MODEL_LEN = 256
+TOKEN_BUDGET = 96
+VOCAB_SIZE = 49152
+ENGINE = {
+    "model": SMOL,
+    "max_model_len": MAX_MODEL_LEN,
+    "max_num_batched_tokens": TOKEN_BUDGET,
+    "max_num_seqs": 4,
+    "block_size": 32,
+    "num_gpu_blocks_override": 11,
+    "kv_cache_memory_bytes": 1 << 28,
+    "enable_prefix_caching": False,
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {"colour": {"enum": ["dark red", "light blue"]}, "ripe": {"type": "boolean"}},
+    "required": ["colour", "ripe"],
+    "additionalProperties": False,
+}
+OPENINGS = ["def fibonacci(n):", "The capital of France is", "import os\nimport sys\n", "Once upon a time"]
+
+
+@pytest.fixture(scope="module")
+def cases():
+    """Each case's prompts and sampling parameters."""
+    encode = load_tokenizer(SMOL).encode
+    filler = encode(SOURCE * 8).tolist()
+    free = {"max_tokens": 24, "ignore_eos": True}
+    return {
+        "batch": ([encode(text).tolist() for text in OPENINGS], free),
+        "chunked": ([encode(OPENINGS[0]).tolist(), filler[3 : 2 * TOKEN_BUDGET + 20]], free),
+        # Each fits in two blocks and then needs four, which makes sixteen of the ten.
+        "preempted": ([filler[start : start + 60] for start in (0, 10, 20, 30)], free | {"max_tokens": 48}),
+        "schema": ([encode("Describe an apple in JSON: ").tolist()], {"max_tokens": 40, "schema": SCHEMA}),
+        "full": ([filler[5 : MAX_MODEL_LEN - 5]], free | {"max_tokens": 64}),
+        "long": ([encode(OPENINGS[3]).tolist()], free | {"max_tokens": 80}),
+        "copy": ([filler[:90]], free | {"max_tokens": 48}),
+    }
+
+
+@pytest.fixture(scope="module")
+def plain(cases):
+    with engines.running(ENGINE) as engine:
+        return {name: engine.generate(prompts, **params) for name, (prompts, params) in cases.items()}
+
+
+@pytest.fixture(scope="module")
+def stubs():
+    with tempfile.TemporaryDirectory(prefix="agspec-") as folder:
+        yield Stubs(Path(folder))
+
+
+@pytest.fixture(scope="module")
+def engine(plain, stubs):
+    """Starts after the plain engine has stopped, and before any sidecar."""
+    with engines.running(ENGINE, stubs.socket) as running:
+        yield running
+
+
+def is_connected(llm):
+    connection = llm.llm_engine.engine_core.engine_core.scheduler._link._connector.connection
+    return bool(connection and connection.is_open)
+
+
+@pytest.fixture
+def decode(engine, cases, plain, stubs):
+    """Decodes a case against a sidecar that knows the answer, checks it, and returns what was counted."""
+
+    def run(name, shape, spoil=None):
+        prompts, params = cases[name]
+        texts = [prompt + output for prompt, output in zip(prompts, plain[name], strict=True)]
+
+        def draft(tokens, limit):
+            truth = next(text[len(tokens) :] for text in texts if text[: len(tokens)] == tokens)
+            return shape([*truth, *[5] * limit][:limit], random.Random(len(tokens) + tokens[0]))
+
+        eventually(lambda: not engine.call(is_connected))
+        with Scripted(draft, spoil).serving(stubs.engine_socket) as sidecar:
+            eventually(lambda: engine.call(is_connected))
+            before = Counter(engine.counts())
+            assert engine.generate(prompts, **params) == plain[name]
+            return Counter(engine.counts()) - before, sidecar
+
+    return run
+
+
+def right(truth, chance):
+    return truth
+
+
+def ragged_and_partly_wrong(truth, chance):
+    return [token if chance.random() < 0.8 else token + 1 for token in truth[: chance.randrange(12)]]
+
+
+def test_ragged_and_partly_wrong_drafts(decode):
+    counts, _ = decode("batch", ragged_and_partly_wrong)
+    assert 20 < counts["accepted"] < counts["drafted"]
+
+
+def test_the_longest_draft_is_accepted_whole(decode):
+    counts, sidecar = decode("long", right)
+    assert counts["accepted"] == counts["drafted"]
+    assert max(length for step in sidecar.steps for length in step.verified_lens) == 64
+
+
+def test_chunked_prefill_beside_a_request_that_drafts(decode, cases):
+    assert len(cases["chunked"][0][1]) > 2 * TOKEN_BUDGET
+    counts, _ = decode("chunked", ragged_and_partly_wrong)
+    assert counts["accepted"] > 10
+
+
+def test_preemption(decode):
+    counts, _ = decode("preempted", ragged_and_partly_wrong)
+    assert counts["preemptions"] > 0
+    assert counts["accepted"] > 50
+
+
+def test_a_json_schema_with_drafts_that_break_it(decode, plain):
+    counts, _ = decode("schema", lambda truth, chance: [*truth[:3], 504, 504][: len(truth)])
+    assert counts["accepted"] > 5
+    text = load_tokenizer(SMOL).decode(plain["schema"][0])
+    assert json.JSONDecoder().raw_decode(text)[0].keys() == {"colour", "ripe"}
+
+
+def test_a_draft_that_runs_into_max_model_len(decode, cases, plain):
+    assert len(cases["full"][0][0]) + len(plain["full"][0]) == MAX_MODEL_LEN
+    counts, _ = decode("full", right)
+    assert counts["accepted"] >= 6
+
+
+def test_tokens_outside_the_vocabulary_never_reach_the_model(decode):
+    counts, _ = decode("full", lambda truth, chance: [chance.choice([VOCAB_SIZE, 2**32 - 1])])
+    assert counts["bad drafts"] > 3
+    assert counts["drafted"] == 0
+
+
+def test_killing_the_sidecar_loses_no_request_and_a_new_one_drafts_again(engine, cases, plain, stubs):
+    prompts, params = cases["copy"]
+    with contextlib.ExitStack() as stack:
+        session = stack.enter_context(Session(stubs.socket))
+        session.open_file("a.py", SOURCE * 3)
+        params = params | {"extra_args": session.tag()["extra_body"]["vllm_xargs"]}
+
+        def start():
+            process = start_sidecar(stubs.socket, "--cap", "2")  # Short drafts make the request last.
+            stack.callback(stop, process)
+            assert session.wait_indexed(60)  # So it has learned the tokenizer from the engine.
+            eventually(lambda: engine.call(is_connected))
+            return process
+
+        sidecar = start()
+        request = engine.submit(prompts, **params)
+        eventually(stubs.accepted, timeout_s=120)
+        sidecar.kill()
+        assert not request.done()
+        assert request.result(900) == plain["copy"]
+        with pytest.raises(grpc.RpcError):
+            stubs.status()
+
+        start()
+        assert engine.generate(prompts, **params) == plain["copy"]
+        assert stubs.accepted(engine_pb2.CORPUS_WORKSPACE) > 10
+
+
+@pytest.mark.skipif(engines.uses_v2_runner(), reason="this release verifies sampled drafts correctly")
+def test_no_drafts_run_beside_a_sampled_request_on_the_cpu_build(engine, cases, stubs):
+    prompts, params = cases["batch"]
+    eventually(lambda: not engine.call(is_connected))
+    with Scripted(lambda tokens, limit: [5]).serving(stubs.engine_socket):
+        eventually(lambda: engine.call(is_connected))
+        before = engine.counts()["drafted"]
+        outputs = engine.generate(prompts, **params, temperature=1, top_k=3)
+        assert [len(output) for output in outputs] == [params["max_tokens"]] * len(prompts)
+        assert engine.counts()["drafted"] == before

@@ -1,0 +1,69 @@
+"""The package works outside the checkout, with only its base dependencies."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness import ROOT, SMOL
+
+pytestmark = pytest.mark.install
+
+PROGRAM = f"""
+import importlib.resources, pathlib, sys
+import agspec_core
+from agspec_adapters import Session
+from agspec_cli.processes import start_sidecar, stop
+from agspec_proto import endpoints
+from agspec_proto.v1 import engine_pb2, engine_pb2_grpc
+
+assert agspec_core.__file__.startswith(sys.prefix)
+assert importlib.resources.files("agspec_proto.v1").joinpath("engine.proto").is_file()
+socket = pathlib.Path("s.sock")
+sidecar = start_sidecar(socket, "--tokenizer", {SMOL!r})
+with Session(socket) as session:
+    session.open_file("a.txt", "one two three")
+    session.wait_indexed(30)
+    stub = engine_pb2_grpc.EngineServiceStub(endpoints.connect(endpoints.engine_socket(socket)))
+    print(stub.DraftText(engine_pb2.DraftTextRequest(secret=session.secret, context="one two")).text)
+stop(sidecar)
+"""
+
+
+def run(*command, cwd):
+    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True, timeout=900).stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_drafts(folder, source):
+    # A repository of the working tree, so that uncommitted changes are tested too.
+    repository = folder / "repository"
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).is_file():
+            (repository / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, repository / name)
+    if source == "git":
+        identity = [
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.invalid",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        for arguments in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+            run("git", *identity, *arguments, cwd=repository)
+        requirement = f"git+file://{repository}"
+    else:
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, repository, cwd=folder)
+        (requirement,) = folder.glob("*.whl")
+
+    run(sys.executable, "-m", "venv", "env", cwd=folder)
+    run("env/bin/pip", "install", "--no-compile", requirement, cwd=folder)
+    shutil.rmtree(repository)
+
+    assert run("env/bin/python", "-c", PROGRAM, cwd=folder) == " three\n"
+    assert run("env/bin/agspec-sidecar", "--version", cwd=folder) == run("env/bin/agspec", "--version", cwd=folder)
+    refused = subprocess.run(["env/bin/agspec", "serve", "model"], cwd=folder, capture_output=True, text=True)
+    assert (refused.returncode, "vLLM is not installed" in refused.stderr) == (1, True)
