@@ -48,7 +48,7 @@ def good_config():
     return SimpleNamespace(
         scheduler_config=SimpleNamespace(async_scheduling=False, scheduler_cls=releases.SCHEDULER),
         parallel_config=SimpleNamespace(pipeline_parallel_size=1, worker_cls=releases.WORKER),
-        speculative_config=SimpleNamespace(method="agspec", rejection_sample_method="standard"),
+        speculative_config=SimpleNamespace(custom_method="agspec", model="m", rejection_sample_method="standard"),
     )
 
 
@@ -59,7 +59,7 @@ def good_config():
         ("scheduler_config", "scheduler_cls", None, "--scheduler-cls"),
         ("parallel_config", "pipeline_parallel_size", 2, "pipeline parallelism"),
         ("parallel_config", "worker_cls", "queue.Queue", "--worker-cls"),
-        ("speculative_config", "method", "ngram", "--speculative-config"),
+        ("speculative_config", "custom_method", None, "--speculative-config"),
         ("speculative_config", "rejection_sample_method", "synthetic", "standard"),
     ],
 )

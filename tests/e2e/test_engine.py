@@ -183,7 +183,7 @@ def test_killing_the_sidecar_loses_no_request_and_a_new_one_drafts_again(engine,
         assert stubs.accepted(engine_pb2.CORPUS_WORKSPACE) > 10
 
 
-@pytest.mark.skipif(engines.uses_v2_runner(), reason="this release verifies sampled drafts correctly")
+@pytest.mark.skipif("engines.uses_v2_runner()", reason="this release verifies sampled drafts correctly")
 def test_no_drafts_run_beside_a_sampled_request_on_the_cpu_build(engine, cases, stubs):
     prompts, params = cases["batch"]
     eventually(lambda: not engine.call(is_connected))

@@ -11,7 +11,7 @@ from harness.sidecars import Scripted, Stubs
 
 pytestmark = [
     pytest.mark.vllm,
-    pytest.mark.skipif(not engines.uses_v2_runner(), reason="0.32's CPU build gets no drafts for sampled requests"),
+    pytest.mark.skipif("not engines.uses_v2_runner()", reason="0.32's CPU build gets no drafts for sampled requests"),
 ]
 
 SAMPLES = 256

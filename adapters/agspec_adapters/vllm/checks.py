@@ -6,7 +6,7 @@ import os
 import pkgutil
 from typing import Any
 
-from agspec_adapters.vllm.releases import SCHEDULER, WORKER, UnsupportedSetupError, engine_arguments
+from agspec_adapters.vllm.releases import METHOD, PROPOSER, SCHEDULER, WORKER, UnsupportedSetupError, engine_arguments
 
 _DEFAULT_TIMEOUT_MS = "10"
 
@@ -19,11 +19,7 @@ def check_config(config: Any, version: str) -> None:
         raise UnsupportedSetupError("AgSpec needs --no-async-scheduling: a draft depends on the previous step's tokens")
     if config.parallel_config.pipeline_parallel_size > 1:
         raise UnsupportedSetupError("AgSpec does not support pipeline parallelism; use tensor parallelism")
-    if speculation is None or any(
-        getattr(speculation, key) != value
-        for key, value in wanted["speculative_config"].items()
-        if key != "num_speculative_tokens"
-    ):
+    if speculation is None or not _is_ours(speculation):
         raise UnsupportedSetupError(
             f"on vLLM {version}, AgSpec needs --speculative-config '{json.dumps(wanted['speculative_config'])}'"
         )
@@ -47,6 +43,11 @@ def step_timeout_s() -> float:
     if not 0 < timeout_ms <= 60_000:
         raise UnsupportedSetupError(f"AGSPEC_STEP_TIMEOUT_MS must be a number above 0, up to 60000, not {text!r}")
     return timeout_ms / 1000
+
+
+def _is_ours(speculation: Any) -> bool:
+    # vLLM moves the name of a registered method to a field of its own.
+    return getattr(speculation, "custom_method", None) == METHOD or speculation.model == PROPOSER
 
 
 def _derives_from(given: type | str | None, ours: str) -> bool:

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 MAX_DRAFT_LEN = 64
+METHOD = "agspec"
 SCHEDULER = "agspec_adapters.vllm.scheduler.Scheduler"
 PROPOSER = "agspec_adapters.vllm.v1.Proposer"
 WORKER = "agspec_adapters.vllm.v2.Worker"
@@ -39,5 +40,5 @@ def engine_arguments(version: str) -> dict[str, Any]:
     speculation: dict[str, Any] = {"method": "custom_class", "model": PROPOSER}
     if release >= _FIRST_WITH_METHOD_REGISTRY:
         arguments["worker_cls"] = WORKER
-        speculation = {"method": "agspec"}
+        speculation = {"method": METHOD}
     return arguments | {"speculative_config": speculation | {"num_speculative_tokens": MAX_DRAFT_LEN}}
