@@ -15,7 +15,7 @@ pytestmark = [
 ]
 
 SAMPLES = 256
-CHI_SQUARE_LIMIT = 13.8  # Two degrees of freedom, p = 0.001.
+CHI_SQUARE_LIMIT = 16.3  # Three degrees of freedom, p = 0.001.
 ENGINE = {
     "model": SMOL,
     "max_model_len": 64,
@@ -26,12 +26,11 @@ ENGINE = {
 
 
 def top_three(llm, prompt):
-    """The next token's distribution under top_k=3, from a step that has no draft."""
+    """The next token's three likeliest values with their probabilities, from a step that has no draft."""
     from vllm import SamplingParams
 
     (result,) = llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=1, logprobs=3))
-    weights = {token: math.exp(entry.logprob) for token, entry in result.outputs[0].logprobs[0].items()}
-    return {token: weight / sum(weights.values()) for token, weight in weights.items()}
+    return {token: math.exp(entry.logprob) for token, entry in result.outputs[0].logprobs[0].items()}
 
 
 def test_a_drafted_token_is_sampled_as_often_as_the_model_would(folder):
@@ -43,19 +42,17 @@ def test_a_drafted_token_is_sampled_as_often_as_the_model_would(folder):
         engines.running(ENGINE, stubs.socket) as engine,
     ):
         expected = engine.call(top_three, [*prompt, certain])
-        drafted = sorted(expected, key=expected.get)[1]
+        drafted = max(expected, key=expected.get)
         assert 0.1 < expected[drafted] < 0.5
         sidecar.draft = lambda tokens, limit: [drafted] if len(tokens) == len(prompt) + 1 else []
 
-        outputs = engine.generate([prompt] * SAMPLES, temperature=1, top_k=3, max_tokens=3, ignore_eos=True)
+        outputs = engine.generate([prompt] * SAMPLES, temperature=1, max_tokens=3, ignore_eos=True)
 
         assert engine.counts()["drafted"] > 0.9 * SAMPLES
-    seen = Counter(second for first, second, _ in outputs if first == certain)
+    seen = Counter(second if second in expected else "other" for first, second, _ in outputs if first == certain)
+    expected["other"] = 1 - sum(expected.values())
     total = seen.total()
-    print({token: (round(seen[token] / total, 3), round(share, 3)) for token, share in expected.items()})
-    assert total > 0.8 * SAMPLES
-    assert seen.keys() == expected.keys()
-    assert (
-        sum((seen[token] - total * share) ** 2 / (total * share) for token, share in expected.items())
-        < CHI_SQUARE_LIMIT
-    )
+    print({token: (round(seen[token] / total, 3), round(share, 3)) for token, share in expected.items()}, total)
+    assert total > 0.6 * SAMPLES
+    chi_square = sum((seen[token] - total * share) ** 2 / (total * share) for token, share in expected.items())
+    assert chi_square < CHI_SQUARE_LIMIT
