@@ -1,13 +1,12 @@
 """Turns a session's files and tool outputs into indexed documents."""
 
-import hashlib
 from collections.abc import Sequence
 from enum import IntEnum
 
 from agspec_core import _native
 from agspec_core.forms import Form, render
-from agspec_core.tokenizer import Tokenizer
-from agspec_core.views import numbered_views
+from agspec_core.tokenizer import Tokenizer, digest
+from agspec_core.views import files_in
 
 
 class Corpus(IntEnum):
@@ -16,6 +15,7 @@ class Corpus(IntEnum):
     NONE = 0
     SESSION = 1
     WORKSPACE = 2
+    GLOBAL = 3
 
 
 class Corpora:
@@ -37,31 +37,26 @@ class Corpora:
         self._version += 1
         for form in self._forms:
             rendered = render(text, form)
-            digest = _digest(rendered)
-            document = self._documents.get(digest)
+            key = digest(rendered)
+            document = self._documents.get(key)
             if document is None:
                 document = self._index.add_file(self._tokenizer.encode(rendered), form, file, self._version)
-                self._documents[digest] = document
+                self._documents[key] = document
             elif file <= self._owners[document]:
                 self._index.set_version(document, file, self._version)
             else:
                 continue
             self._owners[document] = file
 
-    def add_tool_output(self, text: str) -> None:
-        """Index an output in the session corpus, and any numbered view in it as a file."""
-        digest = _digest(text)
-        if digest in self._outputs:
+    def add_tool_output(self, text: str, command: str = "") -> None:
+        """Index the files that an output shows in the workspace, and any other output in the session corpus."""
+        files = files_in(text, command)
+        for file in files:
+            self.add_file(file.path, file.text)
+        key = digest(text)
+        # Of a numbered view, the model will write the text but not the numbers.
+        if 2 * sum(len(file.text) for file in files) > len(text) or key in self._outputs:
             return
-        self._outputs.add(digest)
-        views = numbered_views(text)
-        for view in views:
-            self.add_file("", view)
-        if 2 * sum(map(len, views)) > len(text):
-            return  # Mostly a file. The model will not write it with its numbers.
+        self._outputs.add(key)
         for form in self._forms:
             self._index.add_tool_output(self._tokenizer.encode(render(text, form)), form)
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(), digest_size=16).digest()

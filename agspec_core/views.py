@@ -1,10 +1,29 @@
-"""Recover a file's text from a tool's numbered view of it."""
+"""Recover files from what tools print."""
 
 import re
+from dataclasses import dataclass
 
-# `cat -n` and `nl` put a tab after the number, `grep -n` a colon, and its context lines a dash.
-_NUMBERED_LINE = re.compile(r" *(\d{1,9})(?:[\t:-]|$)(.*)", re.DOTALL)
+from agspec_core.shell import viewed_path
+
+# `cat -n` and `nl` put a tab after the number, `grep -n` a colon, its context lines a dash, Claude Code an arrow.
+_NUMBERED_LINE = re.compile(r" *(\d{1,9})(?:[\t:→-]|$)(.*)", re.DOTALL)
 _MIN_LINES = 3
+_VIEWER_HEADING = re.compile(r"`cat -n` on (?:a snippet of )?(\S+):$|^\[File: (\S+) \(", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    """Empty if the tool did not say."""
+    text: str
+
+
+def files_in(output: str, command: str = "") -> list[File]:
+    """The files, or parts of files, that `output` shows. `command` is the shell command that printed it."""
+    if path := viewed_path(command):
+        return [File(path, output)]
+    heading = _VIEWER_HEADING.search(output)
+    return [File((heading[1] or heading[2]) if heading else "", view) for view in numbered_views(output)]
 
 
 def numbered_views(output: str) -> list[str]:

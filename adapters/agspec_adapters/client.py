@@ -26,7 +26,7 @@ class Session:
     """One agent run. Tell it what the agent reads, and tag the agent's model calls with it.
 
     No method raises, and only `wait_indexed` blocks. With no sidecar, the run goes on at its usual
-    speed, and the session's files are sent once there is one. Thread-safe.
+    speed, and what the agent has read is sent once there is one. Thread-safe.
 
     Args:
         socket: The sidecar's `--socket`. By default `$AGSPEC_SOCKET`, or the sidecar's own default.
@@ -84,8 +84,9 @@ class Session:
         """`text` is the whole of `path` after an edit."""
         self._put("file_edited", path, text)
 
-    def tool_output(self, text: str) -> None:
-        self._put("tool_output", "", text)
+    def tool_output(self, text: str, *, command: str = "") -> None:
+        """If a shell command succeeded, pass it too: the output of `cat` and the like counts as a file."""
+        self._put("tool_output", command, text)
 
     def tag(self, arguments: Mapping[str, Any] | None = None, *, role: str = "main") -> dict[str, Any]:
         """Return keyword arguments for an OpenAI or LiteLLM call: a copy of `arguments`, with the tags.
@@ -124,8 +125,8 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _put(self, kind: Any, path: object, text: object) -> None:
+    def _put(self, kind: Any, origin: object, text: object) -> None:
         if not isinstance(text, str):
             self._failures.add("event not sent", f"its text is {type(text).__name__}, not str")
         elif self._sender:
-            self._sender.put(Event(kind, str(path), text))
+            self._sender.put(Event(kind, str(origin), text))

@@ -13,7 +13,6 @@ from minisweagent.models.litellm_textbased_model import LitellmTextbasedModel
 
 from agspec_adapters.client import Session
 from agspec_adapters.failures import Failures
-from agspec_adapters.shell import viewed_path
 
 __all__ = ["Model", "ResponseModel", "TextbasedModel"]
 
@@ -33,11 +32,8 @@ class _Adapter(LitellmModel):
     ) -> Any:
         try:
             for action, result in zip(message.get("extra", {}).get("actions", []), outputs, strict=False):
-                path = viewed_path(action["command"]) if result.get("returncode") == 0 else None
-                if path:
-                    self._agspec.open_file(path, result["output"])
-                elif result["output"]:
-                    self._agspec.tool_output(result["output"])
+                command = action["command"] if result.get("returncode") == 0 else ""
+                self._agspec.tool_output(result["output"], command=command)
         except Exception as error:
             self._agspec_failures.add("tool output not sent", error)
         return super().format_observation_messages(message, outputs, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The client's bounded queue of events, which also keeps sent files for a restarted sidecar."""
+"""The client's bounded queue of events, which also keeps sent ones for a restarted sidecar."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -13,8 +13,13 @@ MAX_EVENTS = 4096
 @dataclass(frozen=True)
 class Event:
     kind: Literal["file_opened", "file_edited", "tool_output"]
-    path: str
+    origin: str
+    """A file's path, or the command behind an output."""
     text: str
+
+    @property
+    def chars(self) -> int:
+        return len(self.origin) + len(self.text)
 
 
 class Outbox:
@@ -22,38 +27,33 @@ class Outbox:
 
     def __init__(self) -> None:
         self.unsent: deque[Event] = deque()
-        self._sent_files: deque[Event] = deque()
+        self._sent: deque[Event] = deque()
         self._chars = 0
 
     def put(self, event: Event) -> int:
         """Return how many unsent events had to make room."""
-        if len(event.text) + len(event.path) > MAX_EVENT_CHARS:
+        if event.chars > MAX_EVENT_CHARS:
             return 1
         self.unsent.append(event)
-        self._chars += len(event.text)
+        self._chars += event.chars
         dropped = 0
-        while self._chars > MAX_CHARS or len(self.unsent) + len(self._sent_files) > MAX_EVENTS:
-            dropped += not self._sent_files
-            self._chars -= len((self._sent_files or self.unsent).popleft().text)
+        while self._chars > MAX_CHARS or len(self.unsent) + len(self._sent) > MAX_EVENTS:
+            dropped += not self._sent
+            self._chars -= (self._sent or self.unsent).popleft().chars
         return dropped
 
     def mark_sent(self, event: Event) -> None:
         if not self.unsent or self.unsent[0] is not event:
             return  # It made room while it was on its way.
         self.unsent.popleft()
-        if event.kind == "tool_output":
-            self._chars -= len(event.text)  # The next prompt will bring it back.
-            return
         outdated = [
-            old
-            for old in self._sent_files
-            if old.path == event.path and (event.kind == "file_edited" or old.text == event.text)
+            old for old in self._sent if old == event or (event.kind == "file_edited" and old.origin == event.origin)
         ]
         for old in outdated:
-            self._sent_files.remove(old)
-            self._chars -= len(old.text)
-        self._sent_files.append(event)
+            self._sent.remove(old)
+            self._chars -= old.chars
+        self._sent.append(event)
 
-    def resend_files(self) -> None:
-        self.unsent.extendleft(reversed(self._sent_files))
-        self._sent_files.clear()
+    def resend(self) -> None:
+        self.unsent.extendleft(reversed(self._sent))
+        self._sent.clear()

@@ -74,7 +74,7 @@ class Sender:
                     self._failures.add(f"no sidecar at {self._address}", error)
             with self._changed:
                 self._stub = None
-                self._outbox.resend_files()
+                self._outbox.resend()
                 if self._changed.wait_for(lambda: self._closed, _RETRY_S):
                     self._outbox = Outbox()
                     break
@@ -119,8 +119,7 @@ class Sender:
         request = pb.StreamEventsRequest(secret=self._opening.secret)
         body = getattr(request, event.kind)
         body.text = _valid_unicode(event.text)
-        if event.kind != "tool_output":
-            body.path = _valid_unicode(event.path)
+        setattr(body, "command" if event.kind == "tool_output" else "path", _valid_unicode(event.origin))
         return request
 
 

@@ -4,11 +4,9 @@ import subprocess
 import sys
 
 import grpc
-import pytest
 
 from agspec_adapters import Session, outbox
 from agspec_adapters.outbox import Event, Outbox
-from agspec_adapters.shell import viewed_path
 from agspec_proto.v1 import engine_pb2
 from harness import SOURCE, eventually
 from harness.sidecars import Stubs, in_process
@@ -26,10 +24,12 @@ def test_what_the_agent_read_is_drafted_until_the_session_ends(sidecar):
         session.open_file("a.py", SOURCE)
         session.edit_file("a.py", SOURCE.replace("colon", "comma"))
         session.tool_output("three tests failed")
+        session.tool_output("the colour is red", command="cat b.txt")
         assert session.wait_indexed(30)
         assert drafts(sidecar, session, "a header needs a").startswith(" comma")
         assert drafts(sidecar, session, "three tests") == " failed"
         assert sidecar.draft(session.secret, "-    if not value:\n-").form == engine_pb2.FORM_MINUS
+        assert sidecar.draft(session.secret, "the colour is").corpus == engine_pb2.CORPUS_WORKSPACE
         assert session.failures == {}
     eventually(lambda: sidecar.status().sessions == 0)
 
@@ -113,35 +113,12 @@ for _ in range(20):
     eventually(lambda: sidecar.status().sessions == 0)
 
 
-def test_a_full_outbox_gives_up_sent_files_before_unsent_events(monkeypatch):
+def test_a_full_outbox_gives_up_sent_events_before_unsent_events(monkeypatch):
     monkeypatch.setattr(outbox, "MAX_CHARS", 10)
     box = Outbox()
     sent, second, third, fourth = (Event("file_opened", name, name * 4) for name in "abcd")
     box.put(sent)
     box.mark_sent(sent)
     assert [box.put(event) for event in (second, third, fourth)] == [0, 0, 1]
-    box.resend_files()
+    box.resend()
     assert list(box.unsent) == [third, fourth]
-
-
-@pytest.mark.parametrize(
-    ("command", "path"),
-    [
-        ("cat src/a.py", "src/a.py"),
-        ("cd /repo && cat 'my file.py' 2>/dev/null", "my file.py"),
-        ("sed -n '10,20p' a.py", "a.py"),
-        ("head -n 40 a.py | tail -5", "a.py"),
-        ("cat a.py | sed -n '5,$p'", "a.py"),
-        ("cat -n a.py", None),
-        ("nl -ba a.py | sed -n '1,9p'", None),
-        ("cat a.py b.py", None),
-        ("cat a.py | grep x", None),
-        ("cat a.py && pytest", None),
-        ("cat > a.py <<'EOF'\nit's\nEOF", None),
-        ("sed -n 's/a/b/p' a.py", None),
-        ("sed -i '1,2p' a.py", None),
-        ("", None),
-    ],
-)
-def test_only_plain_views_count_as_opened_files(command, path):
-    assert viewed_path(command) == path

@@ -10,9 +10,9 @@ from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 _PROBE = 'def größe(x_1):\n\tif x_1 >= 12345:  # 数 🙂\r\n        return {"a": "b\\n"}\n-    pass\n\n'
 
 
-def registration(tokenizer: Any) -> RegisterEngineRequest:
+def registration(model: str, tokenizer: Any) -> RegisterEngineRequest:
     """`tokenizer` is the object that vLLM loaded, or None under `skip_tokenizer_init`."""
-    request = RegisterEngineRequest(lane_version=lane.VERSION)
+    request = RegisterEngineRequest(lane_version=lane.VERSION, model=model)
     if tokenizer is None:
         return request
     if getattr(tokenizer, "is_tekken", False):

@@ -29,7 +29,7 @@ class Scheduler(VllmScheduler):
         model_config = self.vllm_config.model_config
         self._link = Link(
             endpoints.engine_socket(),
-            registration(cached_tokenizer_from_config(model_config)),
+            registration(model_config.model, cached_tokenizer_from_config(model_config)),
             vocab_size=model_config.get_vocab_size(),
             timeout_s=step_timeout_s(),
             logger=logger,

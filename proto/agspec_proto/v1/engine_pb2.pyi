@@ -33,6 +33,8 @@ class _CorpusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """The session's prompts, tool outputs and generated tokens."""
     CORPUS_WORKSPACE: _Corpus.ValueType  # 2
     """The session's files."""
+    CORPUS_GLOBAL: _Corpus.ValueType  # 3
+    """The file given as `--corpus`, which every session shares."""
 
 class Corpus(_Corpus, metaclass=_CorpusEnumTypeWrapper):
     """Where a draft came from."""
@@ -43,6 +45,8 @@ CORPUS_SESSION: Corpus.ValueType  # 1
 """The session's prompts, tool outputs and generated tokens."""
 CORPUS_WORKSPACE: Corpus.ValueType  # 2
 """The session's files."""
+CORPUS_GLOBAL: Corpus.ValueType  # 3
+"""The file given as `--corpus`, which every session shares."""
 global___Corpus = Corpus
 
 class _Form:
@@ -84,6 +88,7 @@ class RegisterEngineRequest(google.protobuf.message.Message):
     PROBE_TEXT_FIELD_NUMBER: builtins.int
     PROBE_TOKENS_FIELD_NUMBER: builtins.int
     LANE_VERSION_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     hugging_face_json: builtins.bytes
     """The contents of a Hugging Face tokenizer.json."""
     tekken_json: builtins.bytes
@@ -94,6 +99,8 @@ class RegisterEngineRequest(google.protobuf.message.Message):
     """
     lane_version: builtins.int
     """The version of the fast lane's framing that the engine speaks. Zero: none."""
+    model: builtins.str
+    """Selects the caps in the sidecar's profile. Empty or unknown: those over all its models."""
     @property
     def probe_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -104,9 +111,10 @@ class RegisterEngineRequest(google.protobuf.message.Message):
         probe_text: builtins.str = ...,
         probe_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         lane_version: builtins.int = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hugging_face_json", b"hugging_face_json", "tekken_json", b"tekken_json", "tokenizer", b"tokenizer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hugging_face_json", b"hugging_face_json", "lane_version", b"lane_version", "probe_text", b"probe_text", "probe_tokens", b"probe_tokens", "tekken_json", b"tekken_json", "tokenizer", b"tokenizer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hugging_face_json", b"hugging_face_json", "lane_version", b"lane_version", "model", b"model", "probe_text", b"probe_text", "probe_tokens", b"probe_tokens", "tekken_json", b"tekken_json", "tokenizer", b"tokenizer"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["tokenizer", b"tokenizer"]) -> typing.Literal["hugging_face_json", "tekken_json"] | None: ...
 
 global___RegisterEngineRequest = RegisterEngineRequest

@@ -67,7 +67,8 @@ class EngineServiceServicer(object):
     """
 
     def RegisterEngine(self, request, context):
-        """FAILED_PRECONDITION: the tokenizer cannot be loaded, or the sidecar's fails the probe.
+        """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, or the
+        global corpus was built with another.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

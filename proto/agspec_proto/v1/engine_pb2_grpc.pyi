@@ -27,7 +27,9 @@ class EngineServiceStub:
         agspec_proto.v1.engine_pb2.RegisterEngineRequest,
         agspec_proto.v1.engine_pb2.RegisterEngineResponse,
     ]
-    """FAILED_PRECONDITION: the tokenizer cannot be loaded, or the sidecar's fails the probe."""
+    """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, or the
+    global corpus was built with another.
+    """
 
     StartRequest: grpc.UnaryUnaryMultiCallable[
         agspec_proto.v1.engine_pb2.StartRequestRequest,
@@ -68,7 +70,9 @@ class EngineServiceAsyncStub:
         agspec_proto.v1.engine_pb2.RegisterEngineRequest,
         agspec_proto.v1.engine_pb2.RegisterEngineResponse,
     ]
-    """FAILED_PRECONDITION: the tokenizer cannot be loaded, or the sidecar's fails the probe."""
+    """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, or the
+    global corpus was built with another.
+    """
 
     StartRequest: grpc.aio.UnaryUnaryMultiCallable[
         agspec_proto.v1.engine_pb2.StartRequestRequest,
@@ -111,7 +115,9 @@ class EngineServiceServicer(metaclass=abc.ABCMeta):
         request: agspec_proto.v1.engine_pb2.RegisterEngineRequest,
         context: _ServicerContext,
     ) -> typing.Union[agspec_proto.v1.engine_pb2.RegisterEngineResponse, collections.abc.Awaitable[agspec_proto.v1.engine_pb2.RegisterEngineResponse]]:
-        """FAILED_PRECONDITION: the tokenizer cannot be loaded, or the sidecar's fails the probe."""
+        """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, or the
+        global corpus was built with another.
+        """
 
     @abc.abstractmethod
     def StartRequest(

@@ -182,14 +182,20 @@ class ToolOutput(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Runs of numbered lines in it are indexed as files, without their numbers."""
+    command: builtins.str
+    """The shell command that printed it, if there was one and it succeeded. When that only shows a
+    file, as `cat` and `sed -n` do, the output is indexed as that file.
+    """
     def __init__(
         self,
         *,
         text: builtins.str = ...,
+        command: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "text", b"text"]) -> None: ...
 
 global___ToolOutput = ToolOutput
 

@@ -5,13 +5,16 @@ import shlex
 
 _LINE_RANGES = re.compile(r"(\d+(,(\d+|\$|\+\d+))?p;?\s*)+")
 _COUNT = re.compile(r"-n|-n?\+?\d+|\+?\d+|--lines=\+?\d+")
+_MAX_COMMAND_CHARS = 1000
 
 
 def viewed_path(command: str) -> str | None:
     """The file whose lines `command` prints unchanged, as `cd src && cat a.py | head -40` does.
 
-    Numbered views (`cat -n`, `nl`) give None: the sidecar finds those in tool outputs by itself.
+    Numbered views (`cat -n`, `nl`) give None: their numbers give them away.
     """
+    if len(command) > _MAX_COMMAND_CHARS:
+        return None  # A script, which would be slow to split.
     lexer = shlex.shlex(command.replace("2>/dev/null", "").replace("2>&1", ""), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
