@@ -11,10 +11,12 @@ find_package(Threads REQUIRED)
 
 add_library(agspec STATIC
   agspec_core/native/drafter.cpp
+  agspec_core/native/global_corpus.cpp
   agspec_core/native/live_corpus.cpp
   agspec_core/native/paper_policy.cpp
   agspec_core/native/session.cpp
-  agspec_core/native/suffix_automaton.cpp)
+  agspec_core/native/suffix_automaton.cpp
+  agspec_core/native/suffix_tree.cpp)
 target_include_directories(agspec PUBLIC agspec_core/native)
 target_compile_options(agspec PRIVATE -Wall -Wextra)
 target_link_libraries(agspec PUBLIC Threads::Threads)

@@ -2,12 +2,18 @@
 
 from array import array
 from collections.abc import Sequence
+from enum import Enum
 
 MAX_MATCH: int
 MAX_OCCURRENCES: int
 MIN_SCALE: float
 
+class Engine(Enum):
+    sam = 0
+    suffix = 1
+
 class Session:
+    def __init__(self, engine: Engine = ...) -> None: ...
     def add_tool_output(self, tokens: array[int], form: int) -> None: ...
     def add_file(self, tokens: array[int], form: int, file: int, version: int) -> int: ...
     def set_version(self, document: int, file: int, version: int) -> None: ...
@@ -30,8 +36,26 @@ class Role:
     scale: float
     tallies: list[Tally]  # By corpus.
 
+class GlobalCorpus:
+    def __init__(self, text: object, order: object) -> None:
+        """Both are buffers of 32-bit words, which it keeps alive."""
+
 class PaperPolicy:
-    def __init__(self, cap: int, first_scale: float, rate: float, break_even: float) -> None: ...
+    def __init__(
+        self,
+        corpus: GlobalCorpus | None,
+        cap: int,
+        first_scale: float,
+        rate: float,
+        break_even: float,
+        margin: int,
+        min_match: int,
+        max_match: int,
+        use_session: bool,
+        vote: bool,
+    ) -> None: ...
+    def set_caps(self, shared_cap: int, caps: dict[str, int]) -> None: ...
+    def set_scale(self, role: str, scale: float) -> None: ...
     def roles(self) -> dict[str, Role]: ...
     def propose(self, session: Session, context: array[int], role: str) -> Draft:
         """Draft without indexing `context` or learning."""

@@ -1,5 +1,6 @@
 """Hugging Face and Tekken tokenizers behind one interface."""
 
+import hashlib
 import tempfile
 from array import array
 from collections.abc import Sequence
@@ -66,6 +67,35 @@ class TekkenTokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), special_token_policy=self._keep_special))
+
+
+class Caching:
+    """For replays, which index the same files once for each policy."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.end_token = tokenizer.end_token
+        self._tokenizer = tokenizer
+        self._tokens: dict[bytes, array[int]] = {}
+
+    def encode(self, text: str) -> "array[int]":
+        key = digest(text)
+        if key not in self._tokens:
+            self._tokens[key] = self._tokenizer.encode(text)
+        return self._tokens[key][:]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens)
+
+
+def digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+
+def fingerprint(tokenizer: Tokenizer) -> str:
+    """Equal for tokenizers that give text the same ids, however each was saved and whatever was added to it."""
+    sample = tokenizer.decode(range(1000, 30_000, 7))
+    tokens = tokenizer.encode(f"def f(x):\n\t    return 12345\r\n{sample}")
+    return hashlib.sha256(f"{sample}{tokens.tolist()}".encode()).hexdigest()[:16]
 
 
 def load_tokenizer(name: str) -> Tokenizer:

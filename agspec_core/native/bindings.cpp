@@ -23,10 +23,13 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 Tokens view(const TokenArray& array) { return {array.data(), array.size()}; }
 
 void bind_session(nb::module_& module) {
+  nb::enum_<Engine>(module, "Engine").value("sam", Engine::kSuffixAutomaton).value("suffix", Engine::kSuffixTree);
+
   // Built by a factory, so that C++ owns it. A request that drops the last reference to an object
   // that Python owns would take the GIL in the middle of a step.
   nb::class_<Session>(module, "Session")
-      .def(nb::new_([] { return std::make_shared<Session>(); }))
+      .def(nb::new_([](Engine engine) { return std::make_shared<Session>(engine); }),
+           "engine"_a = Engine::kSuffixAutomaton)
       .def(
           "add_tool_output",
           [](Session& self, const TokenArray& tokens, uint32_t form) { self.add_tool_output(view(tokens), form); },
@@ -57,11 +60,26 @@ void bind_policy(nb::module_& module) {
       .def_ro("scale", &Role::scale)
       .def_ro("tallies", &Role::tallies, nb::rv_policy::copy);
 
+  nb::class_<GlobalCorpus>(module, "GlobalCorpus")
+      .def(
+          "__init__",
+          [](GlobalCorpus* self, const TokenArray& text, const TokenArray& order) {
+            new (self) GlobalCorpus(view(text), view(order));
+          },
+          "text"_a.noconvert(), "order"_a.noconvert(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+
   nb::class_<PaperPolicy>(module, "PaperPolicy")
-      .def(nb::new_([](uint32_t cap, double first_scale, double rate, double break_even) {
-             return std::make_shared<PaperPolicy>(PaperPolicy::Settings{cap, first_scale, rate, break_even});
+      .def(nb::new_([](std::shared_ptr<const GlobalCorpus> global, uint32_t cap, double first_scale, double rate,
+                       double break_even, uint32_t margin, uint32_t min_match, uint32_t max_match, bool use_session,
+                       bool vote) {
+             PaperPolicy::Settings settings{cap,       first_scale, rate,        break_even, margin,
+                                            min_match, max_match,   use_session, vote};
+             return std::make_shared<PaperPolicy>(settings, std::move(global));
            }),
-           "cap"_a, "first_scale"_a, "rate"_a, "break_even"_a)
+           "corpus"_a.none(), "cap"_a, "first_scale"_a, "rate"_a, "break_even"_a, "margin"_a, "min_match"_a,
+           "max_match"_a, "use_session"_a, "vote"_a)
+      .def("set_caps", &PaperPolicy::set_caps, "shared_cap"_a, "caps"_a, WithoutGil())
+      .def("set_scale", &PaperPolicy::set_scale, "role"_a, "scale"_a, WithoutGil())
       .def("roles", &PaperPolicy::roles, WithoutGil())
       .def(
           "propose",

@@ -46,6 +46,15 @@ class EdgeTable {
     return {edges.key, offset};
   }
 
+  // Visits targets until `visit` returns false, and returns whether it never did.
+  template <class Visit>
+  bool all_targets(Edges edges, Visit visit) const {
+    if (!is_table(edges)) return edges.empty() || visit(edges.value);
+    for (uint32_t slot = edges.value; slot < edges.value + size(edges); ++slot)
+      if (slots_[slot].token != kNone && !visit(slots_[slot].target)) return false;
+    return true;
+  }
+
   size_t bytes() const { return slots_.bytes(); }
 
  private:

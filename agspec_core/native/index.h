@@ -4,6 +4,8 @@
 
 namespace agspec {
 
+enum class Engine { kSuffixAutomaton, kSuffixTree };
+
 // The longest suffix of a context, up to kMaxMatch, that occurs with a token after it.
 struct Match {
   uint32_t len = 0;

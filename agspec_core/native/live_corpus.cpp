@@ -1,10 +1,16 @@
 #include "live_corpus.h"
 
 #include "suffix_automaton.h"
+#include "suffix_tree.h"
 
 namespace agspec {
 
-LiveCorpus::LiveCorpus() : index_(std::make_unique<SuffixAutomaton>()) {}
+LiveCorpus::LiveCorpus(Engine engine) {
+  if (engine == Engine::kSuffixTree)
+    index_ = std::make_unique<SuffixTree>();
+  else
+    index_ = std::make_unique<SuffixAutomaton>();
+}
 
 uint32_t LiveCorpus::open(Tokens lead, uint32_t form) {
   auto document = static_cast<uint32_t>(documents_.size());

@@ -9,7 +9,7 @@ namespace agspec {
 // Documents that grow while they are served, with their index. Not thread-safe.
 class LiveCorpus {
  public:
-  LiveCorpus();
+  explicit LiveCorpus(Engine engine);
 
   // Starts a document with `lead` as its context, and returns its number.
   uint32_t open(Tokens lead, uint32_t form);

@@ -14,6 +14,8 @@ namespace agspec {
 // slices, so a draft uses what is indexed so far and never waits for a whole document.
 class Session : public std::enable_shared_from_this<Session> {
  public:
+  explicit Session(Engine engine) : history_(engine), workspace_(engine) {}
+
   // Indexes the parts of a prompt that the session corpus lacks. Returns the document that ends as
   // the prompt does, for its output to be appended to.
   uint32_t add_prompt(Tokens prompt);

@@ -38,6 +38,15 @@ struct Occurrence {
 inline Tokens last(Tokens tokens, size_t count) { return tokens.last(std::min(count, tokens.size())); }
 inline Tokens first(Tokens tokens, size_t count) { return tokens.first(std::min(count, tokens.size())); }
 
+inline Token from_end(Tokens tokens, size_t skip) { return tokens[tokens.size() - 1 - skip]; }
+
+// The length of the longest common suffix, given that the last `known` tokens agree.
+inline uint32_t common_suffix(Tokens a, Tokens b, uint32_t known) {
+  size_t limit = std::min(a.size(), b.size());
+  while (known < limit && from_end(a, known) == from_end(b, known)) ++known;
+  return known;
+}
+
 inline void check_tokens(Tokens tokens) {
   if (std::ranges::any_of(tokens, [](Token token) { return token >= kTokenLimit; }))
     throw std::invalid_argument("a token id is negative or above 2^31 - 1");

@@ -8,26 +8,38 @@ from agspec_core import _native
 from harness import oracle
 from harness.stepping import Rig
 
+pytestmark = pytest.mark.parametrize("engine", _native.Engine)
+
 # Few distinct tokens make repeats, ties and clones common. Prompts stay too short to count as resent.
 token = st.sampled_from([0, 1, 2, 2**31 - 1])
 text = st.lists(token, max_size=24)
 
 
-def assert_same_choice(rig, session, workspace, context):
-    corpus, match_len, continuation = oracle.choose(session, workspace, context)
+def assert_same_choice(rig, session, workspace, context, static=()):
+    corpus, match_len, continuation = oracle.choose(session, workspace, context, static, rig.settings.margin)
     draft = rig.propose(context)
     wanted = oracle.wanted_len(rig.settings.first_scale, match_len, rig.settings.cap)
     assert (draft.corpus, draft.match_len, draft.tokens) == (corpus, match_len, continuation[:wanted])
 
 
 @given(session=st.lists(text, max_size=4), workspace=st.lists(text, max_size=4), context=text)
-def test_choice_agrees_with_brute_force(session, workspace, context):
-    rig = Rig(first_scale=3.0)
+def test_choice_agrees_with_brute_force(engine, session, workspace, context):
+    rig = Rig(engine, first_scale=3.0)
     for prompt in session:
         rig.start(prompt)
     for file in workspace:
         rig.add_file(file)
     assert_same_choice(rig, session, workspace, context)
+
+
+static_text = st.lists(st.sampled_from([0, 1, 256, 70_000]), max_size=24)
+
+
+@given(static=st.lists(static_text, min_size=1, max_size=4), live=text, context=static_text, margin=st.integers(0, 3))
+def test_choice_with_a_global_corpus_agrees_with_brute_force(engine, static, live, context, margin):
+    rig = Rig(engine, static, first_scale=3.0, margin=margin)
+    rig.start(live)
+    assert_same_choice(rig, [live], [], context, static)
 
 
 action = st.one_of(
@@ -37,8 +49,8 @@ action = st.one_of(
 
 
 @given(prompts=st.lists(text, min_size=3, max_size=3), actions=st.lists(action, max_size=25))
-def test_interleaved_requests_and_files_agree_with_brute_force(prompts, actions):
-    rig = Rig(cap=6, rate=0.25)
+def test_interleaved_requests_and_files_agree_with_brute_force(engine, prompts, actions):
+    rig = Rig(engine, cap=6, rate=0.25)
     session, workspace = [list(prompt) for prompt in prompts], []
     requests = [rig.start(prompt) for prompt in prompts]
     last = {request: ([], 0) for request in requests}
@@ -70,20 +82,23 @@ def test_interleaved_requests_and_files_agree_with_brute_force(prompts, actions)
 
 
 @pytest.mark.parametrize("vocabulary", [100, 1000])
-def test_long_matches_and_wide_branching_agree_with_brute_force(vocabulary):
+def test_long_matches_and_wide_branching_agree_with_brute_force(engine, vocabulary):
     chance = random.Random(vocabulary)
     base = [chance.randrange(vocabulary) for _ in range(700)]
     files = [[token if chance.random() > 0.01 else 0 for token in base] for _ in range(3)]
-    rig = Rig(cap=64)
+    rig = Rig(engine, cap=64)
+    frozen = Rig(engine, files, cap=64)
     for file in files:
         rig.add_file(file)
     for length in [1, 2, 7, 8, 9, 39, 40, 41, 255, 256, 257, 400] * 3:
         start = chance.randrange(len(base) - length)
-        assert_same_choice(rig, [], files, chance.choice([base, *files])[start : start + length])
+        context = chance.choice([base, *files])[start : start + length]
+        assert_same_choice(rig, [], files, context)
+        assert_same_choice(frozen, [], [], context, files)
 
 
-def test_a_request_matches_past_the_start_of_its_own_document_and_up_to_the_limit():
-    rig = Rig()
+def test_a_request_matches_past_the_start_of_its_own_document_and_up_to_the_limit(engine):
+    rig = Rig(engine)
     text = list(range(1000))
     rig.start(text)
     request = rig.start(text[:100])  # All known, so its own document holds only the last few tokens.
@@ -92,8 +107,8 @@ def test_a_request_matches_past_the_start_of_its_own_document_and_up_to_the_limi
     assert (drafts.match_lens, drafts.tokens) == ([_native.MAX_MATCH], text[500:524])
 
 
-def test_a_token_with_more_occurrences_than_are_reported_still_drafts():
-    rig = Rig()
+def test_a_token_with_more_occurrences_than_are_reported_still_drafts(engine):
+    rig = Rig(engine)
     rig.add_file([token for n in range(4 * _native.MAX_OCCURRENCES) for token in (100 + n, 7, 8)])
     draft = rig.propose([99, 7])
     assert (draft.match_len, draft.tokens) == (1, [8])

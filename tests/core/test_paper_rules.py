@@ -1,7 +1,10 @@
+from collections import Counter
+
 import pytest
 
 from agspec_core import _native
 from agspec_core.corpora import Corpus
+from agspec_core.profile import Curve
 from harness.stepping import Rig
 
 FILE = list(range(100, 200))
@@ -36,6 +39,23 @@ def test_the_workspace_takes_the_first_occurrence():
     rig.add_file([1, 5, 1, 6, 1, 6])
     rig.add_file([1, 6])
     assert rig.propose([9, 1]).tokens == [5]
+
+
+@pytest.mark.parametrize(("context", "corpus"), [([2, 3, 4], Corpus.SESSION), ([1, 2, 3, 4], Corpus.GLOBAL)])
+def test_the_global_corpus_must_beat_a_live_match_by_the_margin(context, corpus):
+    rig = Rig(corpus=[[1, 2, 3, 4, 70]], margin=2)
+    rig.start([3, 4, 50])
+    assert rig.propose(context).corpus == corpus
+
+
+def test_with_no_live_match_any_global_one_serves():
+    assert Rig(corpus=[[4, 70], [5, 6]], margin=5, first_scale=9).propose([4]).tokens == [70]
+
+
+def test_the_cap_is_the_last_length_whose_survival_pays():
+    """The published example: Pr(R >= 11) = 0.12 and Pr(R >= 12) = 0.09, with a break-even of 0.1."""
+    curve = Curve.of(Counter({0: 50, 4: 38, 11: 3, 30: 9}), max_len=24, break_even=0.1)
+    assert (curve.survival[10], curve.survival[11], curve.cap) == (0.12, 0.09, 11)
 
 
 def test_no_match_gives_no_draft():

@@ -80,9 +80,10 @@ def slide_window(turns):
     return turns[-5:]
 
 
+@pytest.mark.parametrize("engine", _native.Engine)
 @pytest.mark.parametrize("condense", [keep_all, elide_old_turns, slide_window])
-def test_resent_history_is_indexed_about_once(condense):
-    rig = Rig()
+def test_resent_history_is_indexed_about_once(condense, engine):
+    rig = Rig(engine)
     turns = [text(turn, 1000) for turn in range(40)]
     for count in range(1, len(turns) + 1):
         rig.start(text("system", 1000) + [token for turn in condense(turns[:count]) for token in turn])
@@ -91,8 +92,9 @@ def test_resent_history_is_indexed_about_once(condense):
         assert rig.propose(turn[500:504]).tokens == turn[504:508]
 
 
-def test_a_resent_prompt_gets_no_second_vote():
-    rig = Rig()
+@pytest.mark.parametrize("engine", _native.Engine)
+def test_a_resent_prompt_gets_no_second_vote(engine):
+    rig = Rig(engine)
     resent = [*text(0, 100), 1, 5, 5, 5, 9]
     rig.start([*text(1, 100), 1, 6, 6, 6, 1, 6, 6, 6])
     for _ in range(5):

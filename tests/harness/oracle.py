@@ -29,19 +29,21 @@ def largest_group(documents, occurrences):
     return max(max(groups.values(), key=lambda group: (len(group), max(group))))
 
 
-def choose(session, workspace, context):
+def choose(session, workspace, context, static=(), margin=1):
     """Return (corpus, match length, continuation). `workspace` is in order of precedence."""
-    session_len, in_session = longest_match(session, context)
-    workspace_len, in_workspace = longest_match(workspace, context)
-    if len(in_workspace if workspace_len > session_len else in_session) > _native.MAX_OCCURRENCES:
+    corpora = {Corpus.SESSION: session, Corpus.WORKSPACE: workspace, Corpus.GLOBAL: static}
+    matches = {corpus: longest_match(documents, context) for corpus, documents in corpora.items()}
+    length = {corpus: match[0] for corpus, match in matches.items()}
+    corpus = Corpus.WORKSPACE if length[Corpus.WORKSPACE] > length[Corpus.SESSION] else Corpus.SESSION
+    if length[Corpus.GLOBAL] and (not length[corpus] or length[Corpus.GLOBAL] >= length[corpus] + margin):
+        corpus = Corpus.GLOBAL
+    match_len, occurrences = matches[corpus]
+    if not match_len:
+        return Corpus.NONE, 0, []
+    if len(occurrences) > _native.MAX_OCCURRENCES:
         reject()  # The index then chooses among a sample.
-    if workspace_len > session_len:
-        number, offset = min(in_workspace)
-        return Corpus.WORKSPACE, workspace_len, workspace[number][offset:]
-    if session_len:
-        number, offset = largest_group(session, in_session)
-        return Corpus.SESSION, session_len, session[number][offset:]
-    return Corpus.NONE, 0, []
+    number, offset = min(occurrences) if corpus == Corpus.WORKSPACE else largest_group(corpora[corpus], occurrences)
+    return corpus, match_len, corpora[corpus][number][offset:]
 
 
 def wanted_len(scale, match_len, cap):

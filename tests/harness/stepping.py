@@ -4,6 +4,7 @@ import itertools
 from array import array
 
 from agspec_core import _native
+from agspec_core.global_corpus import corpus_in_memory
 from agspec_core.paper import PaperSettings
 
 
@@ -12,11 +13,11 @@ def tokens(values):
 
 
 class Rig:
-    def __init__(self, **settings):
+    def __init__(self, engine=_native.Engine.sam, corpus=None, **settings):
         self.settings = PaperSettings(**settings)
-        self.policy = self.settings.policy()
+        self.policy = self.settings.policy(corpus_in_memory(map(tokens, corpus)) if corpus else None)
         self.drafter = _native.Drafter(self.policy)
-        self.session = _native.Session()
+        self.session = _native.Session(engine)
         self.offsets = {}
         self._ids = itertools.count()
         self._files = itertools.count()

@@ -1,0 +1,33 @@
+"""What verifying a drafted token costs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cost:
+    per_token: float
+    """As a share of one decoding step."""
+    max_draft_len: int
+
+    @property
+    def name(self) -> str:
+        return next((name for name, cost in _NAMED.items() if cost == self), f"{self.per_token:g}")
+
+
+# Rounded roofline estimates for a dense 24B model on an H100 at batch 1 and 16. Not measurements.
+LIGHT = Cost(0.01, 64)
+LOADED = Cost(0.1, 24)
+_NAMED = {"light": LIGHT, "loaded": LOADED}
+_LONG_DRAFTS_BELOW = 0.03
+
+
+def parse_cost(text: str) -> Cost:
+    if text in _NAMED:
+        return _NAMED[text]
+    try:
+        per_token = float(text)
+    except ValueError:
+        per_token = -1.0
+    if not 0 <= per_token <= 1:
+        raise ValueError(f"a cost is light, loaded, or a number from 0 to 1, not {text!r}")
+    return Cost(per_token, (LIGHT if per_token < _LONG_DRAFTS_BELOW else LOADED).max_draft_len)

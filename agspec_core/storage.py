@@ -1,0 +1,48 @@
+"""What the stored formats share: atomic writes, and a name and version at the top."""
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from agspec_core.records import FileError, json_values, read_text
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all. Readers of the old one are undisturbed."""
+    temporary = path.parent / f".{path.name}.{secrets.token_hex(4)}.tmp"
+    try:
+        with temporary.open("x+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise FileError(path, f"cannot be written: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def write_document(path: Path, kind: str, version: int, body: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps({"format": f"agspec-{kind}", "version": version, **body}, indent=1).encode() + b"\n")
+
+
+def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
+    values = [value for _, value in json_values(path, read_text(path))]
+    document = values[0] if len(values) == 1 else None
+    if not isinstance(document, dict) or document.get("format") != f"agspec-{kind}":
+        raise FileError(path, f"not an AgSpec {kind} file")
+    check_version(path, kind, document.get("version"), version)
+    return document
+
+
+def check_version(path: Path, kind: str, found: object, known: int) -> None:
+    if found != known:
+        advice = "upgrade AgSpec" if isinstance(found, int) and found > known else "the file is damaged"
+        raise FileError(path, f"{kind} format version {found}, but this release reads version {known}; {advice}")

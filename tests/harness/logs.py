@@ -1,0 +1,89 @@
+"""One short, model-written session, spelled in every log format."""
+
+import json
+
+from harness import SOURCE
+
+TASK = "Fix the error message in headers.py."
+THOUGHT, ANSWER = "I will read the file.", f"It should be:\n{SOURCE.replace('colon', 'colon 数')}".strip()
+COMMAND = "cat headers.py"
+ARGUMENTS = json.dumps({"command": COMMAND})
+CALL = {"id": "c1", "type": "function", "function": {"name": "bash", "arguments": ARGUMENTS}}
+MESSAGES = [
+    {"role": "user", "content": TASK},
+    {"role": "assistant", "content": THOUGHT, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "c1", "content": SOURCE},
+    {"role": "assistant", "content": ANSWER},
+]
+
+
+def parts(text):
+    return [{"type": "text", "text": text}]
+
+
+def workload(answer=ANSWER, name="one", role="main", model="some/model"):
+    first = {"new_input": [{"kind": "user", "text": TASK}], "output": THOUGHT, "tool_calls": [CALL["function"]]}
+    second = {"agent": role, "new_input": [{"kind": "tool", "text": SOURCE}], "output": answer}
+    return {
+        "id": name,
+        "model": model,
+        "calls": [first | {"context": "fresh"}, second],
+        "files": [{"before_call": 1, "path": "headers.py", "text": SOURCE}],
+    }
+
+
+def exchange(count):
+    return {"request": {"messages": MESSAGES[:count]}, "response": {"choices": [{"message": MESSAGES[count]}]}}
+
+
+OPENHANDS = [
+    {"kind": "MessageEvent", "source": "user", "llm_message": {"role": "user", "content": parts(TASK)}},
+    {"kind": "ConversationStateUpdateEvent", "source": "environment", "key": "status", "value": "running"},
+    {
+        "kind": "ActionEvent",
+        "source": "agent",
+        "thought": parts(THOUGHT),
+        "tool_call_id": "c1",
+        "tool_call": CALL["function"],
+    },
+    {
+        "kind": "ObservationEvent",
+        "source": "environment",
+        "tool_call_id": "c1",
+        "observation": {"content": parts(SOURCE)},
+    },
+    {"kind": "MessageEvent", "source": "agent", "llm_message": {"role": "assistant", "content": parts(ANSWER)}},
+]
+ATIF_STEPS = [
+    {"source": "user", "message": TASK},
+    {"source": "agent", "message": THOUGHT, "metrics": {"completion_tokens": 9}},
+    {
+        "source": "agent",
+        "message": "Executed bash c1",
+        "tool_calls": [{"tool_call_id": "c1", "function_name": "bash", "arguments": {"command": COMMAND}}],
+        "observation": {"results": [{"source_call_id": "c1", "content": f"{SOURCE}\n\n[stdout]\n{SOURCE}"}]},
+    },
+    {"source": "agent", "message": ANSWER, "metrics": {"completion_tokens": 9}},
+]
+
+# Each is a file's top-level JSON values.
+FORMATS = {
+    "workload": [workload()],
+    "message list": [MESSAGES],
+    "message lines": MESSAGES,
+    "conversation": [{"messages": MESSAGES}],
+    "request log": [exchange(1), exchange(3)],
+    "mini-swe-agent 2": [{"trajectory_format": "mini-swe-agent-1.1", "messages": [*MESSAGES, {"role": "exit"}]}],
+    "swe-agent": [
+        {"history": [*MESSAGES[:2], {"role": "tool", "tool_call_ids": ["c1"], "content": SOURCE}, MESSAGES[3]]}
+    ],
+    "atif": [{"schema_version": "ATIF-v1.2", "steps": ATIF_STEPS}],
+    "openhands events": OPENHANDS,
+    "openhands run": [{"instance_id": "one", "history": OPENHANDS}],
+}
+
+
+def write(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), encoding="utf-8")
+    return path
