@@ -1,14 +1,17 @@
 """A recorded agent session, and the tokens that an engine would have seen of it."""
 
 import json
+import re
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from agspec_core.tokenizer import Tokenizer
+from agspec_core.views import File
 
 ToolCallStyle = Literal["json", "xml"]
+
+_DIFF_HEADER = re.compile(r"(\n|\\n)(@@ -\d|@@ \.\.\. @@|\*\*\* Update File: )")
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,8 @@ class ToolCall:
                 for key, value in (arguments if isinstance(arguments, dict) else {"input": arguments}).items()
             )
             body = f"<function={self.name}>\n{parameters}</function>"
-        return f"\n<tool_call>\n{body}\n</tool_call>"
-
-
-@dataclass(frozen=True)
-class File:
-    path: str
-    text: str
+        # The arguments may have spelled half a surrogate pair, which no tokenizer takes.
+        return f"\n<tool_call>\n{body}\n</tool_call>".encode(errors="replace").decode()
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,15 @@ class Trajectory:
     tool_call_style: ToolCallStyle
     calls: tuple[Call, ...]
 
+    def written(self, call: Call) -> str:
+        """All that the model decoded in a call."""
+        return call.output + "".join(tool_call.spelled(self.tool_call_style) for tool_call in call.tool_calls)
+
+    @property
+    def edit_format(self) -> Literal["text", "diff"]:
+        """An adapter knows this from its scaffold. A log only shows it."""
+        return "diff" if any(_DIFF_HEADER.search(self.written(call)) for call in self.calls) else "text"
+
     @property
     def tool_call_format(self) -> Literal["json", "raw"]:
         return "json" if self.tool_call_style == "json" and any(call.tool_calls for call in self.calls) else "raw"
@@ -75,20 +82,39 @@ class Trajectory:
 @dataclass(frozen=True)
 class TokenizedCall:
     call: Call
-    prompt: "array[int]"
+    thread: "array[int]"
+    """Shared by the calls that append to one another, which would otherwise take quadratic memory."""
+    prompt_len: int
     output: "array[int]"
     """Ends with the end token."""
 
+    @property
+    def prompt(self) -> "array[int]":
+        return self.thread[: self.prompt_len]
 
-def tokenize(trajectory: Trajectory, tokenizer: Tokenizer) -> Iterator[TokenizedCall]:
+
+@dataclass(frozen=True)
+class Recording:
+    trajectory: Trajectory
+    calls: tuple[TokenizedCall, ...]
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(call.output) for call in self.calls)
+
+
+def tokenize(trajectory: Trajectory, tokenizer: Tokenizer) -> Recording:
     """No chat template is applied: a prompt is its messages' tokens, end to end."""
-    contexts: dict[str, array[int]] = {}
+    threads: dict[str, array[int]] = {}
+    calls = []
     for call in trajectory.calls:
-        prompt = array("I", [] if call.fresh else contexts.get(call.role, []))
+        if call.fresh or call.role not in threads:
+            threads[call.role] = array("I")
+        thread = threads[call.role]
         for item in call.inputs:
-            prompt += tokenizer.encode(item.text)
-        spelled = (tool_call.spelled(trajectory.tool_call_style) for tool_call in call.tool_calls)
-        output = tokenizer.encode(call.output + "".join(spelled))
+            thread += tokenizer.encode(item.text)
+        output = tokenizer.encode(trajectory.written(call))
         output.append(tokenizer.end_token)
-        contexts[call.role] = prompt + output
-        yield TokenizedCall(call, prompt, output)
+        calls.append(TokenizedCall(call, thread, len(thread), output))
+        thread += output
+    return Recording(trajectory, tuple(calls))

@@ -1,23 +1,11 @@
-"""The workload format of docs/benchmarks.md: one session a line."""
+"""The workload format of docs/replay.md: one session a line."""
 
-import json
-from pathlib import Path
 from typing import Any
 
-from agspec_core.loaders.records import LogError, ShapeError, field, json_values, read_text, text_of
-from agspec_core.trajectory import Call, File, Input, ToolCall, Trajectory
-
-
-def read(path: Path) -> list[Trajectory]:
-    trajectories = []
-    for line, record in json_values(path, read_text(path)):
-        try:
-            trajectories.append(parse(record, f"{path.name}:{line}"))
-        except ShapeError as error:
-            raise LogError(path, error, line) from error
-    if not trajectories:
-        raise LogError(path, "the file is empty")
-    return trajectories
+from agspec_core.loaders.conversation import tool_call
+from agspec_core.records import ShapeError, field, text_of
+from agspec_core.trajectory import Call, Input, Trajectory
+from agspec_core.views import File
 
 
 def parse(record: Any, name: str) -> Trajectory:
@@ -35,12 +23,6 @@ def parse(record: Any, name: str) -> Trajectory:
         tool_call_style="xml" if style == "xml" else "json",
         calls=tuple(_call(call, files.get(number, [])) for number, call in enumerate(calls)),
     )
-
-
-def tool_call(record: Any) -> ToolCall:
-    name = field(record, "name", str)
-    arguments = record.get("arguments", {})
-    return ToolCall(name, text_of(arguments if isinstance(arguments, str) else json.dumps(arguments)))
 
 
 def _call(record: Any, files: list[File]) -> Call:
