@@ -12,7 +12,10 @@ import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from agspec_core import _native
+from agspec_core.global_corpus import CorpusFile
 from agspec_core.paper import PaperSettings
+from agspec_core.profile import Profile
 from agspec_core.tokenizer import Tokenizer
 from agspec_proto.endpoints import MESSAGE_OPTIONS, grpc_target
 from agspec_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
@@ -22,11 +25,12 @@ from agspec_sidecar.engine_service import EngineService
 from agspec_sidecar.lane_server import LaneServer
 from agspec_sidecar.session_service import SessionService
 from agspec_sidecar.sessions import Sessions
+from agspec_sidecar.state import State
 from agspec_sidecar.tokenizer_slot import TokenizerSlot
 
 # Each open stream holds a thread, so this also bounds the sessions with a connected adapter.
 _MAX_CALLS = 4096
-_EXPIRY_PERIOD_S = 60.0
+_CHORE_PERIOD_S = 10.0
 
 log = structlog.get_logger()
 
@@ -38,19 +42,25 @@ class Config:
     tcp: str | None = None
     """A loopback HOST:PORT that also serves the adapters' API."""
     tokenizer: Tokenizer | None = None
+    engine: _native.Engine = _native.Engine.sam
+    corpus: CorpusFile | None = None
+    profile: Profile | None = None
     paper: PaperSettings = field(default_factory=PaperSettings)
+    state: Path | None = None
+    """By default beside the socket."""
 
 
 def run(config: Config, stop: threading.Event) -> None:
     """Serve until `stop` is set. AddressError: an address is unusable."""
-    with serving(config) as sessions:
-        while not stop.wait(_EXPIRY_PERIOD_S):
-            sessions.expire_idle()
+    with serving(config) as do_chores:
+        while not stop.wait(_CHORE_PERIOD_S):
+            do_chores()
     log.info("stopped")
 
 
 @contextlib.contextmanager
-def serving(config: Config) -> Iterator[Sessions]:
+def serving(config: Config) -> Iterator[Callable[[], None]]:
+    """Yields what must be called now and then."""
     socket, engine_socket = config.socket.absolute(), config.engine_socket.absolute()
     lane_path = engine_socket.with_name(f"{engine_socket.name}.lane")
     if socket == engine_socket:
@@ -58,13 +68,18 @@ def serving(config: Config) -> Iterator[Sessions]:
     if config.tcp:
         sockets.check_loopback(config.tcp)
 
-    sessions = Sessions()
-    tokenizers = TokenizerSlot(config.tokenizer)
-    engines = EngineService(sessions, tokenizers, config.paper.policy(), lane_path)
+    sessions = Sessions(config.engine)
+    tokenizers = TokenizerSlot(config.tokenizer, config.corpus)
+    policy = config.paper.policy(config.corpus.index if config.corpus else None)
+    if config.profile:
+        config.profile.apply(policy, model="")
+    engines = EngineService(sessions, tokenizers, policy, config.profile, lane_path)
     adapters = SessionService(sessions, tokenizers)
     with contextlib.ExitStack() as stack:
         for path in (socket, engine_socket, lane_path):
             stack.enter_context(sockets.claim(path))
+        state = State(config.state or socket.with_name(f"{socket.stem}.state.json"), policy)
+        stack.callback(state.save)
         with sockets.owner_only():
             stack.callback(LaneServer(lane_path, engines.drafters).stop)
             stack.enter_context(
@@ -82,7 +97,12 @@ def serving(config: Config) -> Iterator[Sessions]:
                 )
             )
         log.info("listening", socket=str(socket), engine_socket=str(engine_socket), tcp=config.tcp)
-        yield sessions
+
+        def do_chores() -> None:
+            sessions.expire_idle()
+            state.save()
+
+        yield do_chores
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import grpc
 import structlog
 
 from agspec_core import _native
+from agspec_core.profile import Profile
 from agspec_core.tokenizer import TokenizerError
 from agspec_proto import lane
 from agspec_proto.v1 import engine_pb2 as pb
@@ -26,13 +27,19 @@ log = structlog.get_logger()
 
 class EngineService(EngineServiceServicer):
     def __init__(
-        self, sessions: Sessions, tokenizers: TokenizerSlot, policy: _native.PaperPolicy, lane_path: Path
+        self,
+        sessions: Sessions,
+        tokenizers: TokenizerSlot,
+        policy: _native.PaperPolicy,
+        profile: Profile | None,
+        lane_path: Path,
     ) -> None:
         self.drafters: dict[int, _native.Drafter] = {}
         """By engine id."""
         self._sessions = sessions
         self._tokenizers = tokenizers
         self._policy = policy
+        self._profile = profile
         self._lane_path = lane_path
 
     def RegisterEngine(
@@ -44,6 +51,8 @@ class EngineService(EngineServiceServicer):
             log.error("engine_refused", reason=str(error))
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         threading.Thread(target=self._index_kept_events, name="backlog", daemon=True).start()
+        if self._profile:
+            self._profile.apply(self._policy, request.model)
 
         engine_id = secrets.randbits(64)
         self.drafters[engine_id] = _native.Drafter(self._policy)

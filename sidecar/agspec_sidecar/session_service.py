@@ -77,5 +77,5 @@ def _event(request: pb.StreamEventsRequest) -> Event:
     if request.HasField("file_edited"):
         return Event(request.file_edited.text, request.file_edited.path)
     if request.HasField("tool_output"):
-        return Event(request.tool_output.text)
+        return Event(request.tool_output.text, command=request.tool_output.command)
     raise EventRefusedError("the message holds no event that this sidecar knows")

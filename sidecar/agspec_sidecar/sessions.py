@@ -35,13 +35,14 @@ class Event:
     text: str
     path: str | None = None
     """None for a tool's output."""
+    command: str = ""
 
 
 class LiveSession:
     """A session's index, and the events that wait for a tokenizer. Thread-safe."""
 
-    def __init__(self, now: float) -> None:
-        self.index = _native.Session()
+    def __init__(self, engine: _native.Engine, now: float) -> None:
+        self.index = _native.Session(engine)
         self.last_used = now
         self.forms: Sequence[Form] | None = None
         """None until an adapter opens the session."""
@@ -51,7 +52,7 @@ class LiveSession:
         self._chars = 0
 
     def keep(self, event: Event) -> None:
-        size = len(event.text) + len(event.path or "")
+        size = len(event.text) + len(event.path or event.command)
         if size > MAX_EVENT_CHARS:
             raise EventRefusedError(f"the event has {size} characters, and the limit is {MAX_EVENT_CHARS}")
         with self._lock:
@@ -71,7 +72,7 @@ class LiveSession:
                 self._corpora = self._corpora or Corpora(self.index, tokenizer, self.forms or ())
                 event = self._pending.popleft()
                 if event.path is None:
-                    self._corpora.add_tool_output(event.text)
+                    self._corpora.add_tool_output(event.text, event.command)
                 else:
                     self._corpora.add_file(event.path, event.text)
 
@@ -79,7 +80,8 @@ class LiveSession:
 class Sessions:
     """Finds sessions by their secrets, of which it keeps only hashes. Thread-safe."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, engine: _native.Engine, clock: Callable[[], float] = time.monotonic) -> None:
+        self._engine = engine
         self._clock = clock
         self._lock = threading.Lock()
         self._live: dict[str, LiveSession] = {}
@@ -101,9 +103,9 @@ class Sessions:
     def index_for_request(self, secret: str) -> _native.Session:
         """The tagged session's index, or one that ends with the request."""
         try:
-            return self._get_or_create(secret).index if is_secret(secret) else _native.Session()
+            return self._get_or_create(secret).index if is_secret(secret) else _native.Session(self._engine)
         except SessionClosedError:
-            return _native.Session()
+            return _native.Session(self._engine)
 
     def close(self, secret: str) -> None:
         name = session_id(secret)
@@ -134,6 +136,6 @@ class Sessions:
             if name in self._closed:
                 raise SessionClosedError(f"session {name} was closed; start a new one with a new secret")
             if name not in self._live:
-                self._live[name] = LiveSession(self._clock())
+                self._live[name] = LiveSession(self._engine, self._clock())
             self._live[name].last_used = self._clock()
             return self._live[name]

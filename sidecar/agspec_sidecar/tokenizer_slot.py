@@ -4,6 +4,7 @@ import threading
 
 import structlog
 
+from agspec_core.global_corpus import CorpusFile
 from agspec_core.tokenizer import HuggingFaceTokenizer, TekkenTokenizer, Tokenizer, TokenizerError
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
@@ -13,7 +14,10 @@ log = structlog.get_logger()
 class TokenizerSlot:
     """Set once: indexed tokens would mean nothing under another tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, corpus: CorpusFile | None) -> None:
+        if tokenizer and corpus:
+            corpus.check_tokenizer(tokenizer)
+        self._corpus = corpus
         self.tokenizer = tokenizer
         self._changed = threading.Condition()
         self._learning = threading.Lock()
@@ -36,6 +40,8 @@ class TokenizerSlot:
                     else "the engine's tokenizer definition does not reproduce the engine's own tokens"
                 )
             if self.tokenizer is None:
+                if self._corpus:
+                    self._corpus.check_tokenizer(tokenizer)
                 log.info("tokenizer_learned", kind=request.WhichOneof("tokenizer"))
             with self._changed:
                 self.tokenizer = tokenizer

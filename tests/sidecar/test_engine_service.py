@@ -53,7 +53,7 @@ def decode_a_batch(connection):
 def test_the_fast_lane_and_the_stream_give_identical_drafts(folder):
     answers = {}
     for lane_version in (lane.VERSION, 0):
-        with in_process(folder) as sidecar:
+        with in_process(folder / str(lane_version)) as sidecar:
             connection = connect(sidecar, lane_version)
             answers[type(connection.transport)] = decode_a_batch(connection)
             connection.close()

@@ -5,6 +5,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from agspec_core import _native
 from agspec_core.forms import Form
 from agspec_core.tokenizer import tokenizer_file
 from agspec_proto import endpoints, tags
@@ -108,7 +109,7 @@ def test_files_that_come_before_any_engine_are_indexed_when_one_does(folder):
 
 def test_idle_sessions_expire_and_may_come_back():
     now = 0.0
-    table = sessions.Sessions(clock=lambda: now)
+    table = sessions.Sessions(_native.Engine.sam, clock=lambda: now)
     table.open(SECRET, [Form.RAW])
     table.open(OTHER, [Form.RAW])
     now = sessions.IDLE_EXPIRY_S - 1

@@ -1,0 +1,55 @@
+"""Keeps the learned scales across restarts. The file holds role names and numbers, never text."""
+
+import math
+from pathlib import Path
+
+import structlog
+
+from agspec_core import _native
+from agspec_core.records import FileError, ShapeError, field
+from agspec_core.storage import read_document, write_document
+
+VERSION = 1
+
+log = structlog.get_logger()
+
+
+class State:
+    """Trouble with the file costs only what was learned, so it is logged and the sidecar goes on."""
+
+    def __init__(self, path: Path, policy: _native.PaperPolicy) -> None:
+        self._path: Path | None = path
+        self._policy = policy
+        try:
+            for role, scale in (_read(path) if path.exists() else {}).items():
+                policy.set_scale(role, scale)
+        except (FileError, OSError) as error:
+            log.error(
+                "state_not_loaded", reason=str(error), advice="it stays as it is; move it away to save state again"
+            )
+            self._path = None
+        self._saved = self._scales()
+
+    def save(self) -> None:
+        scales = self._scales()
+        if self._path is None or scales == self._saved:
+            return
+        try:
+            write_document(self._path, "state", VERSION, {"scales": scales})
+            self._saved = scales
+        except FileError as error:
+            log.error("state_not_saved", reason=str(error))
+
+    def _scales(self) -> dict[str, float]:
+        return {name: role.scale for name, role in self._policy.roles().items()}
+
+
+def _read(path: Path) -> dict[str, float]:
+    try:
+        scales = field(read_document(path, "state", VERSION), "scales", dict)
+    except ShapeError as error:
+        raise FileError(path, error) from error
+    for role, scale in scales.items():
+        if not (isinstance(scale, int | float) and 0 < scale < math.inf):
+            raise FileError(path, f"the scale of role {role!r} must be a number above 0")
+    return scales
