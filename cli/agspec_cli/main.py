@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from agspec_adapters.vllm.releases import UnsupportedSetupError
-from agspec_cli import serving
+from agspec_cli import corpus, profile, replay, serving
 from agspec_cli.app import fail, new_app
 from agspec_cli.processes import SidecarStartError
 from agspec_proto import endpoints
@@ -27,6 +27,10 @@ def serve(
     except (UnsupportedSetupError, SidecarStartError) as error:
         fail(error)
 
+
+app.command()(replay.replay)
+app.command()(profile.profile)
+app.add_typer(corpus.app, name="corpus")
 
 if __name__ == "__main__":
     app()

@@ -3,6 +3,7 @@
 import json
 import signal
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +13,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from agspec_cli import options
 from agspec_cli.app import fail, new_app
 from agspec_core.corpora import Corpus
-from agspec_core.paper import PaperSettings
+from agspec_core.cost import LOADED
+from agspec_core.global_corpus import CorpusFile
+from agspec_core.paper import settings_for
+from agspec_core.profile import Profile
+from agspec_core.records import FileError
 from agspec_core.tokenizer import TokenizerError, load_tokenizer
 from agspec_proto import endpoints
 from agspec_proto.v1 import engine_pb2
@@ -41,33 +47,37 @@ def run(
     tcp: Annotated[
         str | None, typer.Option(help="Also serve adapters on a loopback HOST:PORT.", envvar="AGSPEC_TCP")
     ] = None,
-    tokenizer: Annotated[
-        str | None,
-        typer.Option(
-            help="A hub model, folder or file, or `tekken`.",
-            envvar="AGSPEC_TOKENIZER",
-            show_default="the engine's",
-        ),
+    tokenizer: options.TokenizerOption = None,
+    engine: options.EngineOption = options.EngineName.sam,
+    corpus: Annotated[Path | None, typer.Option(help="From `agspec corpus build`.", envvar="AGSPEC_CORPUS")] = None,
+    profile: Annotated[Path | None, typer.Option(help="From `agspec profile`.", envvar="AGSPEC_PROFILE")] = None,
+    cost: options.CostOption = None,
+    cap: Annotated[int | None, typer.Option(help="The longest draft.", envvar="AGSPEC_CAP", min=1, max=128)] = None,
+    state: Annotated[
+        Path | None, typer.Option(help="Keeps what was learned.", envvar="AGSPEC_STATE", show_default="beside --socket")
     ] = None,
-    cap: Annotated[int, typer.Option(help="The longest draft.", envvar="AGSPEC_CAP", min=1, max=128)] = (
-        PaperSettings.cap
-    ),
 ) -> None:
     """Index sessions and serve drafts, until SIGINT or SIGTERM."""
     logs.configure()
     stop = threading.Event()
     try:
+        caps = Profile.read(profile) if profile else None
+        paper = settings_for(cost or (caps.cost if caps else LOADED), profiled=caps is not None)
         config = daemon.Config(
             socket=socket or endpoints.adapter_socket(),
             engine_socket=engine_socket or endpoints.engine_socket(socket),
             tcp=tcp,
             tokenizer=load_tokenizer(tokenizer) if tokenizer else None,
-            paper=PaperSettings(cap=cap),
+            engine=engine.native,
+            corpus=CorpusFile(corpus) if corpus else None,
+            profile=caps,
+            paper=replace(paper, cap=cap or paper.cap),
+            state=state,
         )
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
         daemon.run(config, stop)
-    except (AddressError, TokenizerError) as error:
+    except (AddressError, FileError, TokenizerError) as error:
         fail(error)
 
 

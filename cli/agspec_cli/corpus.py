@@ -1,0 +1,82 @@
+"""`agspec corpus`."""
+
+import json
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agspec_cli.options import messages, progress_bar, report_skip, reporting_errors
+from agspec_core import corpus_sources
+from agspec_core.global_corpus import VERSION, CorpusFile, write_corpus
+from agspec_core.records import FileError
+from agspec_core.tokenizer import load_tokenizer
+
+app = typer.Typer(help="Build and inspect the global corpus.", no_args_is_help=True)
+
+_SECRETS_SHOWN = 20
+
+
+@app.command()
+def build(
+    inputs: Annotated[list[Path], typer.Argument(help="Agent logs, text files and source folders.")],
+    tokenizer: Annotated[
+        str, typer.Option(help="The served model's: a hub name, a folder, or `tekken`.", envvar="AGSPEC_TOKENIZER")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("agspec.corpus"),
+) -> None:
+    """Index text that every session may draft from."""
+    secrets: Counter[str] = Counter()
+
+    def warn(path: Path, kind: str) -> None:
+        secrets[kind] += 1
+        if secrets.total() <= _SECRETS_SHOWN:
+            messages.print(f"warning: {path} seems to hold {kind}", style="yellow")
+
+    with reporting_errors(), progress_bar() as progress:
+        if output.resolve() in (path.resolve() for path in inputs):
+            raise FileError(output, "is also an input; choose another --output")
+        loaded = load_tokenizer(tokenizer)
+        task = progress.add_task("Tokenising", total=None)
+
+        def documents() -> Iterator["array[int]"]:
+            tokens = 0
+            for document in corpus_sources.documents(inputs, loaded, on_skip=report_skip, on_secret=warn):
+                tokens += len(document)
+                progress.update(task, description=f"Read {tokens:,} tokens")
+                yield document
+            progress.update(task, description=f"Sorting {tokens:,} tokens")
+
+        info = write_corpus(output, documents(), loaded, tokenizer)
+    if secrets:
+        messages.print(
+            f"warning: {secrets.total()} of the inputs may hold secrets. Every session can draft from this corpus, "
+            "and so learn its text. Remove them and build it again.",
+            style="bold yellow",
+        )
+    typer.echo(f"Wrote {output}: {info.tokens:,} tokens in {info.documents:,} documents, {info.file_bytes:,} bytes.")
+
+
+@app.command()
+def info(
+    path: Annotated[Path, typer.Argument(help="A file from `agspec corpus build`.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Describe a corpus, and check that it is whole."""
+    with reporting_errors():
+        corpus = CorpusFile(path)
+        corpus.check_contents()
+    facts = {
+        "version": VERSION,
+        "tokenizer": corpus.info.tokenizer,
+        "tokenizer_fingerprint": corpus.info.tokenizer_fingerprint,
+        "documents": corpus.info.documents,
+        "tokens": corpus.info.tokens,
+        "bytes": corpus.info.file_bytes,
+        "bytes_per_token": round(corpus.info.file_bytes / max(corpus.info.tokens, 1), 2),
+    }
+    lines = (f"{name.replace('_', ' ')}: {value}" for name, value in facts.items())
+    typer.echo(json.dumps(facts) if as_json else "\n".join(lines))

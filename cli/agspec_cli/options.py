@@ -1,0 +1,84 @@
+"""Options and inputs that several commands take."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from agspec_cli.app import fail
+from agspec_core import _native, loaders
+from agspec_core.cost import Cost, parse_cost
+from agspec_core.records import FileError
+from agspec_core.tokenizer import Tokenizer, TokenizerError, load_tokenizer
+from agspec_core.trajectory import Recording, tokenize
+
+_FALLBACK_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+messages = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+class EngineName(str, Enum):
+    sam = "sam"
+    suffix = "suffix"
+
+    @property
+    def native(self) -> _native.Engine:
+        return _native.Engine[self.value]
+
+
+def _cost(text: str) -> Cost:
+    try:
+        return parse_cost(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
+EngineOption = Annotated[
+    EngineName, typer.Option(help="The index: suffix automaton or suffix tree.", envvar="AGSPEC_ENGINE")
+]
+CostOption = Annotated[
+    Cost | None,
+    typer.Option(
+        help="What verifying one token costs, as a share of a step: light (0.01), loaded (0.1) or a number.",
+        parser=_cost,
+        metavar="light|loaded|NUMBER",
+        envvar="AGSPEC_COST",
+    ),
+]
+TokenizerOption = Annotated[
+    str | None,
+    typer.Option(help="A hub model, a folder, a file, or `tekken`.", metavar="NAME_OR_PATH", envvar="AGSPEC_TOKENIZER"),
+]
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except (FileError, TokenizerError) as error:
+        fail(error)
+
+
+def report_skip(error: FileError) -> None:
+    messages.print(f"skipped {error}", style="yellow")
+
+
+def progress_bar() -> Progress:
+    return Progress(console=messages, transient=True, disable=not messages.is_terminal)
+
+
+def tokenizer_or_default(name: str | None) -> tuple[str, Tokenizer]:
+    if name is None:
+        name = "tekken" if importlib.util.find_spec("mistral_common") else _FALLBACK_TOKENIZER
+        messages.print(f"Using the tokenizer {name}. Pass --tokenizer to use your model's.")
+    return name, load_tokenizer(name)
+
+
+def recordings(paths: Sequence[Path], tokenizer: Tokenizer) -> list[Recording]:
+    return [tokenize(trajectory, tokenizer) for trajectory in loaders.load(paths, report_skip)]

@@ -1,0 +1,42 @@
+"""`agspec profile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from agspec_cli import options
+from agspec_core.cost import LOADED
+from agspec_core.profile import ALL
+from agspec_core.records import FileError
+from agspec_core.replay.lab import Lab
+from agspec_core.replay.player import Player
+
+
+def profile(
+    logs: Annotated[list[Path], typer.Argument(help="Agent logs: files or folders.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("agspec-profile.json"),
+    tokenizer: options.TokenizerOption = None,
+    cost: options.CostOption = None,
+    engine: options.EngineOption = options.EngineName.sam,
+) -> None:
+    """Find the longest draft that pays, for each model and role. The default cost is `loaded`."""
+    with options.reporting_errors(), options.progress_bar() as progress:
+        if output.resolve() in (path.resolve() for path in logs):
+            raise FileError(output, "is also an input; choose another --output")
+        _, loaded = options.tokenizer_or_default(tokenizer)
+        recordings = options.recordings(logs, loaded)
+        task = progress.add_task("Profiling", total=sum(recording.token_count for recording in recordings))
+        player = Player(loaded, engine.native, lambda tokens: progress.advance(task, tokens))
+        measured = Lab(player, recordings).profile(cost or LOADED)
+        measured.write(output)
+
+    table = Table("model", "role", "steps", "first token agrees", "cap")
+    for model, roles in measured.curves.items():
+        for role, curve in roles.items():
+            names = ("all" if model == ALL else model), ("shared" if role == ALL else role)
+            table.add_row(*names, f"{curve.steps:,}", f"{curve.survival[0]:.0%}", str(curve.cap))
+    Console(markup=False, emoji=False).print(table)
+    typer.echo(f"Wrote {output}, for the cost {measured.cost.name}.")

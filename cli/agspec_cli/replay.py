@@ -1,0 +1,126 @@
+"""`agspec replay`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from agspec_cli import options, report
+from agspec_cli.app import fail
+from agspec_core.corpora import Corpus
+from agspec_core.cost import LOADED, Cost
+from agspec_core.replay import peer
+from agspec_core.replay.lab import DEFAULT_POLICY, LABELS, Lab
+from agspec_core.replay.player import Player
+from agspec_core.replay.score import Score, Totals
+from agspec_core.storage import replacing
+from agspec_core.tokenizer import Caching
+
+
+def replay(
+    logs: Annotated[Path, typer.Argument(metavar="EVAL", help="Agent logs to measure on: a file or a folder.")],
+    history: Annotated[Path | None, typer.Option(help="Other logs, for the global corpus and the caps.")] = None,
+    tokenizer: options.TokenizerOption = None,
+    policy: Annotated[str | None, typer.Option(help=f"{', '.join(LABELS)}.", show_default="compare them")] = None,
+    cost: options.CostOption = None,
+    engine: options.EngineOption = options.EngineName.sam,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Also write a report page.", metavar="FILE")] = None,
+) -> None:
+    """Estimate, without a GPU, how much faster recorded sessions would decode. The default cost is `loaded`."""
+    names = _policies(policy)
+    cost = cost or LOADED
+    logs, history = _split_workload(logs, history)
+    with options.reporting_errors(), options.progress_bar() as progress:
+        tokenizer_name, loaded = options.tokenizer_or_default(tokenizer)
+        recordings = options.recordings([logs], loaded)
+        past = options.recordings([history], loaded) if history else []
+        if {each.trajectory.calls for each in recordings} & {each.trajectory.calls for each in past}:
+            options.messages.print("warning: some sessions are also in the history, which inflates every figure")
+
+        tokens = sum(each.token_count for each in recordings)
+        task = progress.add_task("Replaying", total=len(names) * tokens + sum(each.token_count for each in past))
+        lab = Lab(Player(Caching(loaded), engine.native, lambda done: progress.advance(task, done)), recordings, past)
+        scores = {name: lab.run(name, cost) for name in names}
+        summary = (
+            f"{len(recordings)} sessions, {tokens:,} tokens ({tokenizer_name}), {len(past)} sessions of history, "
+            f"cost {cost.name}, engine {engine.value}"
+        )
+        if html:
+            with replacing(html) as file:
+                file.write(report.page(summary, scores, cost, lab.profile(cost), loaded).encode())
+
+    if as_json:
+        typer.echo(json.dumps(_as_json(scores, cost) | {"engine": engine.value, "sessions": len(recordings)}))
+    else:
+        _print_tables(summary, scores, cost)
+
+
+def _policies(name: str | None) -> list[str]:
+    """The first is the one that is shown in detail."""
+    if name is None:
+        if not peer.is_installed():
+            options.messages.print(f"Left out: {peer.INSTALL_HINT}.")
+        others = ["suffix-decoding"] * peer.is_installed() + ["paper", "sam-decoding", "fastcoder", "rest", "pld"]
+        return list(dict.fromkeys([DEFAULT_POLICY, *others]))
+    if name not in LABELS:
+        fail(f"unknown policy {name!r}; choose from {', '.join(LABELS)}")
+    if name.startswith("suffix-decoding") and not peer.is_installed():
+        fail(peer.INSTALL_HINT)
+    return [name]
+
+
+def _split_workload(logs: Path, history: Path | None) -> tuple[Path, Path | None]:
+    """A folder with one `eval.*` and one `history.*` means just that."""
+    evals, histories = sorted(logs.glob("eval.*")), sorted(logs.glob("history.*"))
+    if len(evals) != 1 or len(histories) != 1:
+        return logs, history
+    history = history or histories[0]
+    options.messages.print(f"Measuring on {evals[0]}, with {history} as the history.")
+    return evals[0], history
+
+
+def _figures(totals: Totals, cost: Cost) -> dict[str, Any]:
+    return {"tokens": totals.tokens, **vars(totals), "speedup": totals.speedup(cost)}
+
+
+def _as_json(scores: Mapping[str, Score], cost: Cost) -> dict[str, Any]:
+    name, score = next(iter(scores.items()))
+    return {
+        "policy": name,
+        "cost": cost.per_token,
+        **_figures(score.totals(), cost),
+        "roles": {role: _figures(totals, cost) for role, totals in score.by_call(lambda call: call.role).items()},
+        "corpora": {
+            Corpus(corpus).name.lower(): _figures(totals, cost) for corpus, totals in score.by_corpus().items()
+        },
+        "policies": {each: _figures(other.totals(), cost) for each, other in scores.items()},
+    }
+
+
+def _print_tables(summary: str, scores: Mapping[str, Score], cost: Cost) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+
+    def table(heading: str, rows: Mapping[str, Totals]) -> None:
+        shown = Table(heading)
+        for column in ("tokens", "steps", "tokens/step", "accepted", "speed-up"):
+            shown.add_column(column, justify="right", no_wrap=True)
+        for label, totals in rows.items():
+            accepted = f"{totals.accepted / totals.drafted:.0%}" if totals.drafted else ""
+            counts = f"{totals.tokens:,}", f"{totals.steps:,}", f"{totals.accept_len:.2f}"
+            shown.add_row(label, *counts, accepted, f"{totals.speedup(cost):.2f}x")
+        console.print(shown)
+
+    name, score = next(iter(scores.items()))
+    console.print(summary, soft_wrap=True)
+    table(f"{name}, by role", score.by_call(lambda call: call.role))
+    if not name.startswith("suffix-decoding"):  # It does not say which tree a draft came from.
+        table(f"{name}, by corpus", {Corpus(key).name.lower(): totals for key, totals in score.by_corpus().items()})
+    table("policy", {each: other.totals() for each, other in scores.items()})
+    for each in scores:
+        console.print(f"{each}: {LABELS[each]}", style="dim")
+    console.print(f"Speed-ups are modelled, not timed: tokens / (steps + {cost.per_token:g} * drafted tokens).")

@@ -1,0 +1,116 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+from typer.testing import CliRunner
+
+from agspec_adapters import Session
+from agspec_cli.main import app
+from agspec_cli.processes import start_sidecar, stop
+from agspec_proto.v1 import engine_pb2
+from harness import SMOL, SOURCE, logs
+from harness.sidecars import Stubs
+
+
+def agspec(arguments, code=0):
+    result = CliRunner().invoke(app, arguments.split(), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+@pytest.fixture(autouse=True)
+def files(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    logs.write(folder / "logs" / "eval.jsonl", [logs.workload()])
+    logs.write(folder / "logs" / "history.jsonl", [logs.workload(f"{SOURCE}{n}", str(n)) for n in range(3)])
+
+
+@pytest.mark.parametrize(("cost", "per_token", "longest"), [("light", 0.01, 64), ("loaded", 0.1, 24), ("0.2", 0.2, 24)])
+def test_json_is_one_object_whose_figures_fit_together(cost, per_token, longest):
+    command = (
+        f"replay logs/eval.jsonl --history logs/history.jsonl --tokenizer {SMOL} --policy paper --cost {cost} --json"
+    )
+    figures = json.loads(agspec(command).stdout)
+    assert figures["tokens"] == figures["steps"] + figures["accepted"]
+    assert figures["speedup"] == figures["tokens"] / (figures["steps"] + per_token * figures["drafted"]) > 1.5
+    assert 0 < figures["longest_draft"] <= longest
+    assert figures["corpora"]["global"]["accepted"] > 0
+    assert json.loads(agspec(f"{command} --engine suffix").stdout)["steps"] == figures["steps"]
+
+
+def test_with_only_a_path_it_compares_the_policies():
+    result = agspec("replay logs")
+    assert "logs/history.jsonl as the history" in result.stderr
+    for expected in ("by role", "by corpus", "pld", "re-implementation of REST", "modelled, not timed"):
+        assert expected in result.stdout
+
+
+def test_a_history_that_holds_the_measured_sessions_gets_a_warning():
+    command = f"replay logs/eval.jsonl --tokenizer {SMOL} --policy pld --history"
+    assert "also in the history" in agspec(f"{command} logs").stderr
+    assert "also in the history" not in agspec(f"{command} logs/history.jsonl").stderr
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_is_self_contained_and_log_text_stays_text(folder):
+    hostile = '</pre></svg>"><script>alert(1)</script><img src=x onerror=alert(2)>[/red]'
+    answer = f"{SOURCE}{hostile} 数🙂 {hostile} 数🙂"
+    logs.write(folder / "hostile.jsonl", [logs.workload(answer, name=hostile, role=hostile, model=hostile)] * 60)
+    agspec(f"replay hostile.jsonl --tokenizer {SMOL} --policy paper --html report.html")
+    page = Page((folder / "report.html").read_text())
+    assert not {"script", "img", "link"} & set(page.tags)
+    assert not {"src", "href", "onerror"} & page.attributes
+    assert page.tags.count("svg") == 3
+    assert answer in page.text
+    assert f"{hostile} (cap " in page.text
+
+
+def test_what_the_commands_build_is_what_the_sidecar_serves(folder):
+    (folder / "keys.py").write_text('TOKEN = "ghp_' + "a1" * 18 + '"')
+    built = agspec(f"corpus build logs/history.jsonl keys.py --tokenizer {SMOL}")
+    assert "keys.py seems to hold a GitHub token" in built.stderr
+    assert "a1a1" not in built.output
+    assert json.loads(agspec("corpus info agspec.corpus --json").stdout)["documents"] == 7
+    agspec(f"profile logs/history.jsonl --tokenizer {SMOL}")
+    document = json.loads((folder / "agspec-profile.json").read_text())
+    document["models"]["*"]["*"]["cap"] = 2
+    (folder / "agspec-profile.json").write_text(json.dumps(document))
+
+    stubs = Stubs(folder)
+    flags = f"--tokenizer {SMOL} --engine suffix --corpus agspec.corpus --profile agspec-profile.json"
+    sidecar = start_sidecar(stubs.socket, *flags.split())
+    try:
+        with Session(stubs.socket) as session:
+            assert session.wait_indexed(30)
+            draft = stubs.draft(session.secret, "def parse_header(line")
+            assert (draft.corpus, len(draft.tokens)) == (engine_pb2.CORPUS_GLOBAL, 2)
+    finally:
+        stop(sidecar)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (f"replay nowhere --tokenizer {SMOL}", "nowhere: No such file"),
+        ("replay logs --policy best", "unknown policy 'best'"),
+        (f"replay logs --tokenizer {SMOL} --policy pld --html no/folder.html", "cannot be written"),
+        (f"profile logs/eval.jsonl -o logs/eval.jsonl --tokenizer {SMOL}", "is also an input"),
+        (f"corpus build nowhere --tokenizer {SMOL}", "nowhere: No such file"),
+        ("corpus info logs/eval.jsonl", "not an AgSpec corpus"),
+    ],
+)
+def test_a_mistake_is_named(arguments, cause):
+    assert cause in agspec(arguments, code=1).stderr
