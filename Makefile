@@ -1,7 +1,8 @@
 # Every target sets up what it needs under $(BUILD). The CPU build of vLLM needs Python 3.11 to 3.14.
 PYTHON ?= python3
 BUILD ?= .build
-WORKLOAD ?= ../shared/traces/workloads/swe-agent
+WORKLOADS ?= ../shared/traces/workloads
+WORKLOAD ?= $(WORKLOADS)/swe-agent
 ARGS ?=
 
 VENV := $(BUILD)/venv
@@ -19,13 +20,14 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export GRPC_VERBOSITY := error
 export AGSPEC_TEST_MINI := $(abspath $(BUILD)/mini/bin/mini)
 
-.PHONY: demo test test-quick lint format test-vllm-latest bench-engine bench-step proto clean
+.PHONY: demo test test-quick lint format test-vllm-latest bench-engine bench-step bench-replay \
+	bench-ablations bench-corpus tune proto clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
 	@$(DEMO_VENV)/bin/python examples/demo.py
 
-test: lint $(VENV)/.vllm $(BUILD)/mini/.installed
+test: lint $(VENV)/.peer $(BUILD)/mini/.installed
 	$(BIN)/pytest $(ARGS)
 
 test-quick: $(VENV)/.agspec
@@ -52,6 +54,18 @@ bench-engine: $(VENV)/.agspec $(VENV)/.peer
 
 bench-step: $(VENV)/.agspec $(VENV)/.peer
 	@$(BIN)/python benchmarks/bench_step.py $(ARGS)
+
+bench-replay: $(VENV)/.agspec $(VENV)/.peer
+	@$(BIN)/python benchmarks/bench_replay.py $(WORKLOADS)
+
+bench-ablations: $(VENV)/.agspec
+	@$(BIN)/python benchmarks/bench_ablations.py $(WORKLOADS)
+
+bench-corpus: $(VENV)/.agspec $(VENV)/.vllm
+	@$(BIN)/python benchmarks/bench_corpus.py $(ARGS)
+
+tune: $(VENV)/.agspec
+	@$(BIN)/python benchmarks/tune_paper.py $(WORKLOADS)
 
 protoc = PATH="$(abspath $(BUILD)/protoc/bin):$$PATH" python -m grpc_tools.protoc -I proto \
 	--python_out=$1 --grpc_python_out=$1 --mypy_out=quiet:$1 --mypy_grpc_out=quiet:$1 $(PROTOS)

@@ -1,48 +1,57 @@
 """Replay recorded agent sessions through real vLLM, and time each drafting method on the wall clock."""
 
 import argparse
+import itertools
 import json
 import sys
+import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 
-from agspec_core.loaders import workload
-from agspec_core.loaders.records import LogError
-from agspec_core.tokenizer import Tokenizer, load_tokenizer
-from agspec_core.trajectory import Trajectory, tokenize
-from engine_run import METHODS, Job, Recording, Result, run
+import workloads
+from agspec_core.cost import LOADED
+from agspec_core.global_corpus import write_corpus
+from agspec_core.records import FileError
+from agspec_core.replay.lab import Lab
+from agspec_core.replay.player import Player
+from agspec_core.trajectory import Recording
+from engine_run import METHODS, Job, Result, run
 
 Results = dict[int, dict[str, Result]]
 
 
-def choose(trajectories: Sequence[Trajectory], tokenizer: Tokenizer, slots: int, slot_tokens: int) -> list[Recording]:
+def choose(recordings: Sequence[Recording], slots: int, slot_tokens: int) -> list[Recording]:
     """The first sessions, in whole calls, up to `slots * slot_tokens` output tokens.
 
     No session gets more than one slot's share, or a long one would end the run decoding alone.
     """
-    recordings = []
+    chosen = []
     left = slots * slot_tokens
-    for trajectory in trajectories:
-        share = min(left, slot_tokens)
-        calls = []
-        for call in tokenize(trajectory, tokenizer):
-            if len(call.output) > share:
-                break
-            calls.append(call)
-            share -= len(call.output)
-            left -= len(call.output)
-        if calls:
-            recordings.append(Recording(trajectory, calls))
+    for recording in recordings:
+        ends = itertools.accumulate(len(call.output) for call in recording.calls)
+        if count := sum(end <= min(left, slot_tokens) for end in ends):
+            chosen.append(Recording(recording.trajectory, recording.calls[:count]))
+            left -= chosen[-1].token_count
         if left < slot_tokens / 2:
             break
-    return recordings
+    return chosen
 
 
-def report(results: Results) -> None:
+def sidecar_flags(lab: Lab, folder: Path) -> list[str]:
+    """Give the sidecar what `agspec replay --history` makes of the history."""
+    if not lab.history:
+        return []
+    outputs = (call.output for recording in lab.history for call in recording.calls)
+    write_corpus(folder / "corpus", outputs, workloads.tokenizer(), "tekken")
+    lab.profile(LOADED).write(folder / "profile")
+    return ["--corpus", str(folder / "corpus"), "--profile", str(folder / "profile")]
+
+
+def report(results: Results, predicted_steps: dict[int, int]) -> None:
     table = Table("sessions", "method", "tokens", "tokens/s", "vs plain", "tokens/step", "waiting")
     for concurrency, by_method in results.items():
         plain = by_method.get("plain")
@@ -58,6 +67,11 @@ def report(results: Results) -> None:
             )
         table.add_section()
     Console().print(table)
+    steps_vs_replay = {}
+    for concurrency, predicted in predicted_steps.items():
+        steps = results[concurrency]["agspec"].steps
+        steps_vs_replay[concurrency] = round(steps / predicted, 4)
+        print(f"{concurrency} at once: vLLM took {steps} steps with AgSpec, and replay predicts {predicted}")
 
     def agspec_over(other: str) -> dict[int, float]:
         return {
@@ -67,7 +81,8 @@ def report(results: Results) -> None:
         }
 
     runs = {key: {method: asdict(result) for method, result in value.items()} for key, value in results.items()}
-    print(json.dumps({f"vs_{other}": agspec_over(other) for other in METHODS[:-1]} | {"runs": runs}))
+    ratios = {f"vs_{other}": agspec_over(other) for other in METHODS[:-1]}
+    print(json.dumps(ratios | {"steps_vs_replay": steps_vs_replay, "runs": runs}))
 
 
 def main() -> None:
@@ -76,25 +91,33 @@ def main() -> None:
     parser.add_argument("--sessions", type=int, nargs="+", default=[1, 8], help="how many run at once")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--tokens", type=int, default=5500, help="output tokens for each concurrent session")
+    parser.add_argument("--no-history", action="store_true", help="give no method the workload's history file")
+    parser.add_argument("--wait-indexed", action="store_true", help="hold each call until its files are indexed")
     options = parser.parse_args()
     try:
-        trajectories = workload.read(
-            options.workload / "eval.jsonl.gz" if options.workload.is_dir() else options.workload
-        )
-    except LogError as error:
+        is_folder = options.workload.is_dir()
+        recordings = workloads.recordings(options.workload / "eval.jsonl.gz" if is_folder else options.workload)
+        history = workloads.history(options.workload) if is_folder and not options.no_history else []
+    except FileError as error:
         sys.exit(f"error: {error}")
+    # The stand-in model has none of the recorded names, so it gets the caps over all models.
+    recordings = [replace(each, trajectory=replace(each.trajectory, model="")) for each in recordings]
 
-    tokenizer = load_tokenizer("tekken")
     results: Results = {}
+    predicted_steps = {}
     for concurrency in options.sessions:
-        recordings = choose(trajectories, tokenizer, concurrency, options.tokens)
-        if len(recordings) < concurrency:
-            sys.exit(f"error: {concurrency} sessions at once, but only {len(recordings)} fit --tokens")
-        for method in options.methods:
-            result = run(Job(method, concurrency, recordings))
-            results.setdefault(concurrency, {})[method] = result
-            print(f"{method}, {concurrency} at once: {result.seconds:.0f} s", file=sys.stderr)
-    report(results)
+        lab = Lab(Player(workloads.tokenizer()), choose(recordings, concurrency, options.tokens), history)
+        if len(lab.recordings) < concurrency:
+            sys.exit(f"error: {concurrency} sessions at once, but only {len(lab.recordings)} fit --tokens")
+        with tempfile.TemporaryDirectory(prefix="agspec-") as folder:
+            flags = sidecar_flags(lab, Path(folder))
+            for method in options.methods:
+                result = run(Job(method, concurrency, lab.recordings, history, flags, options.wait_indexed))
+                results.setdefault(concurrency, {})[method] = result
+                print(f"{method}, {concurrency} at once: {result.seconds:.0f} s", file=sys.stderr)
+        if "agspec" in options.methods:
+            predicted_steps[concurrency] = lab.run("paper", LOADED).totals().steps
+    report(results, predicted_steps)
 
 
 if __name__ == "__main__":

@@ -17,15 +17,10 @@ import stand_in
 from agspec_adapters import Session
 from agspec_adapters.vllm.releases import engine_arguments, installed_version
 from agspec_cli.processes import start_sidecar, stop
-from agspec_core.trajectory import TokenizedCall, Trajectory
+from agspec_core.replay import peer
+from agspec_core.trajectory import Recording, TokenizedCall
 
 METHODS = ("plain", "ngram", "suffix", "agspec")
-
-
-@dataclass(frozen=True)
-class Recording:
-    trajectory: Trajectory
-    calls: Sequence[TokenizedCall]
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,10 @@ class Job:
     method: str
     concurrency: int
     recordings: Sequence[Recording]
+    history: Sequence[Recording]
+    """`suffix` gets its responses in its cache, and AgSpec in its global corpus. `ngram` has no place for them."""
+    sidecar_flags: Sequence[str] = ()
+    wait_indexed: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def _run_here(job: Job, folder: Path, log: Path) -> Result:
     os.environ.update(AGSPEC_SOCKET=str(socket), VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
     with contextlib.ExitStack() as stack:
         if job.method == "agspec":
-            stack.callback(stop, start_sidecar(socket))
+            stack.callback(stop, start_sidecar(socket, *job.sidecar_flags))
         from vllm import LLM
 
         llm = LLM(**stand_in.engine_arguments(folder / "model"), **_method_arguments(job.method))
@@ -99,6 +98,8 @@ class _Driver:
 
     def drive(self) -> Result:
         self._warm_up()
+        if self._job.method == "suffix":
+            peer.remember(self._drafter().suffix_cache, self._job.history)
         self._time_the_drafter()
         waiting = deque(self._agent(number, recording) for number, recording in enumerate(self._job.recordings))
         tokens = steps = 0
@@ -118,7 +119,7 @@ class _Driver:
                     self._next_call(agent)
         seconds = time.perf_counter() - start
         if self._job.method == "agspec":
-            self._failures += self._core.scheduler._link.failures.counts
+            self._failures += self._drafter().failures.counts
         return Result(tokens, steps, seconds, self._draft_seconds, dict(self._failures))
 
     def _next_call(self, agent: Iterator[tuple[str, list[int]]]) -> None:
@@ -127,8 +128,9 @@ class _Driver:
 
     def _agent(self, number: int, recording: Recording) -> Iterator[tuple[str, list[int]]]:
         """Submits one call each time it is advanced, and yields its id and expected tokens."""
-        use_client = self._job.method == "agspec"
-        session = Session(tool_call_format=recording.trajectory.tool_call_format) if use_client else None
+        trajectory, session = recording.trajectory, None
+        if self._job.method == "agspec":
+            session = Session(edit_format=trajectory.edit_format, tool_call_format=trajectory.tool_call_format)
         for turn, call in enumerate(recording.calls):
             tags = self._tell(session, call) if session else {}
             self._submit(f"{number}.{turn}", call.prompt.tolist(), call.output.tolist(), tags)
@@ -143,6 +145,8 @@ class _Driver:
         for item in call.call.inputs:
             if item.is_tool_output:
                 session.tool_output(item.text)
+        if self._job.wait_indexed and not session.wait_indexed(60):
+            raise RuntimeError("the files were not indexed")
         return dict(session.tag(role=call.call.role)["extra_body"]["vllm_xargs"])
 
     def _submit(self, request_id: str, prompt: list[int], output: list[int], tags: dict[str, str]) -> None:
@@ -165,15 +169,14 @@ class _Driver:
         while self._engine.has_unfinished_requests():
             self._engine.step()
 
-    def _time_the_drafter(self) -> None:
+    def _drafter(self) -> Any:
         if self._job.method == "agspec":
-            drafter, names = self._core.scheduler._link, ["add", "send", "collect"]
-        elif self._job.method != "plain":
-            drafter, names = self._core.model_executor.driver_worker.model_runner.drafter, ["propose"]
-        else:
-            return
-        for name in names:
-            setattr(drafter, name, self._timed(getattr(drafter, name)))
+            return self._core.scheduler._link
+        return self._core.model_executor.driver_worker.model_runner.drafter
+
+    def _time_the_drafter(self) -> None:
+        for name in {"plain": [], "agspec": ["add", "send", "collect"]}.get(self._job.method, ["propose"]):
+            setattr(self._drafter(), name, self._timed(getattr(self._drafter(), name)))
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:

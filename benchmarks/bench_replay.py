@@ -1,0 +1,105 @@
+"""Modelled speed-up of each policy on each workload, at the light and the loaded cost."""
+
+import argparse
+import json
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+import workloads
+from agspec_core import _native
+from agspec_core.cost import LIGHT, LOADED, Cost
+from agspec_core.paper import PaperSettings, fixed_length
+from agspec_core.replay import peer
+from agspec_core.replay.lab import Lab, best
+from agspec_core.replay.player import Sources
+from agspec_core.replay.score import Score
+
+COSTS = (LIGHT, LOADED)
+Speedups = dict[str, list[float]]
+"""By column, for each cost."""
+
+
+def ceiling(lab: Lab) -> list[float]:
+    """Always takes the best occurrence of the last token, and drafts exactly what will be accepted."""
+    lookup = fixed_length(PaperSettings(), 1).policy(lab.corpus)
+    steps, drafted = dict.fromkeys(COSTS, 0), dict.fromkeys(COSTS, 0)
+    for recording in lab.recordings:
+        for call, session in lab.player.indexed_calls(recording, Sources()):
+            drafter = _native.Drafter(lookup)
+            drafter.start(0, session, "", call.prompt)
+            output, known = call.output, 0
+            positions = dict.fromkeys(COSTS, 1)
+            while known < len(output):
+                position = min(positions.values())
+                row = {"request_ids": [0], "verified_lens": [0], "max_draft_lens": [0], "finished": [0]}
+                drafter.step(**row, offsets=[known], token_counts=[position - known], tokens=output[known:position])
+                known = position
+                # A match needs a token after it, so `length` tokens can be copied if the text one
+                # shorter matches whole and goes on with the last, or the text itself matches whole.
+                length, limit = 0, min(LIGHT.max_draft_len, len(output) - position - 1)
+                while length < limit:
+                    text = output[position - 1 : position + length + 1]
+                    if lookup.propose(session, text, "").match_len < len(text):
+                        found = lookup.propose(session, text[:-1], "")
+                        length += found.match_len == len(text) - 1 and found.tokens == [text[-1]]
+                        break
+                    length += 1
+                for cost in [cost for cost in COSTS if positions[cost] == position]:
+                    steps[cost] += 1  # For the step that ended here.
+                    drafted[cost] += min(length, cost.max_draft_len)
+                    positions[cost] = min(len(output), position + min(length, cost.max_draft_len) + 1)
+    tokens = sum(recording.token_count for recording in lab.recordings)
+    return [tokens / (steps[cost] + cost.per_token * drafted[cost]) for cost in COSTS]
+
+
+def measure(folder: Path) -> tuple[int, Speedups]:
+    lab = workloads.lab(folder)
+    on_tree = Lab(replace(lab.player, engine=_native.Engine.suffix), lab.recordings, lab.history)
+    settings = [setting.within(cost) for cost in COSTS for setting in peer.CANDIDATES]
+    peers = peer.replay(lab.recordings, lab.history, settings, lambda tokens: None)
+
+    def scores(cost: Cost) -> dict[str, Score]:
+        return {
+            "prompt lookup": lab.run("pld", cost),
+            "peer, default": peers[peer.DEFAULT],
+            "peer, tuned": best([peers[setting.within(cost)] for setting in peer.CANDIDATES], cost),
+            "paper, sam": lab.run("paper", cost),
+            "paper, suffix": on_tree.run("paper", cost),
+        }
+
+    speedups: Speedups = {}
+    for cost in COSTS:
+        for column, score in scores(cost).items():
+            speedups.setdefault(column, []).append(score.totals().speedup(cost))
+    return sum(recording.token_count for recording in lab.recordings), speedups | {"ceiling": ceiling(lab)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", type=workloads.folders)
+    start = time.monotonic()
+    results = workloads.for_each(measure, parser.parse_args().workloads)
+
+    rows = {name: speedups for name, (_, speedups) in results.items()}
+    columns = list(next(iter(rows.values())))
+    mean = {
+        column: [statistics.geometric_mean(row[column][index] for row in rows.values()) for index in range(len(COSTS))]
+        for column in columns
+    }
+    table = Table("workload", "tokens", *columns, title="Modelled speed-up, light / loaded")
+    for name, row in (rows | {"geometric mean": mean}).items():
+        tokens = f"{results[name][0]:,}" if name in results else ""
+        table.add_row(name, tokens, *(" / ".join(f"{value:.2f}" for value in row[column]) for column in columns))
+    Console(width=160).print(table)
+    tokens_by_name = {name: tokens for name, (tokens, _) in results.items()}
+    seconds = round(time.monotonic() - start)
+    print(json.dumps({"geometric_mean": mean, "workloads": rows, "tokens": tokens_by_name, "seconds": seconds}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What the replay benchmarks share. A workload is a folder with eval.jsonl.gz and history.jsonl.gz."""
+
+import argparse
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from agspec_core import _native, loaders
+from agspec_core.replay.lab import Lab
+from agspec_core.replay.player import Player
+from agspec_core.tokenizer import Caching, Tokenizer, load_tokenizer
+from agspec_core.trajectory import Recording, tokenize
+
+T = TypeVar("T")
+
+
+def folders(text: str) -> list[Path]:
+    """An argparse type: the workloads in a folder."""
+    found = sorted(path.parent for path in Path(text).glob("*/eval.jsonl.gz"))
+    if not found:
+        raise argparse.ArgumentTypeError(f"no folder in {text} has an eval.jsonl.gz; see docs/benchmarks.md")
+    return found
+
+
+@functools.cache
+def tokenizer() -> Tokenizer:
+    return Caching(load_tokenizer("tekken"))
+
+
+def recordings(path: Path) -> list[Recording]:
+    return [tokenize(trajectory, tokenizer()) for trajectory in loaders.read(path)]
+
+
+def history(folder: Path) -> list[Recording]:
+    path = folder / "history.jsonl.gz"
+    return recordings(path) if path.exists() else []
+
+
+def lab(folder: Path, engine: _native.Engine = _native.Engine.sam) -> Lab:
+    return Lab(Player(tokenizer(), engine), recordings(folder / "eval.jsonl.gz"), history(folder))
+
+
+def for_each(function: Callable[[Path], T], workloads: Sequence[Path]) -> dict[str, T]:
+    """By workload name. The largest starts first, so that the cores finish together."""
+    order = sorted(workloads, key=lambda folder: -(folder / "eval.jsonl.gz").stat().st_size)
+    with ProcessPoolExecutor(min(len(order), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
+        results = dict(zip(order, pool.map(function, order), strict=True))
+    return {folder.name: results[folder] for folder in workloads}
