@@ -4,9 +4,8 @@ import math
 from collections import Counter
 
 import pytest
-
-from agspec_core.tokenizer import load_tokenizer
-from harness import SMOL, engines
+import stand_in
+from harness import engines
 from harness.sidecars import Scripted, Stubs
 
 pytestmark = [
@@ -14,45 +13,33 @@ pytestmark = [
     pytest.mark.skipif("not engines.uses_v2_runner()", reason="0.32's CPU build gets no drafts for sampled requests"),
 ]
 
-SAMPLES = 256
+# Dummy weights are so small that every logit is about 0, so a bias sets each position's distribution.
+# Four tokens keep the sampler fast in Triton's interpreter.
+SHARES = {0: 0.5, 1: 0.3, 2: 0.15, 3: 0.05}
 CHI_SQUARE_LIMIT = 16.3  # Three degrees of freedom, p = 0.001.
-ENGINE = {
-    "model": SMOL,
-    "max_model_len": 64,
-    "max_num_seqs": 64,
-    "block_size": 32,
-    "kv_cache_memory_bytes": 1 << 28,
-}
-
-
-def top_three(llm, prompt):
-    """The next token's three likeliest values with their probabilities, from a step that has no draft."""
-    from vllm import SamplingParams
-
-    (result,) = llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=1, logprobs=3))
-    return {token: math.exp(entry.logprob) for token, entry in result.outputs[0].logprobs[0].items()}
 
 
 def test_a_drafted_token_is_sampled_as_often_as_the_model_would(folder):
     stubs = Stubs(folder)
-    # A request's first token has no draft. Here it is all but certain, and the second is open.
-    *prompt, certain = load_tokenizer(SMOL).encode("The United States of America")
+    arguments = {
+        "model": str(stand_in.write_model(folder / "model", vocab_size=len(SHARES))),
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "max_model_len": 128,
+        "max_num_seqs": 16,
+        "kv_cache_memory_bytes": 1 << 26,
+    }
     with (
-        Scripted(None).serving(stubs.engine_socket) as sidecar,
-        engines.running(ENGINE, stubs.socket) as engine,
+        Scripted(lambda tokens, limit: [1, 1][:limit]).serving(stubs.engine_socket),
+        engines.running(arguments, stubs.socket) as engine,
     ):
-        expected = engine.call(top_three, [*prompt, certain])
-        drafted = max(expected, key=expected.get)
-        assert 0.1 < expected[drafted] < 0.5
-        sidecar.draft = lambda tokens, limit: [drafted] if len(tokens) == len(prompt) + 1 else []
+        bias = {token: math.log(share) for token, share in SHARES.items()}
+        outputs = engine.generate([[0]] * 16, temperature=1, logit_bias=bias, max_tokens=48, ignore_eos=True)
+        counts = engine.counts()
 
-        outputs = engine.generate([prompt] * SAMPLES, temperature=1, max_tokens=3, ignore_eos=True)
-
-        assert engine.counts()["drafted"] > 0.9 * SAMPLES
-    seen = Counter(second if second in expected else "other" for first, second, _ in outputs if first == certain)
-    expected["other"] = 1 - sum(expected.values())
+    seen = Counter(token for output in outputs for token in output)
     total = seen.total()
-    print({token: (round(seen[token] / total, 3), round(share, 3)) for token, share in expected.items()}, total)
-    assert total > 0.6 * SAMPLES
-    chi_square = sum((seen[token] - total * share) ** 2 / (total * share) for token, share in expected.items())
+    print({token: round(seen[token] / total, 3) for token in SHARES}, total, counts)
+    assert counts["drafted"] > total > counts["accepted"] > 100
+    chi_square = sum((seen[token] - total * share) ** 2 / (total * share) for token, share in SHARES.items())
     assert chi_square < CHI_SQUARE_LIMIT
