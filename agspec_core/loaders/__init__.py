@@ -87,7 +87,7 @@ def read(source: Path) -> list[Trajectory]:
 def _parse(source: Path, records: list[tuple[Path, int, Any]]) -> list[Trajectory]:
     """A record is a whole session, or one of a run of events, messages or requests that form one."""
     trajectories: list[Trajectory] = []
-    streams = openhands.Events(source.name), messages.Stream(source.name)
+    streams = openhands.Events(source.name, openhands.saved_model(source)), messages.Stream(source.name)
     known = False
     for path, line, record in records:
         name = source.name if len(records) == 1 else f"{source.name}:{line}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from agspec_core.loaders.conversation import Conversation, command_of, nested_text, tool_call
-from agspec_core.records import ShapeError, field, text_of
+from agspec_core.records import FileError, ShapeError, field, json_values, read_text, text_of
 from agspec_core.trajectory import Trajectory
 
 _EVENT_FILE = re.compile(r"event-(\d+)-.*\.json(\.gz)?")
@@ -16,6 +16,15 @@ def event_files(folder: Path) -> list[Path]:
     paths = [*folder.glob("event-*"), *folder.glob("events/event-*")]
     numbered = [(int(match[1]), path) for path in paths if (match := _EVENT_FILE.fullmatch(path.name))]
     return [path for _, path in sorted(numbered)]
+
+
+def saved_model(source: Path) -> str:
+    """Events do not name the model, but the state that is saved beside them does."""
+    state = (source.parent if source.name == "events" else source) / "base_state.json"
+    try:
+        return next((nested_text(value, "agent", "llm", "model") for _, value in json_values(state, read_text(state))), "")
+    except FileError:
+        return ""
 
 
 def is_event(record: Any) -> bool:

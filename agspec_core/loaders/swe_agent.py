@@ -42,7 +42,8 @@ def _steps_without_action(steps: list[Any]) -> tuple[dict[int, list[tuple[str, s
     retries = defaultdict(list)
     invented = set()
     good = 0
-    for step, following in itertools.pairwise([*steps, {"query": []}]):
+    padded: list[Any] = [*steps, {}]
+    for step, following in itertools.pairwise(padded):
         query = field(step, "query", list, [])
         response = text_of(step.get("response"))
         if "query" in step and not any(query):

@@ -71,10 +71,11 @@ def test_an_openhands_folder_is_one_session_and_parallel_actions_are_one_call(tm
     events.insert(3, events[2] | {"thought": [], "tool_call_id": "c2"})
     for number, event in enumerate(events, 8):  # Past 9, names no longer sort as numbers do.
         logs.write(tmp_path / "abc" / "events" / f"event-{number}-x.json", [event])
-    logs.write(tmp_path / "abc" / "base_state.json", [{}])
+    logs.write(tmp_path / "abc" / "base_state.json", [{"agent": {"llm": {"model": "openai/Qwen3-Coder"}}}])
     (trajectory,) = loaders.load([tmp_path], pytest.fail)
     assert [len(call.tool_calls) for call in trajectory.calls] == [2, 0]
     assert trajectory.calls[1] == EXPECTED[1]
+    assert trajectory.tool_call_style == "xml"
 
 
 def test_interleaved_rollouts_in_a_request_log_stay_apart(tmp_path):
