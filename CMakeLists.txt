@@ -10,15 +10,19 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 add_library(agspec STATIC
+  agspec_core/native/adaptive_policy.cpp
   agspec_core/native/drafter.cpp
   agspec_core/native/global_corpus.cpp
   agspec_core/native/live_corpus.cpp
   agspec_core/native/paper_policy.cpp
+  agspec_core/native/policy.cpp
   agspec_core/native/session.cpp
   agspec_core/native/suffix_automaton.cpp
-  agspec_core/native/suffix_tree.cpp)
+  agspec_core/native/suffix_tree.cpp
+  agspec_core/native/voters.cpp)
 target_include_directories(agspec PUBLIC agspec_core/native)
-target_compile_options(agspec PRIVATE -Wall -Wextra)
+# Without errno, the learning loops vectorise.
+target_compile_options(agspec PRIVATE -Wall -Wextra -fno-math-errno)
 target_link_libraries(agspec PUBLIC Threads::Threads)
 
 nanobind_add_module(_native agspec_core/native/bindings.cpp)

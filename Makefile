@@ -21,7 +21,7 @@ export GRPC_VERBOSITY := error
 export AGSPEC_TEST_MINI := $(abspath $(BUILD)/mini/bin/mini)
 
 .PHONY: demo test test-quick lint format test-vllm-latest bench-engine bench-step bench-replay \
-	bench-ablations bench-corpus tune proto clean
+	bench-ablations bench-corpus tune train proto clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
@@ -66,6 +66,9 @@ bench-corpus: $(VENV)/.agspec $(VENV)/.vllm
 
 tune: $(VENV)/.agspec
 	@$(BIN)/python benchmarks/tune_paper.py $(WORKLOADS)
+
+train: $(VENV)/.agspec
+	@$(BIN)/python benchmarks/train_adaptive.py $(WORKLOADS)
 
 protoc = PATH="$(abspath $(BUILD)/protoc/bin):$$PATH" python -m grpc_tools.protoc -I proto \
 	--python_out=$1 --grpc_python_out=$1 --mypy_out=quiet:$1 --mypy_grpc_out=quiet:$1 $(PROTOS)

@@ -7,10 +7,12 @@ from enum import Enum
 MAX_MATCH: int
 MAX_OCCURRENCES: int
 MIN_SCALE: float
+WEIGHT_COUNT: int
 
 class Engine(Enum):
     sam = 0
     suffix = 1
+    recent = 2
 
 class Session:
     def __init__(self, engine: Engine = ...) -> None: ...
@@ -40,7 +42,14 @@ class GlobalCorpus:
     def __init__(self, text: object, order: object) -> None:
         """Both are buffers of 32-bit words, which it keeps alive."""
 
-class PaperPolicy:
+class Policy:
+    def set_caps(self, shared_cap: int, caps: dict[str, int]) -> None: ...
+    def set_scale(self, role: str, scale: float) -> None: ...
+    def roles(self) -> dict[str, Role]: ...
+    def propose(self, session: Session, context: array[int], role: str) -> Draft:
+        """Draft without indexing `context` or learning."""
+
+class PaperPolicy(Policy):
     def __init__(
         self,
         corpus: GlobalCorpus | None,
@@ -54,11 +63,13 @@ class PaperPolicy:
         use_session: bool,
         vote: bool,
     ) -> None: ...
-    def set_caps(self, shared_cap: int, caps: dict[str, int]) -> None: ...
-    def set_scale(self, role: str, scale: float) -> None: ...
-    def roles(self) -> dict[str, Role]: ...
-    def propose(self, session: Session, context: array[int], role: str) -> Draft:
-        """Draft without indexing `context` or learning."""
+
+class AdaptivePolicy(Policy):
+    def __init__(
+        self, corpus: GlobalCorpus | None, cap: int, cost: float, weights: Sequence[float], inertia: float
+    ) -> None: ...
+    def set_corpus(self, corpus: GlobalCorpus | None) -> None: ...
+    def weights(self) -> list[float]: ...
 
 class Drafts:
     draft_lens: list[int]
@@ -69,7 +80,7 @@ class Drafts:
     lost_request_ids: list[int]
 
 class Drafter:
-    def __init__(self, policy: PaperPolicy) -> None: ...
+    def __init__(self, policy: Policy) -> None: ...
     def start(self, request_id: int, session: Session, role: str, prompt: array[int]) -> None: ...
     def step(
         self,

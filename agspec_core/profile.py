@@ -44,7 +44,7 @@ class Profile:
         names = {_bare(name): name for name in self.curves}
         return self.curves.get(model) or self.curves[names.get(_bare(model), ALL)]
 
-    def apply(self, policy: _native.PaperPolicy, model: str) -> None:
+    def apply(self, policy: _native.Policy, model: str) -> None:
         caps = {role: curve.cap for role, curve in self.curves_for(model).items()}
         policy.set_caps(caps.pop(ALL), caps)
 

@@ -19,9 +19,12 @@ from agspec_core.records import FileError
 from agspec_core.replay.lab import Lab
 from agspec_core.replay.player import Player
 from agspec_core.trajectory import Recording
-from engine_run import METHODS, Job, Result, run
+from engine_run import METHODS, POLICIES, Job, Result, run
 
 Results = dict[int, dict[str, Result]]
+
+# The default budget, which keeps a whole run under half an hour on two cores.
+SESSION_TOKENS, RUN_TOKENS = 5500, 20_000
 
 
 def choose(recordings: Sequence[Recording], slots: int, slot_tokens: int) -> list[Recording]:
@@ -41,17 +44,20 @@ def choose(recordings: Sequence[Recording], slots: int, slot_tokens: int) -> lis
     return chosen
 
 
-def sidecar_flags(lab: Lab, folder: Path) -> list[str]:
+def sidecar_flags(lab: Lab, policy: str, folder: Path) -> list[str]:
     """Give the sidecar what `agspec replay --history` makes of the history."""
-    if not lab.history:
-        return []
-    outputs = (call.output for recording in lab.history for call in recording.calls)
-    write_corpus(folder / "corpus", outputs, workloads.tokenizer(), "tekken")
-    lab.profile(LOADED).write(folder / "profile")
-    return ["--corpus", str(folder / "corpus"), "--profile", str(folder / "profile")]
+    flags = ["--policy", policy]
+    if lab.history:
+        outputs = (call.output for recording in lab.history for call in recording.calls)
+        write_corpus(folder / "corpus", outputs, workloads.tokenizer(), "tekken")
+        flags += ["--corpus", str(folder / "corpus")]
+    if lab.history and policy == "paper":
+        lab.profile(LOADED).write(folder / "profile")
+        flags += ["--profile", str(folder / "profile")]
+    return flags
 
 
-def report(results: Results, predicted_steps: dict[int, int]) -> None:
+def report(results: Results, predicted_steps: dict[tuple[str, int], int]) -> None:
     table = Table("sessions", "method", "tokens", "tokens/s", "vs plain", "tokens/step", "waiting")
     for concurrency, by_method in results.items():
         plain = by_method.get("plain")
@@ -67,22 +73,26 @@ def report(results: Results, predicted_steps: dict[int, int]) -> None:
             )
         table.add_section()
     Console().print(table)
-    steps_vs_replay = {}
-    for concurrency, predicted in predicted_steps.items():
-        steps = results[concurrency]["agspec"].steps
-        steps_vs_replay[concurrency] = round(steps / predicted, 4)
-        print(f"{concurrency} at once: vLLM took {steps} steps with AgSpec, and replay predicts {predicted}")
+    steps_vs_replay: dict[str, dict[int, float]] = {}
+    for (method, concurrency), predicted in predicted_steps.items():
+        steps = results[concurrency][method].steps
+        steps_vs_replay.setdefault(method, {})[concurrency] = round(steps / predicted, 4)
+        print(f"{method}, {concurrency} at once: vLLM took {steps} steps, and replay predicts {predicted}")
 
-    def agspec_over(other: str) -> dict[int, float]:
+    def ratios(ours: str) -> dict[str, dict[int, float]]:
         return {
-            concurrency: round(by_method["agspec"].tokens_per_second / by_method[other].tokens_per_second, 3)
-            for concurrency, by_method in results.items()
-            if {"agspec", other} <= by_method.keys()
+            f"vs_{other}": {
+                concurrency: round(by_method[ours].tokens_per_second / by_method[other].tokens_per_second, 3)
+                for concurrency, by_method in results.items()
+                if {ours, other} <= by_method.keys()
+            }
+            for other in METHODS
+            if other not in POLICIES
         }
 
     runs = {key: {method: asdict(result) for method, result in value.items()} for key, value in results.items()}
-    ratios = {f"vs_{other}": agspec_over(other) for other in METHODS[:-1]}
-    print(json.dumps(ratios | {"steps_vs_replay": steps_vs_replay, "runs": runs}))
+    details = {"adaptive": ratios("adaptive"), "steps_vs_replay": steps_vs_replay, "runs": runs}
+    print(json.dumps(ratios("agspec") | details))
 
 
 def main() -> None:
@@ -90,7 +100,7 @@ def main() -> None:
     parser.add_argument("workload", type=Path, help="a folder with eval.jsonl.gz, or a workload file")
     parser.add_argument("--sessions", type=int, nargs="+", default=[1, 8], help="how many run at once")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--tokens", type=int, default=5500, help="output tokens for each concurrent session")
+    parser.add_argument("--tokens", type=int, help="output tokens for each concurrent session")
     parser.add_argument("--no-history", action="store_true", help="give no method the workload's history file")
     parser.add_argument("--wait-indexed", action="store_true", help="hold each call until its files are indexed")
     options = parser.parse_args()
@@ -106,17 +116,19 @@ def main() -> None:
     results: Results = {}
     predicted_steps = {}
     for concurrency in options.sessions:
-        lab = Lab(Player(workloads.tokenizer()), choose(recordings, concurrency, options.tokens), history)
+        slot_tokens = options.tokens or min(SESSION_TOKENS, RUN_TOKENS // concurrency)
+        lab = Lab(Player(workloads.tokenizer()), choose(recordings, concurrency, slot_tokens), history)
         if len(lab.recordings) < concurrency:
             sys.exit(f"error: {concurrency} sessions at once, but only {len(lab.recordings)} fit --tokens")
-        with tempfile.TemporaryDirectory(prefix="agspec-") as folder:
-            flags = sidecar_flags(lab, Path(folder))
-            for method in options.methods:
+        for method in options.methods:
+            with tempfile.TemporaryDirectory(prefix="agspec-") as folder:
+                flags = []
+                if policy := POLICIES.get(method):
+                    flags = sidecar_flags(lab, policy, Path(folder))
+                    predicted_steps[method, concurrency] = lab.run(policy, LOADED).totals().steps
                 result = run(Job(method, concurrency, lab.recordings, history, flags, options.wait_indexed))
-                results.setdefault(concurrency, {})[method] = result
-                print(f"{method}, {concurrency} at once: {result.seconds:.0f} s", file=sys.stderr)
-        if "agspec" in options.methods:
-            predicted_steps[concurrency] = lab.run("paper", LOADED).totals().steps
+            results.setdefault(concurrency, {})[method] = result
+            print(f"{method}, {concurrency} at once: {result.seconds:.0f} s", file=sys.stderr)
     report(results, predicted_steps)
 
 

@@ -70,6 +70,7 @@ def measure(folder: Path) -> tuple[int, Speedups]:
             "peer, tuned": best([peers[setting.within(cost)] for setting in peer.CANDIDATES], cost),
             "paper, sam": lab.run("paper", cost),
             "paper, suffix": on_tree.run("paper", cost),
+            "adaptive": lab.run("adaptive", cost),
         }
 
     speedups: Speedups = {}

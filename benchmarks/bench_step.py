@@ -63,11 +63,15 @@ def source_code(token_count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def sidecar_stepper(requests: list[Request], lane_version: int, sizes: list[float]) -> Iterator[Stepper]:
+def sidecar_stepper(
+    requests: list[Request], lane_version: int, policy: str, sizes: dict[str, float]
+) -> Iterator[Stepper]:
     """Times all that the plugin does for a step: building it, the hop, and checking the answer."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
-        stack.callback(stop, start_sidecar(folder / "s", log=stack.enter_context((folder / "log").open("wb"))))
+        stack.callback(
+            stop, start_sidecar(folder / "s", "--policy", policy, log=stack.enter_context((folder / "log").open("wb")))
+        )
         path = endpoints.engine_socket(folder / "s")
         registration = engine_pb2.RegisterEngineRequest(lane_version=lane_version)
         link = Link(path, registration, vocab_size=1 << 17, timeout_s=10, logger=logging.getLogger())
@@ -78,7 +82,7 @@ def sidecar_stepper(requests: list[Request], lane_version: int, sizes: list[floa
         stub = EngineServiceStub(stack.enter_context(endpoints.connect(path)))
         while (status := stub.GetStatus(engine_pb2.GetStatusRequest())).running_requests < len(requests):
             time.sleep(0.05)
-        sizes.append(status.index_bytes / status.indexed_tokens)
+        sizes[policy] = round(status.index_bytes / status.indexed_tokens, 1)
 
         def step() -> float:
             rows = [Row(key, len(request.draft), MAX_DRAFT_LEN) for key, request in zip(keys, requests, strict=True)]
@@ -142,7 +146,7 @@ def bare_stepper() -> Iterator[Stepper]:
     process.join()
 
 
-def measure(text: list[int], batch: int, steps: int, gap_s: float, sizes: list[float]) -> dict[str, list[float]]:
+def measure(text: list[int], batch: int, steps: int, gap_s: float, sizes: dict[str, float]) -> dict[str, list[float]]:
     """The methods take turns, so that noise falls on all alike."""
     length = PROMPT_TOKENS + (WARM_UP_STEPS + steps + 1) * (MAX_DRAFT_LEN + 1)
 
@@ -152,8 +156,9 @@ def measure(text: list[int], batch: int, steps: int, gap_s: float, sizes: list[f
     with contextlib.ExitStack() as stack:
         steppers = {
             "bare socket": stack.enter_context(bare_stepper()),
-            "fast lane": stack.enter_context(sidecar_stepper(requests(), lane.VERSION, sizes)),
-            "gRPC stream": stack.enter_context(sidecar_stepper(requests(), 0, sizes)),
+            "fast lane": stack.enter_context(sidecar_stepper(requests(), lane.VERSION, "paper", sizes)),
+            "gRPC stream": stack.enter_context(sidecar_stepper(requests(), 0, "paper", sizes)),
+            "fast lane, adaptive": stack.enter_context(sidecar_stepper(requests(), lane.VERSION, "adaptive", sizes)),
             "peer": stack.enter_context(peer_stepper(requests())),
         }
         times: dict[str, list[float]] = {name: [] for name in steppers}
@@ -173,7 +178,7 @@ def main() -> None:
 
     table = Table("batch", "path", "p50 µs", "p99 µs", "p50 µs a request")
     p50_us: dict[int, dict[str, float]] = {}
-    sizes: list[float] = []
+    sizes: dict[str, float] = {}
     for batch in BATCHES:
         for name, seconds in measure(text, batch, options.steps, options.gap_ms / 1000, sizes).items():
             p50, p99 = (1e6 * statistics.quantiles(seconds, n=100)[index] for index in (49, 98))
@@ -184,7 +189,8 @@ def main() -> None:
     summary = {
         "fast_lane_vs_grpc": round(p50_us[16]["fast lane"] / p50_us[16]["gRPC stream"], 3),
         "step_vs_peer": round(p50_us[16]["fast lane"] / p50_us[16]["peer"], 3),
-        "bytes_per_token": round(sizes[-1], 1),
+        "bytes_per_token": sizes["paper"],
+        "adaptive_bytes_per_token": sizes["adaptive"],
         "p50_us": p50_us,
     }
     print(json.dumps(summary))

@@ -20,7 +20,9 @@ from agspec_cli.processes import start_sidecar, stop
 from agspec_core.replay import peer
 from agspec_core.trajectory import Recording, TokenizedCall
 
-METHODS = ("plain", "ngram", "suffix", "agspec")
+METHODS = ("plain", "ngram", "suffix", "agspec", "adaptive")
+POLICIES = {"agspec": "paper", "adaptive": "adaptive"}
+"""The methods that use the sidecar. `agspec` has its default policy."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def _run_here(job: Job, folder: Path, log: Path) -> Result:
     socket = folder / "sidecar.sock"
     os.environ.update(AGSPEC_SOCKET=str(socket), VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
     with contextlib.ExitStack() as stack:
-        if job.method == "agspec":
+        if job.method in POLICIES:
             stack.callback(stop, start_sidecar(socket, *job.sidecar_flags))
         from vllm import LLM
 
@@ -79,7 +81,7 @@ def _run_here(job: Job, folder: Path, log: Path) -> Result:
 
 
 def _method_arguments(method: str) -> dict[str, Any]:
-    if method == "agspec":
+    if method in POLICIES:
         return engine_arguments(installed_version())
     speculation = {"ngram": {"method": "ngram", "num_speculative_tokens": 5}, "suffix": {"method": "suffix"}}
     return {"speculative_config": speculation.get(method)}
@@ -118,7 +120,7 @@ class _Driver:
                     del self._running[output.request_id]
                     self._next_call(agent)
         seconds = time.perf_counter() - start
-        if self._job.method == "agspec":
+        if self._job.method in POLICIES:
             self._failures += self._drafter().failures.counts
         return Result(tokens, steps, seconds, self._draft_seconds, dict(self._failures))
 
@@ -129,7 +131,7 @@ class _Driver:
     def _agent(self, number: int, recording: Recording) -> Iterator[tuple[str, list[int]]]:
         """Submits one call each time it is advanced, and yields its id and expected tokens."""
         trajectory, session = recording.trajectory, None
-        if self._job.method == "agspec":
+        if self._job.method in POLICIES:
             session = Session(edit_format=trajectory.edit_format, tool_call_format=trajectory.tool_call_format)
         for turn, call in enumerate(recording.calls):
             tags = self._tell(session, call) if session else {}
@@ -170,12 +172,14 @@ class _Driver:
             self._engine.step()
 
     def _drafter(self) -> Any:
-        if self._job.method == "agspec":
+        if self._job.method in POLICIES:
             return self._core.scheduler._link
         return self._core.model_executor.driver_worker.model_runner.drafter
 
     def _time_the_drafter(self) -> None:
-        for name in {"plain": [], "agspec": ["add", "send", "collect"]}.get(self._job.method, ["propose"]):
+        if self._job.method == "plain":
+            return
+        for name in ["add", "send", "collect"] if self._job.method in POLICIES else ["propose"]:
             setattr(self._drafter(), name, self._timed(getattr(self._drafter(), name)))
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,7 +22,9 @@ def saved_model(source: Path) -> str:
     """Events do not name the model, but the state that is saved beside them does."""
     state = (source.parent if source.name == "events" else source) / "base_state.json"
     try:
-        return next((nested_text(value, "agent", "llm", "model") for _, value in json_values(state, read_text(state))), "")
+        return next(
+            (nested_text(value, "agent", "llm", "model") for _, value in json_values(state, read_text(state))), ""
+        )
     except FileError:
         return ""
 

@@ -8,7 +8,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "adaptive_policy.h"
 #include "drafter.h"
+#include "paper_policy.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -23,7 +25,10 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 Tokens view(const TokenArray& array) { return {array.data(), array.size()}; }
 
 void bind_session(nb::module_& module) {
-  nb::enum_<Engine>(module, "Engine").value("sam", Engine::kSuffixAutomaton).value("suffix", Engine::kSuffixTree);
+  nb::enum_<Engine>(module, "Engine")
+      .value("sam", Engine::kSuffixAutomaton)
+      .value("suffix", Engine::kSuffixTree)
+      .value("recent", Engine::kRecent);
 
   // Built by a factory, so that C++ owns it. A request that drops the last reference to an object
   // that Python owns would take the GIL in the middle of a step.
@@ -68,7 +73,23 @@ void bind_policy(nb::module_& module) {
           },
           "text"_a.noconvert(), "order"_a.noconvert(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
 
-  nb::class_<PaperPolicy>(module, "PaperPolicy")
+  nb::class_<Policy>(module, "Policy")
+      .def("set_caps", &Policy::set_caps, "shared_cap"_a, "caps"_a, WithoutGil())
+      .def("set_scale", &Policy::set_scale, "role"_a, "scale"_a, WithoutGil())
+      .def("roles", &Policy::roles, WithoutGil())
+      .def(
+          "propose",
+          [](Policy& self, Session& session, const TokenArray& context, const std::string& role) {
+            self.check(session);
+            check_tokens(view(context));
+            Draft draft;
+            auto lock = session.lock_for_step();
+            self.propose(session, view(context), kNone, self.role(role), kNone, draft);
+            return draft;
+          },
+          "session"_a, "context"_a, "role"_a, WithoutGil());
+
+  nb::class_<PaperPolicy, Policy>(module, "PaperPolicy")
       .def(nb::new_([](std::shared_ptr<const GlobalCorpus> global, uint32_t cap, double first_scale, double rate,
                        double break_even, uint32_t margin, uint32_t min_match, uint32_t max_match, bool use_session,
                        bool vote) {
@@ -77,20 +98,16 @@ void bind_policy(nb::module_& module) {
              return std::make_shared<PaperPolicy>(settings, std::move(global));
            }),
            "corpus"_a.none(), "cap"_a, "first_scale"_a, "rate"_a, "break_even"_a, "margin"_a, "min_match"_a,
-           "max_match"_a, "use_session"_a, "vote"_a)
-      .def("set_caps", &PaperPolicy::set_caps, "shared_cap"_a, "caps"_a, WithoutGil())
-      .def("set_scale", &PaperPolicy::set_scale, "role"_a, "scale"_a, WithoutGil())
-      .def("roles", &PaperPolicy::roles, WithoutGil())
-      .def(
-          "propose",
-          [](PaperPolicy& self, Session& session, const TokenArray& context, const std::string& role) {
-            check_tokens(view(context));
-            Draft draft;
-            auto lock = session.lock_for_step();
-            self.propose(session, view(context), kNone, self.role(role), kNone, draft);
-            return draft;
-          },
-          "session"_a, "context"_a, "role"_a, WithoutGil());
+           "max_match"_a, "use_session"_a, "vote"_a);
+
+  nb::class_<AdaptivePolicy, Policy>(module, "AdaptivePolicy")
+      .def(nb::new_([](std::shared_ptr<const GlobalCorpus> global, uint32_t cap, double cost, std::vector<float> weights,
+                       float inertia) {
+             return std::make_shared<AdaptivePolicy>(std::move(global), cap, cost, VoteModel(std::move(weights), inertia));
+           }),
+           "corpus"_a.none(), "cap"_a, "cost"_a, "weights"_a, "inertia"_a)
+      .def("set_corpus", &AdaptivePolicy::set_global, "corpus"_a.none())
+      .def("weights", &AdaptivePolicy::weights, WithoutGil());
 }
 
 void bind_drafter(nb::module_& module) {
@@ -103,7 +120,7 @@ void bind_drafter(nb::module_& module) {
       .def_ro("lost_request_ids", &Drafts::lost_request_ids);
 
   nb::class_<Drafter>(module, "Drafter")
-      .def(nb::init<std::shared_ptr<PaperPolicy>>(), "policy"_a)
+      .def(nb::init<std::shared_ptr<Policy>>(), "policy"_a)
       .def(
           "start",
           [](Drafter& self, uint32_t request_id, Session& session, const std::string& role,
@@ -129,7 +146,8 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("MAX_MATCH") = kMaxMatch;
   module.attr("MAX_OCCURRENCES") = kMaxOccurrences;
-  module.attr("MIN_SCALE") = PaperPolicy::kMinScale;
+  module.attr("MIN_SCALE") = Policy::kMinScale;
+  module.attr("WEIGHT_COUNT") = VoteModel::kWeightCount;
   bind_session(module);
   bind_policy(module);
   bind_drafter(module);

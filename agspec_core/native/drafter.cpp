@@ -26,6 +26,7 @@ void add_row(Drafts& drafts, const Draft& draft) {
 
 void Drafter::start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role,
                     Tokens prompt) {
+  policy_->check(*session);
   uint32_t document = session->add_prompt(prompt);
   Tokens tail = last(prompt, kMaxMatch);
   Request request{std::move(session), &policy_->role(role), document, {tail.begin(), tail.end()}};
@@ -60,14 +61,15 @@ void Drafter::step(const Step& step, Drafts& drafts) {
 
 void Drafter::advance(Request& request, const Step& step, size_t row, Tokens written) {
   bool finished = step.finished[row];
-  if (!written.empty()) policy_->learn(*request.role, request.draft, step.verified_lens[row], written, finished);
+  auto lock = request.session->lock_for_step();
+  if (!written.empty())
+    policy_->observe(*request.session, *request.role, request.draft, step.verified_lens[row], written, finished);
 
   auto& context = request.context;
   context.insert(context.end(), written.begin(), written.end());
   if (context.size() > 2 * kMaxMatch) context.erase(context.begin(), context.end() - kMaxMatch);
   request.output_len += static_cast<uint32_t>(written.size());
 
-  auto lock = request.session->lock_for_step();
   request.session->append_output(request.document, written);
   uint32_t max_len = finished ? 0 : step.max_draft_lens[row];
   policy_->propose(*request.session, context, request.document, *request.role, max_len, request.draft);

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "paper_policy.h"
+#include "policy.h"
 
 namespace agspec {
 
@@ -21,7 +21,7 @@ struct Drafts {
 // One engine's running requests. Thread-safe.
 class Drafter {
  public:
-  explicit Drafter(std::shared_ptr<PaperPolicy> policy) : policy_(std::move(policy)) {}
+  explicit Drafter(std::shared_ptr<Policy> policy) : policy_(std::move(policy)) {}
 
   // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
   void start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt);
@@ -44,7 +44,7 @@ class Drafter {
 
   void advance(Request& request, const Step& step, size_t row, Tokens written);
 
-  const std::shared_ptr<PaperPolicy> policy_;
+  const std::shared_ptr<Policy> policy_;
   std::mutex mutex_;
   std::unordered_map<uint32_t, Request> requests_;
 };

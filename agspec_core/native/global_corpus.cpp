@@ -2,10 +2,7 @@
 
 namespace agspec {
 
-uint32_t GlobalCorpus::find(Tokens context, uint32_t min_len, std::vector<uint32_t>& offsets) const {
-  context = last(context, kMaxMatch);
-  if (context.size() < min_len) return 0;
-
+GlobalCorpus::Best GlobalCorpus::search(Tokens context) const {
   // The best match is a neighbour of the context's place in the order, so the search passes it.
   size_t low = 0, high = order_.size(), best = 0;
   uint32_t best_len = 0;
@@ -19,6 +16,31 @@ uint32_t GlobalCorpus::find(Tokens context, uint32_t min_len, std::vector<uint32
     else
       high = middle;
   }
+  return {best, best_len};
+}
+
+void GlobalCorpus::nearest(Tokens context, uint32_t count, std::vector<uint32_t>& offsets) const {
+  context = last(context, kMaxMatch);
+  auto [start, len] = search(context);
+  size_t end = start + 1;  // The ranks from start to end are taken.
+  if (len > 0) offsets.push_back(order_[start]), --count;
+  while (len > 0 && count > 0) {
+    size_t below = run_len(start, -1, context.last(len)), above = run_len(end - 1, 1, context.last(len));
+    size_t samples = std::min<size_t>(below + above, count);
+    for (size_t sample = 0; sample < samples; ++sample) {
+      size_t index = sample * (below + above) / samples;
+      offsets.push_back(order_[index < below ? start - 1 - index : end + index - below]);
+    }
+    count -= samples, start -= below, end += above;
+    len = std::min(len - 1, std::max(start > 0 ? common_suffix(before(start - 1), context, 0) : 0,
+                                     end < order_.size() ? common_suffix(before(end), context, 0) : 0));
+  }
+}
+
+uint32_t GlobalCorpus::find(Tokens context, uint32_t min_len, std::vector<uint32_t>& offsets) const {
+  context = last(context, kMaxMatch);
+  if (context.size() < min_len) return 0;
+  auto [best, best_len] = search(context);
   if (best_len == 0 || best_len < min_len) return best_len;
 
   Tokens suffix = context.last(best_len);

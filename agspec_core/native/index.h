@@ -4,7 +4,7 @@
 
 namespace agspec {
 
-enum class Engine { kSuffixAutomaton, kSuffixTree };
+enum class Engine { kSuffixAutomaton, kSuffixTree, kRecent };
 
 // The longest suffix of a context, up to kMaxMatch, that occurs with a token after it.
 struct Match {
@@ -12,7 +12,7 @@ struct Match {
   uint32_t node = 0;  // Means something only to the index that found it, and only until that grows.
 };
 
-// Answers where a suffix occurs in documents that its owner holds and only ever appends to.
+// Indexes documents that its owner holds and only ever appends to.
 class Index {
  public:
   virtual ~Index() = default;
@@ -20,6 +20,12 @@ class Index {
   // Indexes the last token of `document`. Call it once per token; documents may grow in any order.
   virtual void extend(const Documents& documents, uint32_t document) = 0;
 
+  virtual size_t bytes() const = 0;
+};
+
+// Answers exactly where the longest suffix occurs.
+class SuffixIndex : public Index {
+ public:
   // May return an empty match in place of one shorter than `min_len`, which saves a search.
   virtual Match match(const Documents& documents, Tokens context, uint32_t min_len) const = 0;
 
@@ -30,8 +36,6 @@ class Index {
 
   // Appends up to kMaxOccurrences places where the match has a continuation, in no particular order.
   virtual void find(const Documents& documents, Match match, std::vector<Occurrence>& found) const = 0;
-
-  virtual size_t bytes() const = 0;
 };
 
 }  // namespace agspec

@@ -8,6 +8,8 @@ namespace agspec {
 LiveCorpus::LiveCorpus(Engine engine) {
   if (engine == Engine::kSuffixTree)
     index_ = std::make_unique<SuffixTree>();
+  else if (engine == Engine::kRecent)
+    index_ = std::make_unique<RecentIndex>();
   else
     index_ = std::make_unique<SuffixAutomaton>();
 }

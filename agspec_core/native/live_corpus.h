@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "index.h"
+#include "recent_index.h"
 
 namespace agspec {
 
@@ -14,10 +14,15 @@ class LiveCorpus {
   // Starts a document with `lead` as its context, and returns its number.
   uint32_t open(Tokens lead, uint32_t form);
   void append(uint32_t document, Tokens tokens);
+  void start_output(uint32_t document) { documents_[document].output_start = documents_[document].tokens.size(); }
 
-  Match match(Tokens context, uint32_t min_len) const { return index_->match(documents_, context, min_len); }
-  Match match_own(Tokens context, uint32_t document) const { return index_->match_own(documents_, context, document); }
-  void find(Match match, std::vector<Occurrence>& found) const { index_->find(documents_, match, found); }
+  // Only for Engine::kRecent.
+  const RecentIndex& recent() const { return static_cast<const RecentIndex&>(*index_); }
+
+  // Only for the other engines.
+  Match match(Tokens context, uint32_t min_len) const { return suffixes().match(documents_, context, min_len); }
+  Match match_own(Tokens context, uint32_t document) const { return suffixes().match_own(documents_, context, document); }
+  void find(Match match, std::vector<Occurrence>& found) const { suffixes().find(documents_, match, found); }
 
   // Valid until the next append.
   Tokens continuation(Occurrence at) const { return Tokens(documents_[at.document].tokens).subspan(at.offset); }
@@ -28,6 +33,8 @@ class LiveCorpus {
   size_t bytes() const;
 
  private:
+  const SuffixIndex& suffixes() const { return static_cast<const SuffixIndex&>(*index_); }
+
   Documents documents_;
   std::unique_ptr<Index> index_;
   size_t token_count_ = 0;

@@ -40,35 +40,10 @@ const Candidate& largest_group(std::span<const Candidate> candidates) {
 }  // namespace
 
 PaperPolicy::PaperPolicy(Settings settings, std::shared_ptr<const GlobalCorpus> global)
-    : settings_(settings), global_(std::move(global)), shared_cap_(settings.cap) {}
+    : Policy(settings.cap, settings.first_scale), settings_(settings), global_(std::move(global)) {}
 
-Role& PaperPolicy::role(const std::string& name) {
-  std::lock_guard lock(mutex_);
-  std::string key = roles_.size() < kMaxRoles || roles_.contains(name) ? name : "";
-  return roles_.try_emplace(key, Role{cap_of(key), settings_.first_scale}).first->second;
-}
-
-void PaperPolicy::set_caps(uint32_t shared_cap, std::map<std::string, uint32_t> caps) {
-  std::lock_guard lock(mutex_);
-  shared_cap_ = shared_cap;
-  caps_ = std::move(caps);
-  for (auto& [name, role] : roles_) role.cap = cap_of(name);
-}
-
-void PaperPolicy::set_scale(const std::string& name, double scale) {
-  Role& named = role(name);
-  std::lock_guard lock(mutex_);
-  named.scale = std::max(kMinScale, scale);
-}
-
-uint32_t PaperPolicy::cap_of(const std::string& name) const {
-  auto entry = caps_.find(name);
-  return std::clamp(entry == caps_.end() ? shared_cap_ : entry->second, 1u, settings_.cap);
-}
-
-std::map<std::string, Role> PaperPolicy::roles() {
-  std::lock_guard lock(mutex_);
-  return roles_;
+void PaperPolicy::check(const Session& session) const {
+  if (session.engine() == Engine::kRecent) throw std::invalid_argument("the paper's policy needs a suffix index");
 }
 
 uint32_t PaperPolicy::wanted_len(const Role& role, uint32_t match_len) {
@@ -78,9 +53,7 @@ uint32_t PaperPolicy::wanted_len(const Role& role, uint32_t match_len) {
 
 void PaperPolicy::propose(const Session& session, Tokens context, uint32_t document, const Role& role,
                           uint32_t max_len, Draft& draft) {
-  draft.tokens.clear();
-  draft.match_len = draft.wanted_len = draft.form = 0;
-  draft.corpus = kNoCorpus;
+  draft.clear();
   if (max_len == 0) return;
 
   if (settings_.max_match < kMaxMatch) context = last(context, settings_.max_match), document = kNone;
@@ -125,20 +98,11 @@ void PaperPolicy::propose(const Session& session, Tokens context, uint32_t docum
   draft.tokens.assign(tokens.begin(), tokens.end());
 }
 
-void PaperPolicy::learn(Role& role, const Draft& draft, uint32_t verified_len, Tokens written, bool finished) {
-  Tokens verified = first(draft.tokens, verified_len);
-  size_t accepted = std::ranges::mismatch(verified, written).in1 - verified.begin();
-
-  std::lock_guard lock(mutex_);
-  Tally& tally = role.tallies[verified.empty() ? kNoCorpus : draft.corpus];
-  tally.steps += 1;
-  tally.drafted += verified.size();
-  tally.accepted += accepted;
-
+void PaperPolicy::learn(Session&, Role& role, const Draft& draft, const Verdict& verdict) {
   // Censored: a stop token, or a draft accepted whole that the cap or something else had cut short.
-  bool rejected = accepted < verified.size();
-  bool cut_short = verified.size() < draft.wanted_len || draft.wanted_len == role.cap;
-  if (verified.empty() || finished || (!rejected && cut_short)) return;
+  bool rejected = verdict.accepted < verdict.verified;
+  bool cut_short = verdict.verified < draft.wanted_len || draft.wanted_len == role.cap;
+  if (verdict.verified == 0 || verdict.finished || (!rejected && cut_short)) return;
   role.scale = std::max(kMinScale, role.scale + settings_.rate * (1 - settings_.break_even - rejected));
 }
 

@@ -33,6 +33,8 @@ uint32_t Session::add_prompt(Tokens prompt) {
   if (ranges.empty() || ranges.back().end < prompt.size()) ranges.push_back({prompt.size(), prompt.size()});
   uint32_t document = kNone;
   for (Range range : ranges) document = add_range(prompt, range, 0);
+  auto lock = lock_for_ingest();
+  history_.start_output(document);
   return document;
 }
 
@@ -113,7 +115,8 @@ size_t Session::token_count() {
 
 size_t Session::bytes() {
   auto lock = lock_for_ingest();
-  return history_.bytes() + seen_.bytes() + workspace_.bytes() + ranks_.capacity() * sizeof(uint64_t);
+  return history_.bytes() + seen_.bytes() + workspace_.bytes() + ranks_.capacity() * sizeof(uint64_t) +
+         (learned.token_weights.size() + learned.written_at.size()) * sizeof(uint32_t);
 }
 
 }  // namespace agspec

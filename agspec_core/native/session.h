@@ -14,7 +14,9 @@ namespace agspec {
 // slices, so a draft uses what is indexed so far and never waits for a whole document.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  explicit Session(Engine engine) : history_(engine), workspace_(engine) {}
+  explicit Session(Engine engine)
+      : learned(engine == Engine::kRecent ? Learned::kSlots : 0), engine_(engine), history_(engine), workspace_(engine) {}
+  Engine engine() const { return engine_; }
 
   // Indexes the parts of a prompt that the session corpus lacks. Returns the document that ends as
   // the prompt does, for its output to be appended to.
@@ -37,6 +39,15 @@ class Session : public std::enable_shared_from_this<Session> {
   // Workspace documents with a lower rank win ties: earlier files, then later versions.
   uint64_t rank(uint32_t document) const { return ranks_[document]; }
 
+  // What the adaptive policy learns of this session's tokens, by their hashes. No other session sees it.
+  struct Learned {
+    static constexpr size_t kSlots = 8192;
+    explicit Learned(size_t slots) : token_weights(slots), written_at(slots) {}
+    std::vector<float> token_weights;
+    std::vector<uint32_t> written_at;
+    uint32_t written_count = 0;
+  } learned;
+
  private:
   struct Range {
     size_t start, end;
@@ -47,6 +58,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void update_seen();
   uint32_t add_range(Tokens tokens, Range range, uint32_t form);
 
+  const Engine engine_;
   std::mutex mutex_;
   std::atomic<int> waiting_steps_ = 0;
   LiveCorpus history_;  // The session corpus.

@@ -7,7 +7,7 @@ namespace agspec {
 
 // An online suffix automaton over many documents, in flat arrays. The suffix links form a tree in
 // which the occurrences of a state's strings are the prefix states at or below it.
-class SuffixAutomaton final : public Index {
+class SuffixAutomaton final : public SuffixIndex {
  public:
   SuffixAutomaton() { states_.append({}); }
 

@@ -7,7 +7,7 @@ namespace agspec {
 
 // A suffix tree of the reversed documents, cut off at kMaxMatch. Reversed, appending a token adds
 // exactly one suffix, so documents can grow in any order, and a lookup is one walk from the root.
-class SuffixTree final : public Index {
+class SuffixTree final : public SuffixIndex {
  public:
   SuffixTree() { nodes_.append({}); }
 

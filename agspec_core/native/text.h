@@ -26,6 +26,7 @@ struct Document {
   // match, but are never a continuation, so resent text gets no second vote.
   uint32_t lead = 0;
   uint32_t form = 0;  // Opaque here; reported with each draft.
+  uint32_t output_start = kNone;  // Where the tokens that the model wrote begin.
 };
 using Documents = std::vector<Document>;
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from agspec_core import _native
+from agspec_core import _native, adaptive
 from agspec_core.cost import Cost
 from agspec_core.paper import PaperSettings, fixed_length, settings_for
 from agspec_core.profile import Profile
@@ -16,6 +16,7 @@ from agspec_core.trajectory import Recording
 DEFAULT_POLICY = "paper"
 LABELS = {
     "paper": "AgSpec, the published method",
+    "adaptive": "AgSpec, the learned policy",
     "pld": "prompt lookup",
     "suffix-decoding": "arctic-inference, vLLM's defaults",
     "suffix-decoding-tuned": "arctic-inference, the best of six settings on these logs",
@@ -44,6 +45,9 @@ class Lab:
     def run(self, policy: str, cost: Cost) -> Score:
         if policy == "paper":
             return self.paper(cost)
+        if policy == "adaptive":
+            player = replace(self.player, engine=adaptive.ENGINE)
+            return player.play_all(self.recordings, adaptive.policy(cost, self.corpus), EVERYTHING)
         if policy.startswith("suffix-decoding"):
             return self.suffix_decoding([cost], tuned=policy.endswith("tuned"))[cost]
         settings, sources, uses_history = _baseline(policy, cost)

@@ -36,7 +36,7 @@ class Player:
     engine: _native.Engine = _native.Engine.sam
     progress: Progress = lambda tokens: None
 
-    def play(self, recording: Recording, policy: _native.PaperPolicy, sources: Sources) -> list[CallScore]:
+    def play(self, recording: Recording, policy: _native.Policy, sources: Sources) -> list[CallScore]:
         drafter = _native.Drafter(policy)
         steps = []
         for call, session in self.indexed_calls(recording, sources):
@@ -65,7 +65,7 @@ class Player:
                     corpora.add_tool_output(item.text)
             yield call, session
 
-    def play_all(self, recordings: Sequence[Recording], policy: _native.PaperPolicy, sources: Sources) -> Score:
+    def play_all(self, recordings: Sequence[Recording], policy: _native.Policy, sources: Sources) -> Score:
         return Score([call for recording in recordings for call in self.play(recording, policy, sources)])
 
 

@@ -40,7 +40,7 @@ def _cost(text: str) -> Cost:
 
 
 EngineOption = Annotated[
-    EngineName, typer.Option(help="The index: suffix automaton or suffix tree.", envvar="AGSPEC_ENGINE")
+    EngineName, typer.Option(help="For `paper`: suffix automaton or suffix tree.", envvar="AGSPEC_ENGINE")
 ]
 CostOption = Annotated[
     Cost | None,

@@ -65,8 +65,8 @@ def _policies(name: str | None) -> list[str]:
     if name is None:
         if not peer.is_installed():
             options.messages.print(f"Left out: {peer.INSTALL_HINT}.")
-        others = ["suffix-decoding"] * peer.is_installed() + ["paper", "sam-decoding", "fastcoder", "rest", "pld"]
-        return list(dict.fromkeys([DEFAULT_POLICY, *others]))
+        others = ["suffix-decoding"] * peer.is_installed() + ["sam-decoding", "fastcoder", "rest", "pld"]
+        return [DEFAULT_POLICY, "adaptive", *others]
     if name not in LABELS:
         fail(f"unknown policy {name!r}; choose from {', '.join(LABELS)}")
     if name.startswith("suffix-decoding") and not peer.is_installed():

@@ -4,6 +4,7 @@ import json
 import signal
 import threading
 from dataclasses import replace
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from rich.text import Text
 
 from agspec_cli import options
 from agspec_cli.app import fail, new_app
+from agspec_core import _native, adaptive
 from agspec_core.corpora import Corpus
 from agspec_core.cost import LOADED
 from agspec_core.global_corpus import CorpusFile
@@ -40,6 +42,11 @@ EngineSocket = Annotated[
 ]
 
 
+class PolicyName(str, Enum):
+    paper = "paper"
+    adaptive = "adaptive"
+
+
 @app.command()
 def run(
     socket: Socket = None,
@@ -48,6 +55,7 @@ def run(
         str | None, typer.Option(help="Also serve adapters on a loopback HOST:PORT.", envvar="AGSPEC_TCP")
     ] = None,
     tokenizer: options.TokenizerOption = None,
+    policy: Annotated[PolicyName, typer.Option(help="How to draft.", envvar="AGSPEC_POLICY")] = PolicyName.paper,
     engine: options.EngineOption = options.EngineName.sam,
     corpus: Annotated[Path | None, typer.Option(help="From `agspec corpus build`.", envvar="AGSPEC_CORPUS")] = None,
     profile: Annotated[Path | None, typer.Option(help="From `agspec profile`.", envvar="AGSPEC_PROFILE")] = None,
@@ -62,16 +70,25 @@ def run(
     stop = threading.Event()
     try:
         caps = Profile.read(profile) if profile else None
-        paper = settings_for(cost or (caps.cost if caps else LOADED), profiled=caps is not None)
+        frozen = CorpusFile(corpus) if corpus else None
+        cost = cost or (caps.cost if caps else LOADED)
+        chosen: _native.Policy
+        if policy is PolicyName.adaptive:
+            if caps or engine is not options.EngineName.sam:
+                fail("--profile and --engine are for --policy paper; `adaptive` has its own lengths and index")
+            chosen, index = adaptive.policy(cost, frozen.index if frozen else None, cap), adaptive.ENGINE
+        else:
+            paper = settings_for(cost, profiled=caps is not None)
+            chosen, index = replace(paper, cap=cap or paper.cap).policy(frozen.index if frozen else None), engine.native
         config = daemon.Config(
             socket=socket or endpoints.adapter_socket(),
             engine_socket=engine_socket or endpoints.engine_socket(socket),
             tcp=tcp,
             tokenizer=load_tokenizer(tokenizer) if tokenizer else None,
-            engine=engine.native,
-            corpus=CorpusFile(corpus) if corpus else None,
+            engine=index,
+            corpus=frozen,
             profile=caps,
-            paper=replace(paper, cap=cap or paper.cap),
+            policy=chosen,
             state=state,
         )
         for number in (signal.SIGINT, signal.SIGTERM):

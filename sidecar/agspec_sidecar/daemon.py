@@ -45,7 +45,8 @@ class Config:
     engine: _native.Engine = _native.Engine.sam
     corpus: CorpusFile | None = None
     profile: Profile | None = None
-    paper: PaperSettings = field(default_factory=PaperSettings)
+    policy: _native.Policy = field(default_factory=PaperSettings().policy)
+    """It must suit `engine`, and already hold `corpus`."""
     state: Path | None = None
     """By default beside the socket."""
 
@@ -70,7 +71,7 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
 
     sessions = Sessions(config.engine)
     tokenizers = TokenizerSlot(config.tokenizer, config.corpus)
-    policy = config.paper.policy(config.corpus.index if config.corpus else None)
+    policy = config.policy
     if config.profile:
         config.profile.apply(policy, model="")
     engines = EngineService(sessions, tokenizers, policy, config.profile, lane_path)

@@ -30,7 +30,7 @@ class EngineService(EngineServiceServicer):
         self,
         sessions: Sessions,
         tokenizers: TokenizerSlot,
-        policy: _native.PaperPolicy,
+        policy: _native.Policy,
         profile: Profile | None,
         lane_path: Path,
     ) -> None:

@@ -17,7 +17,7 @@ log = structlog.get_logger()
 class State:
     """Trouble with the file costs only what was learned, so it is logged and the sidecar goes on."""
 
-    def __init__(self, path: Path, policy: _native.PaperPolicy) -> None:
+    def __init__(self, path: Path, policy: _native.Policy) -> None:
         self._path: Path | None = path
         self._policy = policy
         try:

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from agspec_core import _native
 from harness import oracle
-from harness.stepping import Rig
+from harness.stepping import SUFFIX_ENGINES, Rig
 
-pytestmark = pytest.mark.parametrize("engine", _native.Engine)
+pytestmark = pytest.mark.parametrize("engine", SUFFIX_ENGINES)
 
 # Few distinct tokens make repeats, ties and clones common. Prompts stay too short to count as resent.
 token = st.sampled_from([0, 1, 2, 2**31 - 1])

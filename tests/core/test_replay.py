@@ -8,7 +8,7 @@ import pytest
 from agspec_adapters import Session
 from agspec_adapters.engine.connection import Connection
 from agspec_adapters.failures import Failures
-from agspec_core import _native, loaders
+from agspec_core import loaders
 from agspec_core.corpora import Corpus
 from agspec_core.cost import LIGHT, LOADED
 from agspec_core.paper import settings_for
@@ -23,6 +23,7 @@ from agspec_proto import lane
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 from harness import SOURCE, logs
 from harness.sidecars import in_process
+from harness.stepping import SUFFIX_ENGINES
 
 
 @pytest.fixture
@@ -68,14 +69,14 @@ def test_sessions_are_isolated_but_the_history_serves_them_all(tokenizer, words)
     assert by_corpus[Corpus.GLOBAL].accepted > 80
 
 
-@pytest.mark.parametrize("engine", _native.Engine)
+@pytest.mark.parametrize("engine", SUFFIX_ENGINES)
 def test_replay_takes_the_very_steps_that_the_sidecar_gives(tmp_path, folder, tokenizer, engine):
     answer = SOURCE.replace("name", "key") + SOURCE
     (trajectory,) = loaders.read(logs.write(tmp_path / "log", [logs.workload(answer)]))
     recording = tokenize(trajectory, tokenizer)
     served = []
     with (
-        in_process(folder, tokenizer, engine=engine, paper=settings_for(LOADED, profiled=False)) as sidecar,
+        in_process(folder, tokenizer, engine=engine, policy=settings_for(LOADED, profiled=False).policy()) as sidecar,
         Session(sidecar.socket, tool_call_format="json") as session,
     ):
         connection = Connection(sidecar.engine_socket, RegisterEngineRequest(), Failures(logging.getLogger()))

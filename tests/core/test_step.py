@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from agspec_core import _native
-from harness.stepping import Rig, tokens
+from harness.stepping import SUFFIX_ENGINES, Rig, tokens
 
 
 def text(seed, length):
@@ -80,7 +80,7 @@ def slide_window(turns):
     return turns[-5:]
 
 
-@pytest.mark.parametrize("engine", _native.Engine)
+@pytest.mark.parametrize("engine", SUFFIX_ENGINES)
 @pytest.mark.parametrize("condense", [keep_all, elide_old_turns, slide_window])
 def test_resent_history_is_indexed_about_once(condense, engine):
     rig = Rig(engine)
@@ -92,7 +92,7 @@ def test_resent_history_is_indexed_about_once(condense, engine):
         assert rig.propose(turn[500:504]).tokens == turn[504:508]
 
 
-@pytest.mark.parametrize("engine", _native.Engine)
+@pytest.mark.parametrize("engine", SUFFIX_ENGINES)
 def test_a_resent_prompt_gets_no_second_vote(engine):
     rig = Rig(engine)
     resent = [*text(0, 100), 1, 5, 5, 5, 9]

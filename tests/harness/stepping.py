@@ -7,6 +7,8 @@ from agspec_core import _native
 from agspec_core.global_corpus import corpus_in_memory
 from agspec_core.paper import PaperSettings
 
+SUFFIX_ENGINES = [_native.Engine.sam, _native.Engine.suffix]
+
 
 def tokens(values):
     return array("I", values)

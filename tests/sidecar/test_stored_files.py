@@ -8,6 +8,7 @@ import pytest
 from agspec_adapters import Session
 from agspec_core.cost import LOADED
 from agspec_core.global_corpus import CorpusFile, write_corpus
+from agspec_core.paper import PaperSettings
 from agspec_core.profile import ALL, Curve, Profile
 from agspec_core.tokenizer import tokenizer_file
 from agspec_proto.v1 import engine_pb2 as pb
@@ -40,7 +41,10 @@ def first_draft_len(sidecar, role, match_len, model="", then_accept=0):
 
 
 def test_every_session_drafts_from_the_global_corpus(folder, tokenizer, corpus):
-    with in_process(folder, tokenizer, corpus=corpus) as sidecar, Session(sidecar.socket) as session:
+    with (
+        in_process(folder, tokenizer, policy=PaperSettings().policy(corpus.index)) as sidecar,
+        Session(sidecar.socket) as session,
+    ):
         assert session.wait_indexed(30)
         draft = sidecar.draft(session.secret, "def parse_header")
         assert (draft.corpus, draft.text[:5]) == (pb.CORPUS_GLOBAL, "(line")

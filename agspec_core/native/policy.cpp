@@ -1,0 +1,47 @@
+#include "policy.h"
+
+namespace agspec {
+
+Role& Policy::role(const std::string& name) {
+  std::lock_guard lock(mutex_);
+  std::string key = roles_.size() < kMaxRoles || roles_.contains(name) ? name : "";
+  return roles_.try_emplace(key, Role{cap_of(key), first_scale_}).first->second;
+}
+
+void Policy::set_caps(uint32_t shared_cap, std::map<std::string, uint32_t> caps) {
+  std::lock_guard lock(mutex_);
+  shared_cap_ = shared_cap;
+  caps_ = std::move(caps);
+  for (auto& [name, role] : roles_) role.cap = cap_of(name);
+}
+
+void Policy::set_scale(const std::string& name, double scale) {
+  Role& named = role(name);
+  std::lock_guard lock(mutex_);
+  named.scale = std::max(kMinScale, scale);
+}
+
+uint32_t Policy::cap_of(const std::string& name) const {
+  auto entry = caps_.find(name);
+  return std::clamp(entry == caps_.end() ? shared_cap_ : entry->second, 1u, max_cap_);
+}
+
+std::map<std::string, Role> Policy::roles() {
+  std::lock_guard lock(mutex_);
+  return roles_;
+}
+
+void Policy::observe(Session& session, Role& role, const Draft& draft, uint32_t verified_len, Tokens written,
+                     bool finished) {
+  Tokens verified = first(draft.tokens, verified_len);
+  auto accepted = static_cast<uint32_t>(std::ranges::mismatch(verified, written).in1 - verified.begin());
+
+  std::lock_guard lock(mutex_);
+  Tally& tally = role.tallies[verified.empty() ? kNoCorpus : draft.corpus];
+  tally.steps += 1;
+  tally.drafted += verified.size();
+  tally.accepted += accepted;
+  learn(session, role, draft, {written, static_cast<uint32_t>(verified.size()), accepted, finished});
+}
+
+}  // namespace agspec

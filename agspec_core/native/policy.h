@@ -1,0 +1,94 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "session.h"
+
+namespace agspec {
+
+enum Corpus : uint32_t { kNoCorpus, kSessionCorpus, kWorkspaceCorpus, kGlobalCorpus, kCorpusCount };
+
+// What a policy remembers about one request between steps.
+struct Notes {
+  virtual ~Notes() = default;
+};
+
+struct Draft {
+  std::vector<Token> tokens;
+  uint32_t match_len = 0;
+  uint32_t wanted_len = 0;  // What the length rule gave, before a document's end or a limit cut it.
+  Corpus corpus = kNoCorpus;  // Of the first token, like the form.
+  uint32_t form = 0;
+  std::shared_ptr<Notes> notes;
+
+  void clear() { tokens.clear(), match_len = wanted_len = form = 0, corpus = kNoCorpus; }
+};
+
+struct Tally {
+  uint64_t steps = 0;
+  uint64_t drafted = 0;  // Only tokens that the engine verified.
+  uint64_t accepted = 0;
+};
+
+// What sessions share. It holds no text.
+struct Role {
+  uint32_t cap;
+  double scale;
+  std::array<Tally, kCorpusCount> tallies = {};
+};
+
+// What became of a draft.
+struct Verdict {
+  Tokens written;
+  uint32_t verified;  // How many of the draft's tokens the engine verified.
+  uint32_t accepted;
+  bool finished;
+};
+
+// Chooses and sizes drafts, and keeps the roles. Thread-safe; callers hold the session's step lock.
+class Policy {
+ public:
+  static constexpr double kMinScale = 0.01;
+  // Clients choose role names, so past this many they all get the unnamed role.
+  static constexpr size_t kMaxRoles = 256;
+
+  Policy(uint32_t cap, double first_scale) : max_cap_(cap), first_scale_(first_scale), shared_cap_(cap) {}
+  virtual ~Policy() = default;
+
+  // Creates the role on first use. The reference lasts as long as the policy.
+  Role& role(const std::string& name);
+  std::map<std::string, Role> roles();
+  // Roles that `caps` does not name get `shared_cap`. No cap exceeds the constructor's.
+  void set_caps(uint32_t shared_cap, std::map<std::string, uint32_t> caps);
+  void set_scale(const std::string& name, double scale);
+
+  // Throws invalid_argument unless the policy can read the session's kind of index.
+  virtual void check(const Session& session) const = 0;
+
+  // Overwrites `draft`. `document` is where the session corpus holds the context's end, or kNone.
+  virtual void propose(const Session& session, Tokens context, uint32_t document, const Role& role, uint32_t max_len,
+                       Draft& draft) = 0;
+
+  // Counts, and learns from, a step that verified the first `verified_len` tokens of `draft`.
+  void observe(Session& session, Role& role, const Draft& draft, uint32_t verified_len, Tokens written, bool finished);
+
+ protected:
+  // Called with mutex_ held.
+  virtual void learn(Session& session, Role& role, const Draft& draft, const Verdict& verdict) = 0;
+
+  std::mutex mutex_;  // Guards every Role, and whatever else a policy learns.
+
+ private:
+  uint32_t cap_of(const std::string& name) const;
+
+  const uint32_t max_cap_;
+  const double first_scale_;
+  std::map<std::string, Role> roles_;
+  uint32_t shared_cap_;
+  std::map<std::string, uint32_t> caps_;
+};
+
+}  // namespace agspec
