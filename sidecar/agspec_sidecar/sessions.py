@@ -71,10 +71,14 @@ class LiveSession:
             while self._pending:
                 self._corpora = self._corpora or Corpora(self.index, tokenizer, self.forms or ())
                 event = self._pending.popleft()
-                if event.path is None:
-                    self._corpora.add_tool_output(event.text, event.command)
-                else:
-                    self._corpora.add_file(event.path, event.text)
+                try:
+                    if event.path is None:
+                        self._corpora.add_tool_output(event.text, event.command)
+                    else:
+                        self._corpora.add_file(event.path, event.text)
+                except Exception as error:
+                    # Raising would break the stream, and its client would resend the event for ever.
+                    log.error("event_not_indexed", error=type(error).__name__, chars=len(event.text))
 
 
 class Sessions:

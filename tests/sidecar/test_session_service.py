@@ -91,6 +91,13 @@ def test_a_refused_event_names_the_cause_and_the_stream_goes_on(sidecar, monkeyp
     assert (fine, sidecar.draft(SECRET, "one").text) == ("", " two")
 
 
+def test_text_that_the_tokenizer_cannot_take_does_not_hold_up_later_events(sidecar, capsys):
+    open_session(sidecar)
+    assert send(sidecar, opened(" " * 2_000_000 + "x"), opened("one two", "b.py")) == ["", ""]
+    assert "event_not_indexed" in capsys.readouterr().out
+    assert sidecar.draft(SECRET, "one").text == " two"
+
+
 def test_files_that_come_before_any_engine_are_indexed_when_one_does(folder):
     with in_process(folder) as sidecar:
         open_session(sidecar)
