@@ -1,4 +1,4 @@
-"""Suffix decoding by the real arctic-inference package, called as vLLM's `suffix` method calls it.
+"""Suffix decoding by the real arctic-inference package, which vLLM's `suffix` method runs.
 
 As in vLLM, it keeps every response across sessions. It also gets the history's responses.
 """
@@ -16,6 +16,8 @@ from agspec_core.replay.score import NO_DRAFT, Score, Step, verify
 from agspec_core.trajectory import Recording, TokenizedCall
 
 INSTALL_HINT = "suffix-decoding needs the arctic-inference package; docs/replay.md says how to install it"
+
+_READER = "reader"  # A request that has no tokens, and so drafts only from the global tree.
 
 
 class Setting(NamedTuple):
@@ -45,17 +47,13 @@ def replay(
     recordings: Sequence[Recording], history: Sequence[Recording], settings: Sequence[Setting], progress: Progress
 ) -> dict[Setting, Score]:
     """Settings of one depth share their trees, which do not depend on what was drafted."""
-    from arctic_inference.suffix_decoding import SuffixDecodingCache
-
     scores = {setting: Score([]) for setting in settings}
     depths = sorted({setting.depth for setting in settings})
     for depth in depths:
-        cache = SuffixDecodingCache(max_tree_depth=depth)
-        remember(cache, history)
+        trees = _Trees(depth, history)
         group = [setting for setting in scores if setting.depth == depth]
-        ids = itertools.count()
         for recording in recordings:
-            by_call = [_decode(cache, next(ids), call, group) for call in recording.calls]
+            by_call = [trees.decode(call, group) for call in recording.calls]
             for setting, steps in zip(group, zip(*by_call, strict=True), strict=True):
                 scores[setting].calls.extend(call_scores(recording, steps))
             progress(recording.token_count // len(depths))
@@ -70,23 +68,53 @@ def remember(cache: Any, history: Sequence[Recording]) -> None:
         cache.stop_request(("history", number))
 
 
-def _decode(cache: Any, request: int, call: TokenizedCall, settings: list[Setting]) -> list[list[Step]]:
-    tokens = numpy.frombuffer(call.prompt + call.output, numpy.int32)
-    output = call.output.tolist()
-    cache.start_request(request, tokens[: call.prompt_len])
-    steps = [[NO_DRAFT] for _ in settings]
-    positions = [1] * len(settings)
-    known = 0
-    while (position := min(positions)) < len(output):
-        cache.add_active_response(request, output[known:position])
-        known = position
-        end = call.prompt_len + position
-        for number, (depth, max_draft_len, factor, min_probability) in enumerate(settings):
-            if positions[number] == position:
-                context = tokens[max(0, end - depth) : end]
-                draft = cache.speculate(request, context, max_draft_len, factor, min_token_prob=min_probability)
-                steps[number].append(verify(draft.token_ids, output, position))
-                positions[number] += steps[number][-1].accepted + 1
-    cache.add_active_response(request, output[known:])
-    cache.stop_request(request)
-    return steps
+class _Trees:
+    """The package drafts from a request's own tree or the global one, whichever scores higher.
+
+    vLLM builds the first anew for every call, which would take most of a replay's time. Here each
+    tree has a cache of its own, so the first can grow with its conversation. The drafts are the same.
+    """
+
+    def __init__(self, depth: int, history: Sequence[Recording]) -> None:
+        from arctic_inference.suffix_decoding import SuffixDecodingCache
+
+        self._own = SuffixDecodingCache(max_tree_depth=depth, max_cached_requests=0)
+        self._shared = SuffixDecodingCache(max_tree_depth=depth)
+        self._shared.start_request(_READER, [])
+        remember(self._shared, history)
+        self._threads: dict[str, tuple[object, int]] = {}  # By role: the thread in its tree, and how much of it.
+        self._ids = itertools.count()
+
+    def decode(self, call: TokenizedCall, settings: list[Setting]) -> list[list[Step]]:
+        role, request, output = call.call.role, next(self._ids), call.output.tolist()
+        self._start(role, call)
+        self._shared.start_request(request, [])
+        tokens = numpy.frombuffer(call.thread, numpy.int32)
+        steps = [[NO_DRAFT] for _ in settings]
+        positions = [1] * len(settings)
+        known = 0
+        while known < len(output):
+            position = min(positions)
+            self._own.add_active_response(role, output[known:position])
+            self._shared.add_active_response(request, output[known:position])
+            known, end = position, call.prompt_len + position
+            for number, (depth, max_draft_len, factor, min_probability) in enumerate(settings):
+                if positions[number] == position < len(output):
+                    query = tokens[max(0, end - depth) : end], max_draft_len, factor, 0.0, min_probability
+                    own, shared = self._own.speculate(role, *query), self._shared.speculate(_READER, *query)
+                    steps[number].append(
+                        verify((own if own.score >= shared.score else shared).token_ids, output, position)
+                    )
+                    positions[number] += steps[number][-1].accepted + 1
+        self._shared.stop_request(request)
+        return steps
+
+    def _start(self, role: str, call: TokenizedCall) -> None:
+        thread, known = self._threads.get(role, (None, 0))
+        if thread is not call.thread or known > call.prompt_len:
+            if thread is not None:
+                self._own.stop_request(role)
+            self._own.start_request(role, [])
+            known = 0
+        self._own.add_active_response(role, call.thread[known : call.prompt_len].tolist())
+        self._threads[role] = call.thread, call.prompt_len + len(call.output)

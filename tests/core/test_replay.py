@@ -62,6 +62,30 @@ def test_no_policy_sees_the_future_and_each_copies_what_it_has_seen(tokenizer, w
     assert (seen.tokens, seen.accept_len > 4, seen.longest_draft <= 24) == (301, True, True)
 
 
+@pytest.mark.skipif(not peer.is_installed(), reason="`make test` installs the peer")
+def test_the_peer_drafts_as_it_does_when_called_the_way_vllm_calls_it(tokenizer):
+    from arctic_inference.suffix_decoding import SuffixDecodingCache
+
+    chance = random.Random(0)
+
+    def shuffled():
+        return "".join(chance.choices(SOURCE.splitlines(keepends=True), k=8))
+
+    calls = [Call(chance.choice("ab"), (Input(shuffled()),), shuffled(), fresh=n % 4 == 0) for n in range(12)]
+    recordings = [record(tokenizer, *calls[:8]), record(tokenizer, *calls[8:])]
+    cache, expected = SuffixDecodingCache(max_tree_depth=24), []
+    for number, call in enumerate(call for each in recordings for call in each.calls):
+        cache.start_request(number, call.prompt.tolist())
+        output, position, step = call.output.tolist(), 0, NO_DRAFT
+        while position < len(output):
+            expected.append(step)
+            cache.add_active_response(number, output[position : position + step.accepted + 1])
+            position += step.accepted + 1
+            step = verify(cache.speculate(number, [*call.prompt, *output[:position]], 24).token_ids, output, position)
+        cache.stop_request(number)
+    assert list(Lab(Player(tokenizer), recordings).run("suffix-decoding", LOADED).steps()) == expected
+
+
 def test_sessions_are_isolated_but_the_history_serves_them_all(tokenizer, words):
     session = record(tokenizer, Call("main", (), words(100)))
     assert Lab(Player(tokenizer), [session] * 2).run("paper", LIGHT).totals().accepted == 0
