@@ -15,15 +15,15 @@ def sidecar_command(*arguments):
     return subprocess.run([BIN / "agspec-sidecar", *map(str, arguments)], capture_output=True, text=True, timeout=60)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_it_serves_privately_logs_no_text_and_stops_cleanly_with_a_client_attached(folder, number):
+@pytest.mark.parametrize(("number", "policy"), [(signal.SIGTERM, "paper"), (signal.SIGINT, "adaptive")])
+def test_it_serves_privately_logs_no_text_and_stops_cleanly_with_a_client_attached(folder, number, policy):
     stubs = Stubs(folder / "new folder")
     with (folder / "log").open("wb") as log, Session(stubs.socket) as session:
-        process = start_sidecar(stubs.socket, "--tokenizer", SMOL, log=log)
+        process = start_sidecar(stubs.socket, "--tokenizer", SMOL, "--policy", policy, log=log)
         try:
             session.open_file("canary.py", SOURCE)
             assert session.wait_indexed(30)
-            assert stubs.draft(session.secret, "def parse_header").text.startswith("(line")
+            assert stubs.draft(session.secret, SOURCE.partition(" ValueError")[0]).text.startswith(" ValueError")
             sockets = [path for path in stubs.socket.parent.iterdir() if path.is_socket()]
             assert [stat.S_IMODE(path.stat().st_mode) for path in sockets] == [0o600] * 3
             assert json.loads(sidecar_command("status", "--json", "--socket", stubs.socket).stdout)["sessions"] == 1
@@ -67,6 +67,9 @@ def test_a_second_sidecar_is_refused_but_a_dead_ones_socket_is_reused(folder):
         ("run --socket {}/s --tcp 0.0.0.0:0", "not a loopback address"),
         ("run --socket {}/s --tcp 7000", "HOST:PORT"),
         ("run --socket {0}/s --tokenizer {0}/notes.txt", "not a valid tokenizer.json"),
+        ("run --socket {0}/s --corpus {0}/notes.txt", "not an AgSpec corpus"),
+        ("run --socket {0}/s --profile {0}/notes.txt", "notes.txt:1: invalid JSON"),
+        ("run --socket {}/s --policy adaptive --engine suffix", "are for --policy paper"),
         ("status --socket {}/s", "no sidecar answers"),
     ],
 )

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import ROOT, SMOL
+from harness import ROOT, SMOL, logs
 
 pytestmark = pytest.mark.install
 
@@ -21,7 +21,7 @@ from agspec_proto.v1 import engine_pb2, engine_pb2_grpc
 assert agspec_core.__file__.startswith(sys.prefix)
 assert importlib.resources.files("agspec_proto.v1").joinpath("engine.proto").is_file()
 socket = pathlib.Path("s.sock")
-sidecar = start_sidecar(socket, "--tokenizer", {SMOL!r})
+sidecar = start_sidecar(socket, "--tokenizer", {SMOL!r}, "--policy", "adaptive", "--cost", "light")
 with Session(socket) as session:
     session.open_file("a.txt", "one two three")
     session.wait_indexed(30)
@@ -64,6 +64,9 @@ def test_an_installed_copy_drafts(folder, source):
     shutil.rmtree(repository)
 
     assert run("env/bin/python", "-c", PROGRAM, cwd=folder) == " three\n"
+    logs.write(folder / "log.jsonl", [logs.workload()])
+    assert "Wrote" in run("env/bin/agspec", "corpus", "build", "log.jsonl", "--tokenizer", SMOL, cwd=folder)
+    assert "by corpus" in run("env/bin/agspec", "replay", "log.jsonl", cwd=folder)
     assert run("env/bin/agspec-sidecar", "--version", cwd=folder) == run("env/bin/agspec", "--version", cwd=folder)
     refused = subprocess.run(["env/bin/agspec", "serve", "model"], cwd=folder, capture_output=True, text=True)
     assert (refused.returncode, "vLLM is not installed" in refused.stderr) == (1, True)

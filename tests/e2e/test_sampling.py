@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 import pytest
+
 import stand_in
 from harness import engines
 from harness.sidecars import Scripted, Stubs
