@@ -47,7 +47,7 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FileError(path, f"not {error.encoding.upper()} text; save it as UTF-8", line) from error
-    return re.sub(r"\r+\n?", "\n", text)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:

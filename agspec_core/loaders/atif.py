@@ -26,9 +26,11 @@ def parse(record: Any, name: str) -> Trajectory:
                 continues = reply_is_open and role == previous_role and not step.get("metrics")
                 commands = _reply(conversation, step, role, continues)
                 reply_is_open, previous_role = continues or bool(step.get("metrics")), role
-            else:
+            elif source in ("user", "system"):
                 conversation.prompt(text_of(step.get("message")), role)
                 reply_is_open = False
+            else:
+                raise ShapeError(f"'source' must be system, user or agent, not {source!r}")
             for result in field(field(step, "observation", dict, {}), "results", list, []):
                 text = _APPENDIX.split(text_of(result), maxsplit=1)[0]
                 conversation.observe(text, role, command=commands.get(nested_text(result, "source_call_id"), ""))

@@ -76,6 +76,8 @@ class Events:
             case "Condensation" if summary := text_of(event.get("summary")):
                 # The condenser's own prompt is not logged, so its summary counts only as an input.
                 self._conversation.prompt(summary)
+            case kind if {"llm_message", "tool_call", "observation"} & event.keys():
+                raise ShapeError(f"an event of the unknown kind {kind!r} holds a message")
 
     def finish(self) -> list[Trajectory]:
         return [self._conversation.finish()]

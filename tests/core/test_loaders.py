@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agspec_core import loaders
-from agspec_core.records import FileError
+from agspec_core.records import FileError, read_text
 from agspec_core.trajectory import Call, Input, ToolCall, tokenize
 from agspec_core.views import File
 from harness import ROOT, SOURCE, logs
@@ -84,7 +84,7 @@ def test_interleaved_rollouts_in_a_request_log_stay_apart(tmp_path):
     assert [len(trajectory.calls) for trajectory in loaders.read(path)] == [2, 1]
 
 
-@pytest.mark.parametrize("ending", ["  \n", "  \r\n", "\n"])
+@pytest.mark.parametrize("ending", ["  \n", "  \r\n", "  \r", "  \r\r\n", "\n"])
 def test_each_aider_attempt_is_a_session(tmp_path, ending):
     own = [
         "> Models: gpt-4o with diff edit format",
@@ -102,6 +102,12 @@ def test_each_aider_attempt_is_a_session(tmp_path, ending):
     )
 
 
+@pytest.mark.parametrize("newline", ["\r", "\r\n", "\r\r\n"])
+def test_blank_lines_survive_any_line_end(tmp_path, newline):
+    (tmp_path / "text").write_bytes("a\n\nb\n".replace("\n", newline).encode())
+    assert read_text(tmp_path / "text") == "a\n\nb\n"
+
+
 GOOD = json.dumps(logs.workload()).encode()
 
 
@@ -115,11 +121,13 @@ GOOD = json.dumps(logs.workload()).encode()
         (b'{"messages": [{"role": "user", "content": "x"}]}', ": holds no replies"),
         (b'\n{"name": "caf\xe9"}', ":2: not UTF-8 text"),
         (gzip.compress(GOOD)[:-20], ": damaged gzip data"),
+        (b'{"schema_version": "ATIF-v1.2", "steps": [{"source": "Agent"}]}', ":1: step 1: 'source' must be"),
+        (b'{"kind": "Reply", "source": "agent", "llm_message": {}}', ":1: an event of the unknown kind 'Reply'"),
         (b"a,b\n1,2\n", ":1: not a log of a known kind"),
         (b"", ":1: is empty"),
         (b"[" * 100_000, ":1: the JSON is nested too deeply"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_broken_file_gets_its_name_line_and_cause(tmp_path, data, message):
     (tmp_path / "bad.jsonl").write_bytes(data)
