@@ -189,7 +189,7 @@ def test_tool_calls_are_spelled_as_the_model_writes_them():
         ("swe-agent/pydata__xarray-4695.traj.gz", [22], "openrouter/deepseek/deepseek-v3.2"),  # 11 were retried.
         ("swe-agent/pydicom__pydicom-1458.traj.gz", [12], ""),
         ("mini-swe-agent/pydicom__pydicom-1256.traj.json.gz", [49], "deepseek/deepseek-chat"),
-        ("atif/trajectory.json.gz", [58], "claude-opus-4-6"),
+        ("atif/trajectory.json.gz", [63], "claude-opus-4-6"),  # Its 127 agent steps have 63 token counts.
     ],
 )
 def test_real_logs_give_their_calls_and_files(name, calls, model):
