@@ -37,7 +37,7 @@ class _CorpusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """The file given as `--corpus`, which every session shares."""
 
 class Corpus(_Corpus, metaclass=_CorpusEnumTypeWrapper):
-    """Where a draft came from."""
+    """Where a draft came from. If that is several places, where its first token did."""
 
 CORPUS_UNSPECIFIED: Corpus.ValueType  # 0
 """There is no draft."""
@@ -213,7 +213,7 @@ class StepRequest(google.protobuf.message.Message):
     @property
     def verified_lens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """How much of the row's previous draft the model verified. Zero: none, as when it came too late.
-        The sidecar learns from that part only.
+        The rest counts as neither accepted nor rejected.
         """
 
     @property
