@@ -44,7 +44,7 @@ struct Trail final : Notes {
   std::vector<Poll> polls;
   Anchor anchor;
   std::array<Place, kRivals> skippers;  // Past the last token, which may have replaced one of theirs.
-  uint32_t outcomes = 0;  // Bit k: whether the vote k tokens back was right.
+  uint32_t outcomes = 0;                // Bit k: whether the vote k tokens back was right.
 };
 
 uint8_t log_bucket(uint32_t value, uint32_t top) { return std::min<uint32_t>(std::bit_width(value), top); }
@@ -69,7 +69,9 @@ uint8_t extra_agreement(const Voter& voter) {
 }
 
 // Which of the three tokens before the first mismatch agree again.
-uint8_t near_agreement(const Voter& voter) { return voter.match_len < 24 ? voter.agreement >> (voter.match_len + 1) & 7 : 0; }
+uint8_t near_agreement(const Voter& voter) {
+  return voter.match_len < 24 ? voter.agreement >> (voter.match_len + 1) & 7 : 0;
+}
 
 // 0 to 6: unrelated; in step with the anchor; a little or far before it; a little, some way or far after it.
 uint8_t relation(const Voter& voter, const Anchor& anchor) {
@@ -120,8 +122,8 @@ struct Tallied {
 };
 
 // Counts the votes and describes the outcome. Returns the winning token's heaviest voter.
-const Voter& hold_poll(const VoteModel& model, const Session& session, std::span<const Voter> voters, Tokens context, const Anchor& anchor,
-                       uint32_t outcomes, size_t depth, Trail& trail) {
+const Voter& hold_poll(const VoteModel& model, const Session& session, std::span<const Voter> voters, Tokens context,
+                       const Anchor& anchor, uint32_t outcomes, size_t depth, Trail& trail) {
   std::array<Tallied, Voters::kMax + 1> tokens;
   size_t count = 0;
   float total = 1;
@@ -134,7 +136,8 @@ const Voter& hold_poll(const VoteModel& model, const Session& session, std::span
     if (weight > entry->leader_weight) entry->leader = &voter, entry->leader_weight = weight;
   }
   tokens[count] = {};  // The runner-up of a unanimous vote.
-  std::ranges::partial_sort(tokens.data(), tokens.data() + std::min(kRivals, count + 1), tokens.data() + count + 1, std::greater{}, &Tallied::weight);
+  std::ranges::partial_sort(tokens.data(), tokens.data() + std::min(kRivals, count + 1), tokens.data() + count + 1,
+                            std::greater{}, &Tallied::weight);
   const Tallied &best = tokens[0], &second = tokens[1];
   const Voter& leader = *best.leader;
 
@@ -148,8 +151,7 @@ const Voter& hold_poll(const VoteModel& model, const Session& session, std::span
        small(from(kPrompt, kToolForm) | from(kEarlierOutput, kThisOutput) << 1 | from(kFile, kFileForm) << 2 |
              from(kGlobal, kGlobal) << 3),
        log_bucket(leader.age / 2, 15), small(extra_agreement(leader) + 6 * (depth > 0)),
-       small(relation(leader, anchor) + 7 * (anchor.drift > 0)),
-       staleness(session, best.token), small(outcomes & 15),
+       small(relation(leader, anchor) + 7 * (anchor.drift > 0)), staleness(session, best.token), small(outcomes & 15),
        small(std::popcount(outcomes) * 15 / 32),
        // A copy tends to end where its source does.
        len_bucket(small(std::min<size_t>(leader.text.size() - leader.place.offset, 255)))},
@@ -195,8 +197,13 @@ void AdaptivePolicy::propose(const Session& session, Tokens context, uint32_t do
     chance *= model_.chance(poll.winner, token_bias(session, poll));
     if (chance < break_even) return;
 
-    if (draft.tokens.empty()) draft.match_len = leader.match_len, draft.corpus = leader.place.corpus, draft.form = leader.form;
-    draft.tokens.push_back(poll.token), text.push_back(poll.token);
+    if (draft.tokens.empty()) {
+      draft.match_len = leader.match_len;
+      draft.corpus = leader.place.corpus;
+      draft.form = leader.form;
+    }
+    draft.tokens.push_back(poll.token);
+    text.push_back(poll.token);
     anchor.follow(poll, poll.token);
     outcomes = outcomes << 1 | 1;
     longest = leader.match_len;
@@ -225,7 +232,8 @@ void AdaptivePolicy::learn(Session& session, Role&, const Draft& draft, const Ve
     on_course = poll.token == truth;
     model_.learn_vote(std::span(trail.ballots).subspan(ballots_start, poll.ballots_end - ballots_start), truth);
     float error = model_.learn_chance(poll.winner, token_bias(session, poll), on_course);
-    for (size_t slot : token_slots(poll.previous, poll.token)) session.learned.token_weights[slot] -= kTokenRate * error;
+    for (size_t slot : token_slots(poll.previous, poll.token))
+      session.learned.token_weights[slot] -= kTokenRate * error;
     trail.anchor.follow(poll, truth);
     trail.skippers = poll.rivals;
     for (Place& place : trail.skippers) ++place.offset;

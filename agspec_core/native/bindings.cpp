@@ -101,9 +101,10 @@ void bind_policy(nb::module_& module) {
            "max_match"_a, "use_session"_a, "vote"_a);
 
   nb::class_<AdaptivePolicy, Policy>(module, "AdaptivePolicy")
-      .def(nb::new_([](std::shared_ptr<const GlobalCorpus> global, uint32_t cap, double cost, std::vector<float> weights,
-                       float inertia) {
-             return std::make_shared<AdaptivePolicy>(std::move(global), cap, cost, VoteModel(std::move(weights), inertia));
+      .def(nb::new_([](std::shared_ptr<const GlobalCorpus> global, uint32_t cap, double cost,
+                       std::vector<float> weights, float inertia) {
+             return std::make_shared<AdaptivePolicy>(std::move(global), cap, cost,
+                                                     VoteModel(std::move(weights), inertia));
            }),
            "corpus"_a.none(), "cap"_a, "cost"_a, "weights"_a, "inertia"_a)
       .def("set_corpus", &AdaptivePolicy::set_global, "corpus"_a.none())
@@ -123,13 +124,14 @@ void bind_drafter(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Policy>>(), "policy"_a)
       .def(
           "start",
-          [](Drafter& self, uint32_t request_id, Session& session, const std::string& role,
-             const TokenArray& prompt) { self.start(request_id, session.shared_from_this(), role, view(prompt)); },
+          [](Drafter& self, uint32_t request_id, Session& session, const std::string& role, const TokenArray& prompt) {
+            self.start(request_id, session.shared_from_this(), role, view(prompt));
+          },
           "request_id"_a, "session"_a, "role"_a, "prompt"_a, WithoutGil())
       .def(
           "step",
-          [](Drafter& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens,
-             Ints max_draft_lens, Ints finished, Ints tokens) {
+          [](Drafter& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,
+             Ints finished, Ints tokens) {
             Drafts drafts;
             self.step({request_ids, offsets, token_counts, verified_lens, max_draft_lens, finished, tokens}, drafts);
             return drafts;

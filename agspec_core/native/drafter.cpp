@@ -24,8 +24,7 @@ void add_row(Drafts& drafts, const Draft& draft) {
 
 }  // namespace
 
-void Drafter::start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role,
-                    Tokens prompt) {
+void Drafter::start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt) {
   policy_->check(*session);
   uint32_t document = session->add_prompt(prompt);
   Tokens tail = last(prompt, kMaxMatch);

@@ -21,7 +21,9 @@ class LiveCorpus {
 
   // Only for the other engines.
   Match match(Tokens context, uint32_t min_len) const { return suffixes().match(documents_, context, min_len); }
-  Match match_own(Tokens context, uint32_t document) const { return suffixes().match_own(documents_, context, document); }
+  Match match_own(Tokens context, uint32_t document) const {
+    return suffixes().match_own(documents_, context, document);
+  }
   void find(Match match, std::vector<Occurrence>& found) const { suffixes().find(documents_, match, found); }
 
   // Valid until the next append.

@@ -51,15 +51,19 @@ uint32_t PaperPolicy::wanted_len(const Role& role, uint32_t match_len) {
   return static_cast<uint32_t>(std::clamp<double>(std::floor(role.scale * match_len + 0.5), 1, role.cap));
 }
 
-void PaperPolicy::propose(const Session& session, Tokens context, uint32_t document, const Role& role,
-                          uint32_t max_len, Draft& draft) {
+void PaperPolicy::propose(const Session& session, Tokens context, uint32_t document, const Role& role, uint32_t max_len,
+                          Draft& draft) {
   draft.clear();
   if (max_len == 0) return;
 
-  if (settings_.max_match < kMaxMatch) context = last(context, settings_.max_match), document = kNone;
+  if (settings_.max_match < kMaxMatch) {
+    context = last(context, settings_.max_match);
+    document = kNone;
+  }
   const LiveCorpus& history = session.history();
   Match live;
-  if (settings_.use_session) live = document == kNone ? history.match(context, 1) : history.match_own(context, document);
+  if (settings_.use_session)
+    live = document == kNone ? history.match(context, 1) : history.match_own(context, document);
   Corpus corpus = kSessionCorpus;
   if (Match match = session.workspace().match(context, live.len + 1); match.len > live.len)
     live = match, corpus = kWorkspaceCorpus;
@@ -70,7 +74,8 @@ void PaperPolicy::propose(const Session& session, Tokens context, uint32_t docum
   thread_local std::vector<Occurrence> found;
   candidates.clear(), offsets.clear(), found.clear();
   uint32_t match_len = 0;
-  if (global_) match_len = global_->find(context, live.len ? live.len + settings_.margin : settings_.min_match, offsets);
+  if (global_)
+    match_len = global_->find(context, live.len ? live.len + settings_.margin : settings_.min_match, offsets);
   if (!offsets.empty()) {
     corpus = kGlobalCorpus;
     for (uint32_t offset : offsets) candidates.push_back({global_->continuation(offset, kGroupLen), {0, 0, offset}, 0});
@@ -80,7 +85,8 @@ void PaperPolicy::propose(const Session& session, Tokens context, uint32_t docum
     source.find(live, found);
     for (Occurrence at : found) {
       uint64_t rank = corpus == kSessionCorpus ? 0 : session.rank(at.document);
-      candidates.push_back({source.continuation(at), {rank, at.document, at.offset}, source.document(at.document).form});
+      candidates.push_back(
+          {source.continuation(at), {rank, at.document, at.offset}, source.document(at.document).form});
     }
   }
   if (candidates.empty()) return;

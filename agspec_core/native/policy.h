@@ -19,7 +19,7 @@ struct Notes {
 struct Draft {
   std::vector<Token> tokens;
   uint32_t match_len = 0;
-  uint32_t wanted_len = 0;  // What the length rule gave, before a document's end or a limit cut it.
+  uint32_t wanted_len = 0;    // What the length rule gave, before a document's end or a limit cut it.
   Corpus corpus = kNoCorpus;  // Of the first token, like the form.
   uint32_t form = 0;
   std::shared_ptr<Notes> notes;

@@ -70,7 +70,8 @@ class RecentIndex final : public Index {
 
   static size_t probe(const Shard& shard, uint32_t key) {
     size_t slot = uint64_t{key} * shard.slots.size() >> 32;
-    while (shard.slots[slot].key != 0 && shard.slots[slot].key != key) slot = slot + 1 == shard.slots.size() ? 0 : slot + 1;
+    while (shard.slots[slot].key != 0 && shard.slots[slot].key != key)
+      slot = slot + 1 == shard.slots.size() ? 0 : slot + 1;
     return slot;
   }
 

@@ -15,7 +15,10 @@ namespace agspec {
 class Session : public std::enable_shared_from_this<Session> {
  public:
   explicit Session(Engine engine)
-      : learned(engine == Engine::kRecent ? Learned::kSlots : 0), engine_(engine), history_(engine), workspace_(engine) {}
+      : learned(engine == Engine::kRecent ? Learned::kSlots : 0),
+        engine_(engine),
+        history_(engine),
+        workspace_(engine) {}
   Engine engine() const { return engine_; }
 
   // Indexes the parts of a prompt that the session corpus lacks. Returns the document that ends as
@@ -61,8 +64,8 @@ class Session : public std::enable_shared_from_this<Session> {
   const Engine engine_;
   std::mutex mutex_;
   std::atomic<int> waiting_steps_ = 0;
-  LiveCorpus history_;  // The session corpus.
-  SeenGrams seen_;      // Of history_.
+  LiveCorpus history_;             // The session corpus.
+  SeenGrams seen_;                 // Of history_.
   std::vector<size_t> seen_lens_;  // By document: how much of it is in seen_.
   LiveCorpus workspace_;
   std::vector<uint64_t> ranks_;  // By workspace document.

@@ -25,7 +25,7 @@ struct Document {
   // The first `lead` tokens are context that another document already holds. They lengthen a
   // match, but are never a continuation, so resent text gets no second vote.
   uint32_t lead = 0;
-  uint32_t form = 0;  // Opaque here; reported with each draft.
+  uint32_t form = 0;              // Opaque here; reported with each draft.
   uint32_t output_start = kNone;  // Where the tokens that the model wrote begin.
 };
 using Documents = std::vector<Document>;

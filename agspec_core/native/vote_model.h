@@ -98,7 +98,8 @@ class VoteModel {
       log_odds += weights_[kDirectWeights + row];
       for (size_t h = 0; h < kHidden; ++h) hidden[h] += weights_[kHiddenWeights + row * kHidden + h];
     }
-    for (size_t h = 0; h < kHidden; ++h) log_odds += (hidden[h] = std::max(hidden[h], 0.f)) * weights_[kOutputWeights + h];
+    for (size_t h = 0; h < kHidden; ++h)
+      log_odds += (hidden[h] = std::max(hidden[h], 0.f)) * weights_[kOutputWeights + h];
     return {1 / (1 + std::exp(-std::clamp(log_odds, -20.f, 20.f))), hidden};
   }
 

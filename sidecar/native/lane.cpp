@@ -72,8 +72,8 @@ Step decode(Column frame) {
 void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {
   words = {0, step, static_cast<uint32_t>(drafts.draft_lens.size()),
            static_cast<uint32_t>(drafts.lost_request_ids.size())};
-  for (auto* column : {&drafts.draft_lens, &drafts.match_lens, &drafts.corpora, &drafts.forms,
-                       &drafts.lost_request_ids, &drafts.tokens})
+  for (auto* column : {&drafts.draft_lens, &drafts.match_lens, &drafts.corpora, &drafts.forms, &drafts.lost_request_ids,
+                       &drafts.tokens})
     words.insert(words.end(), column->begin(), column->end());
   words[0] = static_cast<uint32_t>(words.size() - 1);
 }
