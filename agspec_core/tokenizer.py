@@ -1,11 +1,12 @@
 """Hugging Face and Tekken tokenizers behind one interface."""
 
+import functools
 import hashlib
 import tempfile
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import tokenizers
 
@@ -29,18 +30,24 @@ class Tokenizer(Protocol):
 class HuggingFaceTokenizer:
     def __init__(self, definition: bytes) -> None:
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(definition)
+            loaded: Any = tokenizers.Tokenizer.from_str(definition.decode())
+            # vLLM and aider hold the library below 1.0, and a base install gets 1.0, whose API differs.
+            # In both, only the batch calls are sure to release the GIL.
+            if hasattr(loaded, "compile"):
+                self._tokenizer = loaded.compile()
+                self._encode_batch = functools.partial(self._tokenizer.encode_batch, padding=None, truncation=None)
+            else:
+                loaded.no_truncation()
+                loaded.no_padding()
+                self._tokenizer, self._encode_batch = loaded, loaded.encode_batch_fast
         except Exception as error:  # The library raises nothing narrower.
             raise TokenizerError(f"not a valid tokenizer.json: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         # The definition does not say which token ends a turn. Any that text lacks will do.
         known = (self._tokenizer.token_to_id(name) for name in _END_TOKENS)
         self.end_token: int = next((token for token in known if token is not None), self._tokenizer.get_vocab_size())
 
     def encode(self, text: str) -> "array[int]":
-        # Of the encode calls, only the batch ones release the GIL.
-        return array("I", self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return array("I", self._encode_batch([text], add_special_tokens=False)[0].ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))

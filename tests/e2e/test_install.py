@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from agspec_core.global_corpus import CorpusFile
+from agspec_core.tokenizer import load_tokenizer
 from harness import ROOT, SMOL, logs
 
 pytestmark = pytest.mark.install
@@ -66,6 +68,8 @@ def test_an_installed_copy_drafts(folder, source):
     assert run("env/bin/python", "-c", PROGRAM, cwd=folder) == " three\n"
     logs.write(folder / "log.jsonl", [logs.workload()])
     assert "Wrote" in run("env/bin/agspec", "corpus", "build", "log.jsonl", "--tokenizer", SMOL, cwd=folder)
+    # This environment has the newest tokenizers library, and ours has the one that vLLM allows.
+    CorpusFile(folder / "agspec.corpus").check_tokenizer(load_tokenizer(SMOL))
     assert "by corpus" in run("env/bin/agspec", "replay", "log.jsonl", cwd=folder)
     assert run("env/bin/agspec-sidecar", "--version", cwd=folder) == run("env/bin/agspec", "--version", cwd=folder)
     refused = subprocess.run(["env/bin/agspec", "serve", "model"], cwd=folder, capture_output=True, text=True)
