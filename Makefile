@@ -27,8 +27,9 @@ export AGSPEC_TEST_MINI := $(abspath $(BUILD)/mini/bin/mini)
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
 	@$(DEMO_VENV)/bin/python examples/demo.py
 
+# The sampling check needs the V2 runner, so it belongs to test-vllm-latest.
 test: lint $(VENV)/.peer $(BUILD)/mini/.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --ignore tests/e2e/test_sampling.py $(ARGS)
 
 test-quick: $(VENV)/.agspec
 	$(BIN)/pytest -m "not vllm and not install" $(ARGS)
