@@ -145,6 +145,7 @@ def test_an_always_slow_sidecar_is_asked_less_and_less(folder, start_engine):
     with scripted(folder) as sidecar:
         engine = start_engine(timeout_s=0.05)
         eventually(engine.step)
+        engine.link.failures.counts.clear()  # A busy machine may have made a step late already.
         permits = threading.Semaphore(0)
         sidecar.spoil = lambda response: permits.acquire(timeout=10)
         for _ in range(100):
