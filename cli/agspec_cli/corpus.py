@@ -9,10 +9,9 @@ from typing import Annotated
 
 import typer
 
-from agspec_cli.options import messages, progress_bar, report_skip, reporting_errors
+from agspec_cli.options import messages, progress_bar, refuse_overwrite, report_skip, reporting_errors
 from agspec_core import corpus_sources
 from agspec_core.global_corpus import VERSION, CorpusFile, write_corpus
-from agspec_core.records import FileError
 from agspec_core.tokenizer import load_tokenizer
 
 app = typer.Typer(help="Build and inspect the global corpus.", no_args_is_help=True)
@@ -37,8 +36,7 @@ def build(
             messages.print(f"warning: {path} seems to hold {kind}", style="yellow")
 
     with reporting_errors(), progress_bar() as progress:
-        if output.resolve() in (path.resolve() for path in inputs):
-            raise FileError(output, "is also an input; choose another --output")
+        refuse_overwrite(output, inputs)
         loaded = load_tokenizer(tokenizer)
         task = progress.add_task("Tokenising", total=None)
 

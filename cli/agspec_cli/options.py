@@ -65,6 +65,11 @@ def reporting_errors() -> Iterator[None]:
         fail(error)
 
 
+def refuse_overwrite(output: Path, inputs: Sequence[Path], flag: str = "--output") -> None:
+    if output.resolve() in (path.resolve() for path in inputs):
+        raise FileError(output, f"is also an input; choose another {flag}")
+
+
 def report_skip(error: FileError) -> None:
     messages.print(f"skipped {error}", style="yellow")
 

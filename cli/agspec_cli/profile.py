@@ -10,7 +10,6 @@ from rich.table import Table
 from agspec_cli import options
 from agspec_core.cost import LOADED
 from agspec_core.profile import ALL
-from agspec_core.records import FileError
 from agspec_core.replay.lab import Lab
 from agspec_core.replay.player import Player
 
@@ -24,8 +23,7 @@ def profile(
 ) -> None:
     """Find the longest draft that pays, for each model and role. The default cost is `loaded`."""
     with options.reporting_errors(), options.progress_bar() as progress:
-        if output.resolve() in (path.resolve() for path in logs):
-            raise FileError(output, "is also an input; choose another --output")
+        options.refuse_overwrite(output, logs)
         _, loaded = options.tokenizer_or_default(tokenizer)
         recordings = options.recordings(logs, loaded)
         task = progress.add_task("Profiling", total=sum(recording.token_count for recording in recordings))

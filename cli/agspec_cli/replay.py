@@ -36,6 +36,8 @@ def replay(
     cost = cost or LOADED
     logs, history = _split_workload(logs, history)
     with options.reporting_errors(), options.progress_bar() as progress:
+        if html:
+            options.refuse_overwrite(html, [logs, history or logs], "--html")
         tokenizer_name, loaded = options.tokenizer_or_default(tokenizer)
         recordings = options.recordings([logs], loaded)
         past = options.recordings([history], loaded) if history else []
