@@ -49,7 +49,7 @@ class Lab:
             player = replace(self.player, engine=adaptive.ENGINE)
             return player.play_all(self.recordings, adaptive.policy(cost, self.corpus), EVERYTHING)
         if policy.startswith("suffix-decoding"):
-            return self.suffix_decoding([cost], tuned=policy.endswith("tuned"))[cost]
+            return self._suffix_decoding(cost, peer.CANDIDATES if policy.endswith("tuned") else [peer.DEFAULT])
         settings, sources, uses_history = _baseline(policy, cost)
         return self.player.play_all(self.recordings, settings.policy(self.corpus if uses_history else None), sources)
 
@@ -72,11 +72,10 @@ class Lab:
             calls += self.player.play(recording, policy, sources)
         return Score(calls)
 
-    def suffix_decoding(self, costs: Sequence[Cost], *, tuned: bool) -> dict[Cost, Score]:
-        candidates = peer.CANDIDATES if tuned else [peer.DEFAULT]
-        settings = [setting.within(cost) for cost in costs for setting in candidates]
+    def _suffix_decoding(self, cost: Cost, candidates: Sequence[peer.Setting]) -> Score:
+        settings = [setting.within(cost) for setting in candidates]
         scores = peer.replay(self.recordings, self.history, settings, self.player.progress)
-        return {cost: best([scores[setting.within(cost)] for setting in candidates], cost) for cost in costs}
+        return best(list(scores.values()), cost)
 
     def _measure_profile(self, cost: Cost) -> Profile:
         """Without a history the caps are not used, and the curves only describe the recordings."""
