@@ -11,14 +11,18 @@ find_package(Threads REQUIRED)
 
 add_library(agspec STATIC
   agspec_core/native/adaptive_policy.cpp
+  agspec_core/native/draft_lens.cpp
   agspec_core/native/drafter.cpp
   agspec_core/native/global_corpus.cpp
   agspec_core/native/live_corpus.cpp
   agspec_core/native/paper_policy.cpp
   agspec_core/native/policy.cpp
+  agspec_core/native/polling.cpp
   agspec_core/native/session.cpp
+  agspec_core/native/step_cost.cpp
   agspec_core/native/suffix_automaton.cpp
   agspec_core/native/suffix_tree.cpp
+  agspec_core/native/vote_model.cpp
   agspec_core/native/voters.cpp)
 target_include_directories(agspec PUBLIC agspec_core/native)
 # Without errno, the learning loops vectorise.

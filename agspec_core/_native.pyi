@@ -64,10 +64,22 @@ class PaperPolicy(Policy):
         vote: bool,
     ) -> None: ...
 
+class Learning(Enum):
+    none = 0
+    serving = 1
+    training = 2
+
 class AdaptivePolicy(Policy):
     def __init__(
-        self, corpus: GlobalCorpus | None, cap: int, cost: float, weights: Sequence[float], inertia: float
+        self,
+        corpus: GlobalCorpus | None,
+        cap: int,
+        price: float,
+        fitted: bool,
+        weights: Sequence[float],
+        learning: Learning,
     ) -> None: ...
+    def set_shapes(self, shapes: Sequence[int]) -> None: ...
     def set_corpus(self, corpus: GlobalCorpus | None) -> None: ...
     def weights(self) -> list[float]: ...
 
@@ -92,5 +104,8 @@ class Drafter:
         max_draft_lens: Sequence[int],
         finished: Sequence[int],
         tokens: Sequence[int],
+        draft_budget: int = 0,
+        timing: Sequence[int] = ...,
     ) -> Drafts: ...
+    def usual_price(self) -> float: ...
     def request_count(self) -> int: ...

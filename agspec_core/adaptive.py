@@ -5,26 +5,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agspec_core import _native
-from agspec_core.cost import Cost
+from agspec_core.cost import LIGHT, LOADED, Cost
 from agspec_core.storage import read_document, write_document
 
 ENGINE = _native.Engine.recent
 WEIGHTS_FILE = Path(__file__).with_name("adaptive_weights.json")
-_WEIGHTS_VERSION = 1
-_TRAINED_INERTIA = 5.0
-_UNTRAINED_INERTIA = 0.1
+_WEIGHTS_VERSION = 2
 
 
-def policy(cost: Cost, corpus: _native.GlobalCorpus | None = None, cap: int | None = None) -> _native.AdaptivePolicy:
-    weights = read_document(WEIGHTS_FILE, "weights", _WEIGHTS_VERSION)["weights"].split()
-    cap = cap or cost.max_draft_len
-    return _native.AdaptivePolicy(corpus, cap, cost.per_token, list(map(float, weights)), _TRAINED_INERTIA)
+def policy(
+    cost: Cost | None, corpus: _native.GlobalCorpus | None = None, cap: int | None = None, *, frozen: bool = False
+) -> _native.AdaptivePolicy:
+    """Without a `cost`, each engine's own timings set it. `frozen` keeps the shared weights as they are shipped."""
+    weights = list(map(float, read_document(WEIGHTS_FILE, "weights", _WEIGHTS_VERSION)["weights"].split()))
+    learning = _native.Learning.none if frozen else _native.Learning.serving
+    cap = cap or (cost or LIGHT).max_draft_len
+    return _native.AdaptivePolicy(corpus, cap, (cost or LOADED).per_token, cost is None, weights, learning)
 
 
 def untrained_policy(cost: Cost) -> _native.AdaptivePolicy:
     chance = random.Random(0)
     weights = [chance.uniform(-0.1, 0.1) for _ in range(_native.WEIGHT_COUNT)]
-    return _native.AdaptivePolicy(None, cost.max_draft_len, cost.per_token, weights, _UNTRAINED_INERTIA)
+    return _native.AdaptivePolicy(None, cost.max_draft_len, cost.per_token, False, weights, _native.Learning.training)
 
 
 def write_weights(weights: Sequence[float]) -> None:

@@ -21,21 +21,20 @@ class Corpus(IntEnum):
 class Corpora:
     """Feeds one session's index. One thread at a time may add text, while any number draft."""
 
-    def __init__(self, index: _native.Session, tokenizer: Tokenizer, forms: Sequence[Form]) -> None:
+    def __init__(self, index: _native.Session, tokenizer: Tokenizer) -> None:
         self._index = index
         self._tokenizer = tokenizer
-        self._forms = forms
         self._files: dict[str, int] = {}  # Path to its place in the order of opening.
         self._version = 0
         self._documents: dict[bytes, int] = {}  # By digest of the rendered text.
         self._owners: dict[int, int] = {}  # Document to the earliest file with that text.
         self._outputs: set[bytes] = set()
 
-    def add_file(self, path: str, text: str) -> None:
+    def add_file(self, path: str, text: str, forms: Sequence[Form]) -> None:
         """Index a file or a part of one. It wins ties against earlier text for the same path."""
         file = self._files.setdefault(path, len(self._files))
         self._version += 1
-        for form in self._forms:
+        for form in forms:
             rendered = render(text, form)
             key = digest(rendered)
             document = self._documents.get(key)
@@ -48,15 +47,16 @@ class Corpora:
                 continue
             self._owners[document] = file
 
-    def add_tool_output(self, text: str, command: str = "") -> None:
+    def add_tool_output(self, text: str, forms: Sequence[Form], command: str = "") -> None:
         """Index the files that an output shows in the workspace, and any other output in the session corpus."""
         files = files_in(text, command)
         for file in files:
-            self.add_file(file.path, file.text)
-        key = digest(text)
+            self.add_file(file.path, file.text, forms)
         # Of a numbered view, the model will write the text but not the numbers.
-        if 2 * sum(len(file.text) for file in files) > len(text) or key in self._outputs:
+        if 2 * sum(len(file.text) for file in files) > len(text):
             return
-        self._outputs.add(key)
-        for form in self._forms:
-            self._index.add_tool_output(self._tokenizer.encode(render(text, form)), form)
+        for form in forms:
+            rendered = render(text, form)
+            if (key := digest(rendered)) not in self._outputs:
+                self._outputs.add(key)
+                self._index.add_tool_output(self._tokenizer.encode(rendered), form)

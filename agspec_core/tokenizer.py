@@ -20,6 +20,7 @@ class TokenizerError(ValueError):
 class Tokenizer(Protocol):
     end_token: int
     """Ends each recorded output in a replay. Live engines bring their own."""
+    vocab_size: int
 
     def encode(self, text: str) -> "array[int]":
         """Adds no special tokens, and releases the GIL."""
@@ -42,9 +43,10 @@ class HuggingFaceTokenizer:
                 self._tokenizer, self._encode_batch = loaded, loaded.encode_batch_fast
         except Exception as error:  # The library raises nothing narrower.
             raise TokenizerError(f"not a valid tokenizer.json: {error}") from error
+        self.vocab_size: int = self._tokenizer.get_vocab_size()
         # The definition does not say which token ends a turn. Any that text lacks will do.
         known = (self._tokenizer.token_to_id(name) for name in _END_TOKENS)
-        self.end_token: int = next((token for token in known if token is not None), self._tokenizer.get_vocab_size())
+        self.end_token: int = next((token for token in known if token is not None), self.vocab_size)
 
     def encode(self, text: str) -> "array[int]":
         return array("I", self._encode_batch([text], add_special_tokens=False)[0].ids)
@@ -67,6 +69,7 @@ class TekkenTokenizer:
             except Exception as error:
                 raise TokenizerError(f"not a valid tekken.json: {error!r}") from error
         self.end_token: int = self._tokenizer.eos_id
+        self.vocab_size: int = self._tokenizer.n_words
         self._keep_special = SpecialTokenPolicy.KEEP
 
     def encode(self, text: str) -> "array[int]":
@@ -81,6 +84,7 @@ class Caching:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.end_token = tokenizer.end_token
+        self.vocab_size = tokenizer.vocab_size
         self._tokenizer = tokenizer
         self._tokens: dict[bytes, array[int]] = {}
 

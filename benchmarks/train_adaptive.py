@@ -9,10 +9,12 @@ from agspec_core.cost import Cost
 from agspec_core.replay import profiler
 from agspec_core.replay.player import Player, Sources
 from agspec_core.replay.score import Score
+from agspec_core.shapes import shapes
 
 EPOCHS = 3
 COST = Cost(0.03, 64)  # Between light and loaded, since one set of weights serves both.
 WITHOUT_CORPUS = 0.25  # The share of sessions played without one, as a new sidecar has none.
+WITHOUT_SHAPES = 0.1  # Nor has an engine that runs without a tokenizer.
 
 
 def main() -> None:
@@ -27,6 +29,7 @@ def main() -> None:
         calls = []
         for recording, corpus in sessions:
             policy.set_corpus(None if chance.random() < WITHOUT_CORPUS else corpus)
+            policy.set_shapes([] if chance.random() < WITHOUT_SHAPES else shapes(player.tokenizer))
             calls += player.play(recording, policy, Sources())
         print(f"epoch {epoch}: {Score(calls).totals().speedup(COST):.3f} modelled")
     adaptive.write_weights(policy.weights())

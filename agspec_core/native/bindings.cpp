@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "adaptive_policy.h"
+#include "draft_lens.h"
 #include "drafter.h"
 #include "paper_policy.h"
 
@@ -84,7 +85,8 @@ void bind_policy(nb::module_& module) {
             check_tokens(view(context));
             Draft draft;
             auto lock = session.lock_for_step();
-            self.propose(session, view(context), kNone, self.role(role), kNone, draft);
+            self.propose(session, {view(context), kNone, self.role(role), kNone, float(self.pricing.price)}, draft);
+            share_budget(std::array{&draft}, StepCost(self.pricing), kNone);
             return draft;
           },
           "session"_a, "context"_a, "role"_a, WithoutGil());
@@ -100,13 +102,20 @@ void bind_policy(nb::module_& module) {
            "corpus"_a.none(), "cap"_a, "first_scale"_a, "rate"_a, "break_even"_a, "margin"_a, "min_match"_a,
            "max_match"_a, "use_session"_a, "vote"_a);
 
+  nb::enum_<VoteModel::Learning>(module, "Learning")
+      .value("none", VoteModel::Learning::kNone)
+      .value("serving", VoteModel::Learning::kServing)
+      .value("training", VoteModel::Learning::kTraining);
   nb::class_<AdaptivePolicy, Policy>(module, "AdaptivePolicy")
-      .def(nb::new_([](std::shared_ptr<const GlobalCorpus> global, uint32_t cap, double cost,
-                       std::vector<float> weights, float inertia) {
-             return std::make_shared<AdaptivePolicy>(std::move(global), cap, cost,
-                                                     VoteModel(std::move(weights), inertia));
+      .def(nb::new_([](std::shared_ptr<const GlobalCorpus> global, uint32_t cap, double price, bool fitted,
+                       std::vector<float> weights, VoteModel::Learning learning) {
+             return std::make_shared<AdaptivePolicy>(std::move(global), cap, Pricing{price, fitted},
+                                                     VoteModel(std::move(weights), learning));
            }),
-           "corpus"_a.none(), "cap"_a, "cost"_a, "weights"_a, "inertia"_a)
+           "corpus"_a.none(), "cap"_a, "price"_a, "fitted"_a, "weights"_a, "learning"_a)
+      .def(
+          "set_shapes", [](AdaptivePolicy& self, std::vector<uint8_t> shapes) { self.set_shapes(TokenShapes(shapes)); },
+          "shapes"_a, WithoutGil())
       .def("set_corpus", &AdaptivePolicy::set_global, "corpus"_a.none())
       .def("weights", &AdaptivePolicy::weights, WithoutGil());
 }
@@ -131,13 +140,23 @@ void bind_drafter(nb::module_& module) {
       .def(
           "step",
           [](Drafter& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,
-             Ints finished, Ints tokens) {
+             Ints finished, Ints tokens, uint32_t draft_budget, std::array<uint32_t, 5> timing) {
             Drafts drafts;
-            self.step({request_ids, offsets, token_counts, verified_lens, max_draft_lens, finished, tokens}, drafts);
+            self.step({request_ids,
+                       offsets,
+                       token_counts,
+                       verified_lens,
+                       max_draft_lens,
+                       finished,
+                       tokens,
+                       draft_budget,
+                       {timing[0], timing[1], timing[2], timing[3], timing[4]}},
+                      drafts);
             return drafts;
           },
           nb::kw_only(), "request_ids"_a, "offsets"_a, "token_counts"_a, "verified_lens"_a, "max_draft_lens"_a,
-          "finished"_a, "tokens"_a, WithoutGil())
+          "finished"_a, "tokens"_a, "draft_budget"_a = 0, "timing"_a = std::array<uint32_t, 5>{}, WithoutGil())
+      .def("usual_price", &Drafter::usual_price, WithoutGil())
       .def("request_count", &Drafter::request_count, WithoutGil());
 }
 

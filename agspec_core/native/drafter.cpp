@@ -2,8 +2,12 @@
 
 #include <numeric>
 
+#include "draft_lens.h"
+
 namespace agspec {
 namespace {
+
+constexpr float kScarcityRate = 0.1f;
 
 void check(const Step& step) {
   for (Column column : {step.offsets, step.token_counts, step.verified_lens, step.max_draft_lens, step.finished})
@@ -12,6 +16,10 @@ void check(const Step& step) {
   if (std::accumulate(step.token_counts.begin(), step.token_counts.end(), size_t{0}) != step.tokens.size())
     throw std::invalid_argument("a step's token counts must add up to the number of its tokens");
   check_tokens(step.tokens);
+  thread_local std::vector<uint32_t> ids;
+  ids.assign(step.request_ids.begin(), step.request_ids.end());
+  std::ranges::sort(ids);
+  if (std::ranges::adjacent_find(ids) != ids.end()) throw std::invalid_argument("a step has two rows for one request");
 }
 
 void add_row(Drafts& drafts, const Draft& draft) {
@@ -40,25 +48,35 @@ void Drafter::step(const Step& step, Drafts& drafts) {
     column->clear();
 
   std::lock_guard lock(mutex_);
+  policy_->study();
+  cost_.observe(step.timing);
+  auto price = std::max(static_cast<float>(cost_.usual_price()), scarcity_);
+  Draft none;
+  thread_local std::vector<Draft*> rows;
+  rows.clear();
   Tokens rest = step.tokens;
   for (size_t row = 0; row < step.request_ids.size(); ++row) {
     Tokens written = rest.first(step.token_counts[row]);
     rest = rest.subspan(written.size());
 
     auto entry = requests_.find(step.request_ids[row]);
-    bool lost = entry == requests_.end() || entry->second.output_len != step.offsets[row];
-    if (lost) {
+    if (entry == requests_.end() || entry->second.output_len != step.offsets[row]) {
       drafts.lost_request_ids.push_back(step.request_ids[row]);
-      add_row(drafts, {});
+      rows.push_back(&none);
     } else {
-      advance(entry->second, step, row, written);
-      add_row(drafts, entry->second.draft);
+      advance(entry->second, step, row, written, price);
+      rows.push_back(&entry->second.draft);
     }
-    if (entry != requests_.end() && (lost || step.finished[row])) requests_.erase(entry);
   }
+  scarcity_ += kScarcityRate * (share_budget(rows, cost_, step.draft_budget ? step.draft_budget : kNone) - scarcity_);
+  for (const Draft* draft : rows) add_row(drafts, *draft);
+
+  for (uint32_t request_id : drafts.lost_request_ids) requests_.erase(request_id);
+  for (size_t row = 0; row < step.request_ids.size(); ++row)
+    if (step.finished[row]) requests_.erase(step.request_ids[row]);
 }
 
-void Drafter::advance(Request& request, const Step& step, size_t row, Tokens written) {
+void Drafter::advance(Request& request, const Step& step, size_t row, Tokens written, float price) {
   bool finished = step.finished[row];
   auto lock = request.session->lock_for_step();
   if (!written.empty())
@@ -71,7 +89,12 @@ void Drafter::advance(Request& request, const Step& step, size_t row, Tokens wri
 
   request.session->append_output(request.document, written);
   uint32_t max_len = finished ? 0 : step.max_draft_lens[row];
-  policy_->propose(*request.session, context, request.document, *request.role, max_len, request.draft);
+  policy_->propose(*request.session, {context, request.document, *request.role, max_len, price}, request.draft);
+}
+
+double Drafter::usual_price() {
+  std::lock_guard lock(mutex_);
+  return cost_.usual_price();
 }
 
 size_t Drafter::request_count() {

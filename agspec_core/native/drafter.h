@@ -12,6 +12,8 @@ using Column = std::span<const uint32_t>;
 struct Step {
   Column request_ids, offsets, token_counts, verified_lens, max_draft_lens, finished;
   Tokens tokens;
+  uint32_t draft_budget = 0;
+  Timing timing;
 };
 
 struct Drafts {
@@ -21,7 +23,7 @@ struct Drafts {
 // One engine's running requests. Thread-safe.
 class Drafter {
  public:
-  explicit Drafter(std::shared_ptr<Policy> policy) : policy_(std::move(policy)) {}
+  explicit Drafter(std::shared_ptr<Policy> policy) : policy_(std::move(policy)), cost_(policy_->pricing) {}
 
   // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
   void start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt);
@@ -30,7 +32,11 @@ class Drafter {
   // Throws invalid_argument, having changed nothing, if the columns do not fit together.
   void step(const Step& step, Drafts& drafts);
 
+  // Call it after sending a step's answer. Otherwise the next step does this work.
+  void study() { policy_->study(); }
+
   size_t request_count();
+  double usual_price();
 
  private:
   struct Request {
@@ -42,11 +48,13 @@ class Drafter {
     Draft draft = {};
   };
 
-  void advance(Request& request, const Step& step, size_t row, Tokens written);
+  void advance(Request& request, const Step& step, size_t row, Tokens written, float price);
 
   const std::shared_ptr<Policy> policy_;
   std::mutex mutex_;
   std::unordered_map<uint32_t, Request> requests_;
+  StepCost cost_;
+  float scarcity_ = 0;  // While tokens are short, a token costs what another request would have saved with it.
 };
 
 }  // namespace agspec

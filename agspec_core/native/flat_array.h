@@ -23,7 +23,7 @@ class FlatArray {
   // Returns the index of the first copy.
   uint32_t append(T item, uint32_t copies = 1) {
     size_t size = size_t{size_} + copies;
-    if (size > capacity_) reserve(std::max(size, capacity_ + capacity_ / 4 + 64));
+    if (size > capacity_) reserve(std::max(size, capacity_ + capacity_ / 8 + 64));
     std::fill_n(items_ + size_, copies, item);
     size_ = static_cast<uint32_t>(size);
     return size_ - copies;

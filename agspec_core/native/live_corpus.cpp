@@ -14,14 +14,17 @@ LiveCorpus::LiveCorpus(Engine engine) {
     index_ = std::make_unique<SuffixAutomaton>();
 }
 
-uint32_t LiveCorpus::open(Tokens lead, uint32_t form) {
+uint32_t LiveCorpus::open(Tokens lead, uint32_t form, size_t room) {
   auto document = static_cast<uint32_t>(documents_.size());
   documents_.push_back({.tokens = {}, .lead = static_cast<uint32_t>(lead.size()), .form = form});
+  reserve(document, lead.size() + room);
   append(document, lead);
   return document;
 }
 
 void LiveCorpus::append(uint32_t document, Tokens tokens) {
+  const std::vector<Token>& held = documents_[document].tokens;
+  if (size_t size = held.size() + tokens.size(); size > held.capacity()) reserve(document, size + size / 8 + 64);
   for (Token token : tokens) {
     documents_[document].tokens.push_back(token);
     index_->extend(documents_, document);
@@ -29,10 +32,10 @@ void LiveCorpus::append(uint32_t document, Tokens tokens) {
   token_count_ += tokens.size();
 }
 
-size_t LiveCorpus::bytes() const {
-  size_t total = index_->bytes() + documents_.capacity() * sizeof(Document);
-  for (const Document& document : documents_) total += document.tokens.capacity() * sizeof(Token);
-  return total;
+void LiveCorpus::reserve(uint32_t document, size_t room) {
+  std::vector<Token>& tokens = documents_[document].tokens;
+  room_ += room - tokens.capacity();
+  tokens.reserve(room);
 }
 
 }  // namespace agspec

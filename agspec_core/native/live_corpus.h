@@ -11,8 +11,8 @@ class LiveCorpus {
  public:
   explicit LiveCorpus(Engine engine);
 
-  // Starts a document with `lead` as its context, and returns its number.
-  uint32_t open(Tokens lead, uint32_t form);
+  // Starts a document with `lead` as its context, and room for `room` more tokens. Returns its number.
+  uint32_t open(Tokens lead, uint32_t form, size_t room);
   void append(uint32_t document, Tokens tokens);
   void start_output(uint32_t document) { documents_[document].output_start = documents_[document].tokens.size(); }
 
@@ -32,14 +32,15 @@ class LiveCorpus {
 
   size_t document_count() const { return documents_.size(); }
   size_t token_count() const { return token_count_; }
-  size_t bytes() const;
+  size_t bytes() const { return index_->bytes() + documents_.capacity() * sizeof(Document) + room_ * sizeof(Token); }
 
  private:
+  void reserve(uint32_t document, size_t room);
   const SuffixIndex& suffixes() const { return static_cast<const SuffixIndex&>(*index_); }
 
   Documents documents_;
   std::unique_ptr<Index> index_;
-  size_t token_count_ = 0;
+  size_t token_count_ = 0, room_ = 0;
 };
 
 }  // namespace agspec

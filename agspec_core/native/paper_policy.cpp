@@ -51,8 +51,8 @@ uint32_t PaperPolicy::wanted_len(const Role& role, uint32_t match_len) {
   return static_cast<uint32_t>(std::clamp<double>(std::floor(role.scale * match_len + 0.5), 1, role.cap));
 }
 
-void PaperPolicy::propose(const Session& session, Tokens context, uint32_t document, const Role& role, uint32_t max_len,
-                          Draft& draft) {
+void PaperPolicy::propose(const Session& session, const Question& question, Draft& draft) {
+  auto [context, document, role, max_len, price] = question;
   draft.clear();
   if (max_len == 0) return;
 

@@ -25,8 +25,7 @@ class PaperPolicy final : public Policy {
   PaperPolicy(Settings settings, std::shared_ptr<const GlobalCorpus> global);
 
   void check(const Session& session) const override;
-  void propose(const Session& session, Tokens context, uint32_t document, const Role& role, uint32_t max_len,
-               Draft& draft) override;
+  void propose(const Session& session, const Question& question, Draft& draft) override;
 
  private:
   void learn(Session& session, Role& role, const Draft& draft, const Verdict& verdict) override;

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "session.h"
+#include "step_cost.h"
 
 namespace agspec {
 
@@ -22,9 +23,11 @@ struct Draft {
   uint32_t wanted_len = 0;    // What the length rule gave, before a document's end or a limit cut it.
   Corpus corpus = kNoCorpus;  // Of the first token, like the form.
   uint32_t form = 0;
+  // By length, from 0: the steps that it is expected to save. Empty if the policy has chosen the length.
+  std::vector<float> savings;
   std::shared_ptr<Notes> notes;
 
-  void clear() { tokens.clear(), match_len = wanted_len = form = 0, corpus = kNoCorpus; }
+  void clear() { tokens.clear(), savings.clear(), match_len = wanted_len = form = 0, corpus = kNoCorpus; }
 };
 
 struct Tally {
@@ -38,6 +41,15 @@ struct Role {
   uint32_t cap;
   double scale;
   std::array<Tally, kCorpusCount> tallies = {};
+};
+
+// What a policy is asked to continue.
+struct Question {
+  Tokens context;
+  uint32_t document;  // Where the session corpus holds the context's end, or kNone.
+  const Role& role;
+  uint32_t max_len;
+  float price;  // Of a drafted token, roughly.
 };
 
 // What became of a draft.
@@ -55,8 +67,11 @@ class Policy {
   // Clients choose role names, so past this many they all get the unnamed role.
   static constexpr size_t kMaxRoles = 256;
 
-  Policy(uint32_t cap, double first_scale) : max_cap_(cap), first_scale_(first_scale), shared_cap_(cap) {}
+  Policy(uint32_t cap, double first_scale, Pricing pricing = {})
+      : pricing(pricing), max_cap_(cap), first_scale_(first_scale), shared_cap_(cap) {}
   virtual ~Policy() = default;
+
+  const Pricing pricing;
 
   // Creates the role on first use. The reference lasts as long as the policy.
   Role& role(const std::string& name);
@@ -68,12 +83,13 @@ class Policy {
   // Throws invalid_argument unless the policy can read the session's kind of index.
   virtual void check(const Session& session) const = 0;
 
-  // Overwrites `draft`. `document` is where the session corpus holds the context's end, or kNone.
-  virtual void propose(const Session& session, Tokens context, uint32_t document, const Role& role, uint32_t max_len,
-                       Draft& draft) = 0;
+  // Overwrites `draft`.
+  virtual void propose(const Session& session, const Question& question, Draft& draft) = 0;
 
   // Counts, and learns from, a step that verified the first `verified_len` tokens of `draft`.
   void observe(Session& session, Role& role, const Draft& draft, uint32_t verified_len, Tokens written, bool finished);
+  // Does the learning that `observe` put off, which need not hold up a step. Needs no session lock.
+  virtual void study() {}
 
  protected:
   // Called with mutex_ held.

@@ -65,7 +65,7 @@ uint32_t Session::add_range(Tokens tokens, Range range, uint32_t form) {
   uint32_t document;
   {
     auto lock = lock_for_ingest();
-    document = history_.open(last(tokens.first(range.start), SeenGrams::kLength), form);
+    document = history_.open(last(tokens.first(range.start), SeenGrams::kLength), form, range.end - range.start);
   }
   for (size_t from = range.start; from < range.end; from += kIndexSlice) {
     auto lock = lock_for_ingest();
@@ -93,7 +93,7 @@ uint32_t Session::add_file(Tokens tokens, uint32_t form, uint32_t file, uint32_t
   uint32_t document;
   {
     auto lock = lock_for_ingest();
-    document = workspace_.open({}, form);
+    document = workspace_.open({}, form, tokens.size());
     ranks_.push_back(rank_of(file, version));
   }
   for (size_t from = 0; from < tokens.size(); from += kIndexSlice) {
@@ -116,7 +116,7 @@ size_t Session::token_count() {
 size_t Session::bytes() {
   auto lock = lock_for_ingest();
   return history_.bytes() + seen_.bytes() + workspace_.bytes() + ranks_.capacity() * sizeof(uint64_t) +
-         (learned.token_weights.size() + learned.written_at.size()) * sizeof(uint32_t);
+         (habits_ ? sizeof(Habits) : 0);
 }
 
 }  // namespace agspec

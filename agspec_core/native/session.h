@@ -3,22 +3,23 @@
 #include <atomic>
 #include <mutex>
 
+#include "habits.h"
 #include "live_corpus.h"
 #include "seen_grams.h"
 
 namespace agspec {
 
-// One agent run's live text: the session corpus and the workspace corpus.
+// The live text of one agent run, or of a group of them: the session corpus and the workspace corpus.
 //
 // The add_* methods are thread-safe. They index in short slices and give way to steps between
 // slices, so a draft uses what is indexed so far and never waits for a whole document.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   explicit Session(Engine engine)
-      : learned(engine == Engine::kRecent ? Learned::kSlots : 0),
-        engine_(engine),
+      : engine_(engine),
         history_(engine),
-        workspace_(engine) {}
+        workspace_(engine),
+        habits_(engine == Engine::kRecent ? std::make_unique<Habits>() : nullptr) {}
   Engine engine() const { return engine_; }
 
   // Indexes the parts of a prompt that the session corpus lacks. Returns the document that ends as
@@ -41,15 +42,9 @@ class Session : public std::enable_shared_from_this<Session> {
   const LiveCorpus& workspace() const { return workspace_; }
   // Workspace documents with a lower rank win ties: earlier files, then later versions.
   uint64_t rank(uint32_t document) const { return ranks_[document]; }
-
-  // What the adaptive policy learns of this session's tokens, by their hashes. No other session sees it.
-  struct Learned {
-    static constexpr size_t kSlots = 8192;
-    explicit Learned(size_t slots) : token_weights(slots), written_at(slots) {}
-    std::vector<float> token_weights;
-    std::vector<uint32_t> written_at;
-    uint32_t written_count = 0;
-  } learned;
+  // Only for Engine::kRecent.
+  Habits& habits() { return *habits_; }
+  const Habits& habits() const { return *habits_; }
 
  private:
   struct Range {
@@ -69,6 +64,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::vector<size_t> seen_lens_;  // By document: how much of it is in seen_.
   LiveCorpus workspace_;
   std::vector<uint64_t> ranks_;  // By workspace document.
+  const std::unique_ptr<Habits> habits_;
 };
 
 }  // namespace agspec

@@ -41,6 +41,11 @@ inline Tokens first(Tokens tokens, size_t count) { return tokens.first(std::min(
 
 inline Token from_end(Tokens tokens, size_t skip) { return tokens[tokens.size() - 1 - skip]; }
 
+inline uint64_t mix(uint64_t hash, Token token) {
+  hash = (hash + token + 1) * 0x9E3779B97F4A7C15;
+  return hash ^ hash >> 32;
+}
+
 // The length of the longest common suffix, given that the last `known` tokens agree.
 inline uint32_t common_suffix(Tokens a, Tokens b, uint32_t known) {
   size_t limit = std::min(a.size(), b.size());

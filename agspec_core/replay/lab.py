@@ -11,12 +11,13 @@ from agspec_core.profile import Profile
 from agspec_core.replay import peer, profiler
 from agspec_core.replay.player import Player, Sources
 from agspec_core.replay.score import Score
+from agspec_core.shapes import shapes
 from agspec_core.trajectory import Recording
 
-DEFAULT_POLICY = "paper"
+DEFAULT_POLICY = "adaptive"
 LABELS = {
-    "paper": "AgSpec, the published method",
     "adaptive": "AgSpec, the learned policy",
+    "paper": "AgSpec, the published method",
     "pld": "prompt lookup",
     "suffix-decoding": "arctic-inference, vLLM's defaults",
     "suffix-decoding-tuned": "arctic-inference, the best of six settings on these logs",
@@ -46,8 +47,9 @@ class Lab:
         if policy == "paper":
             return self.paper(cost)
         if policy == "adaptive":
-            player = replace(self.player, engine=adaptive.ENGINE)
-            return player.play_all(self.recordings, adaptive.policy(cost, self.corpus), EVERYTHING)
+            learned = adaptive.policy(cost, self.corpus)
+            learned.set_shapes(shapes(self.player.tokenizer))
+            return replace(self.player, engine=adaptive.ENGINE).play_all(self.recordings, learned, EVERYTHING)
         if policy.startswith("suffix-decoding"):
             return self._suffix_decoding(cost, peer.CANDIDATES if policy.endswith("tuned") else [peer.DEFAULT])
         settings, sources, uses_history = _baseline(policy, cost)

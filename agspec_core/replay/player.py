@@ -50,19 +50,20 @@ class Player:
         """Each call with its session, which holds the files and tool outputs that came before the call."""
         trajectory = recording.trajectory
         forms = forms_for(diffs=trajectory.edit_format == "diff", json_tool_calls=trajectory.tool_call_format == "json")
+        forms = forms if sources.forms else (Form.RAW,)
         live: dict[str, tuple[_native.Session, Corpora]] = {}
         for call in recording.calls:
             # A prompt that only grows holds the same text as the corpus of the call before it.
             key = call.call.role if sources.scope == "call" else ""
             if key not in live or (sources.scope == "call" and call.call.fresh):
                 session = _native.Session(self.engine)
-                live[key] = session, Corpora(session, self.tokenizer, forms if sources.forms else [Form.RAW])
+                live[key] = session, Corpora(session, self.tokenizer)
             session, corpora = live[key]
             for file in call.call.files if sources.files else ():
-                corpora.add_file(file.path, file.text)
+                corpora.add_file(file.path, file.text, forms)
             for item in call.call.inputs:
                 if item.is_tool_output and sources.tool_outputs:
-                    corpora.add_tool_output(item.text)
+                    corpora.add_tool_output(item.text, forms)
             yield call, session
 
     def play_all(self, recordings: Sequence[Recording], policy: _native.Policy, sources: Sources) -> Score:

@@ -62,11 +62,20 @@ bool send_all(int socket, std::span<const std::byte> bytes) {
 }
 
 Step decode(Column frame) {
-  if (frame.size() < 2 || size_t{frame[1]} * 6 > frame.size() - 2)
+  constexpr size_t kHeader = 8;
+  if (frame.size() < kHeader || size_t{frame[1]} * 6 > frame.size() - kHeader)
     throw std::invalid_argument("a step frame is too short for its rows");
   size_t rows = frame[1];
-  auto column = [&](size_t index) { return frame.subspan(2 + index * rows, rows); };
-  return {column(0), column(1), column(2), column(3), column(4), column(5), frame.subspan(2 + 6 * rows)};
+  auto column = [&](size_t index) { return frame.subspan(kHeader + index * rows, rows); };
+  return {column(0),
+          column(1),
+          column(2),
+          column(3),
+          column(4),
+          column(5),
+          frame.subspan(kHeader + 6 * rows),
+          frame[2],
+          {frame[3], frame[4], frame[5], frame[6], frame[7]}};
 }
 
 void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {
@@ -86,6 +95,7 @@ void serve(Drafter& drafter, int socket) {
     drafter.step(decode(frame), drafts);
     encode(frame[0], drafts, reply);
     if (!send_all(socket, std::as_bytes(std::span(reply)))) return;
+    drafter.study();
   }
 }
 

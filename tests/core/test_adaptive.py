@@ -10,7 +10,9 @@ from agspec_core.cost import LIGHT, LOADED, Cost
 from agspec_core.global_corpus import corpus_in_memory
 from agspec_core.paper import PaperSettings
 from agspec_core.replay.score import NO_DRAFT, Totals, verify
-from harness import SOURCE
+from agspec_core.shapes import shapes
+from agspec_core.tokenizer import load_tokenizer
+from harness import SMOL, SOURCE
 from harness.stepping import Rig, tokens
 
 TEXT = list(range(1000, 1400))
@@ -48,7 +50,7 @@ def test_the_shipped_weights_draft_a_first_request_from_each_corpus():
 
 def test_drafts_shorten_as_verifying_gets_dearer():
     lengths = []
-    for per_token in (0.001, 0.1, 0.6):
+    for per_token in (0.001, 0.1, 0.9):
         rig = learned(Cost(per_token, 64))
         rig.start(TEXT)
         lengths.append(len(rig.propose(TEXT[:4]).tokens))
@@ -59,6 +61,21 @@ def test_a_copy_resumes_straight_after_a_changed_token():
     output = [5000 + n if n % 20 == 19 else token for n, token in enumerate(TEXT)]
     totals, _ = decode(learned(), TEXT, output)
     assert totals.steps < 30  # A suffix match needs two steps for each of the 20 changes.
+
+
+def test_a_rename_is_followed_through_a_copy():
+    source = [7 if n % 20 == 19 else token for n, token in enumerate(TEXT)]
+    totals, _ = decode(learned(), source, [8 if token == 7 else token for token in source])
+    assert totals.steps < 16  # Otherwise each of the 20 changes would end a step.
+
+
+@pytest.mark.parametrize("name", ["tekken", SMOL])
+def test_a_tokens_shape_is_its_kind_and_length(name):
+    tokenizer = load_tokenizer(name)
+    kinds = {"\n": 1, "(": 4, '"': 5, ",": 6, "=": 7, "7": 8, " the": 9, " The": 10, "ing": 11}
+    for text, kind in kinds.items():
+        (token,) = tokenizer.encode(text)
+        assert divmod(shapes(tokenizer)[token], 16) == (len(text), kind)
 
 
 def test_drafts_dry_up_on_noise_and_come_back_on_a_copy():

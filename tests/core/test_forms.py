@@ -66,7 +66,9 @@ class TestCorpora:
     def set_up(self, tokenizer):
         self.tokenizer = tokenizer
         self.rig = Rig(first_scale=8)
-        self.corpora = Corpora(self.rig.session, tokenizer, tuple(Form))
+        corpora = Corpora(self.rig.session, tokenizer)
+        self.add_file = lambda path, text: corpora.add_file(path, text, tuple(Form))
+        self.add_tool_output = lambda text: corpora.add_tool_output(text, tuple(Form))
 
     def draft(self, context):
         return self.rig.propose(self.tokenizer.encode(context))
@@ -76,7 +78,7 @@ class TestCorpora:
 
     @pytest.mark.parametrize("form", Form)
     def test_a_file_is_drafted_in_the_form_being_written(self, form):
-        self.corpora.add_file("a.py", SOURCE)
+        self.add_file("a.py", SOURCE)
         written, _, rest = render(SOURCE, form).partition(" ValueError")
         draft = self.draft(written)
         assert (draft.corpus, draft.form) == (Corpus.WORKSPACE, form)
@@ -85,31 +87,31 @@ class TestCorpora:
 
     def test_the_latest_version_wins_ties_even_when_it_is_an_old_one_again(self):
         for value in ("red", "blue", "red"):
-            self.corpora.add_file("a.py", f"colour = {value}")
+            self.add_file("a.py", f"colour = {value}")
             assert self.text("colour =") == f" {value}"
 
     def test_the_first_file_opened_wins_ties_between_files(self):
-        self.corpora.add_file("a.py", "colour = red")
-        self.corpora.add_file("b.py", "colour = blue")
-        self.corpora.add_file("c.py", "colour = red")
+        self.add_file("a.py", "colour = red")
+        self.add_file("b.py", "colour = blue")
+        self.add_file("c.py", "colour = red")
         assert self.text("colour =") == " red"
 
     def test_identical_content_is_indexed_once(self):
-        self.corpora.add_file("a.py", SOURCE)
-        self.corpora.add_tool_output("3 passed")
+        self.add_file("a.py", SOURCE)
+        self.add_tool_output("3 passed")
         count = self.rig.session.token_count()
-        self.corpora.add_file("a.py", SOURCE)
-        self.corpora.add_file("copy.py", SOURCE)
-        self.corpora.add_tool_output("3 passed")
+        self.add_file("a.py", SOURCE)
+        self.add_file("copy.py", SOURCE)
+        self.add_tool_output("3 passed")
         assert self.rig.session.token_count() == count
 
     def test_a_tool_output_joins_the_session_corpus_in_output_forms(self):
-        self.corpora.add_tool_output('first line\nKeyError: "name"')
+        self.add_tool_output('first line\nKeyError: "name"')
         draft = self.draft(r"first line\nKeyError")
         assert (draft.corpus, draft.form) == (Corpus.SESSION, Form.ESCAPED)
         assert self.tokenizer.decode(draft.tokens) == r": \"name\""
 
     def test_a_numbered_view_joins_the_workspace(self):
-        self.corpora.add_tool_output("".join(f"{n:6}\t{line}\n" for n, line in enumerate(SOURCE.splitlines(), 1)))
+        self.add_tool_output("".join(f"{n:6}\t{line}\n" for n, line in enumerate(SOURCE.splitlines(), 1)))
         assert self.draft("if not value").corpus == Corpus.WORKSPACE
         assert self.text("if not value").startswith(":\n        raise ValueError")

@@ -1,0 +1,121 @@
+#include "step_cost.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace agspec {
+namespace {
+
+constexpr size_t kFirstTimings = 8;  // The fastest sets the unit: an engine's very first steps are slow.
+constexpr double kMinPrice = 0.003;
+constexpr double kContextUnit = 10'000;
+constexpr double kDecay = 0.0005;       // A step, of each term but the constant.
+constexpr double kConstantWalk = 0.01;  // A step, relative to its time. It absorbs a noisy machine.
+constexpr double kMeanRate = 0.02;
+constexpr double kMaxSurprise = 2;  // In standard deviations. A pause says little about the price.
+constexpr double kMinNoise = 1e-4, kMinTime = 0.05, kMinSavedShare = 0.15;
+
+}  // namespace
+
+// In a large batch, no single request or token is much of a step.
+double StepCost::prior_variance(size_t term, double requests) {
+  double share = std::min(0.1, 0.3 / requests);
+  double deviation = term == kConstant                       ? 0.5
+                     : term == kContext || term == kAnyDraft ? 0.1
+                     : term < kFirstKnot                     ? share
+                                                             : std::min(0.015, share / 3);
+  return deviation * deviation;
+}
+
+StepCost::Terms StepCost::terms(const Timing& batch) {
+  double requests = batch.requests, drafted = batch.drafted_tokens;
+  Terms terms = {
+      1, requests, batch.context_tokens / kContextUnit, std::min(drafted, 1.0), 1.0 * batch.drafting_requests, drafted};
+  for (size_t k = 0; k < kKnots.size(); ++k) terms[kFirstKnot + k] = std::max(0.0, requests + drafted - kKnots[k]);
+  return terms;
+}
+
+double StepCost::time(const Timing& batch) const {
+  return std::inner_product(means_.begin(), means_.end(), terms(batch).begin(), 0.0);
+}
+
+double StepCost::bare_time(const Timing& batch) const {
+  return std::max(time({0, batch.requests, 0, 0, batch.context_tokens}), kMinTime);
+}
+
+double StepCost::slope(double tokens) const {
+  double slope = means_[kDrafted];
+  for (size_t k = 0; k < kKnots.size() && kKnots[k] <= tokens; ++k) slope += means_[kFirstKnot + k];
+  return slope;
+}
+
+double StepCost::price_after(size_t drafted) const {
+  if (unit_micros_ == 0) return pricing_.price;
+  double time = slope(double(batch_.requests) + drafted) + (drafted == 0 ? std::max(0.0, means_[kAnyDraft]) : 0);
+  return std::max(time / request_time_, kMinPrice);
+}
+
+double StepCost::usual_price() const {
+  if (unit_micros_ == 0) return pricing_.price;
+  constexpr int kSamples = 8;
+  double total = 0;
+  for (int i = 0; i < kSamples; ++i) total += price_after(1 + static_cast<size_t>(mean_drafted_ * i / kSamples));
+  return total / kSamples;
+}
+
+void StepCost::observe(Timing timing) {
+  if (!pricing_.fitted || timing.requests == 0) return;
+  // Means over the old batch say little about one of another size.
+  double change = std::abs(1.0 * timing.requests - batch_.requests) / std::max(timing.requests, batch_.requests);
+  double rate = std::max(kMeanRate, change);
+  batch_ = timing;
+  if (timing.micros > 0 && unit_micros_ > 0) {
+    fit(timing);
+  } else if (timing.micros > 0) {
+    first_timings_.push_back(timing);
+    if (first_timings_.size() == kFirstTimings) start();
+  }
+  if (unit_micros_ == 0) return;
+
+  double drafted = timing.drafted_tokens, whole = std::max(time(timing), kMinTime);
+  double saved = whole - std::max(0.0, slope(timing.requests + drafted)) * drafted;
+  mean_drafted_ += rate * (drafted - mean_drafted_);
+  saved_time_ += rate * (std::max(saved, kMinSavedShare * whole) - saved_time_);
+  request_time_ = saved_time_ / timing.requests;
+}
+
+void StepCost::start() {
+  unit_micros_ = std::ranges::min(first_timings_, {}, &Timing::micros).micros;
+  means_[kConstant] = 1;
+  for (size_t term = 0; term < kTermCount; ++term) covariances_[term][term] = prior_variance(term, batch_.requests);
+  std::ranges::sort(first_timings_, {}, &Timing::micros);
+  for (const Timing& timing : first_timings_) fit(timing);
+}
+
+void StepCost::fit(const Timing& timing) {
+  auto kept = [](size_t term) { return term == kConstant ? 1 : 1 - kDecay; };
+  double level = bare_time(timing);
+  for (size_t i = 0; i < kTermCount; ++i) {
+    means_[i] *= kept(i);
+    for (size_t j = 0; j < kTermCount; ++j) covariances_[i][j] *= kept(i) * kept(j);
+    covariances_[i][i] +=
+        i == kConstant ? std::pow(kConstantWalk * level, 2) : 2 * kDecay * prior_variance(i, timing.requests / level);
+  }
+
+  Terms inputs = terms(timing), gains;
+  for (size_t i = 0; i < kTermCount; ++i)
+    gains[i] = std::inner_product(inputs.begin(), inputs.end(), covariances_[i].begin(), 0.0);
+  double predicted = time(timing), scale = std::max(predicted, level);
+  double variance =
+      std::max(0.0, std::inner_product(inputs.begin(), inputs.end(), gains.begin(), 0.0)) + noise_ * scale * scale;
+  double error = timing.micros / unit_micros_ - predicted, surprise = std::abs(error) / std::sqrt(variance);
+  noise_ = std::clamp(noise_ * (1 + kMeanRate * (std::pow(std::min(surprise, kMaxSurprise), 2) - 0.8)), kMinNoise, 1.0);
+  variance *= std::max(1.0, surprise / kMaxSurprise);
+  for (size_t i = 0; i < kTermCount; ++i) {
+    means_[i] += gains[i] * error / variance;
+    for (size_t j = 0; j < kTermCount; ++j) covariances_[i][j] -= gains[i] * gains[j] / variance;
+  }
+}
+
+}  // namespace agspec

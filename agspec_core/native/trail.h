@@ -1,0 +1,76 @@
+#pragma once
+
+#include "vote_model.h"
+#include "voters.h"
+
+namespace agspec {
+
+// The vote on one position of a draft, kept until its token is known.
+struct Poll {
+  struct Vote {
+    Token token;
+    float weight;
+    VoteModel::Ballot ballot;
+  };
+  struct Candidate {
+    Token token = kNone;
+    Place place;  // Of its heaviest voter. Empty if it has none.
+    uint32_t match_len = 0, form = 0;
+    // The rest is set only for finalists.
+    VoteModel::Finalist finalist;
+    Habits::Slots slots;
+    float chance = 0;
+  };
+  static constexpr size_t kCandidates = 4;
+
+  std::array<Candidate, kCandidates> candidates;  // By weight.
+  size_t finalist_count, winner_index;
+  Token favourite;  // What the voters alone would choose.
+  uint32_t favourite_len;
+  size_t votes_end;
+
+  const Candidate& winner() const { return candidates[winner_index]; }
+};
+
+// Where a request stands. A draft works on a copy, as if each of its tokens were right.
+struct Course {
+  static constexpr uint32_t kAnchorMatch = 4;  // A match this long marks the place being copied from.
+  static constexpr uint32_t kPatience = 48;
+
+  Place anchor;           // The place last copied from, moved on by every token written since.
+  uint32_t drift = 0;     // Tokens since it last agreed.
+  uint32_t outcomes = 0;  // Bit k: whether the vote k tokens back was right.
+  uint32_t written = 0;
+
+  void follow(const Poll& poll, Token token) {
+    auto agreeing = std::ranges::find(poll.candidates, token, &Poll::Candidate::token);
+    if (agreeing != poll.candidates.end() && agreeing->match_len >= kAnchorMatch)
+      anchor = agreeing->place, drift = 0;
+    else if (++drift > kPatience)
+      anchor = {};
+    outcomes = outcomes << 1 | (token == poll.winner().token);
+    skip();
+  }
+  void skip() { ++anchor.offset, ++written; }
+  Place broke_off() const { return {anchor.corpus, anchor.document, anchor.offset - drift}; }
+};
+
+// The model wrote `to` where its source had `from`: a new name, say, or another indentation.
+struct Rename {
+  Token from = kNone, to = kNone;
+  uint32_t repeats = 0, written_at = 0;
+};
+
+// What the adaptive policy remembers about one request.
+struct Trail final : Notes {
+  std::vector<Poll::Vote> votes;
+  std::vector<Poll> polls;
+  Course course;
+  std::array<Place, Poll::kCandidates> skippers;  // Past the last token, which may have replaced one of theirs.
+  std::array<Rename, 64> renames;
+  float hit_rate = 0.5f;
+
+  Rename& rename_of(Token token) { return renames[mix(0, token) % renames.size()]; }
+};
+
+}  // namespace agspec
