@@ -33,6 +33,8 @@ class Session:
         tcp: The sidecar's `--tcp` address, to use in place of a socket. By default `$AGSPEC_TCP`.
         edit_format: "diff" if the model writes diffs or patches.
         tool_call_format: How the model writes tool-call arguments. By default both are covered.
+        group: A secret of 16 to 256 characters. Sessions with the same one share all their text, as
+            rollouts of one task may. By default `$AGSPEC_GROUP`, or none.
     """
 
     def __init__(
@@ -42,11 +44,16 @@ class Session:
         tcp: str | None = None,
         edit_format: Literal["text", "diff"] = "text",
         tool_call_format: Literal["raw", "json"] | None = None,
+        group: str | None = None,
     ) -> None:
         self._secret = secrets.token_hex(16)
         self._failures = Failures(logging.getLogger("agspec"))
         self._sender: Sender | None = None
-        opening = pb.OpenSessionRequest(secret=self._secret)
+        self._group = str(group or os.environ.get("AGSPEC_GROUP", "")).encode(errors="replace").decode()
+        if self._group and not tags.is_secret(self._group):
+            self._failures.add("group ignored", "it is a secret, and must have 16 to 256 characters")
+            self._group = ""
+        opening = pb.OpenSessionRequest(secret=self._secret, group=self._group)
         try:
             opening.edit_format = _EDIT_FORMATS[edit_format]
             opening.tool_call_format = _TOOL_CALL_FORMATS[tool_call_format]
@@ -97,10 +104,11 @@ class Session:
         try:
             body = dict(tagged.get("extra_body") or {})
             ours = {tags.SECRET_KEY: self._secret, tags.ROLE_KEY: str(role)}
+            ours |= {tags.GROUP_KEY: self._group} if self._group else {}
             body["vllm_xargs"] = {**(body.get("vllm_xargs") or {}), **ours}
             headers = dict(tagged.get("extra_headers") or {})
             if not any(name.lower() == "x-session-id" for name in headers):
-                headers["X-Session-ID"] = self.id
+                headers["X-Session-ID"] = tags.session_id(self._group or self._secret)  # A group needs one replica.
             tagged.update(extra_body=body, extra_headers=headers)
         except Exception as error:
             self._failures.add("call not tagged", error)

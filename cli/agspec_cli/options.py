@@ -40,7 +40,8 @@ def _cost(text: str) -> Cost:
 
 
 EngineOption = Annotated[
-    EngineName, typer.Option(help="For `paper`: suffix automaton or suffix tree.", envvar="AGSPEC_ENGINE")
+    EngineName | None,
+    typer.Option(help="For `paper`: suffix automaton or suffix tree.", envvar="AGSPEC_ENGINE", show_default="sam"),
 ]
 CostOption = Annotated[
     Cost | None,

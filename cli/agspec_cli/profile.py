@@ -19,7 +19,7 @@ def profile(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("agspec-profile.json"),
     tokenizer: options.TokenizerOption = None,
     cost: options.CostOption = None,
-    engine: options.EngineOption = options.EngineName.sam,
+    engine: options.EngineOption = None,
 ) -> None:
     """Find the longest draft that pays, for each model and role. The default cost is `loaded`."""
     with options.reporting_errors(), options.progress_bar() as progress:
@@ -27,7 +27,9 @@ def profile(
         _, loaded = options.tokenizer_or_default(tokenizer)
         recordings = options.recordings(logs, loaded)
         task = progress.add_task("Profiling", total=sum(recording.token_count for recording in recordings))
-        player = Player(loaded, engine.native, lambda tokens: progress.advance(task, tokens))
+        player = Player(
+            loaded, (engine or options.EngineName.sam).native, lambda tokens: progress.advance(task, tokens)
+        )
         measured = Lab(player, recordings).profile(cost or LOADED)
         measured.write(output)
 

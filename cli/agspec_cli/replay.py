@@ -27,12 +27,13 @@ def replay(
     tokenizer: options.TokenizerOption = None,
     policy: Annotated[str | None, typer.Option(help=f"{', '.join(LABELS)}.", show_default="compare them")] = None,
     cost: options.CostOption = None,
-    engine: options.EngineOption = options.EngineName.sam,
+    engine: options.EngineOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write a report page.", metavar="FILE")] = None,
 ) -> None:
     """Estimate, without a GPU, how much faster recorded sessions would decode. The default cost is `loaded`."""
-    names = _policies(policy)
+    names = _policies(policy, "paper" if engine else DEFAULT_POLICY)
+    engine = engine or options.EngineName.sam
     cost = cost or LOADED
     logs, history = _split_workload(logs, history)
     with options.reporting_errors(), options.progress_bar() as progress:
@@ -62,13 +63,13 @@ def replay(
         _print_tables(summary, scores, cost)
 
 
-def _policies(name: str | None) -> list[str]:
+def _policies(name: str | None, first: str) -> list[str]:
     """The first is the one that is shown in detail."""
     if name is None:
         if not peer.is_installed():
             options.messages.print(f"Left out: {peer.INSTALL_HINT}.")
         others = ["suffix-decoding"] * peer.is_installed() + ["sam-decoding", "fastcoder", "rest", "pld"]
-        return [DEFAULT_POLICY, "adaptive", *others]
+        return list(dict.fromkeys([first, "adaptive", "paper", *others]))
     if name not in LABELS:
         fail(f"unknown policy {name!r}; choose from {', '.join(LABELS)}")
     if name.startswith("suffix-decoding") and not peer.is_installed():

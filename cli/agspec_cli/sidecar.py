@@ -55,8 +55,13 @@ def run(
         str | None, typer.Option(help="Also serve adapters on a loopback HOST:PORT.", envvar="AGSPEC_TCP")
     ] = None,
     tokenizer: options.TokenizerOption = None,
-    policy: Annotated[PolicyName, typer.Option(help="How to draft.", envvar="AGSPEC_POLICY")] = PolicyName.paper,
-    engine: options.EngineOption = options.EngineName.sam,
+    policy: Annotated[
+        PolicyName | None,
+        typer.Option(
+            help="How to draft.", envvar="AGSPEC_POLICY", show_default="adaptive, or paper with --engine or --profile"
+        ),
+    ] = None,
+    engine: options.EngineOption = None,
     corpus: Annotated[Path | None, typer.Option(help="From `agspec corpus build`.", envvar="AGSPEC_CORPUS")] = None,
     profile: Annotated[Path | None, typer.Option(help="From `agspec profile`.", envvar="AGSPEC_PROFILE")] = None,
     cost: options.CostOption = None,
@@ -71,15 +76,15 @@ def run(
     try:
         caps = Profile.read(profile) if profile else None
         frozen = CorpusFile(corpus) if corpus else None
-        cost = cost or (caps.cost if caps else LOADED)
         chosen: _native.Policy
-        if policy is PolicyName.adaptive:
-            if caps or engine is not options.EngineName.sam:
-                fail("--profile and --engine are for --policy paper; `adaptive` has its own lengths and index")
-            chosen, index = adaptive.policy(cost, frozen.index if frozen else None, cap), adaptive.ENGINE
+        if policy is PolicyName.paper or (policy is None and (caps or engine)):
+            paper = settings_for(cost or (caps.cost if caps else LOADED), profiled=caps is not None)
+            chosen = replace(paper, cap=cap or paper.cap).policy(frozen.index if frozen else None)
+            index = (engine or options.EngineName.sam).native
+        elif caps or engine is options.EngineName.suffix:
+            fail("--profile and --engine are for --policy paper; `adaptive` has its own lengths and index")
         else:
-            paper = settings_for(cost, profiled=caps is not None)
-            chosen, index = replace(paper, cap=cap or paper.cap).policy(frozen.index if frozen else None), engine.native
+            chosen, index = adaptive.policy(cost, frozen.index if frozen else None, cap), adaptive.ENGINE
         config = daemon.Config(
             socket=socket or endpoints.adapter_socket(),
             engine_socket=engine_socket or endpoints.engine_socket(socket),

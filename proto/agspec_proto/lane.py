@@ -3,7 +3,7 @@
 The engine connects and sends its id as 8 bytes. After that, both sides send frames of 32-bit words
 in the host's byte order. A frame starts with the number of words that follow.
 
-    step:   step, rows, then the six columns of StepRequest in field order, then its tokens
+    step:   step, rows, budget, the five fields of StepTiming, the six columns of StepRequest, its tokens
     drafts: step, rows, lost, then the four columns of StepResponse, its lost ids, then its tokens
 
 The sidecar closes the connection on a malformed frame. Its end is `sidecar/native/lane.cpp`.
@@ -12,11 +12,25 @@ The sidecar closes the connection on a malformed frame. Its end is `sidecar/nati
 import struct
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-VERSION = 1
+VERSION = 2
 GREETING = struct.Struct("=Q")
 MAX_FRAME_WORDS = 1 << 24
 _WORD = struct.Struct("=I")
+
+
+class Timing(NamedTuple):
+    """The fields of StepTiming."""
+
+    micros: int = 0
+    requests: int = 0
+    drafting_requests: int = 0
+    drafted_tokens: int = 0
+    context_tokens: int = 0
+
+
+NO_TIMING = Timing()
 
 
 @dataclass
@@ -31,6 +45,8 @@ class Step:
     max_draft_lens: list[int] = field(default_factory=list)
     finished: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    draft_budget: int = 0
+    timing: Timing = NO_TIMING
 
 
 @dataclass(slots=True)
@@ -51,6 +67,8 @@ def encode_step(step: Step) -> bytes:
         0,
         step.step,
         len(step.request_ids),
+        step.draft_budget,
+        *step.timing,
         *step.request_ids,
         *step.offsets,
         *step.token_counts,

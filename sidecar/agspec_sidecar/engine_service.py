@@ -13,7 +13,8 @@ import structlog
 
 from agspec_core import _native
 from agspec_core.profile import Profile
-from agspec_core.tokenizer import TokenizerError
+from agspec_core.shapes import shapes
+from agspec_core.tokenizer import Tokenizer, TokenizerError
 from agspec_proto import lane
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceServicer
@@ -41,6 +42,8 @@ class EngineService(EngineServiceServicer):
         self._policy = policy
         self._profile = profile
         self._lane_path = lane_path
+        self._tokenizer_in_use = False
+        self._use_tokenizer()
 
     def RegisterEngine(
         self, request: pb.RegisterEngineRequest, context: grpc.ServicerContext
@@ -50,7 +53,7 @@ class EngineService(EngineServiceServicer):
         except TokenizerError as error:
             log.error("engine_refused", reason=str(error))
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        threading.Thread(target=self._index_kept_events, name="backlog", daemon=True).start()
+        self._use_tokenizer()
         if self._profile:
             self._profile.apply(self._policy, request.model)
 
@@ -64,7 +67,7 @@ class EngineService(EngineServiceServicer):
         drafter = self._drafter(request.engine_id, context)
         try:
             prompt = array("I", request.prompt)
-            index = self._sessions.index_for_request(request.secret)
+            index = self._sessions.index_for_request(request.secret, request.group)
             drafter.start(request.request_id, index, request.role[:_MAX_ROLE_CHARS], prompt)
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the prompt is not 32-bit token ids: {error}")
@@ -104,12 +107,14 @@ class EngineService(EngineServiceServicer):
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.GetStatusResponse:
         drafters = list(self.drafters.values())
-        indexes = [session.index for session in self._sessions.all()]
+        sessions = self._sessions.all()
+        indexes = {session.index for session in sessions}
         return pb.GetStatusResponse(
             has_tokenizer=self._tokenizers.tokenizer is not None,
             engines=len(drafters),
             running_requests=sum(drafter.request_count() for drafter in drafters),
-            sessions=len(indexes),
+            sessions=len(sessions),
+            token_price=max((drafter.usual_price() for drafter in drafters), default=0),
             indexed_tokens=sum(index.token_count() for index in indexes),
             index_bytes=sum(index.memory_bytes() for index in indexes),
             tallies=[
@@ -136,10 +141,16 @@ class EngineService(EngineServiceServicer):
         if self.drafters.pop(engine_id, None):
             log.info("engine_left", engine=f"{engine_id:016x}")
 
-    def _index_kept_events(self) -> None:
-        if tokenizer := self._tokenizers.tokenizer:
-            for session in self._sessions.all():
-                session.index_pending(tokenizer)
+    def _use_tokenizer(self) -> None:
+        if (tokenizer := self._tokenizers.tokenizer) and not self._tokenizer_in_use:
+            self._tokenizer_in_use = True
+            threading.Thread(target=self._catch_up, args=(tokenizer,), name="backlog", daemon=True).start()
+
+    def _catch_up(self, tokenizer: Tokenizer) -> None:
+        for session in self._sessions.all():
+            session.index_pending(tokenizer)
+        if isinstance(self._policy, _native.AdaptivePolicy):
+            self._policy.set_shapes(shapes(tokenizer))
 
 
 def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:
@@ -152,6 +163,8 @@ def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:
         max_draft_lens=request.max_draft_lens[:],
         finished=request.finished[:],
         tokens=request.tokens[:],
+        draft_budget=request.draft_budget,
+        timing=[getattr(request.timing, name) for name in lane.Timing._fields],
     )
     return pb.StepResponse(
         step=request.step,

@@ -25,12 +25,14 @@ class SessionService(SessionServiceServicer):
     def OpenSession(self, request: pb.OpenSessionRequest, context: grpc.ServicerContext) -> pb.OpenSessionResponse:
         if not is_secret(request.secret):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a secret must have 16 to 256 characters")
+        if request.group and not is_secret(request.group):
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a group is a secret, and must have 16 to 256 characters")
         forms = forms_for(
             diffs=request.edit_format == pb.EDIT_FORMAT_DIFF,
             json_tool_calls=_JSON_TOOL_CALLS.get(request.tool_call_format),
         )
         try:
-            self._sessions.open(request.secret, forms)
+            self._sessions.open(request.secret, forms, request.group)
         except SessionClosedError as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         return pb.OpenSessionResponse(session_id=session_id(request.secret))

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,16 +39,24 @@ class Event:
     command: str = ""
 
 
+class Holding:
+    """The text of one session, or of all the sessions in a group."""
+
+    def __init__(self, engine: _native.Engine) -> None:
+        self.index = _native.Session(engine)
+        self.lock = threading.Lock()  # Guards `corpora`, and the pending events of each session.
+        self.corpora: Corpora | None = None
+
+
 class LiveSession:
     """A session's index, and the events that wait for a tokenizer. Thread-safe."""
 
-    def __init__(self, engine: _native.Engine, now: float) -> None:
-        self.index = _native.Session(engine)
+    def __init__(self, holding: Holding, now: float) -> None:
+        self.holding = holding
+        self.index = holding.index
         self.last_used = now
         self.forms: Sequence[Form] | None = None
         """None until an adapter opens the session."""
-        self._lock = threading.Lock()
-        self._corpora: Corpora | None = None
         self._pending: deque[Event] = deque()
         self._chars = 0
 
@@ -55,27 +64,27 @@ class LiveSession:
         size = len(event.text) + len(event.path or event.command)
         if size > MAX_EVENT_CHARS:
             raise EventRefusedError(f"the event has {size} characters, and the limit is {MAX_EVENT_CHARS}")
-        with self._lock:
+        with self.holding.lock:
             if self._chars + size > MAX_SESSION_CHARS:
                 raise EventRefusedError(f"the session has reached its limit of {MAX_SESSION_CHARS} characters")
             self._chars += size
             self._pending.append(event)
 
     def has_pending(self) -> bool:
-        with self._lock:
+        with self.holding.lock:
             return bool(self._pending)
 
     def index_pending(self, tokenizer: Tokenizer) -> None:
         """When this returns, every event kept before the call is indexed."""
-        with self._lock:
+        with self.holding.lock:
             while self._pending:
-                self._corpora = self._corpora or Corpora(self.index, tokenizer, self.forms or ())
+                corpora = self.holding.corpora = self.holding.corpora or Corpora(self.index, tokenizer)
                 event = self._pending.popleft()
                 try:
                     if event.path is None:
-                        self._corpora.add_tool_output(event.text, event.command)
+                        corpora.add_tool_output(event.text, self.forms or (), event.command)
                     else:
-                        self._corpora.add_file(event.path, event.text)
+                        corpora.add_file(event.path, event.text, self.forms or ())
                 except Exception as error:
                     # Raising would break the stream, and its client would resend the event for ever.
                     log.error("event_not_indexed", error=type(error).__name__, chars=len(event.text))
@@ -89,10 +98,11 @@ class Sessions:
         self._clock = clock
         self._lock = threading.Lock()
         self._live: dict[str, LiveSession] = {}
+        self._groups: weakref.WeakValueDictionary[str, Holding] = weakref.WeakValueDictionary()
         self._closed: OrderedDict[str, None] = OrderedDict()
 
-    def open(self, secret: str, forms: Sequence[Form]) -> None:
-        session = self._get_or_create(secret)
+    def open(self, secret: str, forms: Sequence[Form], group: str = "") -> None:
+        session = self._get_or_create(secret, group)
         if session.forms is None:
             session.forms = forms
             log.info("session_opened", session=session_id(secret), forms=[form.name.lower() for form in forms])
@@ -104,10 +114,10 @@ class Sessions:
                 session.last_used = self._clock()
             return session
 
-    def index_for_request(self, secret: str) -> _native.Session:
+    def index_for_request(self, secret: str, group: str = "") -> _native.Session:
         """The tagged session's index, or one that ends with the request."""
         try:
-            return self._get_or_create(secret).index if is_secret(secret) else _native.Session(self._engine)
+            return self._get_or_create(secret, group).index if is_secret(secret) else _native.Session(self._engine)
         except SessionClosedError:
             return _native.Session(self._engine)
 
@@ -134,12 +144,17 @@ class Sessions:
         with self._lock:
             return list(self._live.values())
 
-    def _get_or_create(self, secret: str) -> LiveSession:
+    def _get_or_create(self, secret: str, group: str) -> LiveSession:
         name = session_id(secret)
         with self._lock:
             if name in self._closed:
                 raise SessionClosedError(f"session {name} was closed; start a new one with a new secret")
-            if name not in self._live:
-                self._live[name] = LiveSession(self._engine, self._clock())
-            self._live[name].last_used = self._clock()
-            return self._live[name]
+            session = self._live.get(name)
+            # Its first request may have come without the group. What that indexed is left behind, not shared.
+            if is_secret(group) and (session is None or session.forms is None):
+                holding = self._groups.setdefault(session_id(group), Holding(self._engine))
+                if session is None or session.holding is not holding:
+                    session = LiveSession(holding, self._clock())
+            session = self._live[name] = session or LiveSession(Holding(self._engine), self._clock())
+            session.last_used = self._clock()
+            return session

@@ -7,6 +7,8 @@ import pytest
 
 from agspec_adapters.engine.connector import EngineRefusedError
 from agspec_adapters.engine.link import Link, Row
+from agspec_proto import lane
+from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 from harness import SOURCE, eventually
 from harness.sidecars import Scripted, Stubs, in_process
@@ -21,14 +23,14 @@ class Engine:
     def __init__(self, folder, timeout_s=10, **registration):
         self.link = Link(
             Stubs(folder).engine_socket,
-            RegisterEngineRequest(lane_version=1, **registration),
+            RegisterEngineRequest(lane_version=lane.VERSION, **registration),
             vocab_size=100,
             timeout_s=timeout_s,
             logger=logging.getLogger("test"),
         )
         self.tokens = CYCLE * 2
         self.draft = []
-        self.link.add("a", secret=SECRET, role="coder", tokens=self.tokens)
+        self.link.add("a", Tags(SECRET, "coder"), self.tokens)
 
     def expected(self, count):
         return [CYCLE[position % 10] for position in range(len(self.tokens), len(self.tokens) + count)]
@@ -90,12 +92,25 @@ def test_a_wrong_tokenizer_is_refused_at_start_up(sidecar, start_engine):
 
 def test_a_prompt_that_cannot_be_sent_costs_only_its_own_drafts(sidecar, start_engine):
     engine = start_engine()
-    engine.link.add("b", secret="", role="", tokens=[-1])
-    engine.link.add("c", secret="", role="\ud800", tokens=[1])
-    engine.link.add("d", secret="", role="", tokens=[2**31])
+    engine.link.add("b", Tags("", ""), [-1])
+    engine.link.add("c", Tags("", "\ud800"), [1])
+    engine.link.add("d", Tags("", ""), [2**31])
     eventually(lambda: engine.link.failures.counts["prompt not sent"] == 3)
     assert engine.step()
     assert list(engine.link.failures.counts) == ["prompt not sent"]
+
+
+def test_a_dry_spell_asks_less_often_until_there_is_a_draft(folder, start_engine):
+    with Scripted(lambda tokens, limit: []).serving(Stubs(folder).engine_socket) as sidecar:
+        engine = start_engine()
+        eventually(lambda: engine.step() or len(sidecar.steps) > 50)
+        asked = len(sidecar.steps)
+        assert not any(engine.step() for _ in range(40))
+        assert len(sidecar.steps) - asked == 10
+        sidecar.draft = lambda tokens, limit: [1]
+        assert any(engine.step() for _ in range(4))
+        assert all(engine.step() for _ in range(4))
+        assert list(sidecar.requests.values()) == [engine.tokens]
 
 
 def outside_vocabulary(response):

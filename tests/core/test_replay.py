@@ -20,6 +20,7 @@ from agspec_core.replay.player import Player
 from agspec_core.replay.score import NO_DRAFT, Step, Totals, verify
 from agspec_core.trajectory import Call, Input, Trajectory, tokenize
 from agspec_proto import lane
+from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 from harness import SOURCE, logs
 from harness.sidecars import in_process
@@ -109,7 +110,7 @@ def test_replay_takes_the_very_steps_that_the_sidecar_gives(tmp_path, folder, to
                 session.open_file(file.path, file.text)
                 session.tool_output(file.text)
             assert session.wait_indexed(30)
-            connection.start_request(number, session.secret, "main", call.prompt)
+            connection.start_request(number, Tags(session.secret, "main"), call.prompt)
             output, position, step = call.output.tolist(), 0, NO_DRAFT
             while position < len(output):
                 served.append(step)

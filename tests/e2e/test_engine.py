@@ -130,6 +130,51 @@ def test_chunked_prefill_beside_a_request_that_drafts(decode, cases):
     assert counts["accepted"] > 10
 
 
+def schedule_a_prompt_beside_long_drafts(llm, first, second):
+    """Returns the tokens that each step gave the second prompt, and those it gave to drafts."""
+    from vllm import SamplingParams
+
+    engine = llm.llm_engine
+    scheduler = engine.engine_core.engine_core.scheduler
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    schedule, steps = scheduler.schedule, []
+    scheduler.schedule = lambda *arguments: steps.append(schedule(*arguments)) or steps[-1]
+    engine.add_request("a", {"prompt_token_ids": first}, SamplingParams(temperature=0, max_tokens=70, ignore_eos=True))
+    while not (steps and steps[-1].scheduled_spec_decode_tokens):
+        engine.step()
+    steps.clear()
+    engine.add_request("b", {"prompt_token_ids": second}, params)
+    for _ in range(3):
+        engine.step()
+    engine.abort_request(["a", "b"])
+    del scheduler.schedule
+    return [
+        (
+            sum(count for key, count in step.num_scheduled_tokens.items() if key.startswith("b")),
+            sum(map(len, step.scheduled_spec_decode_tokens.values())),
+        )
+        for step in steps
+    ]
+
+
+def test_drafts_take_only_the_tokens_that_a_waiting_prompt_leaves(engine, cases, stubs):
+    first, second = cases["chunked"][0]
+    eventually(lambda: not engine.call(is_connected))
+    with Scripted(lambda tokens, limit: [5] * limit).serving(stubs.engine_socket):
+        eventually(lambda: engine.call(is_connected))
+        steps = engine.call(schedule_a_prompt_beside_long_drafts, first, second[:150])
+    chunk = TOKEN_BUDGET - 1
+    assert steps[:2] == [(chunk, 0), (150 - chunk, 2 * chunk - 150)]
+
+
+def test_steps_report_their_timing(decode, cases):
+    _, sidecar = decode("long", lambda truth, chance: truth[:9])
+    timing = sidecar.steps[3].timing
+    assert (timing.requests, timing.drafting_requests, timing.drafted_tokens) == (1, 1, 9)
+    assert timing.micros > 0
+    assert len(cases["long"][0][0]) + 20 < timing.context_tokens < 80
+
+
 def test_preemption(decode):
     counts, _ = decode("preempted", ragged_and_partly_wrong)
     assert counts["preemptions"] > 0

@@ -9,8 +9,10 @@ import pytest
 from agspec_adapters.engine.connection import Connection
 from agspec_adapters.engine.transports import FastLane, GrpcStream
 from agspec_adapters.failures import Failures
+from agspec_core import adaptive
 from agspec_core.tokenizer import load_tokenizer, tokenizer_file
 from agspec_proto import lane
+from agspec_proto.tags import Tags
 from agspec_proto.v1 import engine_pb2 as pb
 from harness import SMOL, SOURCE, eventually
 from harness.sidecars import in_process
@@ -27,10 +29,10 @@ def decode_a_batch(connection):
     offsets = dict.fromkeys(range(40), 0)
     for request in offsets:
         prompt = [chance.randrange(6) for _ in range(300)]
-        connection.start_request(request, f"{request % 4:032}", f"role-{request % 3}", prompt)
+        connection.start_request(request, Tags(f"{request % 4:032}", f"role-{request % 3}"), prompt)
     answers, drafts = [], {}
     for number in range(1, 60):
-        step = lane.Step(number)
+        step = lane.Step(number, draft_budget=chance.randrange(60), timing=lane.Timing(9000 + number, 20, 5, 9, 7000))
         for request in chance.sample(sorted(offsets), chance.randrange(40)):
             draft = drafts.get(request, [])
             written = [*draft[: chance.randrange(8)], chance.randrange(6)]
@@ -50,15 +52,17 @@ def decode_a_batch(connection):
     return answers
 
 
-def test_the_fast_lane_and_the_stream_give_identical_drafts(folder):
+@pytest.mark.parametrize("learned", [False, True])
+def test_the_fast_lane_and_the_stream_give_identical_drafts(folder, learned):
     answers = {}
     for lane_version in (lane.VERSION, 0):
-        with in_process(folder / str(lane_version)) as sidecar:
+        options = {"engine": adaptive.ENGINE, "policy": adaptive.policy(None)} if learned else {}
+        with in_process(folder / str(lane_version), **options) as sidecar:
             connection = connect(sidecar, lane_version)
             answers[type(connection.transport)] = decode_a_batch(connection)
             connection.close()
     assert answers[FastLane] == answers[GrpcStream]
-    assert sum(len(answer.tokens) for answer in answers[FastLane]) > 1000
+    assert sum(len(answer.tokens) for answer in answers[FastLane]) > 500
     assert any(answer.lost_request_ids for answer in answers[FastLane])
 
 
@@ -68,13 +72,15 @@ def test_an_unknown_lane_version_gets_the_stream(sidecar):
 
 def test_a_step_larger_than_the_sockets_buffer_goes_through(sidecar):
     connection = connect(sidecar)
-    connection.start_request(1, "", "", [5])
+    connection.start_request(1, Tags(), [5])
     tokens = [*range(10, 300_000), 10]
     connection.transport.send(lane.Step(1, [1], [0], [len(tokens)], [0], [8], [0], tokens))
     assert connection.transport.receive(30).tokens == [11]
 
 
-@pytest.mark.parametrize("words", [[2**32 - 1], [1, 7], [2, 7, 2**31], [9, 7, 1, 1, 0, 5, 0, 8, 0, 3]])
+@pytest.mark.parametrize(
+    "words", [[2**32 - 1], [1, 7], [8, 7, 2**31, *[0] * 6], [15, 7, 1, *[0] * 6, 1, 0, 5, 0, 8, 0, 3]]
+)
 def test_a_malformed_frame_closes_only_that_lane(sidecar, words):
     healthy = connect(sidecar)
     registered = sidecar.engine.RegisterEngine(pb.RegisterEngineRequest(lane_version=lane.VERSION))
@@ -99,7 +105,7 @@ def test_malformed_calls_say_why(sidecar):
 
 def test_an_engine_that_leaves_takes_its_requests_with_it(sidecar):
     connection = connect(sidecar)
-    connection.start_request(1, "", "", [1, 2, 3])
+    connection.start_request(1, Tags(), [1, 2, 3])
     assert (sidecar.status().engines, sidecar.status().running_requests) == (1, 1)
     connection.close()
     eventually(lambda: sidecar.status().engines == 0)

@@ -9,6 +9,7 @@ from agspec_adapters.engine.transports import FastLane, GrpcStream, Transport
 from agspec_adapters.failures import Failures
 from agspec_proto import lane
 from agspec_proto.endpoints import connect
+from agspec_proto.tags import Tags
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
@@ -41,13 +42,9 @@ class Connection:
     def is_open(self) -> bool:
         return not self._stream.ended.is_set()
 
-    def start_request(self, request_id: int, secret: str, role: str, prompt: Sequence[int]) -> None:
+    def start_request(self, request_id: int, tags: Tags, prompt: Sequence[int]) -> None:
         request = pb.StartRequestRequest(
-            engine_id=self._engine_id,
-            request_id=request_id,
-            secret=secret,
-            role=role,
-            prompt=array("I", prompt).tobytes(),
+            engine_id=self._engine_id, request_id=request_id, prompt=array("I", prompt).tobytes(), **tags._asdict()
         )
         self._stub.StartRequest(request, timeout=_CALL_TIMEOUT_S)
 

@@ -12,6 +12,7 @@ import grpc
 
 from agspec_adapters.engine.connection import Connection
 from agspec_adapters.failures import Failures
+from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 _RETRY_S = 0.25
@@ -35,8 +36,7 @@ class Start:
 
     connection: Connection
     request_id: int
-    secret: str
-    role: str
+    tags: Tags
     prompt: Sequence[int]
     state: StartState = StartState.QUEUED
 
@@ -100,7 +100,7 @@ class Connector:
     def _send_prompt(self, start: Start) -> None:
         """A prompt that cannot be sent costs its own request's drafts, not the connection."""
         try:
-            start.connection.start_request(start.request_id, start.secret, start.role, start.prompt)
+            start.connection.start_request(start.request_id, start.tags, start.prompt)
             start.state = StartState.DONE
         except (OverflowError, ValueError, grpc.RpcError) as error:
             if isinstance(error, grpc.RpcError) and error.code() not in _BAD_PROMPT_CODES:

@@ -12,9 +12,13 @@ from agspec_adapters.engine.connection import Connection
 from agspec_adapters.engine.connector import Connector, Start, StartState
 from agspec_adapters.failures import Failures
 from agspec_proto import lane
+from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 _MAX_REST_STEPS = 256
+# After this many answers without any draft, only every few steps ask, so that having nothing to copy is free.
+_DRY_ANSWERS, _DRY_REST_STEPS = 48, 3
+_ROWS_PER_TIMEOUT = 128  # A larger batch gets longer, as its forward pass takes longer too.
 
 
 class Row(NamedTuple):
@@ -28,8 +32,7 @@ class Row(NamedTuple):
 
 @dataclass(slots=True)
 class _Request:
-    secret: str
-    role: str
+    tags: Tags
     tokens: Sequence[int]
     start: Start | None = None
     prompt_len: int = 0
@@ -44,7 +47,7 @@ class _Flight:
 
 
 class Link:
-    """Call it from the engine's loop only. The one wait is in `collect`, for at most `timeout_s`.
+    """Call it from the engine's loop only. The one wait is in `collect`, and is bounded.
 
     At most one step is in flight, so a frozen sidecar costs one time-out and queues nothing.
     """
@@ -71,12 +74,13 @@ class Link:
         self._flight: _Flight | None = None
         self._awaited = False  # Whether `collect` should wait for the flight.
         self._late_steps = 0  # In a row.
+        self._dry_answers = 0  # In a row.
         self._rest_steps = 0
 
-    def add(self, key: str, *, secret: str, role: str, tokens: Sequence[int]) -> None:
+    def add(self, key: str, tags: Tags, tokens: Sequence[int]) -> None:
         """`tokens` is the engine's own list of prompt and output, which may only grow."""
         self._follow_connector()
-        self._requests[key] = request = _Request(secret, role, tokens)
+        self._requests[key] = request = _Request(tags, tokens)
         self._start(request)
 
     def end(self, key: str, verified_len: int) -> None:
@@ -85,7 +89,7 @@ class Link:
         if request and request.start:
             self._ended.append((request, verified_len))
 
-    def send(self, rows: Iterable[Row]) -> None:
+    def send(self, rows: Iterable[Row], draft_budget: int = 0, timing: lane.Timing = lane.NO_TIMING) -> None:
         self._follow_connector()
         self._awaited = False
         if self._flight:
@@ -93,16 +97,17 @@ class Link:
         if self._rest_steps:
             self._rest_steps -= 1
         elif self._connection and not self._flight:
-            self._send(self._connection, rows)
+            self._send(self._connection, lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing), rows)
 
     def collect(self) -> dict[str, list[int]]:
         """The drafts for the rows last sent, by key. Each is within its limit and the vocabulary."""
         flight, awaited, self._awaited = self._flight, self._awaited, False
         if flight is None or not awaited:
             return {}
-        answer = self._receive(self._timeout_s)
+        timeout_s = self._timeout_s * max(1, len(flight.keys) / _ROWS_PER_TIMEOUT)
+        answer = self._receive(timeout_s)
         if self._flight:
-            self.failures.add("drafts came late", f"over {self._timeout_s * 1000:g} ms")
+            self.failures.add("drafts came late", f"over {timeout_s * 1000:g} ms")
             # A sidecar that is always slow must not cost a time-out on every other step.
             self._rest_steps = min(2**self._late_steps - 1, _MAX_REST_STEPS)
             self._late_steps = min(self._late_steps + 1, 16)
@@ -110,6 +115,9 @@ class Link:
             return {}
         self._late_steps = 0
         self.last_answer = answer
+        self._dry_answers = 0 if answer.tokens else self._dry_answers + 1
+        if self._dry_answers > _DRY_ANSWERS:
+            self._rest_steps = _DRY_REST_STEPS
 
         drafts = {}
         end = 0
@@ -144,11 +152,10 @@ class Link:
             request.prompt_len = request.sent_len = len(request.tokens)
             request.drafted = False
             prompt = request.tokens[: request.prompt_len]
-            request.start = Start(self._connection, next(self._numbers), request.secret, request.role, prompt)
+            request.start = Start(self._connection, next(self._numbers), request.tags, prompt)
             self._connector.starts.put(request.start)
 
-    def _send(self, connection: Connection, rows: Iterable[Row]) -> None:
-        step = lane.Step(next(self._numbers))
+    def _send(self, connection: Connection, step: lane.Step, rows: Iterable[Row]) -> None:
         keys = []
         for key, verified_len, max_draft_len in rows:
             request = self._requests.get(key)

@@ -91,7 +91,8 @@ class GrpcStream:
         threading.Thread(target=self._read, args=(self._call,), name="agspec-steps", daemon=True).start()
 
     def send(self, step: lane.Step) -> None:
-        self._requests.put(pb.StepRequest(engine_id=self._engine_id, **vars(step)))
+        fields = vars(step) | {"timing": step.timing._asdict()}
+        self._requests.put(pb.StepRequest(engine_id=self._engine_id, **fields))
 
     def receive(self, timeout_s: float) -> lane.Drafts | None:
         try:

@@ -1,5 +1,6 @@
 """vLLM's scheduler, with drafts from the sidecar. The same class serves both model runners."""
 
+import time
 from typing import Any
 
 import vllm
@@ -11,9 +12,11 @@ from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 from vllm.v1.outputs import DraftTokenIds
 
 from agspec_adapters.engine.link import Link, Row
+from agspec_adapters.vllm.budget import Budget, trim
 from agspec_adapters.vllm.checks import check_config, step_timeout_s
 from agspec_adapters.vllm.registration import registration
-from agspec_proto import endpoints, tags
+from agspec_proto import endpoints, lane
+from agspec_proto.tags import Tags
 
 __all__ = ["Scheduler"]
 
@@ -35,6 +38,8 @@ class Scheduler(VllmScheduler):
             logger=logger,
         )
         self._verified: dict[str, list[int]] = {}  # The drafts of the step being processed.
+        self._budget = Budget(self)
+        self._busy_since: float | None = None
         # Without a table, vLLM pads some new requests with a full-length dummy draft.
         if self.dynamic_sd_lookup is None:  # type: ignore[has-type]
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
@@ -54,17 +59,21 @@ class Scheduler(VllmScheduler):
         try:
             drafts = self._collect()
             if drafts and not self._sampled:
+                # Requests may have come since the sidecar got the budget.
+                tokens = trim(list(drafts.values()), self._budget.for_drafts())
                 # The base method also cuts each draft where its grammar would.
-                super().update_draft_token_ids(DraftTokenIds(list(drafts), self._within_budget(drafts)))
+                super().update_draft_token_ids(DraftTokenIds(list(drafts), tokens))
         except Exception as error:
             self._link.failures.add("drafts not applied", error)
-        return super().schedule(*args, **kwargs)
+        step = super().schedule(*args, **kwargs)
+        self._budget.step_planned(step.total_num_scheduled_tokens)
+        return step
 
     def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         self._verified = scheduler_output.scheduled_spec_decode_tokens
         outputs = super().update_from_output(scheduler_output, *args, **kwargs)
         try:
-            self._link.send(self._rows(scheduler_output.num_scheduled_tokens))
+            self._send(scheduler_output)
         except Exception as error:
             self._link.failures.add("step not sent", error)
         self._verified = {}
@@ -82,6 +91,7 @@ class Scheduler(VllmScheduler):
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         """Every request ends here, also when it is aborted."""
         self._sampled.discard(request.request_id)
+        self._budget.request_ended()
         self._link.end(request.request_id, len(self._verified.get(request.request_id, ())))
         return super()._free_request(request, *args, **kwargs)
 
@@ -97,20 +107,26 @@ class Scheduler(VllmScheduler):
             self._link.failures.add("no drafts beside a sampled request", "this CPU build verifies them wrongly")
         # Streaming input rewrites a request's tokens, and embeddings have none.
         if request.prompt_token_ids is not None and not request.resumable:
-            extra = params.extra_args or {}
-            secret, role = str(extra.get(tags.SECRET_KEY, "")), str(extra.get(tags.ROLE_KEY, ""))
-            self._link.add(request.request_id, secret=secret, role=role, tokens=request.all_token_ids)
+            self._link.add(request.request_id, Tags.of(params.extra_args or {}), request.all_token_ids)
 
-    def _rows(self, scheduled: dict[str, int]) -> list[Row]:
-        rows = []
-        longest = 0 if self._sampled else self.num_spec_tokens
+    def _send(self, step: Any) -> None:
+        budget = self._budget.for_drafts()
+        longest = 0 if self._sampled else min(self.num_spec_tokens, budget)
+        rows, context_tokens = [], 0
         for request in self.running:
             key = request.request_id
-            if key in scheduled and not request.is_prefill_chunk:
+            if key in step.num_scheduled_tokens and not request.is_prefill_chunk:
                 # A step writes one token beyond its draft.
                 room = min(request.max_tokens - request.num_output_tokens, self.max_model_len - request.num_tokens)
                 rows.append(Row(key, len(self._verified.get(key, ())), max(0, min(longest, room - 1))))
-        return rows
+                context_tokens += request.num_tokens
+
+        now, drafted = time.perf_counter(), sum(map(len, self._verified.values()))
+        only_these = step.total_num_scheduled_tokens == len(rows) + drafted
+        seconds = min(now - self._busy_since, 60) if self._busy_since and only_these else 0
+        self._busy_since = now if rows else None
+        timing = lane.Timing(round(seconds * 1e6), len(rows), len(self._verified), drafted, context_tokens)
+        self._link.send(rows, budget, timing)
 
     def _collect(self) -> dict[str, list[int]]:
         """The drafts of requests that are still decoding: a cache reset may have preempted some."""
@@ -119,14 +135,3 @@ class Scheduler(VllmScheduler):
             for key, draft in self._link.collect().items()
             if self.requests[key].num_computed_tokens == self.requests[key].num_tokens - 1
         }
-
-    def _within_budget(self, drafts: dict[str, list[int]]) -> list[list[int]]:
-        """vLLM spends its token budget in running order, so long drafts would stall later requests."""
-        tokens = list(drafts.values())
-        budget = max(0, self.max_num_scheduled_tokens - len(self.running))
-        if sum(map(len, tokens)) <= budget:
-            return tokens
-        for served, draft in enumerate(sorted(tokens, key=len)):
-            del draft[budget // (len(tokens) - served) :]
-            budget -= len(draft)
-        return tokens

@@ -150,15 +150,20 @@ class StartRequestRequest(google.protobuf.message.Message):
     SECRET_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     request_id: builtins.int
     """Chosen by the engine. Reusing an id replaces that request."""
     secret: builtins.str
     """The session's secret. Empty, malformed or closed: the request drafts from its own tokens alone."""
     role: builtins.str
-    """Requests with one role share a learned draft length. Empty is a role like any other."""
+    """Names the agent in the counts, and under `paper` selects its draft length.
+    Empty is a role like any other.
+    """
     prompt: builtins.bytes
     """The whole prompt, as little-endian 32-bit token ids."""
+    group: builtins.str
+    """The `group` of OpenSessionRequest, for a request that arrives before that call. Empty or malformed: none."""
     def __init__(
         self,
         *,
@@ -167,8 +172,9 @@ class StartRequestRequest(google.protobuf.message.Message):
         secret: builtins.str = ...,
         role: builtins.str = ...,
         prompt: builtins.bytes = ...,
+        group: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "prompt", b"prompt", "request_id", b"request_id", "role", b"role", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "group", b"group", "prompt", b"prompt", "request_id", b"request_id", "role", b"role", "secret", b"secret"]) -> None: ...
 
 global___StartRequestRequest = StartRequestRequest
 
@@ -197,9 +203,13 @@ class StepRequest(google.protobuf.message.Message):
     MAX_DRAFT_LENS_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
+    DRAFT_BUDGET_FIELD_NUMBER: builtins.int
+    TIMING_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     step: builtins.int
     """Echoed in the response, so that the engine can drop a late one."""
+    draft_budget: builtins.int
+    """The most tokens that all the drafts may have together. Zero: no limit. Only `adaptive` keeps to it."""
     @property
     def request_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -228,6 +238,12 @@ class StepRequest(google.protobuf.message.Message):
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The rows' newly generated tokens, end to end."""
 
+    @property
+    def timing(self) -> global___StepTiming:
+        """Of the step that wrote `tokens`. `adaptive` fits the price of a drafted token to these. Without
+        them it assumes a tenth of a step.
+        """
+
     def __init__(
         self,
         *,
@@ -240,10 +256,44 @@ class StepRequest(google.protobuf.message.Message):
         max_draft_lens: collections.abc.Iterable[builtins.int] | None = ...,
         finished: collections.abc.Iterable[builtins.int] | None = ...,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        draft_budget: builtins.int = ...,
+        timing: global___StepTiming | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "finished", b"finished", "max_draft_lens", b"max_draft_lens", "offsets", b"offsets", "request_ids", b"request_ids", "step", b"step", "token_counts", b"token_counts", "tokens", b"tokens", "verified_lens", b"verified_lens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["timing", b"timing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["draft_budget", b"draft_budget", "engine_id", b"engine_id", "finished", b"finished", "max_draft_lens", b"max_draft_lens", "offsets", b"offsets", "request_ids", b"request_ids", "step", b"step", "timing", b"timing", "token_counts", b"token_counts", "tokens", b"tokens", "verified_lens", b"verified_lens"]) -> None: ...
 
 global___StepRequest = StepRequest
+
+@typing.final
+class StepTiming(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MICROS_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    DRAFTING_REQUESTS_FIELD_NUMBER: builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
+    micros: builtins.int
+    """From the end of the step before. Zero: not comparable, because the engine was idle or read a prompt."""
+    requests: builtins.int
+    """How many requests were decoding."""
+    drafting_requests: builtins.int
+    """How many of them had a draft."""
+    drafted_tokens: builtins.int
+    """Summed over the requests."""
+    context_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        micros: builtins.int = ...,
+        requests: builtins.int = ...,
+        drafting_requests: builtins.int = ...,
+        drafted_tokens: builtins.int = ...,
+        context_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "drafted_tokens", b"drafted_tokens", "drafting_requests", b"drafting_requests", "micros", b"micros", "requests", b"requests"]) -> None: ...
+
+global___StepTiming = StepTiming
 
 @typing.final
 class StepResponse(google.protobuf.message.Message):
@@ -368,6 +418,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     INDEXED_TOKENS_FIELD_NUMBER: builtins.int
     INDEX_BYTES_FIELD_NUMBER: builtins.int
     TALLIES_FIELD_NUMBER: builtins.int
+    TOKEN_PRICE_FIELD_NUMBER: builtins.int
     has_tokenizer: builtins.bool
     engines: builtins.int
     running_requests: builtins.int
@@ -375,6 +426,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     indexed_tokens: builtins.int
     """Over the sessions counted above."""
     index_bytes: builtins.int
+    token_price: builtins.float
+    """What one more drafted token costs, as a share of one request's step: the highest over the
+    engines. Zero: there is no engine, or the policy is `paper`.
+    """
     @property
     def tallies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tally]: ...
     def __init__(
@@ -387,8 +442,9 @@ class GetStatusResponse(google.protobuf.message.Message):
         indexed_tokens: builtins.int = ...,
         index_bytes: builtins.int = ...,
         tallies: collections.abc.Iterable[global___Tally] | None = ...,
+        token_price: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines", "has_tokenizer", b"has_tokenizer", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "running_requests", b"running_requests", "sessions", b"sessions", "tallies", b"tallies"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "has_tokenizer", b"has_tokenizer", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "running_requests", b"running_requests", "sessions", b"sessions", "tallies", b"tallies", "token_price", b"token_price"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 

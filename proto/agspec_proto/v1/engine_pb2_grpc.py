@@ -86,7 +86,8 @@ class EngineServiceServicer(object):
         """Answers each step, in order. The stream is also the engine's lease: its first message, which
         may have no rows, names the engine, and when it ends the engine and its requests are forgotten.
         An engine on the fast lane keeps it open, and may go on with it if the lane breaks.
-        NOT_FOUND: the engine must register again. INVALID_ARGUMENT: the columns do not fit together.
+        NOT_FOUND: the engine must register again. INVALID_ARGUMENT: the columns do not fit together,
+        or a request has two rows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

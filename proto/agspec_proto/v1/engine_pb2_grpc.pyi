@@ -46,7 +46,8 @@ class EngineServiceStub:
     """Answers each step, in order. The stream is also the engine's lease: its first message, which
     may have no rows, names the engine, and when it ends the engine and its requests are forgotten.
     An engine on the fast lane keeps it open, and may go on with it if the lane breaks.
-    NOT_FOUND: the engine must register again. INVALID_ARGUMENT: the columns do not fit together.
+    NOT_FOUND: the engine must register again. INVALID_ARGUMENT: the columns do not fit together,
+    or a request has two rows.
     """
 
     DraftText: grpc.UnaryUnaryMultiCallable[
@@ -89,7 +90,8 @@ class EngineServiceAsyncStub:
     """Answers each step, in order. The stream is also the engine's lease: its first message, which
     may have no rows, names the engine, and when it ends the engine and its requests are forgotten.
     An engine on the fast lane keeps it open, and may go on with it if the lane breaks.
-    NOT_FOUND: the engine must register again. INVALID_ARGUMENT: the columns do not fit together.
+    NOT_FOUND: the engine must register again. INVALID_ARGUMENT: the columns do not fit together,
+    or a request has two rows.
     """
 
     DraftText: grpc.aio.UnaryUnaryMultiCallable[
@@ -138,7 +140,8 @@ class EngineServiceServicer(metaclass=abc.ABCMeta):
         """Answers each step, in order. The stream is also the engine's lease: its first message, which
         may have no rows, names the engine, and when it ends the engine and its requests are forgotten.
         An engine on the fast lane keeps it open, and may go on with it if the lane breaks.
-        NOT_FOUND: the engine must register again. INVALID_ARGUMENT: the columns do not fit together.
+        NOT_FOUND: the engine must register again. INVALID_ARGUMENT: the columns do not fit together,
+        or a request has two rows.
         """
 
     @abc.abstractmethod

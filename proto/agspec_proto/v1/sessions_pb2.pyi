@@ -74,20 +74,26 @@ class OpenSessionRequest(google.protobuf.message.Message):
     SECRET_FIELD_NUMBER: builtins.int
     EDIT_FORMAT_FIELD_NUMBER: builtins.int
     TOOL_CALL_FORMAT_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
     secret: builtins.str
     """Chosen by the adapter: 128 random bits in hex, fresh for each attempt. 16 to 256 characters.
     Whoever knows it can draft from the session's text.
     """
     edit_format: global___EditFormat.ValueType
     tool_call_format: global___ToolCallFormat.ValueType
+    group: builtins.str
+    """A second secret, of 16 to 256 characters. Sessions with the same one share all their text: it is
+    kept once, until the last of them ends, and each drafts from the others'. Empty: share nothing.
+    """
     def __init__(
         self,
         *,
         secret: builtins.str = ...,
         edit_format: global___EditFormat.ValueType = ...,
         tool_call_format: global___ToolCallFormat.ValueType = ...,
+        group: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["edit_format", b"edit_format", "secret", b"secret", "tool_call_format", b"tool_call_format"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["edit_format", b"edit_format", "group", b"group", "secret", b"secret", "tool_call_format", b"tool_call_format"]) -> None: ...
 
 global___OpenSessionRequest = OpenSessionRequest
 
