@@ -3,9 +3,13 @@
 import argparse
 import itertools
 import json
+import math
+import random
+import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -21,10 +25,14 @@ from agspec_core.replay.player import Player
 from agspec_core.trajectory import Recording
 from engine_run import METHODS, POLICIES, Job, Result, run
 
-Results = dict[int, dict[str, Result]]
+Pairs = list[tuple[Result, Result]]
+"""For each repeat: AgSpec's run, and the other method's beside it."""
+Results = dict[int, dict[str, Pairs]]
+"""By concurrent sessions and the other method."""
 
 # The default budget, which keeps a whole run under half an hour on two cores.
 SESSION_TOKENS, RUN_TOKENS = 5500, 20_000
+_T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # By degrees of freedom, from 1.
 
 
 def choose(recordings: Sequence[Recording], slots: int, slot_tokens: int) -> list[Recording]:
@@ -44,8 +52,28 @@ def choose(recordings: Sequence[Recording], slots: int, slot_tokens: int) -> lis
     return chosen
 
 
-def sidecar_flags(lab: Lab, policy: str, folder: Path) -> list[str]:
+def shuffled(recording: Recording, token_count: int) -> Recording:
+    """One call that writes the session's tokens in random order: short matches abound, and none goes on."""
+    tokens = [token for call in recording.calls for token in call.output]
+    output = array("I", random.Random(0).sample(tokens, min(token_count, len(tokens))))
+    first = recording.calls[0]
+    return replace(recording, calls=[replace(first, thread=first.prompt[-64:], prompt_len=64, output=output)])
+
+
+def ratio(pairs: Pairs) -> tuple[float, list[float] | None]:
+    """The geometric mean over the repeats, and its 95% interval."""
+    logs = [math.log(ours.tokens_per_second / theirs.tokens_per_second) for ours, theirs in pairs]
+    mean = statistics.fmean(logs)
+    if len(logs) < 2:
+        return round(math.exp(mean), 3), None
+    reach = _T_975[min(len(logs) - 1, len(_T_975)) - 1] * statistics.stdev(logs) / math.sqrt(len(logs))
+    return round(math.exp(mean), 3), [round(math.exp(mean + sign * reach), 3) for sign in (-1, 1)]
+
+
+def flags(lab: Lab, method: str, folder: Path) -> list[str]:
     """Give the sidecar what `agspec replay --history` makes of the history."""
+    if (policy := POLICIES.get(method)) is None:
+        return []
     flags = ["--policy", policy]
     if lab.history:
         outputs = (call.output for recording in lab.history for call in recording.calls)
@@ -57,49 +85,53 @@ def sidecar_flags(lab: Lab, policy: str, folder: Path) -> list[str]:
     return flags
 
 
-def report(results: Results, predicted_steps: dict[tuple[str, int], int]) -> None:
-    table = Table("sessions", "method", "tokens", "tokens/s", "vs plain", "tokens/step", "waiting")
+def both(pairs: Pairs, figure: Callable[[Result], float], style: str) -> str:
+    return " / ".join(format(statistics.fmean(map(figure, side)), style) for side in zip(*pairs, strict=True))
+
+
+def report(results: Results, predicted_steps: dict[int, int]) -> None:
+    columns = "sessions", "against", "runs", "tokens/s", "tokens/step", "waiting", "AgSpec is", "95% interval"
+    table = Table(*columns, caption="Pairs of figures are AgSpec's, then the other method's.")
+    ratios: dict[str, dict[int, float]] = {}
+    intervals: dict[str, dict[int, list[float] | None]] = {}
     for concurrency, by_method in results.items():
-        plain = by_method.get("plain")
-        for method, result in by_method.items():
+        for method, pairs in by_method.items():
+            mean, interval = ratio(pairs)
+            ratios.setdefault(f"vs_{method}", {})[concurrency] = mean
+            intervals.setdefault(f"vs_{method}", {})[concurrency] = interval
             table.add_row(
                 str(concurrency),
                 method,
-                str(result.tokens),
-                f"{result.tokens_per_second:.1f}",
-                f"{result.tokens_per_second / plain.tokens_per_second:.2f}x" if plain else "",
-                f"{result.tokens / result.steps:.2f}",
-                f"{result.draft_seconds / result.seconds:.2%}",
+                str(len(pairs)),
+                both(pairs, lambda each: each.tokens_per_second, ".1f"),
+                both(pairs, lambda each: each.tokens / each.steps, ".2f"),
+                both(pairs, lambda each: each.draft_seconds / each.seconds, ".1%"),
+                f"{mean:.3f}x",
+                " to ".join(f"{end:.3f}" for end in interval or ()),
             )
         table.add_section()
-    Console().print(table)
-    steps_vs_replay: dict[str, dict[int, float]] = {}
-    for (method, concurrency), predicted in predicted_steps.items():
-        steps = results[concurrency][method].steps
-        steps_vs_replay.setdefault(method, {})[concurrency] = round(steps / predicted, 4)
-        print(f"{method}, {concurrency} at once: vLLM took {steps} steps, and replay predicts {predicted}")
-
-    def ratios(ours: str) -> dict[str, dict[int, float]]:
-        return {
-            f"vs_{other}": {
-                concurrency: round(by_method[ours].tokens_per_second / by_method[other].tokens_per_second, 3)
-                for concurrency, by_method in results.items()
-                if {ours, other} <= by_method.keys()
-            }
-            for other in METHODS
-            if other not in POLICIES
-        }
-
-    runs = {key: {method: asdict(result) for method, result in value.items()} for key, value in results.items()}
-    details = {"adaptive": ratios("adaptive"), "steps_vs_replay": steps_vs_replay, "runs": runs}
-    print(json.dumps(ratios("agspec") | details))
+    Console(width=120).print(table)
+    steps_vs_replay = {}
+    for concurrency, predicted in predicted_steps.items():
+        steps = results[concurrency]["paper"][0][1].steps
+        steps_vs_replay[concurrency] = round(steps / predicted, 4)
+        print(f"paper, {concurrency} at once: vLLM took {steps} steps, and replay predicts {predicted}")
+    details = {
+        concurrency: {method: [list(map(asdict, pair)) for pair in pairs] for method, pairs in by_method.items()}
+        for concurrency, by_method in results.items()
+    }
+    print(json.dumps(ratios | {"intervals": intervals, "steps_vs_replay": steps_vs_replay, "runs": details}))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", type=Path, help="a folder with eval.jsonl.gz, or a workload file")
     parser.add_argument("--sessions", type=int, nargs="+", default=[1, 8], help="how many run at once")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, help="to run beside AgSpec; default: suffix, then plain and ngram once"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--nothing-to-copy", action="store_true", help="shuffle the tokens of each session's replies")
     parser.add_argument("--tokens", type=int, help="output tokens for each concurrent session")
     parser.add_argument("--no-history", action="store_true", help="give no method the workload's history file")
     parser.add_argument("--wait-indexed", action="store_true", help="hold each call until its files are indexed")
@@ -117,18 +149,26 @@ def main() -> None:
     predicted_steps = {}
     for concurrency in options.sessions:
         slot_tokens = options.tokens or min(SESSION_TOKENS, RUN_TOKENS // concurrency)
-        lab = Lab(Player(workloads.tokenizer()), choose(recordings, concurrency, slot_tokens), history)
+        pool = [shuffled(each, slot_tokens) for each in recordings] if options.nothing_to_copy else recordings
+        lab = Lab(Player(workloads.tokenizer()), choose(pool, concurrency, slot_tokens), history)
         if len(lab.recordings) < concurrency:
             sys.exit(f"error: {concurrency} sessions at once, but only {len(lab.recordings)} fit --tokens")
-        for method in options.methods:
+        methods = [method for method in options.methods or ["suffix"] if method != "agspec"] * options.repeats
+        if "paper" in methods:
+            predicted_steps[concurrency] = lab.run("paper", LOADED).totals().steps
+        for method in methods if options.methods else [*methods, "plain", "ngram"]:
+            pairs = results.setdefault(concurrency, {}).setdefault(method, [])
+            order = -1 if len(pairs) % 2 else 1
             with tempfile.TemporaryDirectory(prefix="agspec-") as folder:
-                flags = []
-                if policy := POLICIES.get(method):
-                    flags = sidecar_flags(lab, policy, Path(folder))
-                    predicted_steps[method, concurrency] = lab.run(policy, LOADED).totals().steps
-                result = run(Job(method, concurrency, lab.recordings, history, flags, options.wait_indexed))
-            results.setdefault(concurrency, {})[method] = result
-            print(f"{method}, {concurrency} at once: {result.seconds:.0f} s", file=sys.stderr)
+                jobs = [
+                    Job(
+                        each, concurrency, lab.recordings, history, flags(lab, each, Path(folder)), options.wait_indexed
+                    )
+                    for each in ("agspec", method)
+                ]
+                ours, theirs = run(jobs[::order])[::order]
+            pairs.append((ours, theirs))
+            print(f"{concurrency} at once: {ours.seconds:.1f} s, and {method} {theirs.seconds:.1f} s", file=sys.stderr)
     report(results, predicted_steps)
 
 

@@ -1,172 +1,173 @@
-"""Time one step's round trip to a real sidecar, beside a bare Unix socket and the peer in process."""
+"""What drafting costs in time and memory: a real sidecar, beside the peer in process."""
 
 import argparse
 import contextlib
 import json
-import logging
 import multiprocessing
-import socket
+import os
 import statistics
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy
 from rich.console import Console
 from rich.table import Table
 
-from agspec_adapters.engine.link import Link, Row
-from agspec_cli.processes import start_sidecar, stop
-from agspec_core.tokenizer import load_tokenizer
-from agspec_proto import endpoints, lane
-from agspec_proto.v1 import engine_pb2
-from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
+import steppers
+import workloads
+from agspec_adapters.engine.connector import StartState
+from agspec_core.global_corpus import write_corpus
+from agspec_proto import endpoints
+from agspec_proto.tags import Tags
+from agspec_proto.v1 import sessions_pb2
+from agspec_proto.v1.sessions_pb2_grpc import SessionServiceStub
+from steppers import Request, Sidecar, take_turns
 
 BATCHES = (1, 16, 256)
 PROMPT_TOKENS = 4000
-MAX_DRAFT_LEN = 64
-BARE_BYTES = 250
-WARM_UP_STEPS = 20
-
-Stepper = Callable[[], float]
-"""Does one step, and returns the seconds that count."""
-
-
-@dataclass
-class Request:
-    """Writes the rest of a stretch of source code, accepting drafts as far as they agree with it."""
-
-    text: Sequence[int]
-    tokens: list[int] = field(default_factory=list)
-    draft: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        self.tokens += self.text[:PROMPT_TOKENS]
-
-    def write(self) -> Sequence[int]:
-        start = end = len(self.tokens)
-        while end - start < len(self.draft) and self.draft[end - start] == self.text[end]:
-            end += 1
-        self.tokens += self.text[start : end + 1]
-        return self.text[start : end + 1]
+FILE_CHARS = 5_000_000
+RESENT_TOKENS = 128_000
+SMALL_SESSION_TOKENS, SMALL_CORPUS_TOKENS = 10_000, 300_000
+MEMORY_SESSIONS, MEMORY_SESSION_TOKENS = 32, 30_000
+SPAWN = multiprocessing.get_context("spawn")
 
 
-def source_code(token_count: int) -> list[int]:
+def library(pattern: str) -> Iterable[str]:
     """Real text that every machine has: Python's standard library."""
-    tokenizer = load_tokenizer("tekken")
-    tokens: list[int] = []
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        tokens += tokenizer.encode(path.read_text(errors="replace"))
-    return tokens * (token_count // len(tokens) + 1)
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob(pattern))
+    return (path.read_text(errors="replace") for path in paths if "site-packages" not in path.parts)
 
 
-@contextlib.contextmanager
-def sidecar_stepper(
-    requests: list[Request], lane_version: int, policy: str, sizes: dict[str, float]
-) -> Iterator[Stepper]:
-    """Times all that the plugin does for a step: building it, the hop, and checking the answer."""
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
-        stack.callback(
-            stop, start_sidecar(folder / "s", "--policy", policy, log=stack.enter_context((folder / "log").open("wb")))
-        )
-        path = endpoints.engine_socket(folder / "s")
-        registration = engine_pb2.RegisterEngineRequest(lane_version=lane_version)
-        link = Link(path, registration, vocab_size=1 << 17, timeout_s=10, logger=logging.getLogger())
-        stack.callback(link.close)
-        keys = [f"{number:032}" for number in range(len(requests))]
-        for key, request in zip(keys, requests, strict=True):
-            link.add(key, secret=key, role="main", tokens=request.tokens)
-        stub = EngineServiceStub(stack.enter_context(endpoints.connect(path)))
-        while (status := stub.GetStatus(engine_pb2.GetStatusRequest())).running_requests < len(requests):
-            time.sleep(0.05)
-        sizes[policy] = round(status.index_bytes / status.indexed_tokens, 1)
-
-        def step() -> float:
-            rows = [Row(key, len(request.draft), MAX_DRAFT_LEN) for key, request in zip(keys, requests, strict=True)]
-            for request in requests:
-                request.write()
-            start = time.perf_counter()
-            link.send(rows)
-            drafts = link.collect()
-            seconds = time.perf_counter() - start
-            for key, request in zip(keys, requests, strict=True):
-                request.draft = drafts.get(key, ())
-            return seconds
-
-        yield step
-        if link.failures.counts:
-            raise RuntimeError(f"the run is not valid: {dict(link.failures.counts)}")
+def percentile_us(seconds: Sequence[float], rank: int) -> float:
+    return round(1e6 * statistics.quantiles(seconds, n=100)[rank - 1], 1)
 
 
-@contextlib.contextmanager
-def peer_stepper(requests: list[Request]) -> Iterator[Stepper]:
-    """The calls that vLLM's `suffix` method makes for a step, at depth 64."""
-    import numpy
-    from arctic_inference.suffix_decoding import SuffixDecodingCache
-
-    cache = SuffixDecodingCache(max_tree_depth=64)
-    arrays = [numpy.array(request.text, dtype=numpy.int32) for request in requests]
-    for number, array in enumerate(arrays):
-        cache.start_request(number, array[:PROMPT_TOKENS])
-
-    def step() -> float:
-        written = [request.write() for request in requests]
-        start = time.perf_counter()
-        for number, request in enumerate(requests):
-            cache.add_active_response(number, written[number])
-            end = len(request.tokens)
-            request.draft = cache.speculate(number, arrays[number][end - 64 : end], MAX_DRAFT_LEN).token_ids
-        return time.perf_counter() - start
-
-    yield step
+def resident_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def echo(connection: socket.socket) -> None:
-    while message := connection.recv(BARE_BYTES):
-        connection.sendall(message)
+def send_file(socket: Path, secret: str) -> None:
+    text = "".join(library("*/*.py"))[:FILE_CHARS].ljust(FILE_CHARS)
+    with endpoints.connect(socket) as channel:
+        stub = SessionServiceStub(channel)
+        stub.OpenSession(sessions_pb2.OpenSessionRequest(secret=secret))
+        event = sessions_pb2.StreamEventsRequest(secret=secret, file_opened={"path": "large.py", "text": text})
+        if refusal := next(stub.StreamEvents(iter([event]))).refusal:
+            raise RuntimeError(refusal)
 
 
-@contextlib.contextmanager
-def bare_stepper() -> Iterator[Stepper]:
-    ours, theirs = socket.socketpair()
-    process = multiprocessing.get_context("spawn").Process(target=echo, args=(theirs,))
-    process.start()
-
-    def step() -> float:
-        start = time.perf_counter()
-        ours.sendall(bytes(BARE_BYTES))
-        ours.recv(BARE_BYTES, socket.MSG_WAITALL)
-        return time.perf_counter() - start
-
-    with ours, theirs:
-        yield step
-    process.join()
+def peer_bytes(prompts: list[Sequence[int]]) -> int:
+    cache, arrays = steppers.peer_cache(), [numpy.array(prompt, dtype=numpy.int32) for prompt in prompts]
+    before = resident_bytes(os.getpid())
+    for number, prompt in enumerate(arrays):
+        cache.start_request(number, prompt)
+    return resident_bytes(os.getpid()) - before
 
 
-def measure(text: list[int], batch: int, steps: int, gap_s: float, sizes: dict[str, float]) -> dict[str, list[float]]:
-    """The methods take turns, so that noise falls on all alike."""
-    length = PROMPT_TOKENS + (WARM_UP_STEPS + steps + 1) * (MAX_DRAFT_LEN + 1)
+class Bench:
+    def __init__(self, steps: int, gap_s: float) -> None:
+        self.steps, self.gap_s = steps, gap_s
+        self.text = 3 * [token for text in library("*.py") for token in workloads.tokenizer().encode(text)]
 
-    def requests() -> list[Request]:
-        return [Request(text[number * PROMPT_TOKENS :][:length]) for number in range(batch)]
+    def requests(self, count: int, prompt_len: int = PROMPT_TOKENS, stride: int = PROMPT_TOKENS) -> list[Request]:
+        """A longer prompt reaches further back, and is followed by the same text."""
+        starts = [len(self.text) // 3 + number * stride for number in range(count)]
+        return [Request(self.text[start - prompt_len : start + 40 * self.steps], prompt_len) for start in starts]
 
-    with contextlib.ExitStack() as stack:
-        steppers = {
-            "bare socket": stack.enter_context(bare_stepper()),
-            "fast lane": stack.enter_context(sidecar_stepper(requests(), lane.VERSION, "paper", sizes)),
-            "gRPC stream": stack.enter_context(sidecar_stepper(requests(), 0, "paper", sizes)),
-            "fast lane, adaptive": stack.enter_context(sidecar_stepper(requests(), lane.VERSION, "adaptive", sizes)),
-            "peer": stack.enter_context(peer_stepper(requests())),
-        }
-        times: dict[str, list[float]] = {name: [] for name in steppers}
-        for _ in range(WARM_UP_STEPS + steps):
-            for name, step in steppers.items():
-                time.sleep(gap_s)  # As a forward pass would, this lets threads sleep and caches cool.
-                times[name].append(step())
-    return {name: seconds[WARM_UP_STEPS:] for name, seconds in times.items()}
+    def step_times(self, batch: int) -> dict[str, list[float]]:
+        with contextlib.ExitStack() as stack:
+            paths = {
+                "bare socket": stack.enter_context(steppers.bare_stepper()),
+                "fast lane": Sidecar(stack, self.requests(batch)).step,
+                "gRPC stream": Sidecar(stack, self.requests(batch), lane_version=0).step,
+                "fast lane, paper": Sidecar(stack, self.requests(batch), "--policy", "paper").step,
+                "gRPC stream, paper": Sidecar(stack, self.requests(batch), "--policy", "paper", lane_version=0).step,
+                "peer": steppers.peer_stepper(self.requests(batch)),
+            }
+            return take_turns(paths, self.steps, self.gap_s)
+
+    def p99_while_indexing(self) -> dict[str, float]:
+        """The files go to sessions in the batch, whose locks the steps need. Idle and busy spells alternate."""
+        idle: list[float] = []
+        busy: list[float] = []
+        with contextlib.ExitStack() as stack:
+            sidecar = Sidecar(stack, self.requests(16))
+            adapter = stack.enter_context(ProcessPoolExecutor(1, SPAWN))
+            adapter.submit(resident_bytes, os.getpid()).result()
+            for number in range(3):
+                idle += take_turns({"": sidecar.step}, self.steps, self.gap_s)[""]
+                sending = adapter.submit(send_file, sidecar.socket, steppers.secret_of(number))
+                while not sending.done():
+                    time.sleep(self.gap_s)
+                    busy.append(sidecar.step())
+                sending.result()
+        return {"idle": percentile_us(idle, 99), "indexing": percentile_us(busy, 99)}
+
+    def resend_stall_ms(self) -> dict[str, float]:
+        """All the time that the engine's thread loses, to the call and to the sending thread's hold on the GIL."""
+        ours, theirs = [], []
+        cache = steppers.peer_cache()
+        with contextlib.ExitStack() as stack:
+            link = Sidecar(stack, self.requests(1, RESENT_TOKENS)).link
+            for call in range(1, 10):
+                prompt = self.requests(2, RESENT_TOKENS, stride=100 * call)[1].tokens
+                start = time.perf_counter()
+                link.add(str(call), Tags(steppers.secret_of(0)), prompt)
+                last = time.perf_counter()
+                lost, sending = last - start, link._requests[str(call)].start
+                while sending and sending.state is StartState.QUEUED:
+                    now = time.perf_counter()
+                    lost, last = lost + (now - last if now - last > 20e-6 else 0), now
+                ours.append(lost + time.perf_counter() - last)
+
+                tokens = numpy.array(prompt, dtype=numpy.int32)
+                start = time.perf_counter()
+                cache.start_request(call, tokens)
+                theirs.append(time.perf_counter() - start)
+                cache.stop_request(call)
+        return {"agspec": round(1e3 * statistics.median(ours), 2), "peer": round(1e3 * statistics.median(theirs), 2)}
+
+    def bytes_per_token(self) -> dict[str, float]:
+        """Growth of resident memory. Each session makes a second call, which builds its table of resent text."""
+        requests = self.requests(MEMORY_SESSIONS, MEMORY_SESSION_TOKENS, MEMORY_SESSION_TOKENS)
+        with contextlib.ExitStack() as stack:
+            sidecar = Sidecar(stack, [])
+            before = resident_bytes(sidecar.process.pid)
+            sidecar.add(requests)
+            take_turns({"": sidecar.step}, 0, 0)
+            for number, request in enumerate(requests):
+                sidecar.link.add(f"again {number}", Tags(steppers.secret_of(number)), request.tokens)
+            while (status := sidecar.status()).running_requests < 2 * len(requests):
+                time.sleep(0.05)
+            grown = resident_bytes(sidecar.process.pid) - before
+        with ProcessPoolExecutor(1, SPAWN) as pool:
+            peer = pool.submit(peer_bytes, [request.tokens for request in requests]).result()
+        tokens = sum(len(request.tokens) for request in requests)
+        sizes = {"agspec": grown, "agspec, by its own count": status.index_bytes, "peer": peer}
+        return {name: round(size / tokens, 1) for name, size in sizes.items()}
+
+    def p50_by_size(self) -> dict[str, float]:
+        documents = [token for text in library("*/**/*.py") for token in workloads.tokenizer().encode(text)]
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
+            for scale in (1, 10):
+                text = array("I", documents[: scale * SMALL_CORPUS_TOKENS])
+                if len(text) < scale * SMALL_CORPUS_TOKENS:
+                    raise RuntimeError("this Python's standard library is too small for the larger corpus")
+                write_corpus(folder / str(scale), [text], workloads.tokenizer(), "tekken")
+            cases = {"small": (1, 1), "10x session": (10, 1), "10x corpus": (1, 10), "10x both": (10, 10)}
+            paths = {
+                name: Sidecar(
+                    stack, self.requests(16, session * SMALL_SESSION_TOKENS), "--corpus", str(folder / str(corpus))
+                ).step
+                for name, (session, corpus) in cases.items()
+            }
+            return {name: percentile_us(each, 50) for name, each in take_turns(paths, self.steps, self.gap_s).items()}
 
 
 def main() -> None:
@@ -174,26 +175,43 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--gap-ms", type=float, default=5.0, help="idle time before each step")
     options = parser.parse_args()
-    text = source_code((max(BATCHES) + 1) * PROMPT_TOKENS + (WARM_UP_STEPS + options.steps + 1) * (MAX_DRAFT_LEN + 1))
+    bench = Bench(options.steps, options.gap_ms / 1000)
 
     table = Table("batch", "path", "p50 µs", "p99 µs", "p50 µs a request")
     p50_us: dict[int, dict[str, float]] = {}
-    sizes: dict[str, float] = {}
     for batch in BATCHES:
-        for name, seconds in measure(text, batch, options.steps, options.gap_ms / 1000, sizes).items():
-            p50, p99 = (1e6 * statistics.quantiles(seconds, n=100)[index] for index in (49, 98))
-            p50_us.setdefault(batch, {})[name] = round(p50, 1)
-            table.add_row(str(batch), name, f"{p50:.0f}", f"{p99:.0f}", f"{p50 / batch:.1f}")
+        for name, seconds in bench.step_times(batch).items():
+            p50 = p50_us.setdefault(batch, {})[name] = percentile_us(seconds, 50)
+            table.add_row(str(batch), name, f"{p50:.0f}", f"{percentile_us(seconds, 99):.0f}", f"{p50 / batch:.1f}")
         table.add_section()
     Console().print(table)
-    summary = {
-        "fast_lane_vs_grpc": round(p50_us[16]["fast lane"] / p50_us[16]["gRPC stream"], 3),
-        "step_vs_peer": round(p50_us[16]["fast lane"] / p50_us[16]["peer"], 3),
-        "bytes_per_token": sizes["paper"],
-        "adaptive_bytes_per_token": sizes["adaptive"],
-        "p50_us": p50_us,
+
+    p99, stall, memory, sized = (
+        bench.p99_while_indexing(),
+        bench.resend_stall_ms(),
+        bench.bytes_per_token(),
+        bench.p50_by_size(),
+    )
+    costs = {"p99_us": p99, "resend_stall_ms": stall, "resident_bytes_per_token": memory, "p50_us_by_size": sized}
+    table = Table("cost", "case", "value")
+    for cost, values in costs.items():
+        for case, value in values.items():
+            table.add_row(cost, case, f"{value:g}")
+        table.add_section()
+    Console().print(table)
+    ratios = {
+        "fast_lane_vs_grpc": p50_us[16]["fast lane"] / p50_us[16]["gRPC stream"],
+        "fast_lane_vs_grpc_paper": p50_us[16]["fast lane, paper"] / p50_us[16]["gRPC stream, paper"],
+        "step_vs_peer": p50_us[16]["fast lane"] / p50_us[16]["peer"],
+        "step_vs_peer_256": p50_us[256]["fast lane"] / p50_us[256]["peer"],
+        "bytes_per_token": memory["agspec"],
+        "p99_indexing_vs_idle": p99["indexing"] / p99["idle"],
+        "resend_stall_vs_peer": stall["agspec"] / stall["peer"],
+        "step_10x_session": sized["10x session"] / sized["small"],
+        "step_10x_corpus": sized["10x corpus"] / sized["small"],
+        "step_10x_both": sized["10x both"] / sized["small"],
     }
-    print(json.dumps(summary))
+    print(json.dumps({name: round(value, 3) for name, value in ratios.items()} | {"p50_us": p50_us} | costs))
 
 
 if __name__ == "__main__":

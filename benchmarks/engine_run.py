@@ -1,8 +1,10 @@
-"""One run of recorded sessions through a fresh vLLM engine, with one drafting method."""
+"""Runs recorded sessions through fresh vLLM engines, one for each drafting method, which take turns."""
 
 import contextlib
 import multiprocessing
 import os
+import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,10 +21,15 @@ from agspec_adapters.vllm.releases import engine_arguments, installed_version
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core.replay import peer
 from agspec_core.trajectory import Recording, TokenizedCall
+from agspec_proto import endpoints
+from agspec_proto.v1.engine_pb2 import GetStatusRequest
+from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
-METHODS = ("plain", "ngram", "suffix", "agspec", "adaptive")
-POLICIES = {"agspec": "paper", "adaptive": "adaptive"}
-"""The methods that use the sidecar. `agspec` has its default policy."""
+METHODS = ("plain", "ngram", "suffix", "agspec", "paper")
+POLICIES = {"agspec": "adaptive", "paper": "paper"}
+"""The methods that use the sidecar. `agspec` has the default policy and settings."""
+_TURNS = 80
+_SETTLE_S = 0.02  # For the other engine's threads to stop spinning.
 
 
 @dataclass(frozen=True)
@@ -45,39 +52,74 @@ class Result:
     draft_seconds: float
     """For which the engine's loop was held up by the drafter."""
     failures: dict[str, int]
+    token_price: float
+    """As the sidecar had fitted it at the end."""
 
     @property
     def tokens_per_second(self) -> float:
         return self.tokens / self.seconds
 
 
-def run(job: Job) -> Result:
-    """Every run gets new processes, so no cache or learned state survives from another."""
+def run(jobs: Sequence[Job]) -> list[Result]:
+    """The jobs have the same recordings. Each gets new processes, so nothing cached or learned survives.
+
+    Whole runs on a shared machine differ by several percent. So the engines take short turns, to the
+    same points in the text, and the sidecar of an engine that waits is stopped.
+    """
+    tokens = sum(recording.token_count for recording in jobs[0].recordings)
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
-        log = folder / "vllm.log"
-        log.touch()
+        folders = [Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agspec-"))) for _ in jobs]
+        pools = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in jobs]
+        for pool in pools:
+            stack.callback(pool.submit, _close)
         try:
-            with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-                return pool.submit(_run_here, job, folder, log).result()
+            for started in [pool.submit(_start, *each) for pool, *each in zip(pools, jobs, folders, strict=True)]:
+                started.result()
+            for turn in range(1, _TURNS + 1):
+                for pool in pools:
+                    time.sleep(_SETTLE_S)
+                    pool.submit(_advance, tokens * turn // _TURNS).result()
+            return [pool.submit(_finish).result() for pool in pools]
         except Exception:
-            print(log.read_text(), file=sys.stderr)
+            for folder in folders:
+                for log in folder.glob("*.log"):
+                    print(log.read_text(), file=sys.stderr)
             raise
 
 
-def _run_here(job: Job, folder: Path, log: Path) -> Result:
-    with log.open("w") as file:
+# The state of an engine's process.
+_driver: "_Driver"
+_cleanup = contextlib.ExitStack()
+
+
+def _start(job: Job, folder: Path) -> None:
+    global _driver
+    with (folder / "vllm.log").open("w") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
     socket = folder / "sidecar.sock"
     os.environ.update(AGSPEC_SOCKET=str(socket), VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
-    with contextlib.ExitStack() as stack:
-        if job.method in POLICIES:
-            stack.callback(stop, start_sidecar(socket, *job.sidecar_flags))
-        from vllm import LLM
+    sidecar = None
+    if job.method in POLICIES:
+        sidecar = start_sidecar(socket, *job.sidecar_flags)
+        _cleanup.callback(stop, sidecar)
+        _cleanup.callback(sidecar.send_signal, signal.SIGCONT)
+    from vllm import LLM
 
-        llm = LLM(**stand_in.engine_arguments(folder / "model"), **_method_arguments(job.method))
-        return _Driver(llm, job).drive()
+    llm = LLM(**stand_in.engine_arguments(folder / "model"), **_method_arguments(job.method))
+    _driver = _Driver(llm, job, sidecar)
+
+
+def _advance(tokens: int) -> None:
+    _driver.advance(tokens)
+
+
+def _finish() -> Result:
+    return _driver.finish()
+
+
+def _close() -> None:
+    _cleanup.close()
 
 
 def _method_arguments(method: str) -> dict[str, Any]:
@@ -90,39 +132,53 @@ def _method_arguments(method: str) -> dict[str, Any]:
 class _Driver:
     """Plays the agents: each makes its next call as soon as its last one ends."""
 
-    def __init__(self, llm: Any, job: Job) -> None:
+    def __init__(self, llm: Any, job: Job, sidecar: "subprocess.Popen[bytes] | None") -> None:
+        self._sidecar = sidecar
         self._engine = llm.llm_engine
         self._core = self._engine.engine_core.engine_core
         self._job = job
         self._draft_seconds = 0.0
         self._failures: Counter[str] = Counter()
         self._running: dict[str, tuple[Iterator[tuple[str, list[int]]], list[int], list[int]]] = {}
-
-    def drive(self) -> Result:
+        self._waiting = deque(self._agent(number, recording) for number, recording in enumerate(job.recordings))
+        self._tokens = self._steps = 0
+        self._seconds = 0.0
         self._warm_up()
-        if self._job.method == "suffix":
-            peer.remember(self._drafter().suffix_cache, self._job.history)
+        if job.method == "suffix":
+            peer.remember(self._drafter().suffix_cache, job.history)
         self._time_the_drafter()
-        waiting = deque(self._agent(number, recording) for number, recording in enumerate(self._job.recordings))
-        tokens = steps = 0
+
+    def advance(self, tokens: int) -> None:
+        """Run, on the clock, until that many tokens are written in all."""
+        if self._sidecar:
+            self._sidecar.send_signal(signal.SIGCONT)
+            self._core.scheduler._busy_since = None  # The pause is no part of a step.
         start = time.perf_counter()
-        while waiting or self._running:
-            while waiting and len(self._running) < self._job.concurrency:
-                self._next_call(waiting.popleft())
+        while self._tokens < tokens:
+            while self._waiting and len(self._running) < self._job.concurrency:
+                self._next_call(self._waiting.popleft())
             for output in self._engine.step():
                 agent, expected, written = self._running[output.request_id]
                 written += output.outputs[0].token_ids
-                steps += 1
+                self._tokens += len(output.outputs[0].token_ids)
+                self._steps += 1
                 if output.finished:
                     if written != expected:
                         raise RuntimeError(f"{self._job.method} changed the tokens of call {output.request_id}")
-                    tokens += len(written)
                     del self._running[output.request_id]
                     self._next_call(agent)
-        seconds = time.perf_counter() - start
-        if self._job.method in POLICIES:
+        self._seconds += time.perf_counter() - start
+        if self._sidecar:
+            self._sidecar.send_signal(signal.SIGSTOP)
+
+    def finish(self) -> Result:
+        price = 0.0
+        if self._sidecar:
+            self._sidecar.send_signal(signal.SIGCONT)
             self._failures += self._drafter().failures.counts
-        return Result(tokens, steps, seconds, self._draft_seconds, dict(self._failures))
+            with endpoints.connect(endpoints.engine_socket()) as channel:
+                price = EngineServiceStub(channel).GetStatus(GetStatusRequest(), timeout=10).token_price
+        return Result(self._tokens, self._steps, self._seconds, self._draft_seconds, dict(self._failures), price)
 
     def _next_call(self, agent: Iterator[tuple[str, list[int]]]) -> None:
         if call := next(agent, None):

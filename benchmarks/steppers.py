@@ -1,0 +1,165 @@
+"""An engine's work for one step, with a real sidecar, with the peer in process, or with a bare socket."""
+
+import contextlib
+import logging
+import multiprocessing
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from agspec_adapters.engine.link import Link, Row
+from agspec_cli.processes import start_sidecar, stop
+from agspec_proto import endpoints, lane
+from agspec_proto.tags import Tags
+from agspec_proto.v1 import engine_pb2
+from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
+
+MAX_DRAFT_LEN = 64
+WARM_UP_STEPS = 20
+_BARE_BYTES = 250
+
+Stepper = Callable[[], float]
+"""Does one step, and returns the seconds that count."""
+
+
+@dataclass
+class Request:
+    """Writes the rest of `text`, accepting drafts as far as they agree with it."""
+
+    text: Sequence[int]
+    prompt_len: int
+    tokens: list[int] = field(default_factory=list)
+    draft: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        self.tokens += self.text[: self.prompt_len]
+
+    def write(self) -> Sequence[int]:
+        start = end = len(self.tokens)
+        while end - start < len(self.draft) and self.draft[end - start] == self.text[end]:
+            end += 1
+        self.tokens += self.text[start : end + 1]
+        return self.text[start : end + 1]
+
+
+def secret_of(number: int) -> str:
+    return f"{number:032}"
+
+
+class Sidecar:
+    """A sidecar process with a session for each request. `step` times all that the plugin does."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, requests: list[Request], *flags: str, lane_version: int = lane.VERSION
+    ) -> None:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
+        self.socket = folder / "s"
+        log = stack.enter_context((folder / "log").open("wb"))
+        self.process = start_sidecar(self.socket, "--tokenizer", "tekken", *flags, log=log)
+        stack.callback(stop, self.process)
+        path = endpoints.engine_socket(self.socket)
+        registration = engine_pb2.RegisterEngineRequest(lane_version=lane_version)
+        self.link = Link(path, registration, vocab_size=1 << 17, timeout_s=10, logger=logging.getLogger())
+        stack.callback(self.link.close)
+        stack.callback(self._check)
+        self._stub = EngineServiceStub(stack.enter_context(endpoints.connect(path)))
+        self._requests: dict[str, Request] = {}
+        self._wait_until_idle()
+        self.add(requests)
+
+    def add(self, requests: list[Request]) -> None:
+        for request in requests:
+            key = secret_of(len(self._requests))
+            self._requests[key] = request
+            self.link.add(key, Tags(key), request.tokens)
+        while self.status().running_requests < len(self._requests):
+            time.sleep(0.05)
+
+    def status(self) -> engine_pb2.GetStatusResponse:
+        return self._stub.GetStatus(engine_pb2.GetStatusRequest())
+
+    def step(self) -> float:
+        rows = [Row(key, len(request.draft), MAX_DRAFT_LEN) for key, request in self._requests.items()]
+        for request in self._requests.values():
+            request.write()
+        start = time.perf_counter()
+        self.link.send(rows)
+        drafts = self.link.collect()
+        seconds = time.perf_counter() - start
+        for key, request in self._requests.items():
+            request.draft = drafts.get(key, ())
+        return seconds
+
+    def _wait_until_idle(self) -> None:
+        """It studies its tokenizer in the background."""
+        before = None
+        while before != (ticks := Path(f"/proc/{self.process.pid}/stat").read_text().split()[13]):
+            before = ticks
+            time.sleep(0.1)
+
+    def _check(self) -> None:
+        if self.link.failures.counts:
+            raise RuntimeError(f"the run is not valid: {dict(self.link.failures.counts)}")
+
+
+def peer_cache() -> Any:
+    from arctic_inference.suffix_decoding import SuffixDecodingCache
+
+    return SuffixDecodingCache(max_tree_depth=64)
+
+
+def peer_stepper(requests: list[Request]) -> Stepper:
+    """The calls that vLLM's `suffix` method makes for a step, at depth 64."""
+    cache = peer_cache()
+    arrays = [numpy.array(request.text, dtype=numpy.int32) for request in requests]
+    for number, request in enumerate(requests):
+        cache.start_request(number, arrays[number][: request.prompt_len])
+
+    def step() -> float:
+        written = [request.write() for request in requests]
+        start = time.perf_counter()
+        for number, request in enumerate(requests):
+            cache.add_active_response(number, written[number])
+            end = len(request.tokens)
+            request.draft = cache.speculate(number, arrays[number][end - 64 : end], MAX_DRAFT_LEN).token_ids
+        return time.perf_counter() - start
+
+    return step
+
+
+def _echo(connection: socket.socket) -> None:
+    while message := connection.recv(_BARE_BYTES):
+        connection.sendall(message)
+
+
+@contextlib.contextmanager
+def bare_stepper() -> Iterator[Stepper]:
+    ours, theirs = socket.socketpair()
+    process = multiprocessing.get_context("spawn").Process(target=_echo, args=(theirs,))
+    process.start()
+
+    def step() -> float:
+        start = time.perf_counter()
+        ours.sendall(bytes(_BARE_BYTES))
+        ours.recv(_BARE_BYTES, socket.MSG_WAITALL)
+        return time.perf_counter() - start
+
+    with ours, theirs:
+        yield step
+    process.join()
+
+
+def take_turns(steppers: Mapping[str, Stepper], steps: int, gap_s: float) -> dict[str, list[float]]:
+    """Noise falls on all alike. As a forward pass would, the gap lets threads sleep and caches cool."""
+    times: dict[str, list[float]] = {name: [] for name in steppers}
+    for _ in range(WARM_UP_STEPS + steps):
+        for name, step in steppers.items():
+            time.sleep(gap_s)
+            times[name].append(step())
+    return {name: seconds[WARM_UP_STEPS:] for name, seconds in times.items()}
