@@ -4,7 +4,7 @@ import functools
 import hashlib
 import tempfile
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ class TokenizerError(ValueError):
     """A tokenizer cannot be loaded, or is not the one expected."""
 
 
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     end_token: int
     """Ends each recorded output in a replay. Live engines bring their own."""
     vocab_size: int

@@ -57,7 +57,7 @@ def shuffled(recording: Recording, token_count: int) -> Recording:
     tokens = [token for call in recording.calls for token in call.output]
     output = array("I", random.Random(0).sample(tokens, min(token_count, len(tokens))))
     first = recording.calls[0]
-    return replace(recording, calls=[replace(first, thread=first.prompt[-64:], prompt_len=64, output=output)])
+    return replace(recording, calls=(replace(first, thread=first.prompt[-64:], prompt_len=64, output=output),))
 
 
 def ratio(pairs: Pairs) -> tuple[float, list[float] | None]:

@@ -6,6 +6,7 @@ import statistics
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -36,7 +37,7 @@ def ceiling(lab: Lab) -> list[float]:
             positions = dict.fromkeys(COSTS, 1)
             while known < len(output):
                 position = min(positions.values())
-                row = {"request_ids": [0], "verified_lens": [0], "max_draft_lens": [0], "finished": [0]}
+                row: dict[str, Any] = {"request_ids": [0], "verified_lens": [0], "max_draft_lens": [0], "finished": [0]}
                 drafter.step(**row, offsets=[known], token_counts=[position - known], tokens=output[known:position])
                 known = position
                 # A match needs a token after it, so `length` tokens can be copied if the text one
@@ -62,6 +63,8 @@ def measure(folder: Path) -> tuple[int, Speedups]:
     on_tree = Lab(replace(lab.player, engine=_native.Engine.suffix), lab.recordings, lab.history)
     settings = [setting.within(cost) for cost in COSTS for setting in peer.CANDIDATES]
     peers = peer.replay(lab.recordings, lab.history, settings, lambda tokens: None)
+    fresh = Lab(lab.player, lab.recordings)
+    fresh_peers = peer.replay(lab.recordings, (), settings, lambda tokens: None)
 
     def scores(cost: Cost) -> dict[str, Score]:
         return {
@@ -71,6 +74,8 @@ def measure(folder: Path) -> tuple[int, Speedups]:
             "paper, sam": lab.run("paper", cost),
             "paper, suffix": on_tree.run("paper", cost),
             "adaptive": lab.run("adaptive", cost),
+            "no history: peer, tuned": best([fresh_peers[setting.within(cost)] for setting in peer.CANDIDATES], cost),
+            "no history: adaptive": fresh.run("adaptive", cost),
         }
 
     speedups: Speedups = {}
@@ -96,7 +101,7 @@ def main() -> None:
     for name, row in (rows | {"geometric mean": mean}).items():
         tokens = f"{results[name][0]:,}" if name in results else ""
         table.add_row(name, tokens, *(" / ".join(f"{value:.2f}" for value in row[column]) for column in columns))
-    Console(width=160).print(table)
+    Console(width=190).print(table)
     tokens_by_name = {name: tokens for name, (tokens, _) in results.items()}
     seconds = round(time.monotonic() - start)
     print(json.dumps({"geometric_mean": mean, "workloads": rows, "tokens": tokens_by_name, "seconds": seconds}))

@@ -56,7 +56,7 @@ def send_file(socket: Path, secret: str) -> None:
     with endpoints.connect(socket) as channel:
         stub = SessionServiceStub(channel)
         stub.OpenSession(sessions_pb2.OpenSessionRequest(secret=secret))
-        event = sessions_pb2.StreamEventsRequest(secret=secret, file_opened={"path": "large.py", "text": text})
+        event = sessions_pb2.StreamEventsRequest(secret=secret, file_opened=sessions_pb2.FileOpened(text=text))
         if refusal := next(stub.StreamEvents(iter([event]))).refusal:
             raise RuntimeError(refusal)
 

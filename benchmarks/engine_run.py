@@ -73,7 +73,7 @@ def run(jobs: Sequence[Job]) -> list[Result]:
         for pool in pools:
             stack.callback(pool.submit, _close)
         try:
-            for started in [pool.submit(_start, *each) for pool, *each in zip(pools, jobs, folders, strict=True)]:
+            for started in [pool.submit(_start, job, at) for pool, job, at in zip(pools, jobs, folders, strict=True)]:
                 started.result()
             for turn in range(1, _TURNS + 1):
                 for pool in pools:
