@@ -16,8 +16,8 @@ from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 _MAX_REST_STEPS = 256
-# After this many answers without any draft, only every few steps ask, so that having nothing to copy is free.
-_DRY_ANSWERS, _DRY_REST_STEPS = 48, 3
+# After this many answers without any draft, ever fewer steps ask, so that having nothing to copy is free.
+_DRY_ANSWERS, _MAX_DRY_REST_STEPS = 48, 15
 _ROWS_PER_TIMEOUT = 128  # A larger batch gets longer, as its forward pass takes longer too.
 
 
@@ -77,6 +77,11 @@ class Link:
         self._dry_answers = 0  # In a row.
         self._rest_steps = 0
 
+    @property
+    def is_resting(self) -> bool:
+        """Whether `send` will ignore its arguments."""
+        return self._rest_steps > 0
+
     def add(self, key: str, tags: Tags, tokens: Sequence[int]) -> None:
         """`tokens` is the engine's own list of prompt and output, which may only grow."""
         self._follow_connector()
@@ -117,7 +122,7 @@ class Link:
         self.last_answer = answer
         self._dry_answers = 0 if answer.tokens else self._dry_answers + 1
         if self._dry_answers > _DRY_ANSWERS:
-            self._rest_steps = _DRY_REST_STEPS
+            self._rest_steps = min(self._dry_answers // 16, _MAX_DRY_REST_STEPS)
 
         drafts = {}
         end = 0

@@ -110,6 +110,10 @@ class Scheduler(VllmScheduler):
             self._link.add(request.request_id, Tags.of(params.extra_args or {}), request.all_token_ids)
 
     def _send(self, step: Any) -> None:
+        if self._link.is_resting:
+            self._busy_since = time.perf_counter() if self.running else None
+            self._link.send(())
+            return
         budget = self._budget.for_drafts()
         longest = 0 if self._sampled else min(self.num_spec_tokens, budget)
         rows, context_tokens = [], 0
