@@ -6,6 +6,7 @@ from enum import Enum
 
 MAX_MATCH: int
 MAX_OCCURRENCES: int
+FIRST_STEP_BOUND_S: float
 MIN_SCALE: float
 WEIGHT_COUNT: int
 
@@ -14,11 +15,18 @@ class Engine(Enum):
     suffix = 1
     recent = 2
 
+class Standing(Enum):
+    current = 0
+    outdated = 1
+    deleted = 2
+
 class Session:
     def __init__(self, engine: Engine = ...) -> None: ...
     def add_tool_output(self, tokens: array[int], form: int) -> None: ...
     def add_file(self, tokens: array[int], form: int, file: int, version: int) -> int: ...
     def set_version(self, document: int, file: int, version: int) -> None: ...
+    def set_standing(self, document: int, standing: Standing) -> None: ...
+    def request_count(self) -> int: ...
     def token_count(self) -> int: ...
     def memory_bytes(self) -> int: ...
 
@@ -36,13 +44,20 @@ class Tally:
 class Role:
     cap: int
     scale: float
-    tallies: list[Tally]  # By corpus.
+    tallies: list[list[Tally]]  # By corpus, then form.
+
+class StepCounts:
+    by_time: list[int]
+    seconds: float
+    late: int
 
 class GlobalCorpus:
     def __init__(self, text: object, order: object) -> None:
         """Both are buffers of 32-bit words, which it keeps alive."""
 
 class Policy:
+    enabled: bool
+    def step_counts(self) -> StepCounts: ...
     def set_caps(self, shared_cap: int, caps: dict[str, int]) -> None: ...
     def set_scale(self, role: str, scale: float) -> None: ...
     def roles(self) -> dict[str, Role]: ...
@@ -106,6 +121,7 @@ class Drafter:
         tokens: Sequence[int],
         draft_budget: int = 0,
         timing: Sequence[int] = ...,
+        late_steps: int = 0,
     ) -> Drafts: ...
     def usual_price(self) -> float: ...
     def request_count(self) -> int: ...

@@ -7,6 +7,7 @@ from agspec_core.shell import viewed_path
 
 # `cat -n` and `nl` put a tab after the number, `grep -n` a colon, its context lines a dash, Claude Code an arrow.
 _NUMBERED_LINE = re.compile(r" *(\d{1,9})(?:[\t:→-]|$)(.*)", re.DOTALL)
+_SPACED_NUMBER = re.compile(r"^ *(\d{1,9})[:|] ", re.MULTILINE)  # opencode's viewer.
 _MIN_LINES = 3
 _VIEWER_HEADING = re.compile(r"`cat -n` on (?:a snippet of )?(\S+):$|^\[File: (\S+) \(", re.MULTILINE)
 
@@ -18,10 +19,13 @@ class File:
     text: str
 
 
-def files_in(output: str, command: str = "") -> list[File]:
-    """The files, or parts of files, that `output` shows. `command` is the shell command that printed it."""
-    if path := viewed_path(command):
-        return [File(path, output)]
+def files_in(output: str, command: str = "", path: str = "") -> list[File]:
+    """The files, or parts of files, that `output` shows. A shell's `command` printed it, or a viewer of `path`."""
+    if shown := viewed_path(command):
+        return [File(shown, output)]
+    if path:
+        views = numbered_views(_SPACED_NUMBER.sub("\\1\t", output))
+        return [File(path, view) for view in views or [output]]
     heading = _VIEWER_HEADING.search(output)
     return [File((heading[1] or heading[2]) if heading else "", view) for view in numbered_views(output)]
 

@@ -31,6 +31,11 @@ void bind_session(nb::module_& module) {
       .value("suffix", Engine::kSuffixTree)
       .value("recent", Engine::kRecent);
 
+  nb::enum_<Standing>(module, "Standing")
+      .value("current", Standing::kCurrent)
+      .value("outdated", Standing::kOutdated)
+      .value("deleted", Standing::kDeleted);
+
   // Built by a factory, so that C++ owns it. A request that drops the last reference to an object
   // that Python owns would take the GIL in the middle of a step.
   nb::class_<Session>(module, "Session")
@@ -47,6 +52,8 @@ void bind_session(nb::module_& module) {
           },
           "tokens"_a, "form"_a, "file"_a, "version"_a, WithoutGil())
       .def("set_version", &Session::set_version, "document"_a, "file"_a, "version"_a, WithoutGil())
+      .def("set_standing", &Session::set_standing, "document"_a, "standing"_a, WithoutGil())
+      .def("request_count", &Session::request_count)
       .def("token_count", &Session::token_count, WithoutGil())
       .def("memory_bytes", &Session::bytes, WithoutGil());
 }
@@ -61,6 +68,10 @@ void bind_policy(nb::module_& module) {
       .def_ro("steps", &Tally::steps)
       .def_ro("drafted", &Tally::drafted)
       .def_ro("accepted", &Tally::accepted);
+  nb::class_<StepCounts>(module, "StepCounts")
+      .def_ro("by_time", &StepCounts::by_time)
+      .def_ro("seconds", &StepCounts::seconds)
+      .def_ro("late", &StepCounts::late);
   nb::class_<Role>(module, "Role")
       .def_ro("cap", &Role::cap)
       .def_ro("scale", &Role::scale)
@@ -77,6 +88,9 @@ void bind_policy(nb::module_& module) {
   nb::class_<Policy>(module, "Policy")
       .def("set_caps", &Policy::set_caps, "shared_cap"_a, "caps"_a, WithoutGil())
       .def("set_scale", &Policy::set_scale, "role"_a, "scale"_a, WithoutGil())
+      .def_prop_rw(
+          "enabled", [](Policy& self) { return self.enabled.load(); }, [](Policy& self, bool on) { self.enabled = on; })
+      .def("step_counts", &Policy::step_counts, WithoutGil())
       .def("roles", &Policy::roles, WithoutGil())
       .def(
           "propose",
@@ -140,7 +154,7 @@ void bind_drafter(nb::module_& module) {
       .def(
           "step",
           [](Drafter& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,
-             Ints finished, Ints tokens, uint32_t draft_budget, std::array<uint32_t, 5> timing) {
+             Ints finished, Ints tokens, uint32_t draft_budget, std::array<uint32_t, 5> timing, uint32_t late_steps) {
             Drafts drafts;
             self.step({request_ids,
                        offsets,
@@ -150,12 +164,14 @@ void bind_drafter(nb::module_& module) {
                        finished,
                        tokens,
                        draft_budget,
-                       {timing[0], timing[1], timing[2], timing[3], timing[4]}},
+                       {timing[0], timing[1], timing[2], timing[3], timing[4]},
+                       late_steps},
                       drafts);
             return drafts;
           },
           nb::kw_only(), "request_ids"_a, "offsets"_a, "token_counts"_a, "verified_lens"_a, "max_draft_lens"_a,
-          "finished"_a, "tokens"_a, "draft_budget"_a = 0, "timing"_a = std::array<uint32_t, 5>{}, WithoutGil())
+          "finished"_a, "tokens"_a, "draft_budget"_a = 0, "timing"_a = std::array<uint32_t, 5>{}, "late_steps"_a = 0,
+          WithoutGil())
       .def("usual_price", &Drafter::usual_price, WithoutGil())
       .def("request_count", &Drafter::request_count, WithoutGil());
 }
@@ -167,6 +183,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("MAX_MATCH") = kMaxMatch;
   module.attr("MAX_OCCURRENCES") = kMaxOccurrences;
+  module.attr("FIRST_STEP_BOUND_S") = StepCounts::kFirstBoundSeconds;
   module.attr("MIN_SCALE") = Policy::kMinScale;
   module.attr("WEIGHT_COUNT") = VoteModel::kWeightCount;
   bind_session(module);

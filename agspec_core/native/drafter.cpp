@@ -34,14 +34,16 @@ void add_row(Drafts& drafts, const Draft& draft) {
 
 void Drafter::start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt) {
   policy_->check(*session);
+  auto ticket = session->ticket;
   uint32_t document = session->add_prompt(prompt);
   Tokens tail = last(prompt, kMaxMatch);
-  Request request{std::move(session), &policy_->role(role), document, {tail.begin(), tail.end()}};
+  Request request{std::move(session), std::move(ticket), &policy_->role(role), document, {tail.begin(), tail.end()}};
   std::lock_guard lock(mutex_);
   requests_.insert_or_assign(request_id, std::move(request));
 }
 
 void Drafter::step(const Step& step, Drafts& drafts) {
+  auto started = std::chrono::steady_clock::now();
   check(step);
   for (auto* column : {&drafts.draft_lens, &drafts.match_lens, &drafts.corpora, &drafts.forms, &drafts.tokens,
                        &drafts.lost_request_ids})
@@ -74,6 +76,7 @@ void Drafter::step(const Step& step, Drafts& drafts) {
   for (uint32_t request_id : drafts.lost_request_ids) requests_.erase(request_id);
   for (size_t row = 0; row < step.request_ids.size(); ++row)
     if (step.finished[row]) requests_.erase(step.request_ids[row]);
+  if (!rows.empty()) policy_->count_step(std::chrono::steady_clock::now() - started, step.late_steps);
 }
 
 void Drafter::advance(Request& request, const Step& step, size_t row, Tokens written, float price) {
@@ -88,7 +91,7 @@ void Drafter::advance(Request& request, const Step& step, size_t row, Tokens wri
   request.output_len += static_cast<uint32_t>(written.size());
 
   request.session->append_output(request.document, written);
-  uint32_t max_len = finished ? 0 : step.max_draft_lens[row];
+  uint32_t max_len = finished || !policy_->enabled ? 0 : step.max_draft_lens[row];
   policy_->propose(*request.session, {context, request.document, *request.role, max_len, price}, request.draft);
 }
 

@@ -14,6 +14,7 @@ struct Step {
   Tokens tokens;
   uint32_t draft_budget = 0;
   Timing timing;
+  uint32_t late_steps = 0;
 };
 
 struct Drafts {
@@ -41,6 +42,7 @@ class Drafter {
  private:
   struct Request {
     std::shared_ptr<Session> session;
+    std::shared_ptr<const int> ticket;
     Role* role;
     uint32_t document;           // In the session corpus; output is appended to it.
     std::vector<Token> context;  // At least the last kMaxMatch tokens.

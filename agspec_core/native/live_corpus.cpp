@@ -15,6 +15,7 @@ LiveCorpus::LiveCorpus(Engine engine) {
 }
 
 uint32_t LiveCorpus::open(Tokens lead, uint32_t form, size_t room) {
+  if (form >= kFormCount) throw std::invalid_argument("unknown form");
   auto document = static_cast<uint32_t>(documents_.size());
   documents_.push_back({.tokens = {}, .lead = static_cast<uint32_t>(lead.size()), .form = form});
   reserve(document, lead.size() + room);

@@ -15,6 +15,7 @@ class LiveCorpus {
   uint32_t open(Tokens lead, uint32_t form, size_t room);
   void append(uint32_t document, Tokens tokens);
   void start_output(uint32_t document) { documents_[document].output_start = documents_[document].tokens.size(); }
+  void set_standing(uint32_t document, Standing standing) { documents_.at(document).standing = standing; }
 
   // Only for Engine::kRecent.
   const RecentIndex& recent() const { return static_cast<const RecentIndex&>(*index_); }

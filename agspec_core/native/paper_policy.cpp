@@ -84,6 +84,7 @@ void PaperPolicy::propose(const Session& session, const Question& question, Draf
     const LiveCorpus& source = corpus == kSessionCorpus ? history : session.workspace();
     source.find(live, found);
     for (Occurrence at : found) {
+      if (source.document(at.document).standing == Standing::kDeleted) continue;
       uint64_t rank = corpus == kSessionCorpus ? 0 : session.rank(at.document);
       candidates.push_back(
           {source.continuation(at), {rank, at.document, at.offset}, source.document(at.document).form});

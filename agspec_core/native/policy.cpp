@@ -31,13 +31,28 @@ std::map<std::string, Role> Policy::roles() {
   return roles_;
 }
 
+void Policy::count_step(std::chrono::duration<double> time, uint32_t late_steps) {
+  size_t bucket = 0;
+  while (bucket + 1 < step_counts_.by_time.size() && time.count() > StepCounts::kFirstBoundSeconds * (1 << bucket))
+    ++bucket;
+  std::lock_guard lock(mutex_);
+  step_counts_.by_time[bucket] += 1;
+  step_counts_.seconds += time.count();
+  step_counts_.late += late_steps;
+}
+
+StepCounts Policy::step_counts() {
+  std::lock_guard lock(mutex_);
+  return step_counts_;
+}
+
 void Policy::observe(Session& session, Role& role, const Draft& draft, uint32_t verified_len, Tokens written,
                      bool finished) {
   Tokens verified = first(draft.tokens, verified_len);
   auto accepted = static_cast<uint32_t>(std::ranges::mismatch(verified, written).in1 - verified.begin());
 
   std::lock_guard lock(mutex_);
-  Tally& tally = role.tallies[verified.empty() ? kNoCorpus : draft.corpus];
+  Tally& tally = verified.empty() ? role.tallies[kNoCorpus][0] : role.tallies[draft.corpus][draft.form];
   tally.steps += 1;
   tally.drafted += verified.size();
   tally.accepted += accepted;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <atomic>
+#include <chrono>
 #include <map>
 #include <memory>
 #include <string>
@@ -40,7 +42,14 @@ struct Tally {
 struct Role {
   uint32_t cap;
   double scale;
-  std::array<Tally, kCorpusCount> tallies = {};
+  std::array<std::array<Tally, kFormCount>, kCorpusCount> tallies = {};
+};
+
+struct StepCounts {
+  static constexpr double kFirstBoundSeconds = 25e-6;
+  std::array<uint64_t, 13> by_time = {};  // Each bound is twice the one before, and the last bucket has none.
+  double seconds = 0;
+  uint64_t late = 0;
 };
 
 // What a policy is asked to continue.
@@ -72,6 +81,10 @@ class Policy {
   virtual ~Policy() = default;
 
   const Pricing pricing;
+  std::atomic<bool> enabled = true;
+
+  void count_step(std::chrono::duration<double> time, uint32_t late_steps);
+  StepCounts step_counts();
 
   // Creates the role on first use. The reference lasts as long as the policy.
   Role& role(const std::string& name);
@@ -103,6 +116,7 @@ class Policy {
   const uint32_t max_cap_;
   const double first_scale_;
   std::map<std::string, Role> roles_;
+  StepCounts step_counts_;
   uint32_t shared_cap_;
   std::map<std::string, uint32_t> caps_;
 };

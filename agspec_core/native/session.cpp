@@ -108,6 +108,11 @@ void Session::set_version(uint32_t document, uint32_t file, uint32_t version) {
   ranks_.at(document) = rank_of(file, version);
 }
 
+void Session::set_standing(uint32_t document, Standing standing) {
+  auto lock = lock_for_ingest();
+  workspace_.set_standing(document, standing);
+}
+
 size_t Session::token_count() {
   auto lock = lock_for_ingest();
   return history_.token_count() + workspace_.token_count();

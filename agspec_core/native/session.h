@@ -31,6 +31,11 @@ class Session : public std::enable_shared_from_this<Session> {
   uint32_t add_file(Tokens tokens, uint32_t form, uint32_t file, uint32_t version);
   // Gives an indexed document another place in the order, as when an edit is undone.
   void set_version(uint32_t document, uint32_t file, uint32_t version);
+  void set_standing(uint32_t document, Standing standing);
+
+  // Each running request holds a copy of this.
+  const std::shared_ptr<const int> ticket = std::make_shared<int>();
+  size_t request_count() const { return ticket.use_count() - 1; }
 
   size_t token_count();
   size_t bytes();

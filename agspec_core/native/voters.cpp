@@ -11,6 +11,7 @@ constexpr std::array<uint32_t, kLevels> kSessionDepths = {12, 8, 6, 4, 4};
 constexpr std::array<uint32_t, kLevels> kWorkspaceDepths = {2, 2, 2, 2, 2};
 constexpr uint32_t kGlobalVoters = 16;
 constexpr uint32_t kAgreementLen = 24;
+constexpr uint32_t kMaxSkips = 8;  // Of places in old versions of files.
 constexpr uint32_t kResumeReach = 96, kResumers = 3;
 
 bool has_next(Tokens text, uint32_t offset) { return offset < text.size() && text[offset] < kTokenLimit; }
@@ -66,6 +67,11 @@ void Voters::walk(Corpus corpus, const RecentIndex::Hashes& hashes, std::vector<
   for (uint32_t rank = 0; rank < depths[0]; ++rank)
     for (size_t level = 0; level < kLevels && rank < depths[level]; ++level) {
       uint32_t entry = entries[level];
+      for (uint32_t skips = 0; corpus == kWorkspaceCorpus && entry != kNone && skips < kMaxSkips; ++skips) {
+        if (live(corpus).document(index.at(entry).document).standing == Standing::kCurrent) break;
+        entry = index.previous(entry, level);
+      }
+      entries[level] = entry;
       if (entry == kNone) continue;
       Occurrence at = index.at(entry);
       auto route = static_cast<uint8_t>(std::bit_width(rank));
@@ -106,6 +112,7 @@ void Voters::add(const Found& found, Tokens context, uint32_t min_len) {
   uint32_t form = 0;
   if (place.corpus != kGlobalCorpus) {
     const Document& document = live(place.corpus).document(place.document);
+    if (document.standing != Standing::kCurrent) return;
     form = document.form;
     if (place.corpus == kWorkspaceCorpus)
       source = form ? kFileForm : kFile;

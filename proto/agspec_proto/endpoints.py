@@ -1,5 +1,6 @@
 """Where a sidecar listens, and how its clients connect."""
 
+import ipaddress
 import os
 import stat
 from pathlib import Path
@@ -31,6 +32,25 @@ def adapter_socket() -> Path:
     return Path(os.environ.get("AGSPEC_SOCKET") or default_folder() / "sidecar.sock")
 
 
+def adapter_address() -> Path | str:
+    return os.environ.get("AGSPEC_TCP") or adapter_socket()
+
+
+def is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def metadata(address: Path | str, routing_id: str = "") -> tuple[tuple[str, str], ...]:
+    """For each call. A router sends it to the replica that gets the model requests with the same id."""
+    token = os.environ.get("AGSPEC_TOKEN", "").strip() if isinstance(address, str) else ""
+    pairs = (("authorization", token and f"Bearer {token}"), ("x-session-id", routing_id))
+    return tuple(pair for pair in pairs if pair[1])
+
+
 def engine_socket(beside: Path | None = None) -> Path:
     if configured := os.environ.get("AGSPEC_ENGINE_SOCKET"):
         return Path(configured)
@@ -56,4 +76,9 @@ def connect(address: Path | str) -> grpc.Channel:
     if isinstance(address, Path):
         check_folder(address)
         address = grpc_target(address)
+    elif (authority := os.environ.get("AGSPEC_TLS_CA")) or (
+        os.environ.get("AGSPEC_TOKEN") and not is_loopback(address)
+    ):
+        credentials = grpc.ssl_channel_credentials(Path(authority).read_bytes() if authority else None)
+        return grpc.secure_channel(address, credentials, options=_CHANNEL_OPTIONS)
     return grpc.insecure_channel(address, options=_CHANNEL_OPTIONS)

@@ -3,7 +3,7 @@
 The engine connects and sends its id as 8 bytes. After that, both sides send frames of 32-bit words
 in the host's byte order. A frame starts with the number of words that follow.
 
-    step:   step, rows, budget, the five fields of StepTiming, the six columns of StepRequest, its tokens
+    step:   step, rows, late, budget, the five fields of StepTiming, the six columns of StepRequest, its tokens
     drafts: step, rows, lost, then the four columns of StepResponse, its lost ids, then its tokens
 
 The sidecar closes the connection on a malformed frame. Its end is `sidecar/native/lane.cpp`.
@@ -47,6 +47,7 @@ class Step:
     tokens: list[int] = field(default_factory=list)
     draft_budget: int = 0
     timing: Timing = NO_TIMING
+    late_steps: int = 0
 
 
 @dataclass(slots=True)
@@ -67,6 +68,7 @@ def encode_step(step: Step) -> bytes:
         0,
         step.step,
         len(step.request_ids),
+        step.late_steps,
         step.draft_budget,
         *step.timing,
         *step.request_ids,

@@ -7,6 +7,17 @@ from typing import NamedTuple
 SECRET_KEY = "agspec_secret"
 ROLE_KEY = "agspec_role"
 GROUP_KEY = "agspec_group"
+OFF_KEY = "agspec_off"
+CONVERSATION_KEY = "agspec_conversation"
+"""OpenHands' id for the main conversation. A request with another is a sub-agent's."""
+
+# The middleware reads these, for clients that can set headers but not the body.
+SECRET_HEADER = "x-agspec-secret"
+ROLE_HEADER = "x-agspec-role"
+GROUP_HEADER = "x-agspec-group"
+OFF_HEADER = "x-agspec-off"
+PROJECT_PREFIX = "agspec-"
+"""Before a secret in `OpenAI-Project`, the one header that OpenAI's libraries take from the environment."""
 
 
 class Tags(NamedTuple):
@@ -19,6 +30,13 @@ class Tags(NamedTuple):
         """`arguments` is a request's `vllm_xargs`."""
         return cls(*(str(arguments.get(key) or "") for key in (SECRET_KEY, ROLE_KEY, GROUP_KEY)))
 
+    def as_arguments(self) -> dict[str, str]:
+        return {key: value for key, value in zip((SECRET_KEY, ROLE_KEY, GROUP_KEY), self, strict=True) if value}
+
+
+def is_off(arguments: Mapping[str, object]) -> bool:
+    return str(arguments.get(OFF_KEY, "")).lower() not in ("", "0", "false")
+
 
 def is_secret(secret: str) -> bool:
     return 16 <= len(secret) <= 256
@@ -26,4 +44,4 @@ def is_secret(secret: str) -> bool:
 
 def session_id(secret: str) -> str:
     """A name for the session that is safe to log and to route by."""
-    return hashlib.sha256(secret.encode()).hexdigest()[:32]
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()[:32]

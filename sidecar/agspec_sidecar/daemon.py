@@ -9,24 +9,31 @@ from pathlib import Path
 
 import grpc
 import structlog
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from agspec_core import _native
 from agspec_core.global_corpus import CorpusFile
 from agspec_core.paper import PaperSettings
 from agspec_core.profile import Profile
+from agspec_core.records import FileError
 from agspec_core.tokenizer import Tokenizer
 from agspec_proto.endpoints import MESSAGE_OPTIONS, grpc_target
+from agspec_proto.v1 import engine_pb2, sessions_pb2
 from agspec_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
 from agspec_proto.v1.sessions_pb2_grpc import add_SessionServiceServicer_to_server
 from agspec_sidecar import sockets
+from agspec_sidecar.access import Tcp
 from agspec_sidecar.engine_service import EngineService
+from agspec_sidecar.intake import Intake
+from agspec_sidecar.introspection import add_introspection
 from agspec_sidecar.lane_server import LaneServer
+from agspec_sidecar.limits import Limits
+from agspec_sidecar.memory import limit_arenas
+from agspec_sidecar.metrics import serving_metrics
 from agspec_sidecar.session_service import SessionService
 from agspec_sidecar.sessions import Sessions
 from agspec_sidecar.state import State
 from agspec_sidecar.tokenizer_slot import TokenizerSlot
+from agspec_sidecar.watcher import Watcher
 
 # Each open stream holds a thread, so this also bounds the sessions with a connected adapter.
 _MAX_CALLS = 4096
@@ -39,8 +46,9 @@ log = structlog.get_logger()
 class Config:
     socket: Path
     engine_socket: Path
-    tcp: str | None = None
-    """A loopback HOST:PORT that also serves the adapters' API."""
+    tcp: Tcp | None = None
+    """Also serves the adapters' API."""
+    metrics: str | None = None
     tokenizer: Tokenizer | None = None
     engine: _native.Engine = _native.Engine.sam
     corpus: CorpusFile | None = None
@@ -49,12 +57,15 @@ class Config:
     """It must suit `engine`, and already hold `corpus`."""
     state: Path | None = None
     """By default beside the socket."""
+    watch: Sequence[Path] = ()
+    limits: Limits = field(default_factory=Limits)
 
 
 def run(config: Config, stop: threading.Event) -> None:
     """Serve until `stop` is set. AddressError: an address is unusable."""
+    limit_arenas()
     with serving(config) as do_chores:
-        while not stop.wait(_CHORE_PERIOD_S):
+        while not stop.wait(min(_CHORE_PERIOD_S, config.limits.idle_s)):
             do_chores()
     log.info("stopped")
 
@@ -66,64 +77,77 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
     lane_path = engine_socket.with_name(f"{engine_socket.name}.lane")
     if socket == engine_socket:
         raise sockets.AddressError("--socket and --engine-socket must differ: only engines may ask for drafts")
-    if config.tcp:
-        sockets.check_loopback(config.tcp)
 
-    sessions = Sessions(config.engine)
+    sessions = Sessions(config.engine, limits=config.limits)
     tokenizers = TokenizerSlot(config.tokenizer, config.corpus)
     policy = config.policy
     if config.profile:
         config.profile.apply(policy, model="")
-    engines = EngineService(sessions, tokenizers, policy, config.profile, lane_path)
-    adapters = SessionService(sessions, tokenizers)
     with contextlib.ExitStack() as stack:
         for path in (socket, engine_socket, lane_path):
             stack.enter_context(sockets.claim(path))
+        intake = Intake(sessions, tokenizers, stack.enter_context(_watching(config.watch, sessions)))
+        engines = EngineService(sessions, tokenizers, intake, policy, config.profile, lane_path)
+        adapters = SessionService(sessions, tokenizers, intake)
         state = State(config.state or socket.with_name(f"{socket.stem}.state.json"), policy)
         stack.callback(state.save)
+        if config.metrics:
+            stack.enter_context(serving_metrics(config.metrics, engines.status, policy))
+        if config.tcp:
+            stack.enter_context(_grpc_server(adapters, config.tcp))
         with sockets.owner_only():
             stack.callback(LaneServer(lane_path, engines.drafters).stop)
-            stack.enter_context(
-                _grpc_server(
-                    "agspec.v1.EngineService",
-                    lambda server: add_EngineServiceServicer_to_server(engines, server),
-                    [grpc_target(engine_socket)],
-                )
-            )
-            stack.enter_context(
-                _grpc_server(
-                    "agspec.v1.SessionService",
-                    lambda server: add_SessionServiceServicer_to_server(adapters, server),
-                    [grpc_target(socket), *filter(None, [config.tcp])],
-                )
-            )
-        log.info("listening", socket=str(socket), engine_socket=str(engine_socket), tcp=config.tcp)
+            stack.enter_context(_grpc_server(engines, engine_socket))
+            stack.enter_context(_grpc_server(adapters, socket))
+        tcp = config.tcp and config.tcp.address
+        log.info("listening", socket=str(socket), engine_socket=str(engine_socket), tcp=tcp)
 
         def do_chores() -> None:
             sessions.expire_idle()
+            sessions.memory.make_room()
             state.save()
 
         yield do_chores
 
 
 @contextlib.contextmanager
-def _grpc_server(service: str, add: Callable[[grpc.Server], None], addresses: Sequence[str]) -> Iterator[None]:
+def _watching(roots: Sequence[Path], sessions: Sessions) -> Iterator[Watcher | None]:
+    for root in roots:
+        if not root.is_dir():
+            raise FileError(root, "is not a folder, so it cannot be watched")
+    try:
+        watcher = Watcher(roots, sessions.counts.skipped_files) if roots else None
+    except OSError as error:
+        raise FileError(roots[0], f"cannot be watched: {error}") from error
+    try:
+        yield watcher
+    finally:
+        if watcher:
+            watcher.stop()
+
+
+@contextlib.contextmanager
+def _grpc_server(service: EngineService | SessionService, place: Path | Tcp) -> Iterator[None]:
+    address, credentials, interceptors = (
+        (grpc_target(place), None, [])
+        if isinstance(place, Path)
+        else (place.address, place.credentials(), place.interceptors())
+    )
     with ThreadPoolExecutor(_MAX_CALLS, thread_name_prefix="grpc") as pool:
         options = [*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)]
-        server = grpc.server(pool, options=options, maximum_concurrent_rpcs=_MAX_CALLS)
-        add(server)
-        checks = health.HealthServicer()
-        checks.set(service, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        for address in addresses:
-            try:
-                server.add_insecure_port(address)
-            except RuntimeError as error:
-                raise sockets.AddressError(f"cannot listen on {address}; is it in use?") from error
+        server = grpc.server(pool, interceptors=interceptors, options=options, maximum_concurrent_rpcs=_MAX_CALLS)
+        if isinstance(service, EngineService):
+            add_EngineServiceServicer_to_server(service, server)
+            add_introspection(server, engine_pb2.DESCRIPTOR.services_by_name["EngineService"])
+        else:
+            add_SessionServiceServicer_to_server(service, server)
+            add_introspection(server, sessions_pb2.DESCRIPTOR.services_by_name["SessionService"])
+        try:
+            server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise sockets.AddressError(f"cannot listen on {address}; is it in use?") from error
         server.start()
         try:
             yield
         finally:
-            checks.enter_graceful_shutdown()
             server.stop(grace=0.05).wait()  # Streams never end by themselves, and clients reconnect.

@@ -18,7 +18,9 @@ from agspec_core.tokenizer import Tokenizer, TokenizerError
 from agspec_proto import lane
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceServicer
+from agspec_sidecar.intake import Intake
 from agspec_sidecar.sessions import Sessions
+from agspec_sidecar.status import status
 from agspec_sidecar.tokenizer_slot import TokenizerSlot
 
 _MAX_ROLE_CHARS = 64
@@ -31,6 +33,7 @@ class EngineService(EngineServiceServicer):
         self,
         sessions: Sessions,
         tokenizers: TokenizerSlot,
+        intake: Intake,
         policy: _native.Policy,
         profile: Profile | None,
         lane_path: Path,
@@ -39,6 +42,8 @@ class EngineService(EngineServiceServicer):
         """By engine id."""
         self._sessions = sessions
         self._tokenizers = tokenizers
+        self._intake = intake
+        self._refusal = ""
         self._policy = policy
         self._profile = profile
         self._lane_path = lane_path
@@ -51,8 +56,10 @@ class EngineService(EngineServiceServicer):
         try:
             self._tokenizers.learn(request)
         except TokenizerError as error:
+            self._refusal = str(error)
             log.error("engine_refused", reason=str(error))
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        self._refusal = ""
         self._use_tokenizer()
         if self._profile:
             self._profile.apply(self._policy, request.model)
@@ -67,8 +74,8 @@ class EngineService(EngineServiceServicer):
         drafter = self._drafter(request.engine_id, context)
         try:
             prompt = array("I", request.prompt)
-            index = self._sessions.index_for_request(request.secret, request.group)
-            drafter.start(request.request_id, index, request.role[:_MAX_ROLE_CHARS], prompt)
+            index, fitting = self._sessions.index_for_request(request.secret, request.group, len(prompt))
+            drafter.start(request.request_id, index, request.role[:_MAX_ROLE_CHARS], prompt[len(prompt) - fitting :])
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the prompt is not 32-bit token ids: {error}")
         return pb.StartRequestResponse()
@@ -96,7 +103,7 @@ class EngineService(EngineServiceServicer):
         if session is None:
             context.abort(grpc.StatusCode.NOT_FOUND, "no session has this secret")
         role = request.role[:_MAX_ROLE_CHARS]
-        draft = self._policy.propose(session.index, tokenizer.encode(request.context), role)
+        draft = self._policy.propose(session.holding.index, tokenizer.encode(request.context), role)
         return pb.DraftTextResponse(
             text=tokenizer.decode(draft.tokens),
             tokens=draft.tokens,
@@ -106,30 +113,17 @@ class EngineService(EngineServiceServicer):
         )
 
     def GetStatus(self, request: pb.GetStatusRequest, context: grpc.ServicerContext) -> pb.GetStatusResponse:
-        drafters = list(self.drafters.values())
-        sessions = self._sessions.all()
-        indexes = {session.index for session in sessions}
-        return pb.GetStatusResponse(
-            has_tokenizer=self._tokenizers.tokenizer is not None,
-            engines=len(drafters),
-            running_requests=sum(drafter.request_count() for drafter in drafters),
-            sessions=len(sessions),
-            token_price=max((drafter.usual_price() for drafter in drafters), default=0),
-            indexed_tokens=sum(index.token_count() for index in indexes),
-            index_bytes=sum(index.memory_bytes() for index in indexes),
-            tallies=[
-                pb.Tally(
-                    role=name,
-                    corpus=pb.Corpus.ValueType(corpus),
-                    steps=tally.steps,
-                    drafted_tokens=tally.drafted,
-                    accepted_tokens=tally.accepted,
-                )
-                for name, role in self._policy.roles().items()
-                for corpus, tally in enumerate(role.tallies)
-                if tally.steps
-            ],
-        )
+        return self.status()
+
+    def status(self) -> pb.GetStatusResponse:
+        reply = status(self._sessions, self._policy, list(self.drafters.values()))
+        reply.has_tokenizer, reply.engine_refusal = self._tokenizers.tokenizer is not None, self._refusal
+        return reply
+
+    def SetDrafting(self, request: pb.SetDraftingRequest, context: grpc.ServicerContext) -> pb.SetDraftingResponse:
+        self._policy.enabled = request.drafting
+        log.info("drafting_switched", drafting=request.drafting)
+        return pb.SetDraftingResponse()
 
     def _drafter(self, engine_id: int, context: grpc.ServicerContext) -> _native.Drafter:
         drafter = self.drafters.get(engine_id)
@@ -148,7 +142,7 @@ class EngineService(EngineServiceServicer):
 
     def _catch_up(self, tokenizer: Tokenizer) -> None:
         for session in self._sessions.all():
-            session.index_pending(tokenizer)
+            self._intake.index_pending(session, tokenizer)
         if isinstance(self._policy, _native.AdaptivePolicy):
             self._policy.set_shapes(shapes(tokenizer))
 
@@ -163,6 +157,7 @@ def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:
         max_draft_lens=request.max_draft_lens[:],
         finished=request.finished[:],
         tokens=request.tokens[:],
+        late_steps=request.late_steps,
         draft_budget=request.draft_budget,
         timing=[getattr(request.timing, name) for name in lane.Timing._fields],
     )

@@ -3,22 +3,21 @@
 import threading
 import time
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import structlog
 
 from agspec_core import _native
-from agspec_core.corpora import Corpora
-from agspec_core.forms import Form
-from agspec_core.tokenizer import Tokenizer
-from agspec_proto.endpoints import MAX_EVENT_CHARS
+from agspec_core.forms import Form, forms_for
 from agspec_proto.tags import is_secret, session_id
+from agspec_sidecar.holding import Holding
+from agspec_sidecar.limits import LimitError, Limits
+from agspec_sidecar.memory import Memory
 
-IDLE_EXPIRY_S = 3600.0
-MAX_SESSION_CHARS = 64 << 20
 _REMEMBERED_CLOSES = 100_000
+_BYTES_PER_TOKEN = 80
 
 log = structlog.get_logger()
 
@@ -27,99 +26,89 @@ class SessionClosedError(Exception):
     pass
 
 
-class EventRefusedError(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Event:
-    text: str
-    path: str | None = None
-    """None for a tool's output."""
-    command: str = ""
-
-
-class Holding:
-    """The text of one session, or of all the sessions in a group."""
-
-    def __init__(self, engine: _native.Engine) -> None:
-        self.index = _native.Session(engine)
-        self.lock = threading.Lock()  # Guards `corpora`, and the pending events of each session.
-        self.corpora: Corpora | None = None
-
-
+@dataclass(eq=False)
 class LiveSession:
-    """A session's index, and the events that wait for a tokenizer. Thread-safe."""
+    name: str
+    holding: Holding
+    last_used: float
+    is_open: bool = False
+    """False while only model requests have named it."""
+    diffs: bool = False
+    json_tool_calls: set[bool] = field(default_factory=set)
+    """What its adapter and its requests have said."""
+    tool_parser: str = ""
+    has_refused: bool = False
+    events: int = 0
+    requests: int = 0
 
-    def __init__(self, holding: Holding, now: float) -> None:
-        self.holding = holding
-        self.index = holding.index
-        self.last_used = now
-        self.forms: Sequence[Form] | None = None
-        """None until an adapter opens the session."""
-        self._pending: deque[Event] = deque()
-        self._chars = 0
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        said = tuple(self.json_tool_calls)
+        return forms_for(diffs=self.diffs, json_tool_calls=said[0] if len(said) == 1 else None)
 
-    def keep(self, event: Event) -> None:
-        size = len(event.text) + len(event.path or event.command)
-        if size > MAX_EVENT_CHARS:
-            raise EventRefusedError(f"the event has {size} characters, and the limit is {MAX_EVENT_CHARS}")
-        with self.holding.lock:
-            if self._chars + size > MAX_SESSION_CHARS:
-                raise EventRefusedError(f"the session has reached its limit of {MAX_SESSION_CHARS} characters")
-            self._chars += size
-            self._pending.append(event)
 
-    def has_pending(self) -> bool:
-        with self.holding.lock:
-            return bool(self._pending)
-
-    def index_pending(self, tokenizer: Tokenizer) -> None:
-        """When this returns, every event kept before the call is indexed."""
-        with self.holding.lock:
-            while self._pending:
-                corpora = self.holding.corpora = self.holding.corpora or Corpora(self.index, tokenizer)
-                event = self._pending.popleft()
-                try:
-                    if event.path is None:
-                        corpora.add_tool_output(event.text, self.forms or (), event.command)
-                    else:
-                        corpora.add_file(event.path, event.text, self.forms or ())
-                except Exception as error:
-                    # Raising would break the stream, and its client would resend the event for ever.
-                    log.error("event_not_indexed", error=type(error).__name__, chars=len(event.text))
+@dataclass
+class Counts:
+    requests: int = 0
+    untagged_requests: int = 0
+    refused_events: int = 0
+    skipped_files: Counter[str] = field(default_factory=Counter)
+    evictions: Counter[str] = field(default_factory=Counter)
 
 
 class Sessions:
     """Finds sessions by their secrets, of which it keeps only hashes. Thread-safe."""
 
-    def __init__(self, engine: _native.Engine, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, engine: _native.Engine, clock: Callable[[], float] = time.monotonic, limits: Limits | None = None
+    ) -> None:
+        self.limits = limits or Limits()
+        self.counts = Counts()
+        self.memory = Memory(self.limits, self.holdings, lambda holding: self._evict(holding, "memory"))
+        self.on_end: Callable[[LiveSession], None] = lambda session: None
+        self.clock = clock
         self._engine = engine
-        self._clock = clock
         self._lock = threading.Lock()
-        self._live: dict[str, LiveSession] = {}
+        self._live: OrderedDict[str, LiveSession] = OrderedDict()  # The least recently used first.
         self._groups: weakref.WeakValueDictionary[str, Holding] = weakref.WeakValueDictionary()
         self._closed: OrderedDict[str, None] = OrderedDict()
 
-    def open(self, secret: str, forms: Sequence[Form], group: str = "") -> None:
+    def open(self, secret: str, group: str = "", *, diffs: bool = False, json_tool_calls: bool | None = None) -> bool:
+        """Returns whether the session needs forms that earlier text, if it has any, did not get."""
         session = self._get_or_create(secret, group)
-        if session.forms is None:
-            session.forms = forms
-            log.info("session_opened", session=session_id(secret), forms=[form.name.lower() for form in forms])
+        before = set(session.forms if session.is_open else ())
+        session.diffs |= diffs
+        if json_tool_calls is not None:
+            session.json_tool_calls.add(json_tool_calls)
+        if not session.is_open:
+            session.is_open = True
+            log.info("session_opened", session=session.name, forms=[form.name.lower() for form in session.forms])
+        return not before.issuperset(session.forms)
 
     def find(self, secret: str) -> LiveSession | None:
         with self._lock:
             session = self._live.get(session_id(secret))
-            if session:
-                session.last_used = self._clock()
-            return session
+            return self._touch(session) if session else None
 
-    def index_for_request(self, secret: str, group: str = "") -> _native.Session:
-        """The tagged session's index, or one that ends with the request."""
+    def index_for_request(self, secret: str, group: str, prompt_len: int) -> tuple[_native.Session, int]:
+        """The tagged session's index, or one that ends with the request; and how much of the prompt's end fits."""
+        self.memory.make_room()
+        room = self.memory.session_bytes
         try:
-            return self._get_or_create(secret, group).index if is_secret(secret) else _native.Session(self._engine)
-        except SessionClosedError:
-            return _native.Session(self._engine)
+            session = self._get_or_create(secret, group) if is_secret(secret) else None
+        except (SessionClosedError, LimitError):
+            session = None
+        with self._lock:
+            self.counts.requests += 1
+            self.counts.untagged_requests += not is_secret(secret)
+        # A session that starts afresh takes half its room, and has the other half to grow in.
+        fitting = min(prompt_len, max(room // 2 // _BYTES_PER_TOKEN, _native.MAX_MATCH))
+        if session is None:
+            return _native.Session(self._engine), fitting
+        session.requests += 1
+        if session.holding.bytes > room:
+            self._evict(session.holding, "session size")
+        return session.holding.index, fitting
 
     def close(self, secret: str) -> None:
         name = session_id(secret)
@@ -129,20 +118,42 @@ class Sessions:
             if len(self._closed) > _REMEMBERED_CLOSES:
                 self._closed.popitem(last=False)
         if session:
-            log.info("session_closed", session=name, indexed_tokens=session.index.token_count())
+            self.on_end(session)
+            log.info("session_closed", session=name, indexed_tokens=session.holding.token_count)
 
     def expire_idle(self) -> None:
         """Unlike a closed session, an expired one may be opened again."""
-        oldest = self._clock() - IDLE_EXPIRY_S
+        oldest = self.clock() - self.limits.idle_s
         with self._lock:
-            names = [name for name, session in self._live.items() if session.last_used < oldest]
-            expired = {name: self._live.pop(name) for name in names}  # Freed outside the lock.
-        for name in expired:
-            log.info("session_expired", session=name)
+            names = [name for name, each in self._live.items() if each.last_used < oldest and not each.holding.is_busy]
+            expired = [self._live.pop(name) for name in names]  # Freed outside the lock.
+        for session in expired:
+            self._expired(session, "idle")
 
     def all(self) -> list[LiveSession]:
         with self._lock:
             return list(self._live.values())
+
+    def is_live(self, session: LiveSession) -> bool:
+        return self._live.get(session.name) is session
+
+    def holdings(self) -> set[Holding]:
+        return {session.holding for session in self.all()}
+
+    def _evict(self, holding: Holding, reason: str) -> None:
+        """The session stays open, so its adapter does not send everything again."""
+        holding.clear()
+        self.counts.evictions[reason] += 1
+
+    def _expired(self, session: LiveSession, reason: str) -> None:
+        self.on_end(session)
+        self.counts.evictions[reason] += 1
+        log.info("session_expired", session=session.name, reason=reason)
+
+    def _touch(self, session: LiveSession) -> LiveSession:
+        session.last_used, session.holding.last_used = self.clock(), time.monotonic()
+        self._live.move_to_end(session.name)
+        return session
 
     def _get_or_create(self, secret: str, group: str) -> LiveSession:
         name = session_id(secret)
@@ -150,11 +161,19 @@ class Sessions:
             if name in self._closed:
                 raise SessionClosedError(f"session {name} was closed; start a new one with a new secret")
             session = self._live.get(name)
+            if session is None and len(self._live) >= self.limits.sessions:
+                self._make_seat()
+            holding = session.holding if session else Holding(self._engine, self.counts.skipped_files)
             # Its first request may have come without the group. What that indexed is left behind, not shared.
-            if is_secret(group) and (session is None or session.forms is None):
-                holding = self._groups.setdefault(session_id(group), Holding(self._engine))
-                if session is None or session.holding is not holding:
-                    session = LiveSession(holding, self._clock())
-            session = self._live[name] = session or LiveSession(Holding(self._engine), self._clock())
-            session.last_used = self._clock()
-            return session
+            if is_secret(group) and not (session and session.is_open):
+                holding = self._groups.setdefault(session_id(group), Holding(self._engine, self.counts.skipped_files))
+            session = self._live.setdefault(name, LiveSession(name, holding, 0))
+            session.holding = holding
+            return self._touch(session)
+
+    def _make_seat(self) -> None:
+        """Clients without an adapter never close their sessions, so a quiet one gives way."""
+        oldest = next(iter(self._live.values()))
+        if oldest.last_used > self.clock() - self.limits.idle_s / 12:
+            raise LimitError(f"the sidecar has its limit of {self.limits.sessions} sessions; raise --max-sessions")
+        self._expired(self._live.pop(oldest.name), "session count")

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import ipaddress
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,11 +53,8 @@ def owner_only() -> Iterator[None]:
         os.umask(previous)
 
 
-def check_loopback(address: str) -> None:
+def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 65536):
         raise AddressError(f"a TCP address must be HOST:PORT, not {address!r}")
-    with contextlib.suppress(ValueError):
-        if host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback:
-            return
-    raise AddressError(f"{host} is not a loopback address, and the API has no TLS or authentication")
+    return host.strip("[]"), int(port)

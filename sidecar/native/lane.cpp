@@ -62,7 +62,7 @@ bool send_all(int socket, std::span<const std::byte> bytes) {
 }
 
 Step decode(Column frame) {
-  constexpr size_t kHeader = 8;
+  constexpr size_t kHeader = 9;
   if (frame.size() < kHeader || size_t{frame[1]} * 6 > frame.size() - kHeader)
     throw std::invalid_argument("a step frame is too short for its rows");
   size_t rows = frame[1];
@@ -74,8 +74,9 @@ Step decode(Column frame) {
           column(4),
           column(5),
           frame.subspan(kHeader + 6 * rows),
-          frame[2],
-          {frame[3], frame[4], frame[5], frame[6], frame[7]}};
+          frame[3],
+          {frame[4], frame[5], frame[6], frame[7], frame[8]},
+          frame[2]};
 }
 
 void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {

@@ -79,7 +79,7 @@ def test_a_step_larger_than_the_sockets_buffer_goes_through(sidecar):
 
 
 @pytest.mark.parametrize(
-    "words", [[2**32 - 1], [1, 7], [8, 7, 2**31, *[0] * 6], [15, 7, 1, *[0] * 6, 1, 0, 5, 0, 8, 0, 3]]
+    "words", [[2**32 - 1], [1, 7], [9, 7, 2**31, *[0] * 7], [16, 7, 1, *[0] * 7, 1, 0, 5, 0, 8, 0, 3]]
 )
 def test_a_malformed_frame_closes_only_that_lane(sidecar, words):
     healthy = connect(sidecar)

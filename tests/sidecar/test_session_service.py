@@ -6,12 +6,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from agspec_core import _native
-from agspec_core.forms import Form
 from agspec_core.tokenizer import tokenizer_file
 from agspec_proto import endpoints, tags
 from agspec_proto.v1 import engine_pb2, engine_pb2_grpc, sessions_pb2_grpc
 from agspec_proto.v1 import sessions_pb2 as pb
 from agspec_sidecar import sessions
+from agspec_sidecar.access import Tcp
+from agspec_sidecar.limits import Limits
 from harness import SMOL, SOURCE, eventually
 from harness.sidecars import in_process
 
@@ -80,8 +81,12 @@ def test_a_guessable_secret_is_refused(sidecar):
     assert code_of(lambda: open_session(sidecar, "task-1")) == grpc.StatusCode.INVALID_ARGUMENT
 
 
-def test_a_refused_event_names_the_cause_and_the_stream_goes_on(sidecar, monkeypatch):
-    monkeypatch.setattr(sessions, "MAX_SESSION_CHARS", 100)
+def test_a_refused_event_names_the_cause_and_the_stream_goes_on(folder, tokenizer):
+    with in_process(folder, tokenizer, limits=Limits(session_bytes=3000)) as sidecar:
+        check_refusals(sidecar)
+
+
+def check_refusals(sidecar):
     open_session(sidecar)
     huge = opened("x" * (endpoints.MAX_EVENT_CHARS + 1))
     too_large, empty, over_budget, fine = send(sidecar, huge, {}, opened(SOURCE), opened("one two"))
@@ -117,14 +122,14 @@ def test_files_that_come_before_any_engine_are_indexed_when_one_does(folder):
 def test_idle_sessions_expire_and_may_come_back():
     now = 0.0
     table = sessions.Sessions(_native.Engine.sam, clock=lambda: now)
-    table.open(SECRET, [Form.RAW])
-    table.open(OTHER, [Form.RAW])
-    now = sessions.IDLE_EXPIRY_S - 1
-    table.index_for_request(OTHER)
+    table.open(SECRET)
+    table.open(OTHER)
+    now = Limits.idle_s - 1
+    table.index_for_request(OTHER, "", 1)
     now += 2
     table.expire_idle()
     assert (table.find(SECRET), len(table.all())) == (None, 1)
-    table.open(SECRET, [Form.RAW])
+    table.open(SECRET)
     assert table.find(SECRET)
 
 
@@ -142,7 +147,7 @@ def test_each_socket_reports_health_and_lists_only_its_own_service(sidecar):
 def test_adapters_get_sessions_but_no_drafts_on_their_socket_and_on_tcp(folder, tokenizer):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         tcp = f"127.0.0.1:{probe.getsockname()[1]}"
-    with in_process(folder, tokenizer, tcp=tcp) as sidecar:
+    with in_process(folder, tokenizer, tcp=Tcp(tcp)) as sidecar:
         for address in (sidecar.socket, tcp):
             with endpoints.connect(address) as channel:
                 assert sessions_pb2_grpc.SessionServiceStub(channel).OpenSession(pb.OpenSessionRequest(secret=SECRET))

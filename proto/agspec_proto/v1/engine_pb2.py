@@ -24,17 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gspec_proto/v1/engine.proto\x12\tagspec.v1\"\xa7\x01\n\x15RegisterEngineRequest\x12\x1b\n\x11hugging_face_json\x18\x01 \x01(\x0cH\x00\x12\x15\n\x0btekken_json\x18\x02 \x01(\x0cH\x00\x12\x12\n\nprobe_text\x18\x03 \x01(\t\x12\x14\n\x0cprobe_tokens\x18\x04 \x03(\r\x12\x14\n\x0clane_version\x18\x05 \x01(\r\x12\r\n\x05model\x18\x06 \x01(\tB\x0b\n\ttokenizer\">\n\x16RegisterEngineResponse\x12\x11\n\tengine_id\x18\x01 \x01(\x06\x12\x11\n\tlane_path\x18\x02 \x01(\t\"y\n\x13StartRequestRequest\x12\x11\n\tengine_id\x18\x01 \x01(\x06\x12\x12\n\nrequest_id\x18\x02 \x01(\r\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12\x0c\n\x04role\x18\x04 \x01(\t\x12\x0e\n\x06prompt\x18\x05 \x01(\x0c\x12\r\n\x05group\x18\x06 \x01(\t\"\x16\n\x14StartRequestResponse\"\xf8\x01\n\x0bStepRequest\x12\x11\n\tengine_id\x18\x01 \x01(\x06\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x13\n\x0brequest_ids\x18\x03 \x03(\r\x12\x0f\n\x07offsets\x18\x04 \x03(\r\x12\x14\n\x0ctoken_counts\x18\x05 \x03(\r\x12\x15\n\rverified_lens\x18\x06 \x03(\r\x12\x16\n\x0emax_draft_lens\x18\x07 \x03(\r\x12\x10\n\x08\x66inished\x18\x08 \x03(\r\x12\x0e\n\x06tokens\x18\t \x03(\r\x12\x14\n\x0c\x64raft_budget\x18\n \x01(\r\x12%\n\x06timing\x18\x0b \x01(\x0b\x32\x15.agspec.v1.StepTiming\"y\n\nStepTiming\x12\x0e\n\x06micros\x18\x01 \x01(\r\x12\x10\n\x08requests\x18\x02 \x01(\r\x12\x19\n\x11\x64rafting_requests\x18\x03 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x04 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x05 \x01(\r\"\xb2\x01\n\x0cStepResponse\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x12\n\ndraft_lens\x18\x02 \x03(\r\x12\x12\n\nmatch_lens\x18\x03 \x03(\r\x12\"\n\x07\x63orpora\x18\x04 \x03(\x0e\x32\x11.agspec.v1.Corpus\x12\x1e\n\x05\x66orms\x18\x05 \x03(\x0e\x32\x0f.agspec.v1.Form\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x18\n\x10lost_request_ids\x18\x07 \x03(\r\"A\n\x10\x44raftTextRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\t\"\x86\x01\n\x11\x44raftTextResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x11\n\tmatch_len\x18\x03 \x01(\r\x12!\n\x06\x63orpus\x18\x04 \x01(\x0e\x32\x11.agspec.v1.Corpus\x12\x1d\n\x04\x66orm\x18\x05 \x01(\x0e\x32\x0f.agspec.v1.Form\"\x12\n\x10GetStatusRequest\"\xcc\x01\n\x11GetStatusResponse\x12\x15\n\rhas_tokenizer\x18\x01 \x01(\x08\x12\x0f\n\x07\x65ngines\x18\x02 \x01(\r\x12\x18\n\x10running_requests\x18\x03 \x01(\r\x12\x10\n\x08sessions\x18\x04 \x01(\r\x12\x16\n\x0eindexed_tokens\x18\x05 \x01(\x04\x12\x13\n\x0bindex_bytes\x18\x06 \x01(\x04\x12!\n\x07tallies\x18\x07 \x03(\x0b\x32\x10.agspec.v1.Tally\x12\x13\n\x0btoken_price\x18\x08 \x01(\x01\"x\n\x05Tally\x12\x0c\n\x04role\x18\x01 \x01(\t\x12!\n\x06\x63orpus\x18\x02 \x01(\x0e\x32\x11.agspec.v1.Corpus\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\x04 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\x04*]\n\x06\x43orpus\x12\x16\n\x12\x43ORPUS_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43ORPUS_SESSION\x10\x01\x12\x14\n\x10\x43ORPUS_WORKSPACE\x10\x02\x12\x11\n\rCORPUS_GLOBAL\x10\x03*v\n\x04\x46orm\x12\x0c\n\x08\x46ORM_RAW\x10\x00\x12\x0e\n\nFORM_SPACE\x10\x01\x12\x0e\n\nFORM_MINUS\x10\x02\x12\x10\n\x0c\x46ORM_ESCAPED\x10\x03\x12\x16\n\x12\x46ORM_ESCAPED_SPACE\x10\x04\x12\x16\n\x12\x46ORM_ESCAPED_MINUS\x10\x05\x32\x84\x03\n\rEngineService\x12U\n\x0eRegisterEngine\x12 .agspec.v1.RegisterEngineRequest\x1a!.agspec.v1.RegisterEngineResponse\x12O\n\x0cStartRequest\x12\x1e.agspec.v1.StartRequestRequest\x1a\x1f.agspec.v1.StartRequestResponse\x12;\n\x04Step\x12\x16.agspec.v1.StepRequest\x1a\x17.agspec.v1.StepResponse(\x01\x30\x01\x12\x46\n\tDraftText\x12\x1b.agspec.v1.DraftTextRequest\x1a\x1c.agspec.v1.DraftTextResponse\x12\x46\n\tGetStatus\x12\x1b.agspec.v1.GetStatusRequest\x1a\x1c.agspec.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gspec_proto/v1/engine.proto\x12\tagspec.v1\"\xa7\x01\n\x15RegisterEngineRequest\x12\x1b\n\x11hugging_face_json\x18\x01 \x01(\x0cH\x00\x12\x15\n\x0btekken_json\x18\x02 \x01(\x0cH\x00\x12\x12\n\nprobe_text\x18\x03 \x01(\t\x12\x14\n\x0cprobe_tokens\x18\x04 \x03(\r\x12\x14\n\x0clane_version\x18\x05 \x01(\r\x12\r\n\x05model\x18\x06 \x01(\tB\x0b\n\ttokenizer\">\n\x16RegisterEngineResponse\x12\x11\n\tengine_id\x18\x01 \x01(\x06\x12\x11\n\tlane_path\x18\x02 \x01(\t\"y\n\x13StartRequestRequest\x12\x11\n\tengine_id\x18\x01 \x01(\x06\x12\x12\n\nrequest_id\x18\x02 \x01(\r\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12\x0c\n\x04role\x18\x04 \x01(\t\x12\x0e\n\x06prompt\x18\x05 \x01(\x0c\x12\r\n\x05group\x18\x06 \x01(\t\"\x16\n\x14StartRequestResponse\"\x8c\x02\n\x0bStepRequest\x12\x11\n\tengine_id\x18\x01 \x01(\x06\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\x13\n\x0brequest_ids\x18\x03 \x03(\r\x12\x0f\n\x07offsets\x18\x04 \x03(\r\x12\x14\n\x0ctoken_counts\x18\x05 \x03(\r\x12\x15\n\rverified_lens\x18\x06 \x03(\r\x12\x16\n\x0emax_draft_lens\x18\x07 \x03(\r\x12\x10\n\x08\x66inished\x18\x08 \x03(\r\x12\x0e\n\x06tokens\x18\t \x03(\r\x12\x14\n\x0c\x64raft_budget\x18\n \x01(\r\x12%\n\x06timing\x18\x0b \x01(\x0b\x32\x15.agspec.v1.StepTiming\x12\x12\n\nlate_steps\x18\x0c \x01(\r\"y\n\nStepTiming\x12\x0e\n\x06micros\x18\x01 \x01(\r\x12\x10\n\x08requests\x18\x02 \x01(\r\x12\x19\n\x11\x64rafting_requests\x18\x03 \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x04 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x05 \x01(\r\"\xb2\x01\n\x0cStepResponse\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x12\n\ndraft_lens\x18\x02 \x03(\r\x12\x12\n\nmatch_lens\x18\x03 \x03(\r\x12\"\n\x07\x63orpora\x18\x04 \x03(\x0e\x32\x11.agspec.v1.Corpus\x12\x1e\n\x05\x66orms\x18\x05 \x03(\x0e\x32\x0f.agspec.v1.Form\x12\x0e\n\x06tokens\x18\x06 \x03(\r\x12\x18\n\x10lost_request_ids\x18\x07 \x03(\r\"A\n\x10\x44raftTextRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\t\"\x86\x01\n\x11\x44raftTextResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x11\n\tmatch_len\x18\x03 \x01(\r\x12!\n\x06\x63orpus\x18\x04 \x01(\x0e\x32\x11.agspec.v1.Corpus\x12\x1d\n\x04\x66orm\x18\x05 \x01(\x0e\x32\x0f.agspec.v1.Form\"\x12\n\x10GetStatusRequest\"\xa4\x05\n\x11GetStatusResponse\x12\x15\n\rhas_tokenizer\x18\x01 \x01(\x08\x12\x0f\n\x07\x65ngines\x18\x02 \x01(\r\x12\x18\n\x10running_requests\x18\x03 \x01(\r\x12\x10\n\x08sessions\x18\x04 \x01(\r\x12\x16\n\x0eindexed_tokens\x18\x05 \x01(\x04\x12\x13\n\x0bindex_bytes\x18\x06 \x01(\x04\x12!\n\x07tallies\x18\x07 \x03(\x0b\x32\x10.agspec.v1.Tally\x12\x13\n\x0btoken_price\x18\x08 \x01(\x01\x12\x16\n\x0eresident_bytes\x18\t \x01(\x04\x12\x1a\n\x12memory_limit_bytes\x18\n \x01(\x04\x12\x10\n\x08requests\x18\x0b \x01(\x04\x12\x19\n\x11untagged_requests\x18\x0c \x01(\x04\x12\x16\n\x0erefused_events\x18\r \x01(\x04\x12\x45\n\rskipped_files\x18\x0e \x03(\x0b\x32..agspec.v1.GetStatusResponse.SkippedFilesEntry\x12>\n\tevictions\x18\x0f \x03(\x0b\x32+.agspec.v1.GetStatusResponse.EvictionsEntry\x12\x12\n\nlate_steps\x18\x10 \x01(\x04\x12\x10\n\x08\x64rafting\x18\x11 \x01(\x08\x12\x16\n\x0e\x65ngine_refusal\x18\x12 \x01(\t\x12\x31\n\x0frecent_sessions\x18\x13 \x03(\x0b\x32\x18.agspec.v1.SessionStatus\x1a\x33\n\x11SkippedFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0e\x45victionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xbd\x01\n\rSessionStatus\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x10\n\x08requests\x18\x02 \x01(\x04\x12\x0e\n\x06\x65vents\x18\x03 \x01(\x04\x12\x16\n\x0eindexed_tokens\x18\x04 \x01(\x04\x12\x13\n\x0bindex_bytes\x18\x05 \x01(\x04\x12\x14\n\x0cidle_seconds\x18\x06 \x01(\x01\x12\x1e\n\x05\x66orms\x18\x07 \x03(\x0e\x32\x0f.agspec.v1.Form\x12\x13\n\x0btool_parser\x18\x08 \x01(\t\"&\n\x12SetDraftingRequest\x12\x10\n\x08\x64rafting\x18\x01 \x01(\x08\"\x15\n\x13SetDraftingResponse\"x\n\x05Tally\x12\x0c\n\x04role\x18\x01 \x01(\t\x12!\n\x06\x63orpus\x18\x02 \x01(\x0e\x32\x11.agspec.v1.Corpus\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\x04 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x05 \x01(\x04*]\n\x06\x43orpus\x12\x16\n\x12\x43ORPUS_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43ORPUS_SESSION\x10\x01\x12\x14\n\x10\x43ORPUS_WORKSPACE\x10\x02\x12\x11\n\rCORPUS_GLOBAL\x10\x03*v\n\x04\x46orm\x12\x0c\n\x08\x46ORM_RAW\x10\x00\x12\x0e\n\nFORM_SPACE\x10\x01\x12\x0e\n\nFORM_MINUS\x10\x02\x12\x10\n\x0c\x46ORM_ESCAPED\x10\x03\x12\x16\n\x12\x46ORM_ESCAPED_SPACE\x10\x04\x12\x16\n\x12\x46ORM_ESCAPED_MINUS\x10\x05\x32\xd2\x03\n\rEngineService\x12U\n\x0eRegisterEngine\x12 .agspec.v1.RegisterEngineRequest\x1a!.agspec.v1.RegisterEngineResponse\x12O\n\x0cStartRequest\x12\x1e.agspec.v1.StartRequestRequest\x1a\x1f.agspec.v1.StartRequestResponse\x12;\n\x04Step\x12\x16.agspec.v1.StepRequest\x1a\x17.agspec.v1.StepResponse(\x01\x30\x01\x12\x46\n\tDraftText\x12\x1b.agspec.v1.DraftTextRequest\x1a\x1c.agspec.v1.DraftTextResponse\x12\x46\n\tGetStatus\x12\x1b.agspec.v1.GetStatusRequest\x1a\x1c.agspec.v1.GetStatusResponse\x12L\n\x0bSetDrafting\x12\x1d.agspec.v1.SetDraftingRequest\x1a\x1e.agspec.v1.SetDraftingResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'agspec_proto.v1.engine_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CORPUS']._serialized_start=1532
-  _globals['_CORPUS']._serialized_end=1625
-  _globals['_FORM']._serialized_start=1627
-  _globals['_FORM']._serialized_end=1745
+  _globals['_GETSTATUSRESPONSE_SKIPPEDFILESENTRY']._loaded_options = None
+  _globals['_GETSTATUSRESPONSE_SKIPPEDFILESENTRY']._serialized_options = b'8\001'
+  _globals['_GETSTATUSRESPONSE_EVICTIONSENTRY']._loaded_options = None
+  _globals['_GETSTATUSRESPONSE_EVICTIONSENTRY']._serialized_options = b'8\001'
+  _globals['_CORPUS']._serialized_start=2279
+  _globals['_CORPUS']._serialized_end=2372
+  _globals['_FORM']._serialized_start=2374
+  _globals['_FORM']._serialized_end=2492
   _globals['_REGISTERENGINEREQUEST']._serialized_start=44
   _globals['_REGISTERENGINEREQUEST']._serialized_end=211
   _globals['_REGISTERENGINERESPONSE']._serialized_start=213
@@ -44,21 +48,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STARTREQUESTRESPONSE']._serialized_start=400
   _globals['_STARTREQUESTRESPONSE']._serialized_end=422
   _globals['_STEPREQUEST']._serialized_start=425
-  _globals['_STEPREQUEST']._serialized_end=673
-  _globals['_STEPTIMING']._serialized_start=675
-  _globals['_STEPTIMING']._serialized_end=796
-  _globals['_STEPRESPONSE']._serialized_start=799
-  _globals['_STEPRESPONSE']._serialized_end=977
-  _globals['_DRAFTTEXTREQUEST']._serialized_start=979
-  _globals['_DRAFTTEXTREQUEST']._serialized_end=1044
-  _globals['_DRAFTTEXTRESPONSE']._serialized_start=1047
-  _globals['_DRAFTTEXTRESPONSE']._serialized_end=1181
-  _globals['_GETSTATUSREQUEST']._serialized_start=1183
-  _globals['_GETSTATUSREQUEST']._serialized_end=1201
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1204
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1408
-  _globals['_TALLY']._serialized_start=1410
-  _globals['_TALLY']._serialized_end=1530
-  _globals['_ENGINESERVICE']._serialized_start=1748
-  _globals['_ENGINESERVICE']._serialized_end=2136
+  _globals['_STEPREQUEST']._serialized_end=693
+  _globals['_STEPTIMING']._serialized_start=695
+  _globals['_STEPTIMING']._serialized_end=816
+  _globals['_STEPRESPONSE']._serialized_start=819
+  _globals['_STEPRESPONSE']._serialized_end=997
+  _globals['_DRAFTTEXTREQUEST']._serialized_start=999
+  _globals['_DRAFTTEXTREQUEST']._serialized_end=1064
+  _globals['_DRAFTTEXTRESPONSE']._serialized_start=1067
+  _globals['_DRAFTTEXTRESPONSE']._serialized_end=1201
+  _globals['_GETSTATUSREQUEST']._serialized_start=1203
+  _globals['_GETSTATUSREQUEST']._serialized_end=1221
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1224
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1900
+  _globals['_GETSTATUSRESPONSE_SKIPPEDFILESENTRY']._serialized_start=1799
+  _globals['_GETSTATUSRESPONSE_SKIPPEDFILESENTRY']._serialized_end=1850
+  _globals['_GETSTATUSRESPONSE_EVICTIONSENTRY']._serialized_start=1852
+  _globals['_GETSTATUSRESPONSE_EVICTIONSENTRY']._serialized_end=1900
+  _globals['_SESSIONSTATUS']._serialized_start=1903
+  _globals['_SESSIONSTATUS']._serialized_end=2092
+  _globals['_SETDRAFTINGREQUEST']._serialized_start=2094
+  _globals['_SETDRAFTINGREQUEST']._serialized_end=2132
+  _globals['_SETDRAFTINGRESPONSE']._serialized_start=2134
+  _globals['_SETDRAFTINGRESPONSE']._serialized_end=2155
+  _globals['_TALLY']._serialized_start=2157
+  _globals['_TALLY']._serialized_end=2277
+  _globals['_ENGINESERVICE']._serialized_start=2495
+  _globals['_ENGINESERVICE']._serialized_end=2961
 # @@protoc_insertion_point(module_scope)

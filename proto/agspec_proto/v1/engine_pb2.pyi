@@ -205,11 +205,14 @@ class StepRequest(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     DRAFT_BUDGET_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
+    LATE_STEPS_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     step: builtins.int
     """Echoed in the response, so that the engine can drop a late one."""
     draft_budget: builtins.int
     """The most tokens that all the drafts may have together. Zero: no limit. Only `adaptive` keeps to it."""
+    late_steps: builtins.int
+    """How many answers came too late since the last step that was sent."""
     @property
     def request_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -258,9 +261,10 @@ class StepRequest(google.protobuf.message.Message):
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         draft_budget: builtins.int = ...,
         timing: global___StepTiming | None = ...,
+        late_steps: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draft_budget", b"draft_budget", "engine_id", b"engine_id", "finished", b"finished", "max_draft_lens", b"max_draft_lens", "offsets", b"offsets", "request_ids", b"request_ids", "step", b"step", "timing", b"timing", "token_counts", b"token_counts", "tokens", b"tokens", "verified_lens", b"verified_lens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draft_budget", b"draft_budget", "engine_id", b"engine_id", "finished", b"finished", "late_steps", b"late_steps", "max_draft_lens", b"max_draft_lens", "offsets", b"offsets", "request_ids", b"request_ids", "step", b"step", "timing", b"timing", "token_counts", b"token_counts", "tokens", b"tokens", "verified_lens", b"verified_lens"]) -> None: ...
 
 global___StepRequest = StepRequest
 
@@ -411,6 +415,38 @@ global___GetStatusRequest = GetStatusRequest
 class GetStatusResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class SkippedFilesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class EvictionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     HAS_TOKENIZER_FIELD_NUMBER: builtins.int
     ENGINES_FIELD_NUMBER: builtins.int
     RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
@@ -419,6 +455,17 @@ class GetStatusResponse(google.protobuf.message.Message):
     INDEX_BYTES_FIELD_NUMBER: builtins.int
     TALLIES_FIELD_NUMBER: builtins.int
     TOKEN_PRICE_FIELD_NUMBER: builtins.int
+    RESIDENT_BYTES_FIELD_NUMBER: builtins.int
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    UNTAGGED_REQUESTS_FIELD_NUMBER: builtins.int
+    REFUSED_EVENTS_FIELD_NUMBER: builtins.int
+    SKIPPED_FILES_FIELD_NUMBER: builtins.int
+    EVICTIONS_FIELD_NUMBER: builtins.int
+    LATE_STEPS_FIELD_NUMBER: builtins.int
+    DRAFTING_FIELD_NUMBER: builtins.int
+    ENGINE_REFUSAL_FIELD_NUMBER: builtins.int
+    RECENT_SESSIONS_FIELD_NUMBER: builtins.int
     has_tokenizer: builtins.bool
     engines: builtins.int
     running_requests: builtins.int
@@ -430,8 +477,32 @@ class GetStatusResponse(google.protobuf.message.Message):
     """What one more drafted token costs, as a share of one request's step: the highest over the
     engines. Zero: there is no engine, or the policy is `paper`.
     """
+    resident_bytes: builtins.int
+    """The whole process, without mapped files, and its budget."""
+    memory_limit_bytes: builtins.int
+    requests: builtins.int
+    """Model requests, and those of them that named no session."""
+    untagged_requests: builtins.int
+    refused_events: builtins.int
+    """Events for which their session had no room."""
+    late_steps: builtins.int
+    drafting: builtins.bool
+    engine_refusal: builtins.str
+    """Why the last engine to register was refused. Empty: it was not."""
     @property
     def tallies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tally]: ...
+    @property
+    def skipped_files(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """By reason: binary, secret, oversized, or outside roots."""
+
+    @property
+    def evictions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Sessions that lost their text, by reason: idle, memory, session size, or session count."""
+
+    @property
+    def recent_sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SessionStatus]:
+        """Up to 1,000, the most recently used first."""
+
     def __init__(
         self,
         *,
@@ -443,10 +514,85 @@ class GetStatusResponse(google.protobuf.message.Message):
         index_bytes: builtins.int = ...,
         tallies: collections.abc.Iterable[global___Tally] | None = ...,
         token_price: builtins.float = ...,
+        resident_bytes: builtins.int = ...,
+        memory_limit_bytes: builtins.int = ...,
+        requests: builtins.int = ...,
+        untagged_requests: builtins.int = ...,
+        refused_events: builtins.int = ...,
+        skipped_files: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        evictions: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        late_steps: builtins.int = ...,
+        drafting: builtins.bool = ...,
+        engine_refusal: builtins.str = ...,
+        recent_sessions: collections.abc.Iterable[global___SessionStatus] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines", "has_tokenizer", b"has_tokenizer", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "running_requests", b"running_requests", "sessions", b"sessions", "tallies", b"tallies", "token_price", b"token_price"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafting", b"drafting", "engine_refusal", b"engine_refusal", "engines", b"engines", "evictions", b"evictions", "has_tokenizer", b"has_tokenizer", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "late_steps", b"late_steps", "memory_limit_bytes", b"memory_limit_bytes", "recent_sessions", b"recent_sessions", "refused_events", b"refused_events", "requests", b"requests", "resident_bytes", b"resident_bytes", "running_requests", b"running_requests", "sessions", b"sessions", "skipped_files", b"skipped_files", "tallies", b"tallies", "token_price", b"token_price", "untagged_requests", b"untagged_requests"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class SessionStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
+    INDEXED_TOKENS_FIELD_NUMBER: builtins.int
+    INDEX_BYTES_FIELD_NUMBER: builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    FORMS_FIELD_NUMBER: builtins.int
+    TOOL_PARSER_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    requests: builtins.int
+    events: builtins.int
+    indexed_tokens: builtins.int
+    """A group's members each report the whole group's."""
+    index_bytes: builtins.int
+    idle_seconds: builtins.float
+    tool_parser: builtins.str
+    """The engine's, if a request with tools has passed the middleware."""
+    @property
+    def forms(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Form.ValueType]: ...
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        requests: builtins.int = ...,
+        events: builtins.int = ...,
+        indexed_tokens: builtins.int = ...,
+        index_bytes: builtins.int = ...,
+        idle_seconds: builtins.float = ...,
+        forms: collections.abc.Iterable[global___Form.ValueType] | None = ...,
+        tool_parser: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "forms", b"forms", "idle_seconds", b"idle_seconds", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "requests", b"requests", "session_id", b"session_id", "tool_parser", b"tool_parser"]) -> None: ...
+
+global___SessionStatus = SessionStatus
+
+@typing.final
+class SetDraftingRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DRAFTING_FIELD_NUMBER: builtins.int
+    drafting: builtins.bool
+    def __init__(
+        self,
+        *,
+        drafting: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafting", b"drafting"]) -> None: ...
+
+global___SetDraftingRequest = SetDraftingRequest
+
+@typing.final
+class SetDraftingResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SetDraftingResponse = SetDraftingResponse
 
 @typing.final
 class Tally(google.protobuf.message.Message):

@@ -60,6 +60,11 @@ class EngineServiceStub(object):
                 request_serializer=agspec__proto_dot_v1_dot_engine__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=agspec__proto_dot_v1_dot_engine__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.SetDrafting = channel.unary_unary(
+                '/agspec.v1.EngineService/SetDrafting',
+                request_serializer=agspec__proto_dot_v1_dot_engine__pb2.SetDraftingRequest.SerializeToString,
+                response_deserializer=agspec__proto_dot_v1_dot_engine__pb2.SetDraftingResponse.FromString,
+                _registered_method=True)
 
 
 class EngineServiceServicer(object):
@@ -108,6 +113,13 @@ class EngineServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetDrafting(self, request, context):
+        """Switches drafting off or on, until the next such call or a restart. Indexing goes on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EngineServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -135,6 +147,11 @@ def add_EngineServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=agspec__proto_dot_v1_dot_engine__pb2.GetStatusRequest.FromString,
                     response_serializer=agspec__proto_dot_v1_dot_engine__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'SetDrafting': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetDrafting,
+                    request_deserializer=agspec__proto_dot_v1_dot_engine__pb2.SetDraftingRequest.FromString,
+                    response_serializer=agspec__proto_dot_v1_dot_engine__pb2.SetDraftingResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -273,6 +290,33 @@ class EngineService(object):
             '/agspec.v1.EngineService/GetStatus',
             agspec__proto_dot_v1_dot_engine__pb2.GetStatusRequest.SerializeToString,
             agspec__proto_dot_v1_dot_engine__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetDrafting(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/agspec.v1.EngineService/SetDrafting',
+            agspec__proto_dot_v1_dot_engine__pb2.SetDraftingRequest.SerializeToString,
+            agspec__proto_dot_v1_dot_engine__pb2.SetDraftingResponse.FromString,
             options,
             channel_credentials,
             insecure,

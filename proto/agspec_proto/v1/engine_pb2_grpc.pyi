@@ -64,6 +64,12 @@ class EngineServiceStub:
     ]
     """Counts since the sidecar started. They hold no text."""
 
+    SetDrafting: grpc.UnaryUnaryMultiCallable[
+        agspec_proto.v1.engine_pb2.SetDraftingRequest,
+        agspec_proto.v1.engine_pb2.SetDraftingResponse,
+    ]
+    """Switches drafting off or on, until the next such call or a restart. Indexing goes on."""
+
 class EngineServiceAsyncStub:
     """An engine registers, opens one Step stream, and then starts each request and steps it to its end."""
 
@@ -107,6 +113,12 @@ class EngineServiceAsyncStub:
         agspec_proto.v1.engine_pb2.GetStatusResponse,
     ]
     """Counts since the sidecar started. They hold no text."""
+
+    SetDrafting: grpc.aio.UnaryUnaryMultiCallable[
+        agspec_proto.v1.engine_pb2.SetDraftingRequest,
+        agspec_proto.v1.engine_pb2.SetDraftingResponse,
+    ]
+    """Switches drafting off or on, until the next such call or a restart. Indexing goes on."""
 
 class EngineServiceServicer(metaclass=abc.ABCMeta):
     """An engine registers, opens one Step stream, and then starts each request and steps it to its end."""
@@ -161,5 +173,13 @@ class EngineServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[agspec_proto.v1.engine_pb2.GetStatusResponse, collections.abc.Awaitable[agspec_proto.v1.engine_pb2.GetStatusResponse]]:
         """Counts since the sidecar started. They hold no text."""
+
+    @abc.abstractmethod
+    def SetDrafting(
+        self,
+        request: agspec_proto.v1.engine_pb2.SetDraftingRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[agspec_proto.v1.engine_pb2.SetDraftingResponse, collections.abc.Awaitable[agspec_proto.v1.engine_pb2.SetDraftingResponse]]:
+        """Switches drafting off or on, until the next such call or a restart. Indexing goes on."""
 
 def add_EngineServiceServicer_to_server(servicer: EngineServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

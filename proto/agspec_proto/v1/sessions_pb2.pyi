@@ -75,6 +75,7 @@ class OpenSessionRequest(google.protobuf.message.Message):
     EDIT_FORMAT_FIELD_NUMBER: builtins.int
     TOOL_CALL_FORMAT_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
+    TOOL_PARSER_FIELD_NUMBER: builtins.int
     secret: builtins.str
     """Chosen by the adapter: 128 random bits in hex, fresh for each attempt. 16 to 256 characters.
     Whoever knows it can draft from the session's text.
@@ -85,6 +86,8 @@ class OpenSessionRequest(google.protobuf.message.Message):
     """A second secret, of 16 to 256 characters. Sessions with the same one share all their text: it is
     kept once, until the last of them ends, and each drafts from the others'. Empty: share nothing.
     """
+    tool_parser: builtins.str
+    """The engine's `--tool-call-parser`, for `agspec doctor`. Adapters leave it empty."""
     def __init__(
         self,
         *,
@@ -92,8 +95,9 @@ class OpenSessionRequest(google.protobuf.message.Message):
         edit_format: global___EditFormat.ValueType = ...,
         tool_call_format: global___ToolCallFormat.ValueType = ...,
         group: builtins.str = ...,
+        tool_parser: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["edit_format", b"edit_format", "group", b"group", "secret", b"secret", "tool_call_format", b"tool_call_format"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["edit_format", b"edit_format", "group", b"group", "secret", b"secret", "tool_call_format", b"tool_call_format", "tool_parser", b"tool_parser"]) -> None: ...
 
 global___OpenSessionRequest = OpenSessionRequest
 
@@ -102,16 +106,20 @@ class OpenSessionResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: builtins.int
+    NEEDS_TEXT_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Names the session in logs and in the `X-Session-ID` header, and is safe to show: the first 32
     hex digits of the secret's SHA-256.
     """
+    needs_text: builtins.bool
+    """Whether the session is new here, or has new formats. If so, send its text, or send it again."""
     def __init__(
         self,
         *,
         session_id: builtins.str = ...,
+        needs_text: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["session_id", b"session_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["needs_text", b"needs_text", "session_id", b"session_id"]) -> None: ...
 
 global___OpenSessionResponse = OpenSessionResponse
 
@@ -123,6 +131,7 @@ class StreamEventsRequest(google.protobuf.message.Message):
     FILE_OPENED_FIELD_NUMBER: builtins.int
     FILE_EDITED_FIELD_NUMBER: builtins.int
     TOOL_OUTPUT_FIELD_NUMBER: builtins.int
+    FILE_DELETED_FIELD_NUMBER: builtins.int
     secret: builtins.str
     @property
     def file_opened(self) -> global___FileOpened: ...
@@ -130,6 +139,8 @@ class StreamEventsRequest(google.protobuf.message.Message):
     def file_edited(self) -> global___FileEdited: ...
     @property
     def tool_output(self) -> global___ToolOutput: ...
+    @property
+    def file_deleted(self) -> global___FileDeleted: ...
     def __init__(
         self,
         *,
@@ -137,10 +148,11 @@ class StreamEventsRequest(google.protobuf.message.Message):
         file_opened: global___FileOpened | None = ...,
         file_edited: global___FileEdited | None = ...,
         tool_output: global___ToolOutput | None = ...,
+        file_deleted: global___FileDeleted | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "file_edited", b"file_edited", "file_opened", b"file_opened", "tool_output", b"tool_output"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "file_edited", b"file_edited", "file_opened", b"file_opened", "secret", b"secret", "tool_output", b"tool_output"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["file_opened", "file_edited", "tool_output"] | None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "file_deleted", b"file_deleted", "file_edited", b"file_edited", "file_opened", b"file_opened", "tool_output", b"tool_output"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "file_deleted", b"file_deleted", "file_edited", b"file_edited", "file_opened", b"file_opened", "secret", b"secret", "tool_output", b"tool_output"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["file_opened", "file_edited", "tool_output", "file_deleted"] | None: ...
 
 global___StreamEventsRequest = StreamEventsRequest
 
@@ -151,7 +163,9 @@ class FileOpened(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     path: builtins.str
-    """Only a name: the sidecar does not read the path."""
+    """If it lies under a `--watch` folder and holds `text`, the sidecar reads the rest and follows it.
+    Binary files, and secret ones such as `.env`, are left out.
+    """
     text: builtins.str
     """The whole file, or any part of it, without line numbers."""
     def __init__(
@@ -172,7 +186,7 @@ class FileEdited(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     path: builtins.str
     text: builtins.str
-    """The whole file after the edit. It wins ties against the path's earlier text."""
+    """The whole file after the edit. It takes the place of the path's earlier text."""
     def __init__(
         self,
         *,
@@ -184,24 +198,45 @@ class FileEdited(google.protobuf.message.Message):
 global___FileEdited = FileEdited
 
 @typing.final
+class FileDeleted(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["path", b"path"]) -> None: ...
+
+global___FileDeleted = FileDeleted
+
+@typing.final
 class ToolOutput(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """Runs of numbered lines in it are indexed as files, without their numbers."""
+    """Runs of numbered lines in it are indexed as files, without their numbers. So are diffs, which
+    also update the files that the session holds.
+    """
     command: builtins.str
     """The shell command that printed it, if there was one and it succeeded. When that only shows a
     file, as `cat` and `sed -n` do, the output is indexed as that file.
     """
+    path: builtins.str
+    """The file that it shows, if the tool was a file viewer."""
     def __init__(
         self,
         *,
         text: builtins.str = ...,
         command: builtins.str = ...,
+        path: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "path", b"path", "text", b"text"]) -> None: ...
 
 global___ToolOutput = ToolOutput
 

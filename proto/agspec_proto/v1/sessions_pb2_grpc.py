@@ -64,8 +64,9 @@ class SessionServiceServicer(object):
     """
 
     def OpenSession(self, request, context):
-        """Opens a session, or does nothing if it is open. Model requests may arrive before this call.
-        FAILED_PRECONDITION: the session was closed.
+        """Opens a session. If it is open, later text gets these formats as well as the earlier ones. Model
+        requests may arrive before this call.
+        FAILED_PRECONDITION: the session was closed. RESOURCE_EXHAUSTED: there are too many sessions.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -90,7 +91,7 @@ class SessionServiceServicer(object):
 
     def CloseSession(self, request, context):
         """Frees the session's text once its running requests end. Closing twice is harmless. A session
-        that nobody closes expires when it has been idle for an hour.
+        that nobody closes expires when it has been idle for an hour, by default.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -29,8 +29,9 @@ class SessionServiceStub:
         agspec_proto.v1.sessions_pb2.OpenSessionRequest,
         agspec_proto.v1.sessions_pb2.OpenSessionResponse,
     ]
-    """Opens a session, or does nothing if it is open. Model requests may arrive before this call.
-    FAILED_PRECONDITION: the session was closed.
+    """Opens a session. If it is open, later text gets these formats as well as the earlier ones. Model
+    requests may arrive before this call.
+    FAILED_PRECONDITION: the session was closed. RESOURCE_EXHAUSTED: there are too many sessions.
     """
 
     StreamEvents: grpc.StreamStreamMultiCallable[
@@ -54,7 +55,7 @@ class SessionServiceStub:
         agspec_proto.v1.sessions_pb2.CloseSessionResponse,
     ]
     """Frees the session's text once its running requests end. Closing twice is harmless. A session
-    that nobody closes expires when it has been idle for an hour.
+    that nobody closes expires when it has been idle for an hour, by default.
     """
 
 class SessionServiceAsyncStub:
@@ -66,8 +67,9 @@ class SessionServiceAsyncStub:
         agspec_proto.v1.sessions_pb2.OpenSessionRequest,
         agspec_proto.v1.sessions_pb2.OpenSessionResponse,
     ]
-    """Opens a session, or does nothing if it is open. Model requests may arrive before this call.
-    FAILED_PRECONDITION: the session was closed.
+    """Opens a session. If it is open, later text gets these formats as well as the earlier ones. Model
+    requests may arrive before this call.
+    FAILED_PRECONDITION: the session was closed. RESOURCE_EXHAUSTED: there are too many sessions.
     """
 
     StreamEvents: grpc.aio.StreamStreamMultiCallable[
@@ -91,7 +93,7 @@ class SessionServiceAsyncStub:
         agspec_proto.v1.sessions_pb2.CloseSessionResponse,
     ]
     """Frees the session's text once its running requests end. Closing twice is harmless. A session
-    that nobody closes expires when it has been idle for an hour.
+    that nobody closes expires when it has been idle for an hour, by default.
     """
 
 class SessionServiceServicer(metaclass=abc.ABCMeta):
@@ -105,8 +107,9 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: agspec_proto.v1.sessions_pb2.OpenSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[agspec_proto.v1.sessions_pb2.OpenSessionResponse, collections.abc.Awaitable[agspec_proto.v1.sessions_pb2.OpenSessionResponse]]:
-        """Opens a session, or does nothing if it is open. Model requests may arrive before this call.
-        FAILED_PRECONDITION: the session was closed.
+        """Opens a session. If it is open, later text gets these formats as well as the earlier ones. Model
+        requests may arrive before this call.
+        FAILED_PRECONDITION: the session was closed. RESOURCE_EXHAUSTED: there are too many sessions.
         """
 
     @abc.abstractmethod
@@ -136,7 +139,7 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[agspec_proto.v1.sessions_pb2.CloseSessionResponse, collections.abc.Awaitable[agspec_proto.v1.sessions_pb2.CloseSessionResponse]]:
         """Frees the session's text once its running requests end. Closing twice is harmless. A session
-        that nobody closes expires when it has been idle for an hour.
+        that nobody closes expires when it has been idle for an hour, by default.
         """
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

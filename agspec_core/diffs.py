@@ -1,0 +1,122 @@
+"""Finds the diffs in a tool's output, and applies them to the files that we hold."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import unidiff
+
+_HUNK_START = re.compile(r"@@(?: -(\d{1,9}))?")
+_CODEX_FILE = re.compile(r"\*\*\* (Add|Update|Delete) File: (.+)")
+_NO_NEWLINE = "\\ No newline at end of file"
+_NOWHERE = "/dev/null"
+
+
+@dataclass(frozen=True)
+class Hunk:
+    line: int
+    """Where `old` should start, from 1. Models get this wrong, so it only breaks ties."""
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class Change:
+    old_path: str | None
+    """None for a new file."""
+    path: str | None
+    """None for a deleted file."""
+    hunks: tuple[Hunk, ...]
+
+
+def changes_in(output: str) -> list[Change]:
+    """Reads unified diffs and Codex's patches, wherever they stand in the text."""
+    if "\n+++ " not in output and "*** Begin Patch" not in output:
+        return []
+    changes = []
+    for old_path, path, hunks in _sections(output.replace("\r\n", "\n").removesuffix("\n").split("\n")):
+        try:
+            (file,) = unidiff.PatchSet(f"--- old\n+++ new\n{''.join(map(_recounted, hunks))}")
+        except (unidiff.UnidiffParseError, ValueError):
+            continue
+        changes.append(Change(old_path, path, tuple(map(_hunk, file))))
+    return changes
+
+
+def apply(text: str, change: Change) -> str | None:
+    """None unless every hunk fits `text`, or is already in it."""
+    text = "\n" + text  # So that every line, the first too, starts after a newline.
+    for hunk in change.hunks:
+        old, new = "\n" + hunk.old, "\n" + hunk.new
+        if new in text and (old not in text or old in new):
+            continue
+        ends_open = not text.endswith("\n") and old.endswith("\n") and text.endswith(old[:-1])
+        if ends_open and old not in text:  # Models leave out the marker for a missing final newline.
+            old, new = old[:-1], new.removesuffix("\n")
+        starts = [match.start() for match, _ in zip(re.finditer(re.escape(old), text), range(64), strict=False)]
+        if not starts:
+            return None
+        start = min(starts, key=lambda start: abs(text.count("\n", 0, start) + 1 - hunk.line))
+        text = text[:start] + new + text[start + len(old) :]
+    return text[1:]
+
+
+def _sections(lines: list[str]) -> Iterator[tuple[str | None, str | None, list[list[str]]]]:
+    """Each file's paths and hunks. A hunk's first line is its heading, and its counts are not trusted."""
+    number = 0
+    while number < len(lines):
+        line, number = lines[number], number + 1
+        hunks: list[list[str]] = []
+        if codex := _CODEX_FILE.fullmatch(line):
+            old_path = None if codex[1] == "Add" else codex[2]
+            path = None if codex[1] == "Delete" else codex[2]
+            if number < len(lines) and lines[number].startswith("*** Move to: "):
+                path, number = lines[number].removeprefix("*** Move to: "), number + 1
+            hunks.append(["@@"])
+        elif _starts_file(lines, number - 1):
+            old_path, path, number = _path(line, "a/"), _path(lines[number], "b/"), number + 1
+        else:
+            continue
+        while number < len(lines) and not _starts_file(lines, number):
+            if lines[number].startswith("@@"):
+                hunks.append([])
+            elif not hunks or not (lines[number][:1] in ("", " ", "+", "-") or lines[number] == _NO_NEWLINE):
+                break
+            hunks[-1].append(lines[number])
+            number += 1
+        for hunk in hunks:
+            while not hunk[-1]:
+                hunk.pop()
+        yield old_path, path, [hunk for hunk in hunks if any(line[:1] in ("+", "-") for line in hunk)]
+
+
+def _starts_file(lines: list[str], number: int) -> bool:
+    heads = [line[:4] for line in lines[number : number + 3]]
+    return heads[:2] == ["--- ", "+++ "] and heads[-1].startswith("@@")
+
+
+def _path(line: str, prefix: str) -> str | None:
+    path = line[4:].partition("\t")[0].strip().strip('"')
+    return None if path == _NOWHERE else path.removeprefix(prefix)
+
+
+def _recounted(hunk: list[str]) -> str:
+    body = [line or " " for line in hunk[1:]]
+    old, new = (sum(line[0] in signs for line in body) for signs in (" -", " +"))
+    start = match[1] if (match := _HUNK_START.match(hunk[0])) and match[1] else 1
+    return "\n".join([f"@@ -{start},{old} +{start},{new} @@", *body, ""])
+
+
+def _hunk(lines: unidiff.Hunk) -> Hunk:
+    old: list[str] = []
+    new: list[str] = []
+    sides: list[list[str]] = []
+    for line in lines:
+        if line.line_type == "\\":
+            for side in sides:
+                side[-1] = side[-1].removesuffix("\n")
+            continue
+        sides = [old] * (not line.is_added) + [new] * (not line.is_removed)
+        for side in sides:
+            side.append(line.value)
+    return Hunk(lines.source_start, "".join(old), "".join(new))
