@@ -14,8 +14,8 @@ from agspec_adapters.sender import Sender
 from agspec_proto import endpoints, tags
 from agspec_proto.v1 import sessions_pb2 as pb
 
-_EDIT_FORMATS = {"text": pb.EDIT_FORMAT_TEXT, "diff": pb.EDIT_FORMAT_DIFF}
-_TOOL_CALL_FORMATS = {
+EDIT_FORMATS = {"text": pb.EDIT_FORMAT_TEXT, "diff": pb.EDIT_FORMAT_DIFF}
+TOOL_CALL_FORMATS: dict[str | None, pb.ToolCallFormat.ValueType] = {
     None: pb.TOOL_CALL_FORMAT_UNSPECIFIED,
     "raw": pb.TOOL_CALL_FORMAT_RAW,
     "json": pb.TOOL_CALL_FORMAT_JSON,
@@ -46,7 +46,7 @@ class Session:
         tool_call_format: Literal["raw", "json"] | None = None,
         group: str | None = None,
     ) -> None:
-        self._secret = secrets.token_hex(16)
+        self._secret = self._new_secret()
         self._failures = Failures(logging.getLogger("agspec"))
         self._sender: Sender | None = None
         self._group = str(group or os.environ.get("AGSPEC_GROUP", "")).encode(errors="replace").decode()
@@ -55,12 +55,12 @@ class Session:
             self._group = ""
         opening = pb.OpenSessionRequest(secret=self._secret, group=self._group)
         try:
-            opening.edit_format = _EDIT_FORMATS[edit_format]
-            opening.tool_call_format = _TOOL_CALL_FORMATS[tool_call_format]
+            opening.edit_format = EDIT_FORMATS[edit_format]
+            opening.tool_call_format = TOOL_CALL_FORMATS[tool_call_format]
         except (KeyError, TypeError):
             self._failures.add("unknown format", "edit_format is text or diff; tool_call_format is raw or json")
         try:
-            address = Path(socket) if socket else os.environ.get("AGSPEC_TCP") or endpoints.adapter_socket()
+            address = Path(socket) if socket else endpoints.adapter_address()
             sender = Sender(tcp or address, opening, self._failures)
             sender.start()
             self._sender = sender
@@ -91,6 +91,10 @@ class Session:
         """`text` is the whole of `path` after an edit."""
         self._put("file_edited", path, text)
 
+    def delete_file(self, path: str | os.PathLike[str]) -> None:
+        """Nothing more is drafted from `path`."""
+        self._put("file_deleted", path, "")
+
     def tool_output(self, text: str, *, command: str = "") -> None:
         """If a shell command succeeded, pass it too: the output of `cat` and the like counts as a file."""
         self._put("tool_output", command, text)
@@ -103,8 +107,7 @@ class Session:
         tagged = dict(arguments or {})
         try:
             body = dict(tagged.get("extra_body") or {})
-            ours = {tags.SECRET_KEY: self._secret, tags.ROLE_KEY: str(role)}
-            ours |= {tags.GROUP_KEY: self._group} if self._group else {}
+            ours = tags.Tags(self._secret, str(role), self._group).as_arguments()
             body["vllm_xargs"] = {**(body.get("vllm_xargs") or {}), **ours}
             headers = dict(tagged.get("extra_headers") or {})
             if not any(name.lower() == "x-session-id" for name in headers):
@@ -132,6 +135,9 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _new_secret(self) -> str:
+        return secrets.token_hex(16)
 
     def _put(self, kind: Any, origin: object, text: object) -> None:
         if not isinstance(text, str):

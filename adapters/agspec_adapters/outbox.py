@@ -12,7 +12,7 @@ MAX_EVENTS = 4096
 
 @dataclass(frozen=True)
 class Event:
-    kind: Literal["file_opened", "file_edited", "tool_output"]
+    kind: Literal["file_opened", "file_edited", "file_deleted", "tool_output"]
     origin: str
     """A file's path, or the command behind an output."""
     text: str
@@ -46,9 +46,8 @@ class Outbox:
         if not self.unsent or self.unsent[0] is not event:
             return  # It made room while it was on its way.
         self.unsent.popleft()
-        outdated = [
-            old for old in self._sent if old == event or (event.kind == "file_edited" and old.origin == event.origin)
-        ]
+        replaces = event.kind in ("file_edited", "file_deleted")
+        outdated = [old for old in self._sent if old == event or (replaces and old.origin == event.origin)]
         for old in outdated:
             self._sent.remove(old)
             self._chars -= old.chars

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from agspec_adapters.failures import Failures
 from agspec_adapters.outbox import Event, Outbox
-from agspec_proto.endpoints import connect
+from agspec_proto.endpoints import connect, metadata
+from agspec_proto.tags import session_id
 from agspec_proto.v1 import sessions_pb2 as pb
 from agspec_proto.v1.sessions_pb2_grpc import SessionServiceStub
 
@@ -24,6 +25,7 @@ class Sender:
     def __init__(self, address: Path | str, opening: pb.OpenSessionRequest, failures: Failures) -> None:
         self._address = address
         self._opening = opening
+        self._metadata = metadata(address, session_id(opening.group or opening.secret))
         self._failures = failures
         self._changed = threading.Condition()  # Guards the three fields below.
         self._outbox = Outbox()
@@ -45,6 +47,12 @@ class Sender:
         for _ in range(dropped):
             self._failures.add("event dropped", "it is too large, or the queue is full")
 
+    def use_diffs(self) -> bool:
+        """Returns whether that is news. It reaches the sidecar before the next event."""
+        is_news = self._opening.edit_format != pb.EDIT_FORMAT_DIFF
+        self._opening.edit_format = pb.EDIT_FORMAT_DIFF
+        return is_news
+
     def wait_indexed(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
         with self._changed:
@@ -52,7 +60,8 @@ class Sender:
             stub = None if self._closed or self._outbox.unsent else self._stub
         if stub is None:
             return False
-        stub.WaitIndexed(pb.WaitIndexedRequest(secret=self._opening.secret), timeout=deadline - time.monotonic())
+        request = pb.WaitIndexedRequest(secret=self._opening.secret)
+        stub.WaitIndexed(request, timeout=deadline - time.monotonic(), metadata=self._metadata)
         return True
 
     def close(self) -> None:
@@ -81,10 +90,11 @@ class Sender:
         _running.discard(self)
 
     def _serve(self, stub: SessionServiceStub) -> None:
-        stub.OpenSession(self._opening, timeout=_CALL_TIMEOUT_S)
+        edit_format = self._opening.edit_format
+        stub.OpenSession(self._opening, timeout=_CALL_TIMEOUT_S, metadata=self._metadata)
         requests: queue.SimpleQueue[pb.StreamEventsRequest | None] = queue.SimpleQueue()
         try:
-            stream = stub.StreamEvents(iter(requests.get, None))
+            stream = stub.StreamEvents(iter(requests.get, None), metadata=self._metadata)
             self._cancel_stream = stream.cancel
             with self._changed:
                 self._stub = stub
@@ -92,6 +102,9 @@ class Sender:
             # An idle stream must notice a restart too, so that the files are back for the next call.
             if stream.add_callback(self._on_stream_end):
                 while event := self._next_event():
+                    if edit_format != self._opening.edit_format:
+                        edit_format = self._opening.edit_format
+                        stub.OpenSession(self._opening, timeout=_CALL_TIMEOUT_S, metadata=self._metadata)
                     requests.put(self._request(event))
                     refusal = next(stream).refusal
                     if refusal:
@@ -102,7 +115,11 @@ class Sender:
         finally:
             requests.put(None)
             if self._closed:
-                stub.CloseSession(pb.CloseSessionRequest(secret=self._opening.secret), timeout=_CALL_TIMEOUT_S)
+                stub.CloseSession(
+                    pb.CloseSessionRequest(secret=self._opening.secret),
+                    timeout=_CALL_TIMEOUT_S,
+                    metadata=self._metadata,
+                )
 
     def _next_event(self) -> Event | None:
         """None once the session is closed or the stream has ended."""
@@ -118,12 +135,13 @@ class Sender:
     def _request(self, event: Event) -> pb.StreamEventsRequest:
         request = pb.StreamEventsRequest(secret=self._opening.secret)
         body = getattr(request, event.kind)
-        body.text = _valid_unicode(event.text)
-        setattr(body, "command" if event.kind == "tool_output" else "path", _valid_unicode(event.origin))
+        if event.text:
+            body.text = valid_unicode(event.text)
+        setattr(body, "command" if event.kind == "tool_output" else "path", valid_unicode(event.origin))
         return request
 
 
-def _valid_unicode(text: str) -> str:
+def valid_unicode(text: str) -> str:
     """Output that was decoded with `surrogateescape` cannot go into a protobuf string."""
     return text.encode(errors="replace").decode()
 

@@ -11,7 +11,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from agspec_adapters.vllm.releases import UnsupportedSetupError, engine_arguments, installed_version
+from agspec_adapters.vllm.middleware import format_overrides
+from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError, engine_arguments, installed_version
 from agspec_cli.processes import SidecarStartError, spawn, start_sidecar, stop
 
 _OWN_DRAFTER = "AgSpec is the drafter, and sets this itself"
@@ -41,12 +42,13 @@ def vllm_flags(arguments: Sequence[str], version: str) -> list[str]:
             flags.append(f"--no-{flag}")
         elif f"--{flag}" not in given:  # The plugin checks that a user's worker derives from ours.
             flags += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
-    return flags
+    return flags if MIDDLEWARE in flags else [*flags, "--middleware", MIDDLEWARE]
 
 
 def serve(arguments: Sequence[str], socket: Path) -> int:
     """Run until vLLM ends, and return its exit code."""
     version = installed_version()
+    format_overrides()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *vllm_flags(arguments, version)]
     with contextlib.ExitStack() as stack:
         environment = stack.enter_context(_vllm_environment(version))

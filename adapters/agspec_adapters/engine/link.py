@@ -74,6 +74,7 @@ class Link:
         self._flight: _Flight | None = None
         self._awaited = False  # Whether `collect` should wait for the flight.
         self._late_steps = 0  # In a row.
+        self._unreported_late_steps = 0
         self._dry_answers = 0  # In a row.
         self._rest_steps = 0
 
@@ -115,6 +116,7 @@ class Link:
             self.failures.add("drafts came late", f"over {timeout_s * 1000:g} ms")
             # A sidecar that is always slow must not cost a time-out on every other step.
             self._rest_steps = min(2**self._late_steps - 1, _MAX_REST_STEPS)
+            self._unreported_late_steps += 1
             self._late_steps = min(self._late_steps + 1, 16)
         if answer is None:
             return {}
@@ -178,6 +180,7 @@ class Link:
                 _add_row(step, request, verified_len, 0, finished=True)
         if not step.request_ids:
             return
+        step.late_steps, self._unreported_late_steps = self._unreported_late_steps, 0
         try:
             connection.transport.send(step)
         except (OSError, ValueError) as error:

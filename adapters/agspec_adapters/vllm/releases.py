@@ -9,6 +9,7 @@ MAX_DRAFT_LEN = 64
 METHOD = "agspec"
 SCHEDULER = "agspec_adapters.vllm.scheduler.Scheduler"
 PROPOSER = "agspec_adapters.vllm.v1.Proposer"
+MIDDLEWARE = "agspec_adapters.vllm.middleware.Middleware"
 WORKER = "agspec_adapters.vllm.v2.Worker"
 
 # vLLM calls these hooks non-public, so each release must be tested before it is trusted.

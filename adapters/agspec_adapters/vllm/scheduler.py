@@ -16,7 +16,7 @@ from agspec_adapters.vllm.budget import Budget, trim
 from agspec_adapters.vllm.checks import check_config, step_timeout_s
 from agspec_adapters.vllm.registration import registration
 from agspec_proto import endpoints, lane
-from agspec_proto.tags import Tags
+from agspec_proto.tags import Tags, is_off
 
 __all__ = ["Scheduler"]
 
@@ -106,8 +106,9 @@ class Scheduler(VllmScheduler):
             params.top_p = min(params.top_p, 1 - 1e-12)
             self._link.failures.add("no drafts beside a sampled request", "this CPU build verifies them wrongly")
         # Streaming input rewrites a request's tokens, and embeddings have none.
-        if request.prompt_token_ids is not None and not request.resumable:
-            self._link.add(request.request_id, Tags.of(params.extra_args or {}), request.all_token_ids)
+        arguments = params.extra_args or {}
+        if request.prompt_token_ids is not None and not request.resumable and not is_off(arguments):
+            self._link.add(request.request_id, Tags.of(arguments), request.all_token_ids)
 
     def _send(self, step: Any) -> None:
         if self._link.is_resting:

@@ -1,0 +1,73 @@
+"""The middleware on a real socket, in front of an app that records what reaches it."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import threading
+from types import SimpleNamespace
+
+import httpx
+import uvicorn
+from starlette.applications import Starlette
+from starlette.middleware import Middleware as Layer
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from agspec_adapters.vllm.middleware import Middleware
+from harness import eventually
+
+
+class App:
+    """A request's `say` is its reply's text. With `call`, the reply is a tool call instead."""
+
+    def __init__(self):
+        self.bodies = []
+        self.release = threading.Event()
+        self.release.set()
+
+    @property
+    def tags(self):
+        return json.loads(self.bodies[-1]).get("vllm_xargs", {})
+
+    async def answer(self, request):
+        if request.headers.get("authorization") == "Bearer wrong":
+            return Response(status_code=401)
+        self.bodies.append(await request.body())
+        try:
+            body = dict(json.loads(self.bodies[-1]))
+        except (ValueError, TypeError):
+            return Response(b"bad", 400)
+        message = {"role": "assistant", "content": body.get("say", "")}
+        if body.get("call"):
+            message["tool_calls"] = [{"id": f"chatcmpl-tool-{secrets.token_hex(8)}", "function": {"name": "bash"}}]
+        if not body.get("stream"):
+            return JSONResponse({"choices": [{"message": message, "text": message["content"]}]})
+
+        async def chunks():
+            for delta in (message | {"content": message["content"][:2]}, {"content": message["content"][2:]}):
+                yield f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n"
+                await asyncio.to_thread(self.release.wait, 30)
+            yield "data: [DONE]\n\n"
+
+        return StreamingResponse(chunks())
+
+
+@contextlib.contextmanager
+def serving(tool_parser="hermes"):
+    """Yields the app, with a `client` for it."""
+    app = App()
+    web = Starlette(routes=[Route("/{route:path}", app.answer, methods=["POST"])], middleware=[Layer(Middleware)])
+    web.state.args = SimpleNamespace(tool_call_parser=tool_parser)
+    server = uvicorn.Server(uvicorn.Config(web, host="127.0.0.1", port=0, log_level="error"))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    eventually(lambda: server.started)
+    port = server.servers[0].sockets[0].getsockname()[1]
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", trust_env=False, timeout=30) as app.client:
+            yield app
+    finally:
+        app.release.set()
+        server.should_exit = True
+        thread.join()
