@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import socket
 import sys
 import time
 from pathlib import Path
@@ -25,3 +26,8 @@ def eventually(check, timeout_s=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

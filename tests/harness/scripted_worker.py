@@ -1,6 +1,7 @@
 """A worker that makes the model say the lines of a script, one for each assistant turn."""
 
 import json
+import os
 from pathlib import Path
 
 from forcing import ForcingWorker
@@ -8,8 +9,9 @@ from forcing import ForcingWorker
 
 class ScriptedWorker(ForcingWorker):
     def reply(self, request):
-        path = (request.sampling_params.extra_args or {}).get("script")
-        if not path:
+        path = Path(os.environ["AGSPEC_TEST_SCRIPT"])
+        if not path.exists():
             return []
-        script = json.loads(Path(path).read_text())
-        return script["replies"][request.prompt_token_ids.count(script["end_token"])]
+        script = json.loads(path.read_text())
+        turn = request.prompt_token_ids.count(script["end_token"])
+        return script["replies"][turn] if turn < len(script["replies"]) else []

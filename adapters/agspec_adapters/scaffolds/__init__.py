@@ -1,0 +1,1 @@
+"""What the scaffold adapters share. Private."""

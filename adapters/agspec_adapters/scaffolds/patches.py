@@ -1,0 +1,96 @@
+"""Wraps a scaffold's methods. An error in our hook is counted, and the scaffold's own pass through."""
+
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from agspec_adapters.failures import Failures
+
+Hook = Callable[..., Any]
+
+failures = Failures(logging.getLogger("agspec"))
+role: ContextVar[str] = ContextVar("agspec_role", default="")
+"""Set while a helper of the scaffold, such as its condenser, is at work on this thread or task."""
+
+
+@contextlib.contextmanager
+def guarded(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failures.add(reason, error)
+
+
+def before(owner: Any, name: str, hook: Hook) -> None:
+    """`hook` gets the call's arguments. It may return others, as a pair of positional and keyword ones."""
+
+    def call(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        with guarded(f"hook before {name} failed"):
+            args, kwargs = hook(*args, **kwargs) or (args, kwargs)
+        return original(*args, **kwargs)
+
+    _wrap(owner, name, call)
+
+
+def after(owner: Any, name: str, hook: Hook) -> None:
+    """`hook` gets the result, then the call's arguments. It may return another result."""
+
+    def call(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        with guarded(f"hook after {name} failed"):
+            if (changed := hook(result, *args, **kwargs)) is not None:
+                return changed
+        return result
+
+    _wrap(owner, name, call)
+
+
+def at_end(owner: Any, name: str, hook: Hook) -> None:
+    """`hook` gets the call's arguments, however the call ends."""
+
+    def call(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            with guarded(f"hook at the end of {name} failed"):
+                hook(*args, **kwargs)
+
+    _wrap(owner, name, call)
+
+
+def as_role(owner: Any, name: str, name_of_role: str) -> None:
+    @contextlib.contextmanager
+    def acting() -> Iterator[None]:
+        token = role.set(name_of_role)
+        try:
+            yield
+        finally:
+            role.reset(token)
+
+    def call(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
+        async def wait() -> Any:
+            with acting():
+                return await original(*args, **kwargs)
+
+        if inspect.iscoroutinefunction(original):
+            return wait()
+        with acting():
+            return original(*args, **kwargs)
+
+    _wrap(owner, name, call)
+
+
+def _wrap(owner: Any, name: str, call: Hook) -> None:
+    """A release of the scaffold that lacks the method loses only what this hook would give."""
+    with guarded(f"the scaffold has no {name}"):
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return call(original, *args, **kwargs)
+
+        setattr(owner, name, wrapper)

@@ -1,0 +1,111 @@
+"""One attempt of an agent: a session that can also fetch files from the agent's sandbox."""
+
+import base64
+import contextlib
+import os
+import posixpath
+import re
+import shlex
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from agspec_adapters.client import Session
+from agspec_adapters.scaffolds.patches import guarded
+
+READ_TIMEOUT_S = 10
+_MAX_FILE_BYTES = 1 << 20
+_MAX_READS = 4  # For one command.
+_CUT_CHARS = 15_000  # Scaffolds cut longer output.
+_ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_PATH = re.compile(r"(?![-+]|[\d,$;p ]+$)[^*?<>$`]+")
+
+Shell = Callable[[str], str]
+"""Runs a command in the agent's sandbox, beside the agent's own, and returns what it printed."""
+
+
+class Run(Session):
+    def __init__(self, shell: Shell | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.shell = shell
+        self._sent: dict[str, int] = {}  # By path, the hash of its last text.
+        self._reading = threading.Lock()
+
+    def tag_for(self, model: str, base_url: str | None, arguments: Mapping[str, Any], role: str) -> dict[str, Any]:
+        """Only a self-hosted model gets tags. A vendor's API may refuse them, and has no use for the secret."""
+        return self.tag(arguments, role=role) if is_self_hosted(model, base_url) else dict(arguments)
+
+    def whole_file(self, path: str, text: str) -> None:
+        """Scaffolds show CRLF as LF."""
+        text = text.replace("\r\n", "\n")
+        if self._sent.get(path) != hash(text):
+            self._sent[path] = hash(text)
+            self.edit_file(path, text)
+
+    def use_diffs(self) -> None:
+        """The model writes diffs from now on. Files that are sent again get the forms for that."""
+        if self._sender and self._sender.use_diffs():
+            self._sent.clear()
+
+    def command_ran(self, command: str, output: str, *, succeeded: bool, folder: str = "") -> None:
+        self.tool_output(_ESCAPE_CODE.sub("", output).replace("\r\n", "\n"), command=command if succeeded else "")
+        for path in partly_shown(command, was_cut=len(output) > _CUT_CHARS)[:_MAX_READS] if succeeded else ():
+            self.fetch(posixpath.join(folder, path))
+
+    def fetch(self, path: str, shown_as: Callable[[str], str] = str) -> None:
+        """Send the whole of a file, without holding up the agent."""
+        if self.shell:
+            threading.Thread(target=self._fetch, args=(self.shell, path, shown_as), daemon=True).start()
+
+    def _fetch(self, shell: Shell, path: str, shown_as: Callable[[str], str]) -> None:
+        # Encoded, because mini-swe-agent takes output that starts with a marker as the agent's submission.
+        quoted = shlex.quote(path)
+        command = f"echo file: && [ -f {quoted} ] && head -c {_MAX_FILE_BYTES + 1} < {quoted} | base64; echo :end"
+        with self._reading, guarded("file not read"):
+            data = base64.b64decode(shell(command).rpartition("file:")[2].partition(":end")[0])
+            if 0 < len(data) <= _MAX_FILE_BYTES:
+                self.whole_file(path, shown_as(_decode(data)))
+
+
+def partly_shown(command: str, *, was_cut: bool) -> list[str]:
+    """The files of which a shell command shows some lines, as `cd src && nl a.py | sed -n 1,9p` does."""
+    if "\n" in command.strip() or len(command) > 1000:
+        return []  # A script, which may hold a whole document.
+    lexer = shlex.shlex(re.sub(r"2>(&1|/dev/null)", "", command), posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    pipelines: list[list[list[str]]] = [[[]]]
+    with contextlib.suppress(ValueError):
+        for word in lexer:
+            if word in ("&&", ";", "||"):
+                pipelines.append([[]])
+            elif word == "|":
+                pipelines[-1].append([])
+            else:
+                pipelines[-1][-1].append(word)
+    folder, paths = "", []
+    for first, *later in pipelines:
+        selects = any(stage[:1] in (["head"], ["tail"]) or stage[:2] == ["sed", "-n"] for stage in [first, *later])
+        if len(first) < 2 or {">", ">>", "<<"} & set(first) or not _PATH.fullmatch(first[-1]):
+            continue
+        if first[0] == "cd":
+            folder = posixpath.join(folder, first[-1])
+        elif first[0] in ("cat", "nl", "head", "tail", "sed") and (selects or was_cut):
+            paths.append(posixpath.join(folder, first[-1]))
+    return paths
+
+
+def _decode(data: bytes) -> str:
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("latin-1")
+
+
+def is_self_hosted(model: str, base_url: str | None) -> bool:
+    """`model` is named as for LiteLLM."""
+    provider = model.partition("/")[0] if "/" in model else "openai"
+    if provider == "openai":
+        base_url = base_url or os.environ.get("OPENAI_API_BASE") or os.environ.get("OPENAI_BASE_URL")
+        return bool(base_url) and urlsplit(base_url).hostname != "api.openai.com"
+    return provider in ("hosted_vllm", "litellm_proxy", "openai_like", "custom_openai")

@@ -1,0 +1,65 @@
+"""`agspec wrap` puts this folder on PYTHONPATH, so that importing a scaffold installs its adapter.
+
+It may run in any Python, with or without AgSpec, and leaves no trace in the environment of that Python's children.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+# Each adapter is installed after a module that has already imported all that it needs.
+_ADAPTERS = {
+    "minisweagent.agents.default": "mini",
+    "sweagent.agent.agents": "sweagent",
+    "aider.coders": "aider",
+    "openhands.sdk": "openhands",
+}
+
+
+def _install(adapter: str) -> None:
+    name = f"agspec_adapters.{adapter}"
+    try:
+        module = importlib.import_module(name)
+        if hasattr(module, "install"):  # Otherwise the program itself is importing the adapter.
+            module.install()
+    except Exception as error:
+        advice = f"Install AgSpec for {sys.executable}. " if "agspec_adapters" not in sys.modules else ""
+        print(f"agspec: no {adapter} adapter ({error}). {advice}This costs speed only.", file=sys.stderr)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        adapter = _ADAPTERS.pop(name, None)
+        spec: Any = importlib.util.find_spec(name) if adapter else None
+        if adapter and spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_install(module: Any) -> None:
+                execute(module)
+                if module.__name__ == name:
+                    _install(adapter)
+
+            spec.loader.exec_module = execute_and_install
+        return spec
+
+
+def _step_aside() -> None:
+    here = str(Path(__file__).parent)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != here]
+    if any(rest):
+        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+    ours = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)  # The one that this file hides, if any.
+    except ImportError:
+        sys.modules[__name__] = ours
+
+
+sys.meta_path.insert(0, _Finder())
+_step_aside()

@@ -1,0 +1,82 @@
+"""`agspec serve` on real vLLM, with a stand-in model whose replies can be scripted."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import urllib.error
+import urllib.request
+
+import stand_in
+from agspec_cli.processes import stop
+from agspec_core.tokenizer import load_tokenizer, tokenizer_file
+from harness import BIN, ROOT, SMOL, eventually, free_port
+from harness.sidecars import Stubs
+
+# Only assistant turns get the end token, so the worker can count them.
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
+    "{% if m.role == 'assistant' %}<|im_end|>{% endif %}\n{% endfor %}<|im_start|>assistant\n"
+)
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def tool_call(name, arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def post(url, body, headers=None):
+    """The response's bytes."""
+    headers = {"Content-Type": "application/json"} | (headers or {})
+    with LOOPBACK.open(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=120) as response:
+        return response.read()
+
+
+class Server:
+    def __init__(self, folder, flags, variables):
+        model = stand_in.write_model(folder / "model", vocab_size=49152, max_position_embeddings=32768)
+        shutil.copy(tokenizer_file(SMOL), model)
+        (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
+        (model / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.sidecar = Stubs(folder)
+        self.log = folder / "log"
+        self._script = folder / "script.json"
+        own_flags = f"""
+            --socket {self.sidecar.socket} --host 127.0.0.1 --port {self.port} --served-model-name stand-in
+            --load-format dummy --dtype float32 --enforce-eager --kv-cache-memory-bytes {1 << 28}
+            --enable-auto-tool-choice --tool-call-parser hermes --worker-cls harness.scripted_worker.ScriptedWorker
+        """
+        ours = {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/benchmarks", "AGSPEC_TEST_SCRIPT": str(self._script)}
+        environment = os.environ | ours | {"AGSPEC_STEP_TIMEOUT_MS": "2000"} | variables
+        with self.log.open("wb") as log:
+            command = [BIN / "agspec", "serve", model, *own_flags.split(), *map(str, flags)]
+            self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+
+    def is_ready(self):
+        assert self.process.poll() is None, self.log.read_text()[-5000:]
+        with contextlib.suppress(urllib.error.URLError, ConnectionError):
+            return LOOPBACK.open(f"{self.url}/health", timeout=10).status == 200
+
+    def script(self, replies):
+        """A request gets the reply whose number is that of the assistant's turns in its prompt."""
+        tokenizer = load_tokenizer(SMOL)
+        tokens = [tokenizer.encode(f"{reply}<|im_end|>").tolist() for reply in replies]
+        self._script.write_text(json.dumps({"replies": tokens, "end_token": tokenizer.end_token}))
+
+    def post(self, route, body, headers=None):
+        return post(self.url + route, {"model": "stand-in", "temperature": 0} | body, headers)
+
+
+@contextlib.contextmanager
+def serving(folder, *flags, wait=True, **variables):
+    folder.mkdir(exist_ok=True)
+    server = Server(folder, flags, variables)
+    try:
+        if wait:
+            eventually(server.is_ready, timeout_s=400)
+        yield server
+    finally:
+        stop(server.process, grace_s=60)

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from harness import SOURCE, eventually, model_server
+from harness.model_server import Line
+from harness.scaffolds import BIG_FILE, EDITED, START, check_draft, check_tags, environment_of, escaped, run
+
+pytestmark = pytest.mark.scaffolds
+
+SCRIPT = [
+    Line("Look.", "bash", {"command": "cd src && sed -n 2,5p big.py"}),
+    Line("Edit.", "bash", {"command": f"cat > new.py <<'EOF'\n{EDITED}EOF"}, probe=escaped(START)),
+    Line("Done.", "bash", {"command": "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"}),
+]
+BATCH = """
+import sys
+from pathlib import Path
+from minisweagent.config import get_config_from_spec
+from minisweagent.run.benchmarks import swebench
+from minisweagent.run.benchmarks.utils.batch_progress import RunBatchProgressManager
+
+config = get_config_from_spec("mini.yaml")
+config["agent"].pop("mode", None)
+config["environment"]["environment_class"] = "local"
+config["model"]["model_name"] = "hosted_vllm/m"
+for name in ("one", "two"):
+    task = {"instance_id": name, "problem_statement": "edit", "image_name": "none"}
+    swebench.process_instance(task, Path("out"), config, RunBatchProgressManager(2))
+"""
+
+
+@pytest.fixture
+def project(folder):
+    (folder / "src").mkdir()
+    # A file that begins like this would end the run, if it were read as it is.
+    (folder / "src/big.py").write_text(f"COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT\n{BIG_FILE}")
+    return folder
+
+
+def test_mini_drafts_its_edit_from_lines_that_it_never_saw(project, drafter):
+    command = [environment_of("mini") / "bin/mini", "-m", "hosted_vllm/m", "-t", "edit", "-y", "--exit-immediately"]
+    with model_server.serving(SCRIPT, drafter.stubs) as (url, heard):
+        result = run([*command, "-o", "run.json"], project, drafter.socket, HOSTED_VLLM_API_BASE=url)
+    (secret,) = check_tags(heard, ["main"] * 3)
+    trajectory = (project / "run.json").read_text()
+    assert json.loads(trajectory)["info"]["exit_status"] == "Submitted"
+    assert secret not in trajectory
+    assert (project / "new.py").read_text() == EDITED
+    assert SOURCE.splitlines()[0] not in json.dumps(heard[1].body)
+    assert ("no sidecar answers" in result.stderr) == (drafter.stubs is None)
+    if drafter.stubs:
+        check_draft(heard[1])
+        eventually(lambda: drafter.stubs.status().sessions == 0)
+
+
+@pytest.mark.parametrize("drafter", ["alive"], indirect=True)
+def test_the_batch_runner_gives_each_task_a_session(project, drafter):
+    with model_server.serving(SCRIPT * 2, drafter.stubs) as (url, heard):
+        run([environment_of("mini") / "bin/python", "-c", BATCH], project, drafter.socket, HOSTED_VLLM_API_BASE=url)
+    assert len(check_tags(heard, ["main"] * 6)) == 2
+    check_draft(heard[4])
