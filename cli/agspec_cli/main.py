@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from agspec_adapters.vllm.releases import UnsupportedSetupError
-from agspec_cli import corpus, profile, replay, serving
+from agspec_cli import corpus, doctor, profile, replay, serving, settings, wrap
 from agspec_cli.app import fail, new_app
 from agspec_cli.processes import SidecarStartError
+from agspec_core.records import FileError
 from agspec_proto import endpoints
 
 app = new_app("Speculative decoding for coding agents on stock vLLM.")
@@ -21,13 +22,16 @@ def serve(
     ],
     socket: Annotated[Path | None, typer.Option(help="The adapters' socket.", envvar="AGSPEC_SOCKET")] = None,
 ) -> None:
-    """Run the sidecar and vLLM together."""
+    """Run the sidecar and vLLM together. Any setting can be given as --agspec-NAME VALUE."""
     try:
-        raise typer.Exit(serving.serve(vllm_arguments, socket or endpoints.adapter_socket()))
-    except (UnsupportedSetupError, SidecarStartError) as error:
+        arguments = settings.take_serve_flags(vllm_arguments)
+        raise typer.Exit(serving.serve(arguments, socket or endpoints.adapter_socket()))
+    except (settings.SettingError, FileError, UnsupportedSetupError, SidecarStartError) as error:
         fail(error)
 
 
+app.command(context_settings={"allow_interspersed_args": False})(wrap.wrap)
+app.command()(doctor.doctor)
 app.command()(replay.replay)
 app.command()(profile.profile)
 app.add_typer(corpus.app, name="corpus")

@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from agspec_cli import settings
 from agspec_cli.app import fail
 from agspec_core import _native, loaders
 from agspec_core.cost import Cost, parse_cost
@@ -39,6 +40,25 @@ def _cost(text: str) -> Cost:
         raise typer.BadParameter(str(error)) from error
 
 
+def _load_config(path: Path | None) -> Path | None:
+    if path:
+        with reporting_errors():
+            settings.load_file(path)
+    return path
+
+
+Socket = Annotated[
+    Path | None,
+    typer.Option(help="The adapters' socket.", envvar="AGSPEC_SOCKET", show_default="/tmp/agspec-UID/sidecar.sock"),
+]
+EngineSocket = Annotated[
+    Path | None,
+    typer.Option(help="The engine's socket.", envvar="AGSPEC_ENGINE_SOCKET", show_default="beside --socket"),
+]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(help="A TOML file of settings.", envvar="AGSPEC_CONFIG", is_eager=True, callback=_load_config),
+]
 EngineOption = Annotated[
     EngineName | None,
     typer.Option(help="For `paper`: suffix automaton or suffix tree.", envvar="AGSPEC_ENGINE", show_default="sam"),

@@ -1,23 +1,17 @@
 """The `agspec-sidecar` command."""
 
-import json
 import signal
 import threading
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import grpc
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from agspec_cli import options
+from agspec_cli import options, settings, status
 from agspec_cli.app import fail, new_app
 from agspec_core import _native, adaptive
-from agspec_core.corpora import Corpus
 from agspec_core.cost import LOADED
 from agspec_core.global_corpus import CorpusFile
 from agspec_core.paper import settings_for
@@ -25,21 +19,20 @@ from agspec_core.profile import Profile
 from agspec_core.records import FileError
 from agspec_core.tokenizer import TokenizerError, load_tokenizer
 from agspec_proto import endpoints
-from agspec_proto.v1 import engine_pb2
-from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 from agspec_sidecar import daemon, logs
+from agspec_sidecar.access import Tcp
+from agspec_sidecar.limits import Limits
 from agspec_sidecar.sockets import AddressError
 
 app = new_app("Operate the AgSpec sidecar.")
 
-Socket = Annotated[
-    Path | None,
-    typer.Option(help="The adapters' socket.", envvar="AGSPEC_SOCKET", show_default="/tmp/agspec-UID/sidecar.sock"),
-]
-EngineSocket = Annotated[
-    Path | None,
-    typer.Option(help="The engine's socket.", envvar="AGSPEC_ENGINE_SOCKET", show_default="beside --socket"),
-]
+
+def _option(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(f"--{name}", help=help, envvar=settings.variable(name), **more)
+
+
+def _size(name: str, help: str, default: str) -> Any:
+    return _option(name, help, parser=settings.size, metavar="SIZE", show_default=default)
 
 
 class PolicyName(str, Enum):
@@ -49,11 +42,15 @@ class PolicyName(str, Enum):
 
 @app.command()
 def run(
-    socket: Socket = None,
-    engine_socket: EngineSocket = None,
-    tcp: Annotated[
-        str | None, typer.Option(help="Also serve adapters on a loopback HOST:PORT.", envvar="AGSPEC_TCP")
-    ] = None,
+    config: options.ConfigFile = None,
+    socket: options.Socket = None,
+    engine_socket: options.EngineSocket = None,
+    tcp: Annotated[str | None, _option("tcp", "Also serve adapters on HOST:PORT.")] = None,
+    tls_cert: Annotated[Path | None, _option("tls-cert", "For --tcp, in PEM.")] = None,
+    tls_key: Annotated[Path | None, _option("tls-key", "For --tcp, in PEM.")] = None,
+    token_file: Annotated[Path | None, _option("token-file", "Holds the token that --tcp demands.")] = None,
+    metrics: Annotated[str | None, _option("metrics", "Serve Prometheus metrics on HOST:PORT.")] = None,
+    watch: Annotated[list[Path] | None, _option("watch", "A folder in which opened files are followed.")] = None,
     tokenizer: options.TokenizerOption = None,
     policy: Annotated[
         PolicyName | None,
@@ -69,75 +66,54 @@ def run(
     state: Annotated[
         Path | None, typer.Option(help="Keeps what was learned.", envvar="AGSPEC_STATE", show_default="beside --socket")
     ] = None,
+    max_memory: Annotated[int, _size("max-memory", "For the process.", "16GiB")] = Limits.memory_bytes,
+    max_session_memory: Annotated[
+        int, _size("max-session-memory", "For a session or group.", "1GiB")
+    ] = Limits.session_bytes,
+    max_file_size: Annotated[int, _size("max-file-size", "For a file or tool output.", "8MiB")] = Limits.file_bytes,
+    max_sessions: Annotated[int, _option("max-sessions", "Live at once.", min=1)] = Limits.sessions,
+    idle_seconds: Annotated[float, _option("idle-seconds", "After which a session expires.", min=1)] = Limits.idle_s,
+    freeze_weights: Annotated[bool, _option("freeze-weights", "Learn nothing that sessions share.")] = False,
 ) -> None:
     """Index sessions and serve drafts, until SIGINT or SIGTERM."""
     logs.configure()
     stop = threading.Event()
     try:
         caps = Profile.read(profile) if profile else None
-        frozen = CorpusFile(corpus) if corpus else None
+        corpus_file = CorpusFile(corpus) if corpus else None
+        global_index = corpus_file.index if corpus_file else None
         chosen: _native.Policy
         if policy is PolicyName.paper or (policy is None and (caps or engine)):
             paper = settings_for(cost or (caps.cost if caps else LOADED), profiled=caps is not None)
-            chosen = replace(paper, cap=cap or paper.cap).policy(frozen.index if frozen else None)
+            chosen = replace(paper, cap=cap or paper.cap, rate=0 if freeze_weights else paper.rate).policy(global_index)
             index = (engine or options.EngineName.sam).native
         elif caps or engine is options.EngineName.suffix:
             fail("--profile and --engine are for --policy paper; `adaptive` has its own lengths and index")
         else:
-            chosen, index = adaptive.policy(cost, frozen.index if frozen else None, cap), adaptive.ENGINE
-        config = daemon.Config(
+            chosen, index = adaptive.policy(cost, global_index, cap, frozen=freeze_weights), adaptive.ENGINE
+        daemon_config = daemon.Config(
             socket=socket or endpoints.adapter_socket(),
             engine_socket=engine_socket or endpoints.engine_socket(socket),
-            tcp=tcp,
+            tcp=Tcp(tcp, tls_cert, tls_key, token_file) if tcp else None,
+            metrics=metrics,
+            watch=watch or (),
+            limits=Limits(max_file_size, max_session_memory, max_memory, max_sessions, idle_seconds),
             tokenizer=load_tokenizer(tokenizer) if tokenizer else None,
             engine=index,
-            corpus=frozen,
+            corpus=corpus_file,
             profile=caps,
             policy=chosen,
             state=state,
         )
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
-        daemon.run(config, stop)
+        daemon.run(daemon_config, stop)
     except (AddressError, FileError, TokenizerError) as error:
         fail(error)
 
 
-@app.command()
-def status(
-    socket: Socket = None,
-    engine_socket: EngineSocket = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Show the sessions, and the drafts accepted by role and corpus."""
-    path = engine_socket or endpoints.engine_socket(socket)
-    try:
-        with endpoints.connect(path) as channel:
-            reply = EngineServiceStub(channel).GetStatus(engine_pb2.GetStatusRequest(), timeout=5)
-    except (OSError, grpc.RpcError):
-        fail(f"no sidecar answers at {path}; start one with `agspec serve` or `agspec-sidecar run`")
-
-    totals = {field.name: getattr(reply, field.name) for field in reply.DESCRIPTOR.fields if field.name != "tallies"}
-    tallies = [
-        {
-            "role": tally.role,
-            "corpus": Corpus(tally.corpus).name.lower(),
-            "steps": tally.steps,
-            "drafted_tokens": tally.drafted_tokens,
-            "accepted_tokens": tally.accepted_tokens,
-        }
-        for tally in reply.tallies
-    ]
-    if as_json:
-        typer.echo(json.dumps(totals | {"tallies": tallies}))
-        return
-    for name, value in totals.items():
-        typer.echo(f"{name.replace('_', ' ')}: {value}")
-    table = Table("role", "corpus", "steps", "drafted", "accepted")
-    for row in tallies:
-        table.add_row(*(Text(str(value)) for value in row.values()))
-    Console().print(table)
-
+app.command()(status.status)
+app.command()(status.drafting)
 
 if __name__ == "__main__":
     app()

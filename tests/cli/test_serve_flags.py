@@ -41,7 +41,7 @@ def test_an_untested_release_needs_consent(monkeypatch, version, method):
     with pytest.raises(UnsupportedSetupError, match=f"vLLM {version} is untested"):
         vllm_flags(["m"], version)
     monkeypatch.setenv("AGSPEC_ALLOW_UNTESTED_VLLM", "1")
-    assert json.loads(vllm_flags(["m"], version)[-1])["method"] == method
+    assert json.loads(vllm_flags(["m"], version)[-3])["method"] == method
 
 
 def good_config():

@@ -1,26 +1,17 @@
-"""The real mini-swe-agent, over HTTP to `agspec serve`, with the model's replies forced."""
+"""Real clients, over HTTP to `agspec serve`, with the model's replies forced."""
 
 import contextlib
 import json
 import os
-import shutil
 import signal
-import socket
 import subprocess
 import tempfile
-import urllib.error
-import urllib.request
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-import stand_in
-from agspec_cli.processes import stop
-from agspec_core.tokenizer import load_tokenizer, tokenizer_file
 from agspec_proto.v1 import engine_pb2
-from harness import BIN, ROOT, SMOL, SOURCE, eventually
-from harness.sidecars import Stubs
+from harness import BIN, SOURCE, eventually, scaffolds, servers
 
 pytestmark = pytest.mark.vllm
 
@@ -32,12 +23,6 @@ COMMANDS = [
     f"cat > headers.py <<'EOF'\n{EDITED}EOF",
     "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",
 ]
-# Only assistant turns get the end token, so the worker can count them.
-CHAT_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
-    "{% if m.role == 'assistant' %}<|im_end|>{% endif %}\n{% endfor %}<|im_start|>assistant\n"
-)
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def children(pid):
@@ -62,66 +47,22 @@ def sidecar_pid(server):
 
 @pytest.fixture(scope="module")
 def server():
-    with tempfile.TemporaryDirectory(prefix="agspec-") as name:
-        folder = Path(name)
-        model = stand_in.write_model(folder / "model", vocab_size=49152, max_position_embeddings=8192)
-        shutil.copy(tokenizer_file(SMOL), model)
-        (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
-        (model / "chat_template.jinja").write_text(CHAT_TEMPLATE)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        stubs = Stubs(folder)
-        flags = f"""
-            --socket {stubs.socket} --host 127.0.0.1 --port {port} --served-model-name stand-in
-            --load-format dummy --dtype float32 --enforce-eager --kv-cache-memory-bytes {1 << 28}
-            --enable-auto-tool-choice --tool-call-parser hermes --worker-cls harness.scripted_worker.ScriptedWorker
-        """
-        environment = os.environ | {
-            "PYTHONPATH": f"{ROOT}/tests:{ROOT}/benchmarks",
-            "AGSPEC_STEP_TIMEOUT_MS": "2000",
-        }
-        process = subprocess.Popen([BIN / "agspec", "serve", model, *flags.split()], env=environment)
-        url = f"http://127.0.0.1:{port}"
-
-        def is_ready():
-            assert process.poll() is None, "agspec serve ended"
-            with contextlib.suppress(urllib.error.URLError, ConnectionError):
-                return LOOPBACK.open(f"{url}/health", timeout=10).status == 200
-
-        try:
-            eventually(is_ready, timeout_s=400)
-            yield SimpleNamespace(process=process, url=url, sidecar=stubs)
-        finally:
-            stop(process, grace_s=60)
+    with tempfile.TemporaryDirectory(prefix="agspec-") as name, servers.serving(Path(name)) as running:
+        yield running
 
 
 def run_mini(server, folder, socket_path):
-    mini = os.environ.get("AGSPEC_TEST_MINI")
-    assert mini, "run this through `make test`, which installs mini-swe-agent"
-    tokenizer = load_tokenizer(SMOL)
-    calls = (json.dumps({"name": "bash", "arguments": {"command": command}}) for command in COMMANDS)
-    replies = [tokenizer.encode(f"<tool_call>\n{call}\n</tool_call><|im_end|>").tolist() for call in calls]
-    (folder / "script.json").write_text(json.dumps({"replies": replies, "end_token": tokenizer.end_token}))
+    server.script([servers.tool_call("bash", {"command": command}) for command in COMMANDS])
     (folder / "headers.py").write_text(ORIGINAL)
-    arguments = {
-        "temperature": 0,
-        "max_tokens": 300,
-        "extra_body": {"vllm_xargs": {"script": f"{folder}/script.json"}},
-    }
-    (folder / "forced.yaml").write_text(json.dumps({"model": {"model_kwargs": arguments}}))
-    environment = os.environ | {
-        "AGSPEC_SOCKET": str(socket_path),
-        "HOSTED_VLLM_API_BASE": f"{server.url}/v1",
-        "NO_PROXY": "127.0.0.1",
-        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-        "LITELLM_TELEMETRY": "False",
-        "MSWEA_CONFIGURED": "true",
-        "MSWEA_COST_TRACKING": "ignore_errors",
-        "MSWEA_GLOBAL_CONFIG_DIR": str(folder),
-    }
+    (folder / "forced.yaml").write_text(json.dumps({"model": {"model_kwargs": {"temperature": 0, "max_tokens": 300}}}))
     flags = "-m hosted_vllm/stand-in -c mini.yaml -c forced.yaml -t edit -y --exit-immediately -o run.json"
-    command = [mini, "--model-class", "agspec_adapters.mini.Model", *flags.split()]
-    subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, timeout=300, check=True)
+    command = [
+        scaffolds.environment_of("mini") / "bin/mini",
+        "--model-class",
+        "agspec_adapters.mini.Model",
+        *flags.split(),
+    ]
+    scaffolds.run(command, folder, socket_path, wrapped=False, HOSTED_VLLM_API_BASE=f"{server.url}/v1")
 
     trajectory = (folder / "run.json").read_text()
     assert json.loads(trajectory)["info"]["exit_status"] == "Submitted"
@@ -136,21 +77,86 @@ def test_mini_swe_agent_gets_accepted_drafts_from_the_file_it_opened(server, fol
     eventually(lambda: server.sidecar.status().sessions == 0)
 
 
-def test_mini_swe_agent_finishes_when_it_cannot_reach_a_sidecar(server, folder):
+def test_without_its_own_link_to_the_sidecar_the_middleware_indexes_its_outputs(server, folder):
     before = server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE)
     run_mini(server, folder, folder / "nobody.sock")
-    assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) == before
+    assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= before + 20
+
+
+PARAMETERS = {"type": "object", "properties": {"command": {"type": "string"}}}
+ASK = [{"role": "user", "content": "Edit headers.py."}]
+
+
+def chat_api(reply):
+    body = {"messages": ASK, "tools": [{"type": "function", "function": {"name": "bash", "parameters": PARAMETERS}}]}
+    if reply:
+        message = reply["choices"][0]["message"]
+        result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": ORIGINAL}
+        body["messages"] = [*ASK, {"role": "assistant", "tool_calls": message["tool_calls"]}, result]
+    return body
+
+
+def responses_api(reply):
+    body = {"input": ASK, "tools": [{"type": "function", "name": "bash", "parameters": PARAMETERS}]}
+    if reply:
+        call = reply["output"][-1]
+        body["input"] = [*ASK, call, {"type": "function_call_output", "call_id": call["call_id"], "output": ORIGINAL}]
+    return body
+
+
+def messages_api(reply):
+    body = {"messages": ASK, "tools": [{"name": "bash", "input_schema": PARAMETERS}], "max_tokens": 300}
+    if reply:
+        result = {"type": "tool_result", "tool_use_id": reply["content"][-1]["id"], "content": ORIGINAL}
+        body["messages"] = [
+            *ASK,
+            {"role": "assistant", "content": reply["content"]},
+            {"role": "user", "content": [result]},
+        ]
+    return body
+
+
+@pytest.mark.parametrize("has_id", [True, False])
+@pytest.mark.parametrize(
+    ("route", "api", "header"),
+    [
+        ("chat/completions", chat_api, "X-Session-ID"),
+        ("responses", responses_api, "session-id"),
+        ("messages", messages_api, "x-claude-code-session-id"),
+    ],
+)
+def test_a_client_without_an_adapter_gets_drafts_from_its_tool_results(server, route, api, header, has_id):
+    server.script([servers.tool_call("bash", {"command": command}) for command in COMMANDS])
+    headers = {header: f"{route} test"} if has_id else {}
+    before = server.sidecar.status().sessions, server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE)
+    first = json.loads(server.post(f"/v1/{route}", api(None), headers))
+    streamed = server.post(f"/v1/{route}", api(first) | {"stream": True}, headers)
+    assert b"after" in streamed
+    assert b"agspec" not in streamed
+    eventually(lambda: server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= before[1] + 20)
+    assert server.sidecar.status().sessions == before[0] + 1
+
+
+def test_plain_completions_go_on_in_one_session(server):
+    server.script(["One.", "Two.", "Three."])
+    prompt = SOURCE
+    for _ in range(3):
+        prompt += json.loads(server.post("/v1/completions", {"prompt": prompt}))["choices"][0]["text"] + "<|im_end|>"
+    eventually(lambda: server.sidecar.status().recent_sessions[0].requests == 2)
+
+
+def test_the_doctor_finds_nothing_wrong(server):
+    command = [BIN / "agspec", "doctor", "--url", f"{server.url}/v1", "--socket", server.sidecar.socket]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 5, result.stdout
+    assert result.returncode == 0
 
 
 def test_a_killed_sidecar_is_replaced_and_the_engine_finds_it(server):
     first = sidecar_pid(server)
     os.kill(first, signal.SIGKILL)
-    request = urllib.request.Request(
-        f"{server.url}/v1/completions",
-        json.dumps({"prompt": SOURCE, "temperature": 0, "max_tokens": 20, "ignore_eos": True}).encode(),
-        {"Content-Type": "application/json"},
-    )
-    assert json.load(LOOPBACK.open(request, timeout=60))["usage"]["completion_tokens"] == 20
+    reply = server.post("/v1/completions", {"prompt": SOURCE, "max_tokens": 20, "ignore_eos": True})
+    assert json.loads(reply)["usage"]["completion_tokens"] == 20
     command = [BIN / "agspec-sidecar", "status", "--json", "--socket", server.sidecar.socket]
     eventually(lambda: '"engines": 1' in subprocess.run(command, capture_output=True, text=True).stdout, 60)
     assert sidecar_pid(server) != first

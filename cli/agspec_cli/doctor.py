@@ -1,0 +1,172 @@
+"""`agspec doctor`."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from agspec_adapters import Session
+from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError, engine_arguments, installed_version
+from agspec_adapters.vllm.tool_parsers import tool_call_format
+from agspec_cli import options
+from agspec_cli.status import NoSidecarError, read_status
+from agspec_proto import endpoints
+from agspec_proto.v1 import engine_pb2 as pb
+
+Finding = tuple[Literal["ok", "note", "problem"], str]
+
+_STRAY_EVENTS = 3  # An agent calls its model between tool outputs, so by now a request should have come.
+_PROBE_WAIT_S = 2.0
+
+
+def doctor(
+    url: Annotated[str | None, typer.Option(help="The base URL that agents use. It gets two tiny requests.")] = None,
+    api_key: Annotated[str, typer.Option(envvar="OPENAI_API_KEY", show_default=False)] = "",
+    socket: options.Socket = None,
+    engine_socket: options.EngineSocket = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Check a set-up, and name the fix for each problem. The exit code is 1 if there is one."""
+    socket = socket or endpoints.adapter_socket()
+    server = _Server(url, api_key) if url else None
+    problems = 0
+    for level, text in _findings(socket, engine_socket or endpoints.engine_socket(socket), server):
+        problems += level == "problem"
+        typer.echo(f"{level:8}{text}")
+    raise typer.Exit(1 if problems else 0)
+
+
+class _Server:
+    def __init__(self, url: str, api_key: str) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
+
+    def call(self, route: str, body: dict[str, Any] | None = None, headers: dict[str, str] | None = None) -> Any:
+        """OSError or ValueError: it failed."""
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(self.url + route, data, self._headers | (headers or {}))
+        with urllib.request.urlopen(request, timeout=60) as response:
+            return json.load(response)
+
+
+def _findings(socket: Path, engine_socket: Path, server: _Server | None) -> Iterator[Finding]:
+    yield _check_vllm(server)
+    try:
+        status = read_status(engine_socket)
+        yield "ok", f"a sidecar answers at {engine_socket}"
+        yield from _check_engine(status)
+        yield from _check_sessions(status)
+        if server:
+            yield from _check_tags(server, socket, engine_socket)
+        else:
+            yield "note", "pass --url to check that tags get through"
+    except NoSidecarError as error:
+        yield "problem", str(error)
+
+
+def _check_vllm(server: _Server | None) -> Finding:
+    try:
+        version = server.call("/version")["version"] if server else installed_version()
+    except (OSError, ValueError, KeyError, TypeError):
+        return "note", "vLLM's version is unknown: " + (
+            "the server does not say" if server else "it is not installed here"
+        )
+    try:
+        engine_arguments(version)
+    except UnsupportedSetupError as error:
+        return "problem", str(error)
+    return "ok", f"vLLM {version} is supported"
+
+
+def _check_engine(status: pb.GetStatusResponse) -> Iterator[Finding]:
+    if status.engine_refusal:
+        yield "problem", f"wrong tokenizer: {status.engine_refusal}"
+    elif not status.engines:
+        yield "problem", "no engine uses this sidecar; start vLLM with `agspec serve`, with the same AGSPEC_SOCKET"
+    elif not status.has_tokenizer:
+        yield "problem", "the engine has no tokenizer, so files wait; start the sidecar with --tokenizer"
+    else:
+        yield "ok", "an engine is connected, and the tokenizers agree"
+    if not status.drafting:
+        yield "problem", "drafting is switched off; run `agspec-sidecar drafting on`"
+
+
+def _check_sessions(status: pb.GetStatusResponse) -> Iterator[Finding]:
+    sessions = status.recent_sessions
+    if strays := [each for each in sessions if each.events >= _STRAY_EVENTS and not each.requests]:
+        fix = (
+            "requests arrive untagged, so let `vllm_xargs` through your gateway"
+            if status.untagged_requests
+            else "send its requests and its files to the same replica"
+        )
+        yield "problem", f"{_named(strays)} sent files here, but this sidecar serves none of their requests; {fix}"
+    misfits = [
+        each for each in sessions if tool_call_format(each.tool_parser) == "json" and pb.FORM_ESCAPED not in each.forms
+    ]
+    if misfits:
+        yield (
+            "problem",
+            f"{_named(misfits)} lack the escaped form, but the tool parser {misfits[0].tool_parser} means JSON; "
+            "unset AGSPEC_TOOL_CALL_FORMAT",
+        )
+    if wasteful := [
+        each for each in sessions if tool_call_format(each.tool_parser) == "raw" and pb.FORM_ESCAPED in each.forms
+    ]:
+        yield (
+            "problem",
+            f"{_named(wasteful)} have the escaped form, but the tool parser {wasteful[0].tool_parser} means raw text; "
+            'unset AGSPEC_TOOL_CALL_FORMAT, and do not pass tool_call_format="json"',
+        )
+
+
+def _named(sessions: list[pb.SessionStatus]) -> str:
+    return f"{len(sessions)} session(s), such as {sessions[0].session_id},"
+
+
+def _check_tags(server: _Server, socket: Path, engine_socket: Path) -> Iterator[Finding]:
+    def arrives(session: Session, body: dict[str, Any], headers: dict[str, str]) -> bool:
+        server.call(
+            "/v1/completions", {"model": model, "prompt": "ok", "max_tokens": 1, "temperature": 0, **body}, headers
+        )
+        deadline = time.monotonic() + _PROBE_WAIT_S
+        while not any(
+            each.session_id == session.id and each.requests for each in read_status(engine_socket).recent_sessions
+        ):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        return True
+
+    before = read_status(engine_socket).requests
+    try:
+        model = server.call("/v1/models")["data"][0]["id"]
+        with Session(socket) as first, Session(socket) as second:
+            tagged = first.tag(role="doctor")
+            in_body = arrives(first, tagged["extra_body"], tagged["extra_headers"])
+            in_header = arrives(second, {}, {"X-AgSpec-Secret": second.secret, "X-AgSpec-Role": "doctor"})
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        yield "problem", f"{server.url} did not serve a request ({error}); check --url and --api-key"
+        return
+    if read_status(engine_socket).requests == before:
+        yield "problem", f"requests to {server.url} do not reach this sidecar's engine; check the URL and AGSPEC_SOCKET"
+        return
+    yield (
+        ("ok", "tags in the body get through")
+        if in_body
+        else ("problem", "a gateway drops the tags; let the body's `vllm_xargs` through")
+    )
+    yield (
+        ("ok", "headers get through, so clients without an adapter are recognised")
+        if in_header
+        else (
+            "problem",
+            f"headers name no session; pass vLLM `--middleware {MIDDLEWARE}`, and let a gateway forward them",
+        )
+    )

@@ -1,0 +1,142 @@
+"""`agspec-sidecar status` and `drafting`."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import grpc
+import typer
+from rich.console import Console, Group
+from rich.filesize import decimal
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from agspec_cli import options
+from agspec_cli.app import fail
+from agspec_core.corpora import Corpus
+from agspec_core.forms import Form
+from agspec_proto import endpoints
+from agspec_proto.v1 import engine_pb2 as pb
+from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
+
+_SHOWN_SESSIONS = 10
+_WATCH_PERIOD_S = 1.0
+
+
+class NoSidecarError(Exception):
+    pass
+
+
+class Switch(str, Enum):
+    on = "on"
+    off = "off"
+
+
+@contextlib.contextmanager
+def engine_service(path: Path) -> Iterator[EngineServiceStub]:
+    try:
+        with endpoints.connect(path) as channel:
+            yield EngineServiceStub(channel)
+    except (OSError, grpc.RpcError):
+        raise NoSidecarError(
+            f"no sidecar answers at {path}; start one with `agspec serve` or `agspec-sidecar run`"
+        ) from None
+
+
+def read_status(path: Path) -> pb.GetStatusResponse:
+    with engine_service(path) as stub:
+        return stub.GetStatus(pb.GetStatusRequest(), timeout=5)
+
+
+def status(
+    socket: options.Socket = None,
+    engine_socket: options.EngineSocket = None,
+    config: options.ConfigFile = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it anew every second, until Ctrl-C.")] = False,
+) -> None:
+    """Show the sessions, the tokens a step by role and corpus, and the memory."""
+    path = engine_socket or endpoints.engine_socket(socket)
+    console = Console()
+
+    def read() -> dict[str, Any]:
+        try:
+            return _plain(read_status(path))
+        except NoSidecarError as error:
+            return {"error": str(error)} if watch else fail(error)
+
+    in_place = watch and console.is_terminal and not as_json
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        Live(console=console) if in_place else contextlib.nullcontext() as live,
+    ):
+        while True:
+            if as_json:
+                typer.echo(json.dumps(read()))
+            else:
+                (live.update if live else console.print)(_view(read()))
+            if not watch:
+                return
+            time.sleep(_WATCH_PERIOD_S)
+
+
+def drafting(
+    switch: Switch,
+    socket: options.Socket = None,
+    engine_socket: options.EngineSocket = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Switch drafting off or on for the whole server, until the sidecar restarts."""
+    try:
+        with engine_service(engine_socket or endpoints.engine_socket(socket)) as stub:
+            stub.SetDrafting(pb.SetDraftingRequest(drafting=switch is Switch.on), timeout=5)
+    except NoSidecarError as error:
+        fail(error)
+    typer.echo(f"Drafting is {switch.value}.")
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+
+
+def _plain(reply: pb.GetStatusResponse) -> dict[str, Any]:
+    return _fields(reply) | {
+        "skipped_files": dict(reply.skipped_files),
+        "evictions": dict(reply.evictions),
+        "tallies": [
+            _fields(tally)
+            | {"corpus": Corpus(tally.corpus).name.lower(), "tokens_per_step": 1 + tally.accepted_tokens / tally.steps}
+            for tally in reply.tallies
+        ],
+        "recent_sessions": [
+            _fields(session) | {"forms": [Form(form).name.lower() for form in session.forms]}
+            for session in reply.recent_sessions
+        ],
+    }
+
+
+def _view(figures: dict[str, Any]) -> Group:
+    lines = [
+        f"{name.replace('_', ' ')}: {_shown(name, value)}"
+        for name, value in figures.items()
+        if not isinstance(value, list) and value not in ("", {})
+    ]
+    tallies = Table("role", "corpus", "steps", "drafted", "accepted", "tokens/step")
+    for row in figures.get("tallies", ()):
+        tallies.add_row(*(Text(_shown(*each)) for each in row.items()))
+    columns = ("session_id", "requests", "events", "indexed_tokens", "index_bytes", "idle_seconds")
+    sessions = Table("session", "requests", "events", "tokens", "memory", "idle s")
+    for row in figures.get("recent_sessions", [])[:_SHOWN_SESSIONS]:
+        sessions.add_row(*(_shown(name, row[name])[:12] for name in columns))
+    return Group(Text("\n".join(lines)), *(table for table in (tallies, sessions) if table.row_count))
+
+
+def _shown(name: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{count} {reason}" for reason, count in value.items())
+    return decimal(value) if name.endswith("_bytes") else f"{value:.2f}" if isinstance(value, float) else str(value)

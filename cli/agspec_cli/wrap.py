@@ -1,0 +1,91 @@
+"""`agspec wrap`: sets up the environment, then becomes the command.
+
+So the terminal, signals and exit code are the command's own, and no fault of ours can reach it later.
+"""
+
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import grpc
+import typer
+
+from agspec_adapters import scaffolds
+from agspec_adapters.scaffolds.run import is_self_hosted
+from agspec_proto import endpoints, tags
+
+_SCAFFOLDS = ("mini", "mini-extra", "mini-swe-agent", "sweagent", "aider")
+
+
+def wrap(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+    """Run an unmodified agent with its adapter, or any other command with a session on this folder."""
+    if (program := shutil.which(command[0])) is None:
+        _say(f"{command[0]}: command not found, or not executable")
+        raise typer.Exit(127)
+    environment = dict(os.environ)
+    try:
+        _prepare(command, environment)
+    except Exception as error:
+        _say(f"could not set up ({error}); running the command without it")
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the command would inherit that.
+    try:
+        os.execve(program, command, environment)
+    except OSError as error:
+        _say(f"{command[0]}: {error.strerror}")
+        raise typer.Exit(126) from None
+
+
+def _prepare(command: list[str], environment: dict[str, str]) -> None:
+    startup = str(Path(scaffolds.__file__).with_name("startup"))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, environment.get("PYTHONPATH")]))
+    address = endpoints.adapter_address()
+    if not _answers(address):
+        _say(f"no sidecar answers at {address}; running without drafts until one does")
+    if Path(command[0]).name in _SCAFFOLDS:
+        return
+
+    secret = environment["AGSPEC_SECRET"] = secrets.token_hex(16)
+    ways = ["$AGSPEC_SECRET, for a header X-AgSpec-Secret"]
+    # A vendor's own API must get neither: it would refuse the project.
+    if environment.get("ANTHROPIC_BASE_URL"):
+        headers = [environment.get("ANTHROPIC_CUSTOM_HEADERS"), f"X-AgSpec-Secret: {secret}"]
+        environment["ANTHROPIC_CUSTOM_HEADERS"] = "\n".join(filter(None, headers))
+        ways.append("$ANTHROPIC_CUSTOM_HEADERS")
+    if (
+        (url := environment.get("OPENAI_BASE_URL"))
+        and is_self_hosted("", url)
+        and "OPENAI_PROJECT_ID" not in environment
+    ):
+        environment["OPENAI_PROJECT_ID"] = tags.PROJECT_PREFIX + secret
+        ways.append("$OPENAI_PROJECT_ID")
+    # It forks itself away, so that the command finds no child that it did not start.
+    subprocess.run(
+        ["/bin/sh", "-c", '"$0" -m agspec_cli.folder_session "$1" &', sys.executable, str(os.getpid())],
+        env=os.environ | {"AGSPEC_SECRET": secret},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        check=True,
+    )
+    _say(f"session {tags.session_id(secret)} holds {Path.cwd()}. It is tagged by {', and by '.join(reversed(ways))}.")
+
+
+def _answers(address: Path | str) -> bool:
+    try:
+        with endpoints.connect(address) as channel:
+            check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
+            check(b"", timeout=1, metadata=endpoints.metadata(address))
+    except (OSError, grpc.RpcError):
+        return False
+    return True
+
+
+def _say(message: str) -> None:
+    print(f"agspec: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,82 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from agspec_adapters.http.identity import identify
+from agspec_proto.tags import session_id
+from harness import BIN, SOURCE, eventually
+from harness.sidecars import Stubs
+
+
+def wrap(folder, *command, **options):
+    environment = os.environ | {"AGSPEC_SOCKET": str(Stubs(folder).socket)} | options.pop("variables", {})
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | {"cwd": folder} | options
+    return subprocess.Popen([BIN / "agspec", "wrap", "--", *command], env=environment, text=True, **streams)
+
+
+def test_without_a_sidecar_it_warns_and_passes_on_streams_arguments_and_the_exit_code(folder):
+    process = wrap(folder, "sh", "-c", 'cat; echo "$1"; yes | head -0; exit 7', "sh", "--help")
+    output, errors = process.communicate("in\n", timeout=60)
+    assert (process.returncode, output) == (7, "in\n--help\n")
+    assert [line.split()[1] for line in errors.splitlines()] == ["no", "session"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_the_command_has_the_terminal_and_gets_the_signal(folder, number):
+    _, terminal = pty.openpty()
+    process = wrap(folder, "sh", "-c", "test -t 0 && echo $$ && exec sleep 60", stdin=terminal)
+    assert int(process.stdout.readline()) == process.pid
+    process.send_signal(number)
+    assert process.wait(30) == -number
+
+
+def test_a_missing_command_exits_as_in_a_shell(folder):
+    process = wrap(folder, "no-such-agent")
+    assert "not found" in process.communicate(timeout=60)[1]
+    assert process.returncode == 127
+
+
+def test_python_keeps_its_own_start_up_and_path(folder):
+    (folder / "mine").mkdir()
+    (folder / "mine/sitecustomize.py").write_text("print('mine ran')")
+    program = "import os; print(os.environ['PYTHONPATH'])"
+    process = wrap(folder, sys.executable, "-c", program, variables={"PYTHONPATH": "mine"})
+    assert process.communicate(timeout=60)[0].splitlines()[-2:] == ["mine ran", "mine"]
+
+
+def test_a_scaffold_that_the_adapter_does_not_fit_still_runs(folder):
+    (folder / "aider/coders").mkdir(parents=True)
+    (folder / "aider/coders/__init__.py").write_text("print('a future aider')")
+    output, errors = wrap(folder, sys.executable, "-c", "import aider.coders").communicate(timeout=60)
+    assert output == "a future aider\n"
+    assert "no aider adapter" in errors
+
+
+def test_any_other_command_gets_a_session_that_follows_its_folder(folder, sidecar):
+    project = folder / "project"
+    project.mkdir()
+    (project / "a.py").write_text(SOURCE)
+    (project / ".env").write_text("the password is hunter2")
+    program = "import json, os; print(json.dumps(dict(os.environ)), flush=True); input()"
+    urls = dict.fromkeys(["OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"], "http://127.0.0.1:9")
+    process = wrap(folder, sys.executable, "-c", program, cwd=project, variables=urls)
+    environment = json.loads(process.stdout.readline())
+    secret = environment["AGSPEC_SECRET"]
+    name, _, value = environment["ANTHROPIC_CUSTOM_HEADERS"].partition(": ")
+    for headers in ({name.lower(): value}, {"openai-project": environment["OPENAI_PROJECT_ID"]}):
+        assert identify(headers, {}).secret == secret
+
+    eventually(lambda: sidecar.status().indexed_tokens)
+    eventually(lambda: sidecar.draft(secret, "def parse_header").text.startswith("(line"))
+    (project / "new.txt").write_text("one two three")
+    eventually(lambda: sidecar.draft(secret, "one two").text == " three")
+    assert "hunter" not in sidecar.draft(secret, "the password is").text
+    errors = process.communicate("\n", timeout=30)[1]
+    assert session_id(secret) in errors
+    assert secret not in errors
+    eventually(lambda: sidecar.status().sessions == 0)
