@@ -4,11 +4,15 @@ BUILD ?= .build
 WORKLOADS ?= ../shared/traces/workloads
 WORKLOAD ?= $(WORKLOADS)/swe-agent
 ARGS ?=
+# OpenHands needs 3.12 or later. The variable makes a pyenv shim work.
+OPENHANDS_PYTHON ?= PYENV_VERSION=3.12 python3.12
 
 VENV := $(BUILD)/venv
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --no-warn-conflicts
 NATIVE := CMakeLists.txt $(wildcard agspec_core/native/* sidecar/native/*)
+TYPESCRIPT := examples/typescript
+BUF := $(TYPESCRIPT)/node_modules/.bin/buf
 PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 
 # The demo takes vLLM's own build where there is an NVIDIA GPU. Tests always use the CPU build.
@@ -18,27 +22,33 @@ DEMO_VENV := $(if $(HAS_GPU),$(BUILD)/gpu,$(VENV))
 export VLLM_NO_USAGE_STATS := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export GRPC_VERBOSITY := error
-export AGSPEC_TEST_MINI := $(abspath $(BUILD)/mini/bin/mini)
+export AGSPEC_TEST_BUILD := $(abspath $(BUILD))
+export PATH := $(PATH):$(abspath $(BUILD)/grpcurl/bin)
 
-.PHONY: demo test test-quick lint format test-vllm-latest bench-engine bench-step bench-replay \
-	bench-ablations bench-corpus tune train proto clean
+.PHONY: demo test test-quick lint format test-vllm-latest test-scaffolds test-faults bench-engine bench-step \
+	bench-soak bench-replay bench-ablations bench-corpus tune train proto proto-baseline clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
 	@$(DEMO_VENV)/bin/python examples/demo.py
 
 # The sampling check needs the V2 runner, so it belongs to test-vllm-latest.
-test: lint $(VENV)/.peer $(BUILD)/mini/.installed
-	$(BIN)/pytest --ignore tests/e2e/test_sampling.py $(ARGS)
+test: lint $(VENV)/.peer $(BUILD)/mini/.installed $(TYPESCRIPT)/dist/client.js $(BUILD)/grpcurl/.installed
+	$(BIN)/pytest -m "not scaffolds and not slow" --ignore tests/e2e/test_sampling.py $(ARGS)
 
 test-quick: $(VENV)/.agspec
-	$(BIN)/pytest -m "not vllm and not install" $(ARGS)
+	$(BIN)/pytest -m "not (vllm or install or languages or scaffolds or slow)" $(ARGS)
 
-lint: $(VENV)/.agspec $(BUILD)/protoc/.installed
+test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands)
+	$(BIN)/pytest tests/scaffolds $(ARGS)
+
+lint: $(VENV)/.agspec $(BUILD)/protoc/.installed $(BUF)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BUF) lint proto
+	$(BUF) breaking proto --against proto/released.binpb
 	rm -rf $(BUILD)/stubs && mkdir $(BUILD)/stubs && $(call protoc,$(BUILD)/stubs)
 	diff -r -x '*.proto' -x __init__.py -x __pycache__ $(BUILD)/stubs/agspec_proto/v1 proto/agspec_proto/v1
 
@@ -77,6 +87,10 @@ protoc = PATH="$(abspath $(BUILD)/protoc/bin):$$PATH" python -m grpc_tools.proto
 proto: $(BUILD)/protoc/.installed
 	$(call protoc,proto)
 
+# At each release: from then on, `make lint` refuses any change that breaks this API.
+proto-baseline: $(BUF)
+	$(BUF) build proto --exclude-source-info --output proto/released.binpb
+
 clean:
 	rm -rf $(BUILD)
 
@@ -108,11 +122,33 @@ $(BUILD)/vllm-latest/.installed: requirements/vllm-latest.txt scripts/assemble_v
 	$(BIN)/python scripts/assemble_vllm_latest.py $(@D)
 	@touch $@
 
-# The scaffold gets an environment of its own, as it has for users.
-$(BUILD)/mini/.installed: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP_INSTALL) mini-swe-agent==2.4.6 --editable .
+# Each scaffold gets an environment of its own, and then AgSpec, as it does for users.
+$(BUILD)/mini/.scaffold: PACKAGES = mini-swe-agent==2.4.6
+# The protobuf that aider's browser extra pins.
+$(BUILD)/aider/.scaffold: PACKAGES = aider-chat==0.86.2 protobuf==6.33.5
+$(BUILD)/openhands/.scaffold: PACKAGES = $(patsubst %,openhands-%==1.58.2,sdk tools agent-server)
+$(BUILD)/openhands/.scaffold: PYTHON = $(OPENHANDS_PYTHON)
+
+$(patsubst %,$(BUILD)/%/.scaffold,mini aider openhands): | $(VENV)/.tools
+	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES)
+	$(@D)/bin/pip freeze > $(@D)/pins.txt
 	@touch $@
+
+$(patsubst %,$(BUILD)/%/.installed,mini aider openhands): %/.installed: %/.scaffold pyproject.toml
+	$(@D)/bin/python $(PIP_INSTALL) --editable .
+	@touch $@
+
+$(BUF): $(TYPESCRIPT)/package-lock.json
+	cd $(TYPESCRIPT) && npm ci --silent
+	@touch $@
+
+$(TYPESCRIPT)/dist/client.js: $(BUF) $(PROTOS) $(TYPESCRIPT)/client.ts
+	cd $(TYPESCRIPT) && npm run --silent generate
+
+$(BUILD)/grpcurl/.installed:
+	command -v grpcurl || micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge grpcurl
+	@mkdir -p $(@D) && touch $@
 
 # Stubs from newer compilers fail to import on the protobuf versions that scaffolds pin.
 $(BUILD)/protoc/.installed:
