@@ -70,7 +70,8 @@ void Drafter::step(const Step& step, Drafts& drafts) {
       rows.push_back(&entry->second.draft);
     }
   }
-  scarcity_ += kScarcityRate * (share_budget(rows, cost_, step.draft_budget ? step.draft_budget : kNone) - scarcity_);
+  uint32_t budget = std::min(step.draft_budget ? step.draft_budget : kNone, cost_.trusted_tokens());
+  scarcity_ += kScarcityRate * (share_budget(rows, cost_, budget) - scarcity_);
   for (const Draft* draft : rows) add_row(drafts, *draft);
 
   for (uint32_t request_id : drafts.lost_request_ids) requests_.erase(request_id);

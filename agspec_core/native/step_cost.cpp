@@ -12,6 +12,7 @@ constexpr double kMinPrice = 0.003;
 constexpr double kContextUnit = 10'000;
 constexpr double kDecay = 0.0005;       // A step, of each term but the constant.
 constexpr double kConstantWalk = 0.01;  // A step, relative to its time. It absorbs a noisy machine.
+constexpr double kAlwaysTrusted = 16, kTrustDecay = 0.002;
 constexpr double kMeanRate = 0.02;
 constexpr double kMaxSurprise = 2;  // In standard deviations. A pause says little about the price.
 constexpr double kMinNoise = 1e-4, kMinTime = 0.05, kMinSavedShare = 0.15;
@@ -64,6 +65,10 @@ double StepCost::usual_price() const {
   return total / kSamples;
 }
 
+uint32_t StepCost::trusted_tokens() const {
+  return batch_.requests == 0 ? UINT32_MAX : static_cast<uint32_t>(std::min(kAlwaysTrusted + 2 * most_drafted_, 1e6));
+}
+
 void StepCost::observe(Timing timing) {
   if (!pricing_.fitted || timing.requests == 0) return;
   // Means over the old batch say little about one of another size.
@@ -80,6 +85,7 @@ void StepCost::observe(Timing timing) {
 
   double drafted = timing.drafted_tokens, whole = std::max(time(timing), kMinTime);
   double saved = whole - std::max(0.0, slope(timing.requests + drafted)) * drafted;
+  saved = std::min(saved, bare_time(timing));  // Or the overhead of drafting would make drafts look worth more.
   mean_drafted_ += rate * (drafted - mean_drafted_);
   saved_time_ += rate * (std::max(saved, kMinSavedShare * whole) - saved_time_);
   request_time_ = saved_time_ / timing.requests;
@@ -94,6 +100,7 @@ void StepCost::start() {
 }
 
 void StepCost::fit(const Timing& timing) {
+  most_drafted_ = std::max<double>(timing.drafted_tokens, most_drafted_ * (1 - kTrustDecay));
   auto kept = [](size_t term) { return term == kConstant ? 1 : 1 - kDecay; };
   double level = bare_time(timing);
   for (size_t i = 0; i < kTermCount; ++i) {

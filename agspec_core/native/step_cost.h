@@ -37,6 +37,9 @@ class StepCost {
   double entry_price() const { return std::max(0.0, means_[kDrafting]) / request_time_; }
   // The mean price of the tokens in a recent step.
   double usual_price() const;
+  // The most tokens that a step should draft. The fit says little about steps far beyond those it has
+  // seen, and one wrong guess in a large batch can take seconds.
+  uint32_t trusted_tokens() const;
 
  private:
   static constexpr std::array<double, 9> kKnots = {8, 16, 32, 64, 128, 256, 512, 1024, 2048};
@@ -67,7 +70,7 @@ class StepCost {
   std::array<Terms, kTermCount> covariances_{};
   double noise_ = 0.01;  // The variance of a timing, relative to its square.
   Timing batch_;
-  double mean_drafted_ = 0;
+  double mean_drafted_ = 0, most_drafted_ = 0;
   double saved_time_ = 1;    // By one step fewer, at the same drafted total.
   double request_time_ = 1;  // The same for one request.
 };

@@ -39,8 +39,10 @@ def test_a_diff_applies_whatever_its_counts_and_dressing(output):
 
 
 def test_files_are_added_moved_and_deleted():
-    codex = "*** Begin Patch\n*** Add File: n\n+x\n*** Delete File: d\n*** Update File: a\n*** Move to: b\n-1\n+2\n*** End Patch"
-    git = "--- /dev/null\n+++ b/n\n@@ -0,0 +1 @@\n+x\n--- a/d\n+++ /dev/null\n@@ -1 +0,0 @@\n-x\n--- a/a\n+++ b/b\n@@\n-1\n+2\n"
+    codex = "*** Begin Patch\n*** Add File: n\n+x\n*** Delete File: d\n"
+    codex += "*** Update File: a\n*** Move to: b\n-1\n+2\n*** End Patch"
+    git = "--- /dev/null\n+++ b/n\n@@ -0,0 +1 @@\n+x\n--- a/d\n+++ /dev/null\n@@ -1 +0,0 @@\n-x\n"
+    git += "--- a/a\n+++ b/b\n@@\n-1\n+2\n"
     for output in (codex, git):
         changes = diffs.changes_in(output)
         assert [(change.old_path, change.path) for change in changes] == [(None, "n"), ("d", None), ("a", "b")]
@@ -67,7 +69,13 @@ def test_a_real_diff_turns_the_old_text_into_the_new(changed, data):
         assert diffs.apply("".join(old), change) == "".join(new)
 
 
-@given(st.lists(st.sampled_from(["--- a", "+++ b", "@@", "@@ -9", "+", "-", " ", "", "\\", "*** Update File: a", diffs._NO_NEWLINE])))
+@given(
+    st.lists(
+        st.sampled_from(
+            ["--- a", "+++ b", "@@", "@@ -9", "+", "-", " ", "", "\\", "*** Update File: a", diffs._NO_NEWLINE]
+        )
+    )
+)
 def test_no_jumble_of_diff_lines_raises(lines):
     for change in diffs.changes_in("\n".join(["*** Begin Patch", *lines])):
         assert isinstance(diffs.apply(OLD, change), str | None)

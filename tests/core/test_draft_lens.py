@@ -80,6 +80,13 @@ def test_drafts_stop_when_verifying_is_dearer_than_decoding_and_are_tried_again(
     assert engine.run(1, 4000) > 15
 
 
+def test_a_large_batch_feels_its_way_to_long_drafts():
+    totals = []
+    Engine(lambda requests, drafted: totals.append(drafted) or 10 + 0.3 * (requests + drafted)).run(32, 60)
+    assert max(totals[:9]) == 16
+    assert max(totals) < 400  # Unchecked, the first steps would draft thousands.
+
+
 def test_a_given_cost_ignores_the_timings():
     engine = Engine(lambda requests, drafted: 10 + 15 * drafted, LOADED)
     assert engine.run(1, 100) > 5
