@@ -33,6 +33,6 @@ nanobind_add_module(_native agspec_core/native/bindings.cpp)
 target_link_libraries(_native PRIVATE agspec)
 install(TARGETS _native LIBRARY DESTINATION agspec_core)
 
-nanobind_add_module(_lane NOMINSIZE sidecar/native/lane.cpp)
+nanobind_add_module(_lane NOMINSIZE sidecar/native/bindings.cpp sidecar/native/lane.cpp)
 target_link_libraries(_lane PRIVATE agspec)
 install(TARGETS _lane LIBRARY DESTINATION agspec_sidecar)

@@ -26,7 +26,7 @@ export AGSPEC_TEST_BUILD := $(abspath $(BUILD))
 export PATH := $(PATH):$(abspath $(BUILD)/grpcurl/bin)
 
 .PHONY: demo test test-quick lint format test-vllm-latest test-scaffolds test-faults bench-engine bench-step \
-	bench-soak bench-replay bench-ablations bench-corpus tune train proto proto-baseline clean
+	bench-soak bench-gpu bench-replay bench-ablations bench-corpus tune train proto proto-baseline clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
@@ -41,6 +41,9 @@ test-quick: $(VENV)/.agspec
 
 test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands)
 	$(BIN)/pytest tests/scaffolds $(ARGS)
+
+test-faults: $(VENV)/.agspec $(VENV)/.vllm $(BUILD)/asan/fuzz $(BUILD)/tsan/fuzz $(BUILD)/haproxy/.installed
+	$(BIN)/pytest tests/faults $(ARGS)
 
 lint: $(VENV)/.agspec $(BUILD)/protoc/.installed $(BUF)
 	$(BIN)/ruff check
@@ -65,6 +68,13 @@ bench-engine: $(VENV)/.agspec $(VENV)/.peer
 
 bench-step: $(VENV)/.agspec $(VENV)/.peer
 	@$(BIN)/python benchmarks/bench_step.py $(ARGS)
+
+bench-soak: $(VENV)/.agspec
+	@$(BIN)/python benchmarks/bench_soak.py $(WORKLOADS) $(ARGS)
+
+# It needs only PyTorch with CUDA, so it takes the Python that you have.
+bench-gpu:
+	@$(PYTHON) benchmarks/bench_gpu.py $(ARGS)
 
 bench-replay: $(VENV)/.agspec $(VENV)/.peer
 	@$(BIN)/python benchmarks/bench_replay.py $(WORKLOADS)
@@ -149,6 +159,17 @@ $(TYPESCRIPT)/dist/client.js: $(BUF) $(PROTOS) $(TYPESCRIPT)/client.ts
 $(BUILD)/grpcurl/.installed:
 	command -v grpcurl || micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge grpcurl
 	@mkdir -p $(@D) && touch $@
+
+$(BUILD)/haproxy/.installed:
+	@command -v haproxy >/dev/null || { echo "This needs HAProxy: apt install haproxy" >&2; exit 1; }
+	@mkdir -p $(@D) && touch $@
+
+$(BUILD)/asan/fuzz: SANITIZERS = address,undefined
+$(BUILD)/tsan/fuzz: SANITIZERS = thread
+$(BUILD)/asan/fuzz $(BUILD)/tsan/fuzz: tests/native/fuzz.cpp $(NATIVE)
+	@mkdir -p $(@D)
+	printf '#include "%s"\n' $(filter-out %/bindings.cpp,$(filter %.cpp,$^)) | $(CXX) -x c++ - -o $@ -std=c++20 -O1 -g1 \
+		-I. -Iagspec_core/native -Isidecar/native -fsanitize=$(SANITIZERS) -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 
 # Stubs from newer compilers fail to import on the protobuf versions that scaffolds pin.
 $(BUILD)/protoc/.installed:

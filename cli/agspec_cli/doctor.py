@@ -20,7 +20,7 @@ from agspec_proto.v1 import engine_pb2 as pb
 
 Finding = tuple[Literal["ok", "note", "problem"], str]
 
-_STRAY_EVENTS = 3  # An agent calls its model between tool outputs, so by now a request should have come.
+_STRAY_EVENTS, _STRAY_S = 3, 5.0
 _PROBE_WAIT_S = 2.0
 
 
@@ -100,7 +100,7 @@ def _check_engine(status: pb.GetStatusResponse) -> Iterator[Finding]:
 
 def _check_sessions(status: pb.GetStatusResponse) -> Iterator[Finding]:
     sessions = status.recent_sessions
-    if strays := [each for each in sessions if each.events >= _STRAY_EVENTS and not each.requests]:
+    if strays := [each for each in sessions if _is_stray(each)]:
         fix = (
             "requests arrive untagged, so let `vllm_xargs` through your gateway"
             if status.untagged_requests
@@ -124,6 +124,12 @@ def _check_sessions(status: pb.GetStatusResponse) -> Iterator[Finding]:
             f"{_named(wasteful)} have the escaped form, but the tool parser {wasteful[0].tool_parser} means raw text; "
             'unset AGSPEC_TOOL_CALL_FORMAT, and do not pass tool_call_format="json"',
         )
+
+
+def _is_stray(session: pb.SessionStatus) -> bool:
+    """An agent calls its model soon after it reads something."""
+    is_due = session.events >= _STRAY_EVENTS or (session.events > 0 and session.idle_seconds > _STRAY_S)
+    return is_due and not session.requests
 
 
 def _named(sessions: list[pb.SessionStatus]) -> str:

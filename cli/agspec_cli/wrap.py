@@ -44,6 +44,7 @@ def wrap(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")])
 def _prepare(command: list[str], environment: dict[str, str]) -> None:
     startup = str(Path(scaffolds.__file__).with_name("startup"))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, environment.get("PYTHONPATH")]))
+    environment.setdefault("GRPC_VERBOSITY", "ERROR")  # Or gRPC remarks on each fork of the scaffold.
     address = endpoints.adapter_address()
     if not _answers(address):
         _say(f"no sidecar answers at {address}; running without drafts until one does")

@@ -38,6 +38,7 @@ from agspec_sidecar.watcher import Watcher
 # Each open stream holds a thread, so this also bounds the sessions with a connected adapter.
 _MAX_CALLS = 4096
 _CHORE_PERIOD_S = 10.0
+_QUICK_CHECK_BYTES = 256 << 20
 
 log = structlog.get_logger()
 
@@ -80,6 +81,8 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
 
     sessions = Sessions(config.engine, limits=config.limits)
     tokenizers = TokenizerSlot(config.tokenizer, config.corpus)
+    if config.corpus:
+        _check_corpus(config.corpus)
     policy = config.policy
     if config.profile:
         config.profile.apply(policy, model="")
@@ -108,6 +111,21 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
             state.save()
 
         yield do_chores
+
+
+def _check_corpus(corpus: CorpusFile) -> None:
+    """Damage costs only speed, so a large file does not hold up a restart."""
+
+    def check_and_log() -> None:
+        try:
+            corpus.check_contents()
+        except FileError as error:
+            log.error("corpus_damaged", reason=str(error))
+
+    if corpus.info.file_bytes <= _QUICK_CHECK_BYTES:
+        corpus.check_contents()
+    else:
+        threading.Thread(target=check_and_log, name="corpus-check", daemon=True).start()
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from agspec_sidecar.status import status
 from agspec_sidecar.tokenizer_slot import TokenizerSlot
 
 _MAX_ROLE_CHARS = 64
+_MAX_UNLEASED = 256
 
 log = structlog.get_logger()
 
@@ -44,6 +45,7 @@ class EngineService(EngineServiceServicer):
         self._tokenizers = tokenizers
         self._intake = intake
         self._refusal = ""
+        self._unleased: dict[int, None] = {}
         self._policy = policy
         self._profile = profile
         self._lane_path = lane_path
@@ -64,8 +66,12 @@ class EngineService(EngineServiceServicer):
         if self._profile:
             self._profile.apply(self._policy, request.model)
 
+        # An engine that never opened its stream has no lease to end, so the oldest such gives way.
+        if len(self._unleased) >= _MAX_UNLEASED:
+            self._forget(next(iter(self._unleased)))
         engine_id = secrets.randbits(64)
         self.drafters[engine_id] = _native.Drafter(self._policy)
+        self._unleased[engine_id] = None
         has_lane = request.lane_version == lane.VERSION
         log.info("engine_registered", engine=f"{engine_id:016x}", fast_lane=has_lane)
         return pb.RegisterEngineResponse(engine_id=engine_id, lane_path=str(self._lane_path) if has_lane else "")
@@ -87,6 +93,7 @@ class EngineService(EngineServiceServicer):
         if first is None:
             return
         drafter = self._drafter(first.engine_id, context)
+        self._unleased.pop(first.engine_id, None)
         if not context.add_callback(lambda: self._forget(first.engine_id)):
             self._forget(first.engine_id)  # The stream has already ended.
         for request in itertools.chain([first], request_iterator):
@@ -132,6 +139,7 @@ class EngineService(EngineServiceServicer):
         return drafter
 
     def _forget(self, engine_id: int) -> None:
+        self._unleased.pop(engine_id, None)
         if self.drafters.pop(engine_id, None):
             log.info("engine_left", engine=f"{engine_id:016x}")
 
@@ -145,6 +153,7 @@ class EngineService(EngineServiceServicer):
             self._intake.index_pending(session, tokenizer)
         if isinstance(self._policy, _native.AdaptivePolicy):
             self._policy.set_shapes(shapes(tokenizer))
+        log.info("tokenizer_ready")
 
 
 def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:

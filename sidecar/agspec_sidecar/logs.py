@@ -1,8 +1,22 @@
 """Log set-up. Log events and counts, never text, tokens or secrets."""
 
+import contextlib
+import os
 import sys
+from typing import TextIO, cast
 
 import structlog
+
+
+class _Stderr:
+    """A full disk or a closed pipe loses the line, not the call that logged it."""
+
+    def write(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(sys.stderr.fileno(), line.encode(errors="replace"))
+
+    def flush(self) -> None:
+        pass
 
 
 def configure() -> None:
@@ -15,5 +29,5 @@ def configure() -> None:
             structlog.processors.TimeStamper(fmt="iso"),
             console if sys.stderr.isatty() else structlog.processors.JSONRenderer(),
         ],
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(cast(TextIO, _Stderr())),
     )

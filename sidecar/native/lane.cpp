@@ -1,15 +1,10 @@
-// The sidecar's end of the fast lane. agspec_proto/lane.py defines the framing.
-#include <nanobind/nanobind.h>
+#include "lane.h"
+
 #include <sys/socket.h>
 
 #include <cerrno>
 
-#include "drafter.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
-using namespace agspec;
-
+namespace agspec {
 namespace {
 
 constexpr uint32_t kMaxFrameWords = 1 << 24;
@@ -88,7 +83,9 @@ void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {
   words[0] = static_cast<uint32_t>(words.size() - 1);
 }
 
-void serve(Drafter& drafter, int socket) {
+}  // namespace
+
+void serve_lane(Drafter& drafter, int socket) {
   FrameReader reader(socket);
   Drafts drafts;
   std::vector<uint32_t> reply;
@@ -100,9 +97,4 @@ void serve(Drafter& drafter, int socket) {
   }
 }
 
-}  // namespace
-
-NB_MODULE(_lane, module) {
-  nb::module_::import_("agspec_core._native");  // It registers the Drafter type.
-  module.def("serve", &serve, "drafter"_a, "socket"_a, nb::call_guard<nb::gil_scoped_release>());
-}
+}  // namespace agspec

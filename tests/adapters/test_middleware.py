@@ -15,7 +15,10 @@ ID, OTHER = str(uuid.UUID(int=1)), str(uuid.UUID(int=2))
 ASK = [{"role": "user", "content": "Fix it."}]
 TOOLS = [{"type": "function", "function": {"name": "bash"}}]
 CAT = [
-    {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "bash", "arguments": '{"command": "cat a.py"}'}}]},
+    {
+        "role": "assistant",
+        "tool_calls": [{"id": "1", "function": {"name": "bash", "arguments": '{"command": "cat a.py"}'}}],
+    },
     {"role": "tool", "tool_call_id": "1", "content": SOURCE},
 ]
 
@@ -89,13 +92,25 @@ def test_an_adapters_tags_win_and_its_public_id_does_not_open_its_session():
     ("body", "results"),
     [
         ({"messages": ASK + CAT}, [Result(SOURCE, "cat a.py")]),
-        ({"messages": [*ASK, CAT[0], CAT[1] | {"content": json.dumps({"returncode": 1, "output": "no"})}]}, [Result("no")]),
-        ({"messages": [*ASK, {"role": "assistant", "content": "ls"}, {"role": "user", "content": "a.py"}]}, [Result("a.py")]),
+        (
+            {"messages": [*ASK, CAT[0], CAT[1] | {"content": json.dumps({"returncode": 1, "output": "no"})}]},
+            [Result("no")],
+        ),
+        (
+            {"messages": [*ASK, {"role": "assistant", "content": "ls"}, {"role": "user", "content": "a.py"}]},
+            [Result("a.py")],
+        ),
         (
             {
                 "messages": [
-                    {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "Read", "input": {"file_path": "a"}}]},
-                    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"text": "x"}]}]},
+                    {
+                        "role": "assistant",
+                        "content": [{"type": "tool_use", "id": "1", "name": "Read", "input": {"file_path": "a"}}],
+                    },
+                    {
+                        "role": "user",
+                        "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"text": "x"}]}],
+                    },
                 ]
             },
             [Result("x", path="a")],
@@ -103,8 +118,17 @@ def test_an_adapters_tags_win_and_its_public_id_does_not_open_its_session():
         (
             {
                 "input": [
-                    {"type": "function_call", "call_id": "1", "name": "shell", "arguments": '{"command": ["sh", "-lc", "ls"]}'},
-                    {"type": "function_call_output", "call_id": "1", "output": "Exit code: 0\nWall time: 1\nOutput:\nx"},
+                    {
+                        "type": "function_call",
+                        "call_id": "1",
+                        "name": "shell",
+                        "arguments": '{"command": ["sh", "-lc", "ls"]}',
+                    },
+                    {
+                        "type": "function_call_output",
+                        "call_id": "1",
+                        "output": "Exit code: 0\nWall time: 1\nOutput:\nx",
+                    },
                     {"type": "custom_tool_call", "call_id": "2", "name": "apply_patch", "input": "*** Begin Patch"},
                     {"type": "custom_tool_call_output", "call_id": "2", "output": "Success."},
                 ]
@@ -138,7 +162,11 @@ def test_tool_results_are_sent_once_and_again_after_a_restart(app, folder, token
         ("hermes", {}, (Form.RAW, Form.ESCAPED)),
         ("qwen3_coder", {}, (Form.RAW,)),
         ("a new one", {}, (Form.RAW, Form.ESCAPED)),
-        ("hermes", {"AGSPEC_TOOL_CALL_FORMAT": "raw", "AGSPEC_EDIT_FORMAT": "diff"}, (Form.RAW, Form.SPACE, Form.MINUS)),
+        (
+            "hermes",
+            {"AGSPEC_TOOL_CALL_FORMAT": "raw", "AGSPEC_EDIT_FORMAT": "diff"},
+            (Form.RAW, Form.SPACE, Form.MINUS),
+        ),
     ],
 )
 def test_forms_follow_the_tool_parser_or_the_override(sidecar, monkeypatch, parser, variables, forms):
@@ -147,6 +175,16 @@ def test_forms_follow_the_tool_parser_or_the_override(sidecar, monkeypatch, pars
     with recording_app.serving(parser) as app:
         secret, _ = chat(app, ASK, {"X-Session-ID": ID}, tools=TOOLS)
         assert eventually(lambda: forms_of(sidecar, secret)) == {forms}
+
+
+@pytest.mark.parametrize("order", [[None, TOOLS], [TOOLS, None]])
+def test_a_side_call_without_tools_does_not_cost_the_escaped_form(sidecar, monkeypatch, order):
+    monkeypatch.setenv("AGSPEC_SOCKET", str(sidecar.socket))
+    with recording_app.serving("a new one") as app:
+        for tools, messages in zip(order, (ASK, ASK + CAT), strict=True):
+            secret, _ = chat(app, messages, {"X-Session-ID": ID}, tools=tools)
+        eventually(lambda: sidecar.status().indexed_tokens)
+        assert forms_of(sidecar, secret) == {(Form.RAW, Form.ESCAPED)}
 
 
 def test_a_first_diff_gives_earlier_files_the_diff_forms(app, sidecar):
@@ -182,11 +220,16 @@ def test_only_one_request_inherits_a_session_and_only_by_its_real_reply(app):
 
 def test_a_stream_is_not_held_back(app):
     app.release.clear()
-    with app.client.stream("POST", "chat/completions", json={"messages": ASK, "say": "Hello", "stream": True}) as response:
+    with app.client.stream(
+        "POST", "chat/completions", json={"messages": ASK, "say": "Hello", "stream": True}
+    ) as response:
         lines = response.iter_lines()
         assert '"He"' in next(lines)
         app.release.set()
-        assert [line for line in lines if line] == ['data: {"choices": [{"delta": {"content": "llo"}}]}', "data: [DONE]"]
+        assert [line for line in lines if line] == [
+            'data: {"choices": [{"delta": {"content": "llo"}}]}',
+            "data: [DONE]",
+        ]
 
 
 def test_the_clients_own_bytes_and_arguments_are_kept(app):

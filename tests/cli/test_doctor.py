@@ -85,7 +85,9 @@ def test_what_becomes_of_tags(sidecar, start_request, monkeypatch, gateway, vers
 
 @pytest.mark.parametrize(("parser", "said"), [("hermes", "RAW"), ("qwen3_coder", "JSON")])
 def test_forms_that_do_not_fit_the_parser(sidecar, start_request, parser, said):
-    request = sessions_pb2.OpenSessionRequest(secret="s" * 32, tool_parser=parser, tool_call_format=f"TOOL_CALL_FORMAT_{said}")
+    request = sessions_pb2.OpenSessionRequest(
+        secret="s" * 32, tool_parser=parser, tool_call_format=f"TOOL_CALL_FORMAT_{said}"
+    )
     sidecar.sessions.OpenSession(request)
     assert f"the tool parser {parser} means" in problems(sidecar)
 

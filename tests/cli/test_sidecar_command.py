@@ -34,7 +34,7 @@ def test_it_serves_privately_logs_no_text_and_stops_cleanly_with_a_client_attach
     assert not any(path.exists() for path in sockets)
     logged = (folder / "log").read_text()
     events = [json.loads(line)["event"] for line in logged.splitlines() if line.startswith("{")]
-    assert events == ["listening", "session_opened", "stopped"]
+    assert [event for event in events if event != "tokenizer_ready"] == ["listening", "session_opened", "stopped"]
     assert session.id in logged
     assert not any(private in logged for private in (session.secret, "parse_header", "canary"))
 

@@ -12,6 +12,7 @@ import pytest
 
 from agspec_proto.v1 import engine_pb2
 from harness import BIN, SOURCE, eventually, scaffolds, servers
+from harness.processes import children, sidecar_pid
 
 pytestmark = pytest.mark.vllm
 
@@ -25,24 +26,10 @@ COMMANDS = [
 ]
 
 
-def children(pid):
-    """The descendants of a process that this test started, with their command lines."""
-    found = {}
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            for child in map(int, listing.read_text().split()):
-                found |= {child: Path(f"/proc/{child}/cmdline").read_text(), **children(child)}
-    return found
-
-
 def is_alive(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     return False
-
-
-def sidecar_pid(server):
-    return next(pid for pid, command in children(server.process.pid).items() if "agspec_cli.sidecar" in command)
 
 
 @pytest.fixture(scope="module")

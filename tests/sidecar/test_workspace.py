@@ -184,7 +184,9 @@ def test_a_diff_updates_the_file_that_is_held(session, colour, diff):
 
 
 def test_a_diff_of_an_unknown_file_is_indexed_as_that_file(session, colour):
-    session.tool_output("--- /dev/null\n+++ b/c.py\n@@\n" + "".join(f"+{line}\n" for line in version("pink").splitlines()))
+    session.tool_output(
+        "--- /dev/null\n+++ b/c.py\n@@\n" + "".join(f"+{line}\n" for line in version("pink").splitlines())
+    )
     assert colour() == "pink"
 
 

@@ -36,6 +36,7 @@ class Formats:
 @dataclass
 class _Sent:
     diffs: bool = False
+    tool_call: "pb.ToolCallFormat.ValueType | None" = None
     results: set[int] = field(default_factory=set)  # Hashes.
 
 
@@ -77,11 +78,17 @@ class Feeder:
             self._sent.popitem(last=False)
         formats = self._formats
         diffs = formats.edit == pb.EDIT_FORMAT_DIFF if formats.edit else sent.diffs or writes_diffs(body, turns)
+        if body["tools"]:
+            # Raw was said for an earlier request without tools, so only JSON now covers an unknown parser.
+            unknown = pb.TOOL_CALL_FORMAT_JSON if sent.tool_call else pb.TOOL_CALL_FORMAT_UNSPECIFIED
+            sent.tool_call = formats.tool_call or unknown
+        elif sent.tool_call is None:
+            sent.tool_call = pb.TOOL_CALL_FORMAT_RAW
         opening = pb.OpenSessionRequest(
             secret=tags.secret,
             group=tags.group,
             edit_format=pb.EDIT_FORMAT_DIFF if diffs else pb.EDIT_FORMAT_TEXT,
-            tool_call_format=formats.tool_call if body["tools"] else pb.TOOL_CALL_FORMAT_RAW,
+            tool_call_format=sent.tool_call,
             tool_parser=formats.tool_parser if body["tools"] else "",
         )
         if stub.OpenSession(opening, timeout=_TIMEOUT_S).needs_text:

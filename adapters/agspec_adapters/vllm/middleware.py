@@ -31,6 +31,7 @@ class Middleware:
     """Responses pass through unchanged and at once. A request that it cannot read does too."""
 
     def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
+        format_overrides()  # A wrong one stops the server at start-up.
         self._app = app
         self._failures = Failures(logging.getLogger("vllm.agspec"))
         self._lineage = Lineage()

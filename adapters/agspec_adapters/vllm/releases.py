@@ -42,4 +42,6 @@ def engine_arguments(version: str) -> dict[str, Any]:
     if release >= _FIRST_WITH_METHOD_REGISTRY:
         arguments["worker_cls"] = WORKER
         speculation = {"method": METHOD}
-    return arguments | {"speculative_config": speculation | {"num_speculative_tokens": MAX_DRAFT_LEN}}
+    cap = os.environ.get("AGSPEC_CAP", "")  # The sidecar reports a bad one.
+    longest = min(int(cap), MAX_DRAFT_LEN) if cap.isdecimal() and int(cap) else MAX_DRAFT_LEN
+    return arguments | {"speculative_config": speculation | {"num_speculative_tokens": longest}}

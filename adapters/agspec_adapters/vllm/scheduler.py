@@ -20,6 +20,8 @@ from agspec_proto.tags import Tags, is_off
 
 __all__ = ["Scheduler"]
 
+_MAX_HYBRID_DRAFT_LEN = 8
+
 logger = init_logger("vllm.agspec")  # vLLM shows only loggers under its own name.
 
 
@@ -30,6 +32,13 @@ class Scheduler(VllmScheduler):
         super().__init__(*args, **kwargs)
         check_config(self.vllm_config, vllm.__version__)
         model_config = self.vllm_config.model_config
+        if model_config.is_hybrid and self.num_spec_tokens > _MAX_HYBRID_DRAFT_LEN:
+            logger.warning(
+                "AgSpec: a hybrid model reserves a state block for each of the %d tokens that a request may draft. "
+                "Set AGSPEC_CAP=%d under `agspec serve`, or lower num_speculative_tokens.",
+                self.num_spec_tokens,
+                _MAX_HYBRID_DRAFT_LEN,
+            )
         self._link = Link(
             endpoints.engine_socket(),
             registration(model_config.model, cached_tokenizer_from_config(model_config)),
@@ -66,7 +75,10 @@ class Scheduler(VllmScheduler):
         except Exception as error:
             self._link.failures.add("drafts not applied", error)
         step = super().schedule(*args, **kwargs)
-        self._budget.step_planned(step.total_num_scheduled_tokens)
+        try:
+            self._budget.step_planned(step.total_num_scheduled_tokens)
+        except Exception as error:
+            self._link.failures.add("queue not read", error)
         return step
 
     def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:

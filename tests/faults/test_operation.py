@@ -1,0 +1,188 @@
+"""Metrics, switches, settings, and a disk that lets the sidecar down."""
+
+import json
+import os
+import re
+import resource
+import subprocess
+from array import array
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import typer.main
+import yaml
+
+from agspec_adapters import Session
+from agspec_cli import settings
+from agspec_cli import sidecar as sidecar_command
+from agspec_cli.processes import stop
+from agspec_core.global_corpus import write_corpus
+from agspec_core.tokenizer import load_tokenizer
+from agspec_proto import lane
+from agspec_proto.tags import Tags
+from harness import BIN, ROOT, SMOL, eventually, processes
+from harness.sidecars import Stubs
+
+WORDS = " one two three four five six seven eight nine ten"
+
+
+def command(*arguments, **variables):
+    return subprocess.run(
+        [BIN / "agspec-sidecar", *map(str, arguments)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+
+
+def test_a_scripted_session_gives_exact_counts_and_the_dashboard_uses_real_names(folder, encode):
+    with (
+        processes.running(folder, "--policy", "paper", "--freeze-weights") as sidecar,
+        Session(sidecar.socket) as session,
+    ):
+        session.open_file("a.txt", WORDS)
+        session.open_file(".env", "x")
+        assert session.wait_indexed(30)
+        # `paper` drafts as many tokens as match: " two" after one, then three of which " six" is wrong.
+        sidecar.decode(Tags(session.secret, "coder"), [1], encode(" one two three four five ! ?"))
+        sidecar.connection.start_request(1, Tags(), [1])
+        sidecar.connection.transport.send(lane.Step(1, [1], [0], [1], [0], [0], [1], [2], late_steps=3))
+        sidecar.connection.transport.receive(10)
+        text = processes.scrape(sidecar.metrics_port)
+    samples = processes.samples(text)
+    expected = {
+        ("agspec_drafted_tokens_total", "coder", "raw", "workspace"): 4,
+        ("agspec_accepted_tokens_total", "coder", "raw", "workspace"): 3,
+        ("agspec_request_steps_total", "coder", "raw", "workspace"): 2,
+        ("agspec_request_steps_total", "coder", "none", "raw"): 2,
+        ("agspec_skipped_files_total", "secret"): 1,
+        "agspec_requests_total": 2,
+        "agspec_untagged_requests_total": 1,
+        "agspec_step_timeouts_total": 3,
+        "agspec_step_seconds_count": 5,
+        "agspec_sessions": 1,
+        "agspec_memory_limit_bytes": 16 << 30,
+    }
+    assert {key: samples[key] for key in expected} == expected
+    assert 0 < samples["agspec_index_bytes"] < samples["agspec_resident_bytes"]
+
+    dashboard = json.loads((ROOT / "deploy/grafana.json").read_text())
+    used = {name for panel in dashboard["panels"] for name in re.findall(r"agspec_\w+", str(panel["targets"]))}
+    assert len(used) > 10
+    assert [name for name in used if not re.search(rf"^(# TYPE )?{name}\b", text, re.MULTILINE)] == []
+
+
+def test_drafting_is_switched_off_and_on_without_a_restart(folder):
+    prompt = list(range(100, 200))
+    with processes.running(folder) as sidecar:
+        for switch in ("off", "on"):
+            assert command("drafting", switch, "--socket", sidecar.socket).returncode == 0
+            assert any(sidecar.decode(Tags(), prompt, prompt)) == (switch == "on")
+
+
+def test_every_flag_of_the_sidecar_is_a_variable_and_a_key():
+    options = typer.main.get_command(sidecar_command.app).commands["run"].params
+    found = {option.opts[0]: option.envvar for option in options}
+    assert found == {f"--{name}": settings.variable(name) for name in [*settings.SIDECAR, "config"]}
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(folder):
+    stubs, config = Stubs(folder), folder / "agspec.toml"
+    config.write_text(f'socket = "{stubs.socket}"\nmax_memory = "1GiB"\nwatch = ["{folder}"]\nfreeze-weights = true\n')
+    variable = {"AGSPEC_MAX_MEMORY": "2GiB"}
+    for flags, variables, limit in [
+        ([], {}, 1 << 30),
+        ([], variable, 2 << 30),
+        (["--max-memory", "3GB"], variable, 3e9),
+    ]:
+        process = subprocess.Popen(
+            [BIN / "agspec-sidecar", "run", "--config", config, *flags], env=os.environ | variables
+        )
+        try:
+            eventually(stubs.socket.exists)
+            assert (
+                json.loads(command("status", "--json", AGSPEC_CONFIG=str(config)).stdout)["memory_limit_bytes"] == limit
+            )
+        finally:
+            stop(process)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('max-memroy = "1GiB"', "unknown setting 'max-memroy'; did you mean 'max-memory'?"),
+        ("[limits]\ncap = 3", "unknown setting 'limits'"),
+        ("cap = [3]", "must be a string, a number"),
+        ("cap 3", "line 1"),
+        ('max-memory = "lots"', "such as 512MiB"),
+        ('watch = ["/no/such/folder"]', "is not a folder"),
+    ],
+)
+def test_a_mistake_in_the_file_is_an_error(folder, text, cause):
+    (folder / "a.toml").write_text(text)
+    result = command("run", "--config", folder / "a.toml", "--socket", folder / "s", COLUMNS="200")
+    assert result.returncode
+    assert cause in result.stderr
+
+
+def test_serve_takes_settings_as_prefixed_flags(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    arguments = ["m", "--agspec-cap=8", "--tokenizer", "t", "--agspec-watch", "a", "--agspec-watch", "b"]
+    assert settings.take_serve_flags(arguments) == ["m", "--tokenizer", "t"]
+    assert os.environ == {"AGSPEC_CAP": "8", "AGSPEC_WATCH": "a:b"}
+    for wrong in (["--agspec-kap", "8"], ["--agspec-cap"]):
+        with pytest.raises(settings.SettingError):
+            settings.take_serve_flags(wrong)
+
+
+def test_a_full_disk_under_the_log_costs_nothing(folder):
+    with processes.running(folder, log=Path("/dev/full")) as sidecar, Session(sidecar.socket) as session:
+        session.open_file("a.txt", WORDS)
+        assert session.wait_indexed(30)
+        assert sidecar.draft(session.secret, " one two three").text.startswith(" four")
+    assert sidecar.process.returncode == 0
+
+
+def test_a_state_that_cannot_be_written_leaves_the_old_one(folder):
+    prompt, state = list(range(100, 200)), folder / "sidecar.state.json"
+    with processes.running(folder, "--policy", "paper") as sidecar:
+        sidecar.decode(Tags(), prompt, prompt)
+    saved = state.read_bytes()
+    with processes.running(folder, "--policy", "paper") as sidecar:
+        for number in range(200):
+            sidecar.decode(Tags(role=f"{number:064}"), prompt, prompt[:9])
+        resource.prlimit(sidecar.process.pid, resource.RLIMIT_FSIZE, (4096, 4096))  # Writes now fail part-way.
+    assert "cannot be written" in sidecar.log.read_text()
+    assert (state.read_bytes(), list(folder.glob("*.tmp"))) == (saved, [])
+
+
+@pytest.mark.parametrize(
+    ("damage", "tokenizer", "cause"),
+    [
+        (lambda data: data[:-4], SMOL, "cut short"),
+        (lambda data: data[:-1] + b"\x01", SMOL, "checksum is wrong"),
+        (lambda data: data[:12] + b"\x09" + data[13:], SMOL, "upgrade AgSpec"),
+        (lambda data: data, "tekken", "another tokenizer"),
+    ],
+)
+def test_a_bad_corpus_is_named_and_left_as_it_is(folder, damage, tokenizer, cause):
+    path = folder / "corpus"
+    write_corpus(path, [array("I", range(99))], load_tokenizer(SMOL), SMOL)
+    path.write_bytes(data := damage(path.read_bytes()))
+    result = command("run", "--socket", folder / "s", "--corpus", path, "--tokenizer", tokenizer)
+    assert (result.returncode, cause in result.stderr, path.read_bytes()) == (1, True, data)
+
+
+def test_the_manifests_fit_the_kubernetes_schema_and_name_real_settings():
+    text = (ROOT / "deploy/kubernetes.yaml").read_text()
+    documents = list(yaml.safe_load_all(text))
+    assert len(documents) >= 4
+    for document in documents:
+        kubernetes_validate.validate(document, "1.32", strict=True)
+    assert set(re.findall(r"AGSPEC_\w+", text)) <= set(map(settings.variable, settings.SIDECAR))
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(
+            yaml.safe_load(text.split("\n---")[0].replace("restartPolicy", "restart")), "1.32", True
+        )

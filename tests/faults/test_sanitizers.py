@@ -1,0 +1,27 @@
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("build", "target", "rounds"),
+    [
+        ("asan", "index", 300),
+        ("asan", "corpus", 300),
+        ("asan", "lane", 1000),
+        ("tsan", "threads", 40),
+        ("tsan", "lane", 100),
+    ],
+)
+def test_random_input_trips_no_sanitizer(build, target, rounds):
+    program = Path(os.environ["AGSPEC_TEST_BUILD"], build, "fuzz")
+    # Older sanitizers cannot place their shadow memory under a newer kernel's address randomisation.
+    command = ["setarch", platform.machine(), "--addr-no-randomize", program, target, str(rounds)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert int(result.stdout) > 5 * rounds  # The input got past the checks, and was drafted from.

@@ -1,0 +1,158 @@
+// Drives the native code with seeded random input, for the sanitizers: fuzz index|lane|corpus|threads ROUNDS
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <random>
+#include <string>
+#include <thread>
+
+#include "adaptive_policy.h"
+#include "lane.h"
+#include "paper_policy.h"
+
+namespace fuzz {
+using namespace agspec;
+using Words = std::vector<uint32_t>;
+
+std::atomic<size_t> drafted_tokens;
+
+struct Dice {
+  std::mt19937 engine;
+  uint32_t below(uint32_t limit) { return engine() % limit; }
+  // Mostly small, since that is what passes the checks, and sometimes at a boundary.
+  uint32_t word(uint32_t limit) {
+    return below(200) ? below(limit) : std::array{kNone, kTokenLimit, kTokenLimit - 1, uint32_t(engine())}[below(4)];
+  }
+  Words text(uint32_t max_len) {
+    Words words(below(max_len + 1));
+    uint32_t alphabet = 2 + below(below(2) ? 4 : 5000);
+    for (uint32_t& token : words) token = below(alphabet);
+    if (!words.empty() && below(30) == 0) words[below(words.size())] = word(2) | kTokenLimit;
+    return words;
+  }
+};
+
+// Only this exception is a refusal. Any other ends the run.
+template <class Action>
+void attempt(Action action) {
+  try {
+    action();
+  } catch (const std::invalid_argument&) {
+  }
+}
+
+struct Rig {
+  Engine engine;
+  std::shared_ptr<Policy> policy;
+  std::vector<std::shared_ptr<Session>> sessions;
+
+  Rig(Dice& dice, std::shared_ptr<const GlobalCorpus> global) : engine(Engine(dice.below(3))) {
+    std::vector<float> weights(VoteModel::kWeightCount, 0.05f);
+    if (engine == Engine::kRecent)
+      policy = std::make_shared<AdaptivePolicy>(global, 64, Pricing{0.01, true},
+                                                VoteModel(weights, VoteModel::Learning::kServing));
+    else
+      policy =
+          std::make_shared<PaperPolicy>(PaperPolicy::Settings{64, 2, 0.02, 0.1, 1, 1, kMaxMatch, true, true}, global);
+    for (int i = 0; i < 2; ++i) sessions.push_back(std::make_shared<Session>(engine));
+  }
+
+  void ingest(Dice& dice) {
+    Session& session = *sessions[dice.below(2)];
+    attempt([&] { session.add_tool_output(dice.text(300), dice.word(kFormCount)); });
+    attempt([&] {
+      uint32_t document = session.add_file(dice.text(600), dice.word(kFormCount), dice.word(4), dice.word(4));
+      session.set_standing(dice.below(document + 1), Standing(dice.below(3)));
+    });
+    session.bytes(), policy->roles(), policy->step_counts();
+  }
+
+  void decode(Dice& dice, Drafter& drafter, int steps) {
+    std::array<uint32_t, 4> offsets{};
+    Drafts drafts;
+    for (int number = 0; number < steps; ++number) {
+      if (uint32_t id = dice.below(8); id < 4)
+        attempt([&] { drafter.start(id, sessions[dice.below(2)], "r", dice.text(400)), offsets[id] = 0; });
+      Words ids, starts, counts, verified, limits, finished, tokens;
+      for (uint32_t id = 0; id < 4; ++id) {
+        Words written = dice.text(6);
+        ids.push_back(dice.below(50) ? id : dice.word(4)), starts.push_back(offsets[id]);
+        counts.push_back(written.size()), verified.push_back(dice.word(9)), limits.push_back(dice.word(70));
+        finished.push_back(dice.below(20) == 0), tokens.insert(tokens.end(), written.begin(), written.end());
+        offsets[id] += written.size();
+      }
+      Timing timing{dice.word(50000), dice.word(5), dice.word(5), dice.word(99), dice.word(9999)};
+      uint32_t budget = dice.word(40);
+      attempt([&] {
+        drafter.step({ids, starts, counts, verified, limits, finished, tokens, budget, timing}, drafts);
+        for (size_t row = 0; row < ids.size(); ++row)
+          if (drafts.draft_lens.at(row) > limits[row]) throw std::logic_error("a draft is too long");
+        if (engine == Engine::kRecent && budget && drafts.tokens.size() > budget) throw std::logic_error("over budget");
+        if (!std::isfinite(drafter.usual_price())) throw std::logic_error("the price is not a number");
+        drafted_tokens += drafts.tokens.size();
+      });
+    }
+  }
+};
+
+void index(Dice& dice, std::shared_ptr<const GlobalCorpus> global = nullptr) {
+  Rig rig(dice, global);
+  Drafter drafter(rig.policy);
+  for (int i = 0; i < 3; ++i) rig.ingest(dice), rig.decode(dice, drafter, 20);
+}
+
+// What a damaged file would map: any text, and any offsets in any order.
+void corpus(Dice& dice) {
+  Words text = dice.text(500), order(dice.below(500));
+  for (uint32_t& token : text) token = dice.below(20) ? token : kNone;
+  for (uint32_t& offset : order) offset = dice.word(text.size() + 3);
+  index(dice, std::make_shared<GlobalCorpus>(text, order));
+}
+
+void lane(Dice& dice) {
+  Rig rig(dice, nullptr);
+  Drafter drafter(rig.policy);
+  drafter.start(0, rig.sessions[0], "", Words{0, 1, 0, 1, 0, 1});
+  Words stream;
+  for (uint32_t offset = 0; offset < 10; ++offset) {
+    Words frame = {16, offset, 1, 0, 0, 900, 1, 1, 1, 9, 0, offset, 1, 0, 9, 0, offset % 2};
+    if (dice.below(5) == 0) frame[dice.below(frame.size())] = dice.below(3) ? dice.below(20) : dice.engine();
+    stream.insert(stream.end(), frame.begin(), frame.end());
+  }
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends)) throw std::runtime_error("no socket");
+  std::thread sidecar([&] { attempt([&] { serve_lane(drafter, ends[1]); }), shutdown(ends[1], SHUT_RDWR); });
+  auto bytes = std::as_bytes(std::span(stream)).first(stream.size() * 4 - dice.below(9));
+  for (size_t size; !bytes.empty(); bytes = bytes.subspan(size))
+    send(ends[0], bytes.data(), size = std::min<size_t>(bytes.size(), 1 + dice.below(90)), MSG_NOSIGNAL);
+  shutdown(ends[0], SHUT_WR);
+  for (std::array<uint32_t, 5> head; recv(ends[0], head.data(), sizeof head, MSG_WAITALL) > 0;) drafted_tokens += 1;
+  sidecar.join(), close(ends[0]), close(ends[1]);
+}
+
+// Two engines and two adapters at once, on the same sessions and policy.
+void threads(Dice& dice) {
+  Rig rig(dice, nullptr);
+  Drafter shared(rig.policy), other(rig.policy);
+  std::vector<std::jthread> workers;
+  for (int number = 0; number < 5; ++number)
+    workers.emplace_back([&, number, own = Dice{std::mt19937(dice.engine())}]() mutable {
+      for (int i = 0; i < 4; ++i) number < 2 ? rig.ingest(own) : rig.decode(own, number < 4 ? shared : other, 5);
+      shared.study();
+    });
+}
+
+}  // namespace fuzz
+
+int main(int, char** arguments) {
+  std::string target = arguments[1];
+  for (int seed = 0; seed < std::stoi(arguments[2]); ++seed) {
+    fuzz::Dice dice{std::mt19937(seed)};
+    if (target == "index") fuzz::index(dice);
+    if (target == "corpus") fuzz::corpus(dice);
+    if (target == "lane") fuzz::lane(dice);
+    if (target == "threads") fuzz::threads(dice);
+  }
+  std::printf("%zu\n", fuzz::drafted_tokens.load());
+}
