@@ -1,7 +1,7 @@
 """The stub that makes the V1 model runner verify drafts. The scheduler supplies them."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import vllm
 
@@ -22,20 +22,29 @@ class Proposer:
         return [[] for _ in sampled]
 
 
+class _NoDrafts(NamedTuple):
+    logits_indices: Any
+
+
 @functools.cache
 def _skip_verifier_without_drafts() -> None:
     """Have steps without a draft use the plain sampler, as they would with no speculation.
 
     0.32 runs its verifier at every step, which copies the logits twice: 5% of a small model's step.
-    It has no hook for this, so the method is wrapped, and only on the release where that is tested.
+    It has no hook for this, so two methods are wrapped, and only on the release where that is tested.
     """
     if not vllm.__version__.startswith("0.32."):
         return
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    sample = GPUModelRunner._sample
+    describe, sample = GPUModelRunner._calc_spec_decode_metadata, GPUModelRunner._sample
+
+    def describe_drafts(runner: Any, draft_lens: Any, token_ends: Any) -> Any:
+        if draft_lens.any():
+            return describe(runner, draft_lens, token_ends)
+        return _NoDrafts(runner.query_start_loc.gpu[1 : len(draft_lens) + 1] - 1)
 
     def sample_or_verify(runner: Any, logits: Any, drafts: Any) -> Any:
-        return sample(runner, logits, drafts if drafts is not None and any(drafts.num_draft_tokens) else None)
+        return sample(runner, logits, None if isinstance(drafts, _NoDrafts) else drafts)
 
-    GPUModelRunner._sample = sample_or_verify
+    GPUModelRunner._calc_spec_decode_metadata, GPUModelRunner._sample = describe_drafts, sample_or_verify
