@@ -92,7 +92,8 @@ def is_title(body):
 def test_without_an_adapter_real_vllm_sees_one_session(folder, project):
     (project / "big.py").write_text(SOURCE)
     replies = [*(servers.tool_call(line.tool, line.arguments) for line in view_and_edit(project / "big.py")), "Done."]
-    with servers.serving(folder / "server") as server:
+    # OpenHands sends no temperature, and this build of vLLM gets no drafts for sampled requests.
+    with servers.serving(folder / "server", "--override-generation-config", '{"temperature": 0}') as server:
         server.script(replies)
         run([python(), PROGRAM, "openai/stand-in", f"{server.url}/v1", project], folder, "none", wrapped=False)
         status = server.sidecar.status()
