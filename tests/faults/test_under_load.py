@@ -11,9 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-import msgspec
 import pytest
-import zmq
 
 from agspec_adapters import Session
 from agspec_proto.v1 import engine_pb2
@@ -115,6 +113,9 @@ def test_one_request_can_do_without_drafts(server):
 
 
 def test_kv_cache_events_and_logs_hold_neither_a_secret_nor_a_drafted_canary(server, encode):
+    import msgspec  # Both come with vLLM, which the quick tests do without.
+    import zmq
+
     canary = " zebra marmalade trombone"
     with zmq.Context() as context, context.socket(zmq.SUB) as events, Session(server.sidecar.socket) as session:
         events.subscribe(b"")
