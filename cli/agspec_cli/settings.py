@@ -13,12 +13,14 @@ from pathlib import Path
 import typer
 
 from agspec_core.records import FileError, read_text
+from agspec_core.storage import check_version
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
+VERSION = 1
 SIDECAR = [
     *("socket", "engine-socket", "tcp", "tls-cert", "tls-key", "token-file", "metrics", "state", "watch"),
     *("tokenizer", "policy", "engine", "corpus", "profile", "cost", "cap", "freeze-weights"),
@@ -41,6 +43,7 @@ def load_file(path: Path) -> None:
     """Paths in the file are relative to the working folder, as in a flag."""
     try:
         document = tomllib.loads(read_text(path))
+        check_version(path, "settings", document.pop("version", VERSION), VERSION)
         for key, value in document.items():
             os.environ.setdefault(variable(_known(key)), _as_text(key, value))
     except (tomllib.TOMLDecodeError, SettingError) as error:

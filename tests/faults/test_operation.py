@@ -115,6 +115,8 @@ def test_a_flag_beats_a_variable_which_beats_the_file(folder):
         ('max-memroy = "1GiB"', "unknown setting 'max-memroy'; did you mean 'max-memory'?"),
         ("[limits]\ncap = 3", "unknown setting 'limits'"),
         ("cap = [3]", "must be a string, a number"),
+        ("version = 2", "upgrade AgSpec"),
+        ("version = 1\ncap = [3]", "must be a string, a number"),
         ("cap 3", "line 1"),
         ('max-memory = "lots"', "such as 512MiB"),
         ('watch = ["/no/such/folder"]', "is not a folder"),
