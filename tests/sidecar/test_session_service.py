@@ -1,5 +1,3 @@
-import socket
-
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -13,7 +11,7 @@ from agspec_proto.v1 import sessions_pb2 as pb
 from agspec_sidecar import sessions
 from agspec_sidecar.access import Tcp
 from agspec_sidecar.limits import Limits
-from harness import SMOL, SOURCE, eventually
+from harness import SMOL, SOURCE, eventually, free_port
 from harness.sidecars import in_process
 
 SECRET, OTHER = "a" * 32, "b" * 32
@@ -145,8 +143,7 @@ def test_each_socket_reports_health_and_lists_only_its_own_service(sidecar):
 
 
 def test_adapters_get_sessions_but_no_drafts_on_their_socket_and_on_tcp(folder, tokenizer):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        tcp = f"127.0.0.1:{probe.getsockname()[1]}"
+    tcp = f"127.0.0.1:{free_port()}"
     with in_process(folder, tokenizer, tcp=Tcp(tcp)) as sidecar:
         for address in (sidecar.socket, tcp):
             with endpoints.connect(address) as channel:
