@@ -38,6 +38,8 @@ class Profile:
     break_even: float
     curves: dict[str, dict[str, Curve]]
     """By model, then role. Both levels have an ALL."""
+    tokenizer_fingerprint: str = ""
+    """Empty if unknown."""
 
     def curves_for(self, model: str) -> dict[str, Curve]:
         """Logs and engines put different providers and folders before a model's name."""
@@ -50,9 +52,9 @@ class Profile:
 
     def write(self, path: Path) -> None:
         models = {model: {role: asdict(curve) for role, curve in roles.items()} for model, roles in self.curves.items()}
-        write_document(
-            path, "profile", VERSION, {"cost": self.cost.name, "break_even": self.break_even, "models": models}
-        )
+        head = {"cost": self.cost.name, "break_even": self.break_even}
+        body = head | {"tokenizer_fingerprint": self.tokenizer_fingerprint, "models": models}
+        write_document(path, "profile", VERSION, body)
 
     @classmethod
     def read(cls, path: Path) -> "Profile":
@@ -63,7 +65,8 @@ class Profile:
             break_even = field(document, "break_even", float)
             if not 0 < break_even < 1:
                 raise ShapeError("'break_even' must lie between 0 and 1")
-            return cls(parse_cost(str(document.get("cost"))), break_even, curves)
+            cost = parse_cost(str(document.get("cost")))
+            return cls(cost, break_even, curves, field(document, "tokenizer_fingerprint", str, ""))
         except ValueError as error:
             raise FileError(path, error) from error
 

@@ -1,5 +1,6 @@
 """`agspec profile`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from agspec_core.cost import LOADED
 from agspec_core.profile import ALL
 from agspec_core.replay.lab import Lab
 from agspec_core.replay.player import Player
+from agspec_core.tokenizer import fingerprint
 
 
 def profile(
@@ -31,7 +33,7 @@ def profile(
             loaded, (engine or options.EngineName.sam).native, lambda tokens: progress.advance(task, tokens)
         )
         measured = Lab(player, recordings).profile(cost or LOADED)
-        measured.write(output)
+        replace(measured, tokenizer_fingerprint=fingerprint(loaded)).write(output)
 
     table = Table("model", "role", "steps", "first token agrees", "cap")
     for model, roles in measured.curves.items():

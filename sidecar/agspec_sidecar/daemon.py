@@ -1,6 +1,7 @@
 """Puts the sidecar together, and takes it down in order."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -86,14 +87,18 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
     policy = config.policy
     if config.profile:
         config.profile.apply(policy, model="")
+        tokenizers.tell_fingerprint(functools.partial(_check_profile, config.profile))
     with contextlib.ExitStack() as stack:
         for path in (socket, engine_socket, lane_path):
             stack.enter_context(sockets.claim(path))
         intake = Intake(sessions, tokenizers, stack.enter_context(_watching(config.watch, sessions)))
         engines = EngineService(sessions, tokenizers, intake, policy, config.profile, lane_path)
         adapters = SessionService(sessions, tokenizers, intake)
-        state = State(config.state or socket.with_name(f"{socket.stem}.state.json"), policy)
-        stack.callback(state.save)
+        state = None
+        if isinstance(policy, _native.PaperPolicy):
+            state = State(config.state or socket.with_name(f"{socket.stem}.state.json"), policy)
+            tokenizers.tell_fingerprint(state.use_tokenizer)
+            stack.callback(state.save)
         if config.metrics:
             stack.enter_context(serving_metrics(config.metrics, engines.status, policy))
         if config.tcp:
@@ -108,9 +113,16 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
         def do_chores() -> None:
             sessions.expire_idle()
             sessions.memory.make_room()
-            state.save()
+            if state:
+                state.save()
 
         yield do_chores
+
+
+def _check_profile(profile: Profile, fingerprint: str) -> None:
+    """Its caps are only lengths, so they still serve."""
+    if profile.tokenizer_fingerprint not in ("", fingerprint):
+        log.warning("profile_mismatch", reason="it was made with another tokenizer; make it again with the model's")
 
 
 def _check_corpus(corpus: CorpusFile) -> None:

@@ -20,36 +20,47 @@ class State:
     def __init__(self, path: Path, policy: _native.Policy) -> None:
         self._path: Path | None = path
         self._policy = policy
+        self._fingerprint = ""
         try:
-            for role, scale in (_read(path) if path.exists() else {}).items():
+            scales, self._fingerprint = _read(path) if path.exists() else ({}, "")
+            for role, scale in scales.items():
                 policy.set_scale(role, scale)
         except (FileError, OSError) as error:
-            log.error(
-                "state_not_loaded", reason=str(error), advice="it stays as it is; move it away to save state again"
-            )
-            self._path = None
+            self._leave_alone("state_not_loaded", str(error))
         self._saved = self._scales()
+
+    def use_tokenizer(self, fingerprint: str) -> None:
+        """Another tokenizer's scales are a fair start, but what is learned now must not replace them."""
+        if self._fingerprint not in ("", fingerprint):
+            self._leave_alone("state_not_kept", f"{self._path} was learned with another tokenizer")
+        self._fingerprint = fingerprint
 
     def save(self) -> None:
         scales = self._scales()
         if self._path is None or scales == self._saved:
             return
         try:
-            write_document(self._path, "state", VERSION, {"scales": scales})
+            write_document(self._path, "state", VERSION, {"tokenizer_fingerprint": self._fingerprint, "scales": scales})
             self._saved = scales
         except FileError as error:
             log.error("state_not_saved", reason=str(error))
+
+    def _leave_alone(self, event: str, reason: str) -> None:
+        log.error(event, reason=reason, advice="it stays as it is; move it away to save state again")
+        self._path = None
 
     def _scales(self) -> dict[str, float]:
         return {name: role.scale for name, role in self._policy.roles().items()}
 
 
-def _read(path: Path) -> dict[str, float]:
+def _read(path: Path) -> tuple[dict[str, float], str]:
+    """The scales, and their tokenizer's fingerprint if it was known."""
+    document = read_document(path, "state", VERSION)
     try:
-        scales = field(read_document(path, "state", VERSION), "scales", dict)
+        scales, fingerprint = field(document, "scales", dict), field(document, "tokenizer_fingerprint", str, "")
     except ShapeError as error:
         raise FileError(path, error) from error
     for role, scale in scales.items():
         if not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise FileError(path, f"the scale of role {role!r} must be a number above 0")
-    return scales
+    return scales, fingerprint

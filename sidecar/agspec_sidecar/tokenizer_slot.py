@@ -1,11 +1,12 @@
 """The sidecar's one tokenizer, which may arrive after the first files."""
 
 import threading
+from collections.abc import Callable
 
 import structlog
 
 from agspec_core.global_corpus import CorpusFile
-from agspec_core.tokenizer import HuggingFaceTokenizer, TekkenTokenizer, Tokenizer, TokenizerError
+from agspec_core.tokenizer import HuggingFaceTokenizer, TekkenTokenizer, Tokenizer, TokenizerError, fingerprint
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 log = structlog.get_logger()
@@ -21,6 +22,12 @@ class TokenizerSlot:
         self.tokenizer = tokenizer
         self._changed = threading.Condition()
         self._learning = threading.Lock()
+        self._listeners: list[Callable[[str], None]] = []
+
+    def tell_fingerprint(self, listener: Callable[[str], None]) -> None:
+        """Calls it once, now or when there is a tokenizer."""
+        with self._learning:
+            listener(fingerprint(self.tokenizer)) if self.tokenizer else self._listeners.append(listener)
 
     def wait(self, timeout_s: float) -> Tokenizer | None:
         with self._changed:
@@ -42,6 +49,8 @@ class TokenizerSlot:
             if self.tokenizer is None:
                 if self._corpus:
                     self._corpus.check_tokenizer(tokenizer)
+                for listener in self._listeners:
+                    listener(fingerprint(tokenizer))
                 log.info("tokenizer_learned", kind=request.WhichOneof("tokenizer"))
             with self._changed:
                 self.tokenizer = tokenizer

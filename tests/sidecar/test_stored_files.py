@@ -10,7 +10,7 @@ from agspec_core.cost import LOADED
 from agspec_core.global_corpus import CorpusFile, write_corpus
 from agspec_core.paper import PaperSettings
 from agspec_core.profile import ALL, Curve, Profile
-from agspec_core.tokenizer import tokenizer_file
+from agspec_core.tokenizer import fingerprint, load_tokenizer, tokenizer_file
 from agspec_proto.v1 import engine_pb2 as pb
 from harness import SMOL, SOURCE
 from harness.sidecars import in_process
@@ -91,6 +91,22 @@ def test_a_state_file_that_cannot_be_read_is_reported_and_left_alone(folder, cap
         assert first_draft_len(sidecar, "coder", 10, then_accept=10) == 10
     assert reason in capsys.readouterr().out
     assert (folder / "state").read_text() == text
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_profile_and_state_of_another_tokenizer_are_reported_and_left_alone(folder, capsys, tokenizer, is_given):
+    profile = Profile(LOADED, 0.5, {ALL: {ALL: Curve.of(Counter({20: 1}), 24, 0.5)}}, fingerprint(tokenizer))
+    for _ in range(2):
+        with in_process(folder, tokenizer, profile=profile) as sidecar:
+            first_draft_len(sidecar, "coder", 1, then_accept=1)
+    assert "another tokenizer" not in capsys.readouterr().out
+    saved = (folder / "sidecar.state.json").read_bytes()
+
+    with in_process(folder, load_tokenizer(SMOL) if is_given else None, profile=profile) as sidecar:
+        sidecar.engine.RegisterEngine(pb.RegisterEngineRequest(hugging_face_json=tokenizer_file(SMOL).read_bytes()))
+        assert first_draft_len(sidecar, "other", 10, then_accept=10) == 10
+    assert capsys.readouterr().out.count("another tokenizer") == 2
+    assert (folder / "sidecar.state.json").read_bytes() == saved
 
 
 def test_a_state_file_that_cannot_be_written_does_not_stop_the_sidecar(folder, capsys):
