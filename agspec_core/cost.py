@@ -10,6 +10,10 @@ class Cost:
     max_draft_len: int
 
     @property
+    def is_light(self) -> bool:
+        return self.per_token < _LIGHT_BELOW
+
+    @property
     def name(self) -> str:
         return next((name for name, cost in _NAMED.items() if cost == self), f"{self.per_token:g}")
 
@@ -18,7 +22,7 @@ class Cost:
 LIGHT = Cost(0.01, 64)
 LOADED = Cost(0.1, 24)
 _NAMED = {"light": LIGHT, "loaded": LOADED}
-_LONG_DRAFTS_BELOW = 0.03
+_LIGHT_BELOW = 0.03
 
 
 def parse_cost(text: str) -> Cost:
@@ -30,4 +34,4 @@ def parse_cost(text: str) -> Cost:
         per_token = -1.0
     if not 0 <= per_token <= 1:
         raise ValueError(f"a cost is light, loaded, or a number from 0 to 1, not {text!r}")
-    return Cost(per_token, (LIGHT if per_token < _LONG_DRAFTS_BELOW else LOADED).max_draft_len)
+    return Cost(per_token, (LIGHT if per_token < _LIGHT_BELOW else LOADED).max_draft_len)

@@ -1,6 +1,5 @@
 """Settings of the published policy, `paper`. Its rules are in `native/paper_policy.cpp`."""
 
-import math
 from dataclasses import asdict, dataclass, replace
 
 from agspec_core import _native
@@ -41,8 +40,7 @@ class PaperSettings:
 
 def settings_for(cost: Cost, *, profiled: bool) -> PaperSettings:
     """The defaults that `make tune` chose, for the nearer of the two named costs."""
-    light = cost.per_token < math.sqrt(LIGHT.per_token * LOADED.per_token)
-    return replace(_TUNED[LIGHT if light else LOADED, profiled], cap=cost.max_draft_len)
+    return replace(_TUNED[LIGHT if cost.is_light else LOADED, profiled], cap=cost.max_draft_len)
 
 
 # The break-even also sets a profile's caps, so its best value depends on whether there is one.
