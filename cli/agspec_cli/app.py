@@ -5,6 +5,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from agspec_cli import settings
+
 
 def new_app(summary: str) -> typer.Typer:
     # Typer's own tracebacks can print local variables, which hold sessions' text.
@@ -14,7 +16,8 @@ def new_app(summary: str) -> typer.Typer:
     def options(
         version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_version)] = False,
     ) -> None:
-        pass
+        for message in settings.misspelt_variables():
+            typer.echo(f"warning: {message}", err=True)
 
     return app
 

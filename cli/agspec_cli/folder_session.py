@@ -1,4 +1,7 @@
-"""The helper process of `agspec wrap`: keeps a session on the working folder for as long as the command runs."""
+"""The helper process of `agspec wrap`: keeps a session on the working folder for as long as the command runs.
+
+A command that turns out to be a scaffold ends the session early, by deleting the file $AGSPEC_FOLDER_LEASE.
+"""
 
 import contextlib
 import functools
@@ -59,14 +62,14 @@ def latest_files(folder: Path) -> list[Path]:
     return chosen
 
 
-def _is_running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     return False
 
 
 def main(pid: int) -> None:
-    folder, new_files = Path.cwd(), itertools.count()
+    folder, lease, new_files = Path.cwd(), Path(os.environ["AGSPEC_FOLDER_LEASE"]), itertools.count()
 
     def tell(path: Path, text: str | None) -> None:
         session.delete_file(path) if text is None else session.edit_file(path, text)
@@ -79,13 +82,14 @@ def main(pid: int) -> None:
         if is_source and next(new_files) < _MAX_NEW_FILES and _git("check-ignore", str(path)).returncode:
             follow(path)
 
-    with _GivenSession() as session:
+    with _GivenSession() as session, contextlib.ExitStack() as stack:
+        stack.callback(lease.unlink, missing_ok=True)
         watcher = Watcher([folder], Counter(), follow_new)
+        stack.callback(watcher.stop)
         for path in latest_files(folder):
             follow(path)
-        while _is_running(pid):
+        while is_running(pid) and lease.exists():
             time.sleep(0.2)
-        watcher.stop()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -45,6 +45,10 @@ def _load_config(path: Path | None) -> Path | None:
         with reporting_errors():
             settings.load_file(path)
     return path
+
+
+def setting(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(f"--{name}", help=help, envvar=settings.variable(name), **more)
 
 
 Socket = Annotated[

@@ -27,6 +27,8 @@ SIDECAR = [
     *("max-memory", "max-session-memory", "max-file-size", "max-sessions", "idle-seconds"),
 ]
 PLUGIN = ["step-timeout-ms", "tool-call-format", "edit-format", "allow-untested-vllm"]
+CLIENT = ["tls-ca", "group"]
+_ALL = [*SIDECAR, *PLUGIN, *CLIENT]
 _SERVE_PREFIX = "--agspec-"
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
@@ -70,6 +72,18 @@ def take_serve_flags(arguments: Sequence[str]) -> list[str]:
     return others
 
 
+def misspelt_variables() -> list[str]:
+    """A message for each. Only near misses count, since Kubernetes and users make AGSPEC_* names of their own."""
+    known = [name.upper().replace("-", "_") for name in (*_ALL, "config", "secret", "token")]
+    given = (name.removeprefix("AGSPEC_") for name in os.environ if name.startswith("AGSPEC_"))
+    return [
+        f"AGSPEC_{name} is no setting, and is ignored; did you mean AGSPEC_{close}?"
+        for name in given
+        if name not in known
+        for close in difflib.get_close_matches(name, known, 1, cutoff=0.75)
+    ]
+
+
 def size(text: str | int) -> int:
     """A Typer parser for sizes such as 512MiB or 2G."""
     match = _SIZE.fullmatch(str(text).strip())
@@ -81,8 +95,8 @@ def size(text: str | int) -> int:
 
 def _known(key: str) -> str:
     name = key.replace("_", "-")
-    if name not in (*SIDECAR, *PLUGIN):
-        close = difflib.get_close_matches(name, [*SIDECAR, *PLUGIN], 1)
+    if name not in _ALL:
+        close = difflib.get_close_matches(name, _ALL, 1)
         raise SettingError(f"unknown setting {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
     return name
 

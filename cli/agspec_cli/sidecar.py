@@ -11,6 +11,7 @@ import typer
 
 from agspec_cli import options, settings, status
 from agspec_cli.app import fail, new_app
+from agspec_cli.options import setting
 from agspec_core import _native, adaptive
 from agspec_core.cost import LOADED
 from agspec_core.global_corpus import CorpusFile
@@ -27,12 +28,8 @@ from agspec_sidecar.sockets import AddressError
 app = new_app("Operate the AgSpec sidecar.")
 
 
-def _option(name: str, help: str, **more: Any) -> Any:
-    return typer.Option(f"--{name}", help=help, envvar=settings.variable(name), **more)
-
-
 def _size(name: str, help: str, default: str) -> Any:
-    return _option(name, help, parser=settings.size, metavar="SIZE", show_default=default)
+    return setting(name, help, parser=settings.size, metavar="SIZE", show_default=default)
 
 
 class PolicyName(str, Enum):
@@ -45,12 +42,12 @@ def run(
     config: options.ConfigFile = None,
     socket: options.Socket = None,
     engine_socket: options.EngineSocket = None,
-    tcp: Annotated[str | None, _option("tcp", "Also serve adapters on HOST:PORT.")] = None,
-    tls_cert: Annotated[Path | None, _option("tls-cert", "For --tcp, in PEM.")] = None,
-    tls_key: Annotated[Path | None, _option("tls-key", "For --tcp, in PEM.")] = None,
-    token_file: Annotated[Path | None, _option("token-file", "Holds the token that --tcp demands.")] = None,
-    metrics: Annotated[str | None, _option("metrics", "Serve Prometheus metrics on HOST:PORT.")] = None,
-    watch: Annotated[list[Path] | None, _option("watch", "A folder in which opened files are followed.")] = None,
+    tcp: Annotated[str | None, setting("tcp", "Also serve adapters on HOST:PORT.")] = None,
+    tls_cert: Annotated[Path | None, setting("tls-cert", "For --tcp, in PEM.")] = None,
+    tls_key: Annotated[Path | None, setting("tls-key", "For --tcp, in PEM.")] = None,
+    token_file: Annotated[Path | None, setting("token-file", "Holds the token that --tcp demands.")] = None,
+    metrics: Annotated[str | None, setting("metrics", "Serve Prometheus metrics on HOST:PORT.")] = None,
+    watch: Annotated[list[Path] | None, setting("watch", "A folder in which opened files are followed.")] = None,
     tokenizer: options.TokenizerOption = None,
     policy: Annotated[
         PolicyName | None,
@@ -71,9 +68,9 @@ def run(
         int, _size("max-session-memory", "For a session or group.", "1GiB")
     ] = Limits.session_bytes,
     max_file_size: Annotated[int, _size("max-file-size", "For a file or tool output.", "8MiB")] = Limits.file_bytes,
-    max_sessions: Annotated[int, _option("max-sessions", "Live at once.", min=1)] = Limits.sessions,
-    idle_seconds: Annotated[float, _option("idle-seconds", "After which a session expires.", min=1)] = Limits.idle_s,
-    freeze_weights: Annotated[bool, _option("freeze-weights", "Learn nothing that sessions share.")] = False,
+    max_sessions: Annotated[int, setting("max-sessions", "Live at once.", min=1)] = Limits.sessions,
+    idle_seconds: Annotated[float, setting("idle-seconds", "After which a session expires.", min=1)] = Limits.idle_s,
+    freeze_weights: Annotated[bool, setting("freeze-weights", "Learn nothing that sessions share.")] = False,
 ) -> None:
     """Index sessions and serve drafts, until SIGINT or SIGTERM."""
     logs.configure()

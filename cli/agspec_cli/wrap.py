@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,13 +18,30 @@ import typer
 
 from agspec_adapters import scaffolds
 from agspec_adapters.scaffolds.run import is_self_hosted
+from agspec_cli import options, settings
+from agspec_cli.options import setting
+from agspec_core.records import read_text
 from agspec_proto import endpoints, tags
 
 _SCAFFOLDS = ("mini", "mini-extra", "mini-swe-agent", "sweagent", "aider")
 
 
-def wrap(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+def wrap(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    config: options.ConfigFile = None,
+    socket: options.Socket = None,
+    tcp: Annotated[str | None, setting("tcp", "The sidecar's HOST:PORT, in place of a socket.")] = None,
+    tls_ca: Annotated[Path | None, setting("tls-ca", "For --tcp: who signed its certificate, in PEM.")] = None,
+    token_file: Annotated[Path | None, setting("token-file", "Holds the token for --tcp.")] = None,
+    group: Annotated[str | None, setting("group", "A secret. Sessions with the same one share their text.")] = None,
+) -> None:
     """Run an unmodified agent with its adapter, or any other command with a session on this folder."""
+    with options.reporting_errors():
+        token = token_file and read_text(token_file).strip()
+    # Absolute, as the command may change its folder.
+    paths = {"socket": socket and socket.absolute(), "tls-ca": tls_ca and tls_ca.absolute()}
+    given = paths | {"tcp": tcp, "token": token, "group": group}
+    os.environ.update({settings.variable(name): str(value) for name, value in given.items() if value})
     if (program := shutil.which(command[0])) is None:
         _say(f"{command[0]}: command not found, or not executable")
         raise typer.Exit(127)
@@ -65,10 +83,12 @@ def _prepare(command: list[str], environment: dict[str, str]) -> None:
     ):
         environment["OPENAI_PROJECT_ID"] = tags.PROJECT_PREFIX + secret
         ways.append("$OPENAI_PROJECT_ID")
+    lease, environment["AGSPEC_FOLDER_LEASE"] = tempfile.mkstemp(prefix=f"agspec-{os.getpid()}-")
+    os.close(lease)
     # It forks itself away, so that the command finds no child that it did not start.
     subprocess.run(
         ["/bin/sh", "-c", '"$0" -m agspec_cli.folder_session "$1" &', sys.executable, str(os.getpid())],
-        env=os.environ | {"AGSPEC_SECRET": secret},
+        env=os.environ | {name: environment[name] for name in ("AGSPEC_SECRET", "AGSPEC_FOLDER_LEASE")},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -10,6 +10,7 @@ import pytest
 from agspec_adapters.http.identity import identify
 from agspec_proto.tags import session_id
 from harness import BIN, SOURCE, eventually
+from harness.scaffolds import QUIET, environment_of
 from harness.sidecars import Stubs
 
 
@@ -80,3 +81,39 @@ def test_any_other_command_gets_a_session_that_follows_its_folder(folder, sideca
     assert session_id(secret) in errors
     assert secret not in errors
     eventually(lambda: sidecar.status().sessions == 0)
+
+
+@pytest.mark.install
+def test_the_folders_session_ends_once_the_command_turns_out_to_be_a_scaffold(folder, sidecar):
+    (folder / "a.py").write_text(SOURCE)
+    # A child that imports a scaffold is not the command.
+    program = (
+        "import os, subprocess, sys; subprocess.run([sys.executable, '-c', 'import minisweagent.agents.default']);"
+        "print(os.path.exists(os.environ['AGSPEC_FOLDER_LEASE']), flush=True); input();"
+        "import minisweagent.agents.default; input()"
+    )
+    process = wrap(
+        folder, environment_of("mini") / "bin/python", "-c", program, variables=QUIET | {"HOME": str(folder)}
+    )
+    assert next(line for line in process.stdout if line in ("True\n", "False\n")) == "True\n"
+    eventually(lambda: sidecar.status().sessions == 1)
+    print(file=process.stdin, flush=True)
+    eventually(lambda: sidecar.status().sessions == 0, timeout_s=60)
+    assert process.poll() is None
+    process.communicate("\n", timeout=30)
+
+
+def test_settings_reach_the_command_from_flags_and_a_file(folder):
+    (folder / "token").write_text("the token of the sidecar\n")
+    (folder / "agspec.toml").write_text('token-file = "token"\ngroup = "the one in the file"\nsocket = "nobody.sock"')
+    command = [BIN / "agspec", "wrap", "--config", "agspec.toml", "--group", "the one in the flag", "--", "env"]
+    variables = os.environ | {"AGSPEC_GRUOP": "x", "AGSPEC_SERVICE_HOST": "x"}
+    result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=60)
+    assert set(result.stdout.splitlines()) >= {
+        "AGSPEC_TOKEN=the token of the sidecar",
+        "AGSPEC_GROUP=the one in the flag",
+        f"AGSPEC_SOCKET={folder}/nobody.sock",
+    }
+    assert [line for line in result.stderr.splitlines() if line.startswith("warning")] == [
+        "warning: AGSPEC_GRUOP is no setting, and is ignored; did you mean AGSPEC_GROUP?"
+    ]

@@ -1,6 +1,5 @@
 """Real clients, over HTTP to `agspec serve`, with the model's replies forced."""
 
-import contextlib
 import json
 import os
 import signal
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from agspec_cli.folder_session import is_running
 from agspec_proto.v1 import engine_pb2
 from harness import BIN, SOURCE, eventually, scaffolds, servers
 from harness.processes import children, sidecar_pid
@@ -24,12 +24,6 @@ COMMANDS = [
     f"cat > headers.py <<'EOF'\n{EDITED}EOF",
     "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",
 ]
-
-
-def is_alive(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    return False
 
 
 @pytest.fixture(scope="module")
@@ -154,5 +148,5 @@ def test_one_signal_stops_everything(server):
     assert len(family) >= 3
     server.process.terminate()
     assert server.process.wait(120) == 0
-    eventually(lambda: not any(map(is_alive, family)))
+    eventually(lambda: not any(map(is_running, family)))
     assert not server.sidecar.socket.exists()

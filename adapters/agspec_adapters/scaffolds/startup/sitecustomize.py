@@ -27,6 +27,10 @@ def _install(adapter: str) -> None:
         module = importlib.import_module(name)
         if hasattr(module, "install"):  # Otherwise the program itself is importing the adapter.
             module.install()
+        # The adapter has sessions of its own. But a Python that the command started does not speak for the command.
+        lease = Path(os.environ.get("AGSPEC_FOLDER_LEASE", ""))
+        if lease.name.startswith(f"agspec-{os.getpid()}-"):
+            lease.unlink(missing_ok=True)
     except Exception as error:
         advice = f"Install AgSpec for {sys.executable}. " if "agspec_adapters" not in sys.modules else ""
         print(f"agspec: no {adapter} adapter ({error}). {advice}This costs speed only.", file=sys.stderr)
