@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from agspec_cli.processes import python_module
 from agspec_core.global_corpus import CorpusFile
 
 CHARS_PER_TOKEN = 4.3  # A little above Tekken's on source code, so that the corpus is not too small.
@@ -42,7 +43,7 @@ def main() -> None:
         gather(sources, options.tokens)
         start = time.perf_counter()
         command = ["corpus", "build", str(sources), "--tokenizer", "tekken", "--output", str(output)]
-        subprocess.run([sys.executable, "-m", "agspec_cli.main", *command], check=True)
+        subprocess.run([*python_module("agspec_cli.main"), *command], check=True)
         build_s = time.perf_counter() - start
 
         with output.open("rb") as file:

@@ -68,8 +68,8 @@ def is_running(pid: int) -> bool:
     return False
 
 
-def main(pid: int) -> None:
-    folder, lease, new_files = Path.cwd(), Path(os.environ["AGSPEC_FOLDER_LEASE"]), itertools.count()
+def main(pid: int, lease: Path) -> None:
+    folder, new_files = Path.cwd(), itertools.count()
 
     def tell(path: Path, text: str | None) -> None:
         session.delete_file(path) if text is None else session.edit_file(path, text)
@@ -82,15 +82,18 @@ def main(pid: int) -> None:
         if is_source and next(new_files) < _MAX_NEW_FILES and _git("check-ignore", str(path)).returncode:
             follow(path)
 
-    with _GivenSession() as session, contextlib.ExitStack() as stack:
-        stack.callback(lease.unlink, missing_ok=True)
+    with _GivenSession() as session:
         watcher = Watcher([folder], Counter(), follow_new)
-        stack.callback(watcher.stop)
         for path in latest_files(folder):
             follow(path)
         while is_running(pid) and lease.exists():
             time.sleep(0.2)
+        watcher.stop()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    _lease = Path(os.environ["AGSPEC_FOLDER_LEASE"])
+    try:
+        main(int(sys.argv[1]), _lease)
+    finally:
+        _lease.unlink(missing_ok=True)

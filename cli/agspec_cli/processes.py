@@ -1,4 +1,4 @@
-"""Starts and stops the child processes of `agspec serve`."""
+"""Starts and stops the child processes of `agspec serve` and `agspec wrap`."""
 
 import ctypes
 import os
@@ -16,6 +16,15 @@ _SIDECAR_START_S = 120.0  # It may have a tokenizer to download.
 
 class SidecarStartError(Exception):
     pass
+
+
+def python_module(name: str) -> list[str]:
+    """`python -m`, but without the working folder on the path, where a project's files would replace our imports.
+
+    Python 3.10 has no -P.
+    """
+    run = f"runpy.run_module({name!r}, run_name='__main__', alter_sys=True)"
+    return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path); import runpy; {run}"]
 
 
 def spawn(
@@ -44,7 +53,7 @@ def stop(process: subprocess.Popen[bytes], grace_s: float = 10.0) -> None:
 def start_sidecar(socket: Path, *flags: str, log: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
     """Return once it listens. It reports its own errors, on stderr unless there is a `log`."""
     stale = _identity(socket)
-    process = spawn([sys.executable, "-m", "agspec_cli.sidecar", "run", "--socket", str(socket), *flags], log=log)
+    process = spawn([*python_module("agspec_cli.sidecar"), "run", "--socket", str(socket), *flags], log=log)
     deadline = time.monotonic() + _SIDECAR_START_S
     # The adapters' socket is bound last. One that was there before is not this sidecar's.
     while _identity(socket) in (None, stale):

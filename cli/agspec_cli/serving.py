@@ -13,7 +13,7 @@ from pathlib import Path
 
 from agspec_adapters.vllm.middleware import format_overrides
 from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError, engine_arguments, installed_version
-from agspec_cli.processes import SidecarStartError, spawn, start_sidecar, stop
+from agspec_cli.processes import SidecarStartError, python_module, spawn, start_sidecar, stop
 
 _OWN_DRAFTER = "AgSpec is the drafter, and sets this itself"
 _CONFLICTS = {
@@ -49,7 +49,7 @@ def serve(arguments: Sequence[str], socket: Path) -> int:
     """Run until vLLM ends, and return its exit code."""
     version = installed_version()
     format_overrides()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *vllm_flags(arguments, version)]
+    command = [*python_module("vllm.entrypoints.cli.main"), "serve", *vllm_flags(arguments, version)]
     with contextlib.ExitStack() as stack:
         environment = stack.enter_context(_vllm_environment(version))
         environment["AGSPEC_SOCKET"] = str(socket.absolute())

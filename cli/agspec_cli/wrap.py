@@ -20,6 +20,7 @@ from agspec_adapters import scaffolds
 from agspec_adapters.scaffolds.run import is_self_hosted
 from agspec_cli import options, settings
 from agspec_cli.options import setting
+from agspec_cli.processes import python_module
 from agspec_core.records import read_text
 from agspec_proto import endpoints, tags
 
@@ -87,7 +88,7 @@ def _prepare(command: list[str], environment: dict[str, str]) -> None:
     os.close(lease)
     # It forks itself away, so that the command finds no child that it did not start.
     subprocess.run(
-        ["/bin/sh", "-c", '"$0" -m agspec_cli.folder_session "$1" &', sys.executable, str(os.getpid())],
+        ["/bin/sh", "-c", '"$@" &', "sh", *python_module("agspec_cli.folder_session"), str(os.getpid())],
         env=os.environ | {name: environment[name] for name in ("AGSPEC_SECRET", "AGSPEC_FOLDER_LEASE")},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,

@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +63,7 @@ def test_any_other_command_gets_a_session_that_follows_its_folder(folder, sideca
     project = folder / "project"
     project.mkdir()
     (project / "a.py").write_text(SOURCE)
+    (project / "grpc.py").write_text("raise SystemExit")  # The helper must not import the project's files.
     (project / ".env").write_text("the password is hunter2")
     program = "import json, os; print(json.dumps(dict(os.environ)), flush=True); input()"
     urls = dict.fromkeys(["OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"], "http://127.0.0.1:9")
@@ -81,6 +83,7 @@ def test_any_other_command_gets_a_session_that_follows_its_folder(folder, sideca
     assert session_id(secret) in errors
     assert secret not in errors
     eventually(lambda: sidecar.status().sessions == 0)
+    eventually(lambda: not Path(environment["AGSPEC_FOLDER_LEASE"]).exists())
 
 
 @pytest.mark.install

@@ -63,9 +63,11 @@ def test_an_installed_copy_drafts(folder, source):
 
     run(sys.executable, "-m", "venv", "env", cwd=folder)
     run("env/bin/pip", "install", "--no-compile", requirement, cwd=folder)
+    # The README has users start in the clone, whose agspec_core has no extension.
+    (folder / "program.py").write_text(PROGRAM)
+    assert run(folder / "env/bin/python", folder / "program.py", cwd=repository) == " three\n"
     shutil.rmtree(repository)
 
-    assert run("env/bin/python", "-c", PROGRAM, cwd=folder) == " three\n"
     logs.write(folder / "log.jsonl", [logs.workload()])
     assert "Wrote" in run("env/bin/agspec", "corpus", "build", "log.jsonl", "--tokenizer", SMOL, cwd=folder)
     # This environment has the newest tokenizers library, and ours has the one that vLLM allows.
