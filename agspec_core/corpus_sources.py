@@ -33,7 +33,8 @@ _SECRETS = [
         *(
             (
                 "a password or key",
-                word + r"""\w{0,20}\\?["']? ?[=:] ?\\?["']?(?=[\w/+-]{0,40}\d)[\w/+-]{12,}(?![\w(.\[])""",
+                word
+                + r"""(?!(?i:i[sz]er))\w{0,20}\\?["']? ?[=:] ?\\?["']?(?=[\w/+-]{0,40}\d)[\w/+-]{12,}(?![\w(.\[])""",
             )
             for word in ("PASSWORD", "password", "SECRET", "secret", "API_KEY", "api_key", "TOKEN")
         ),

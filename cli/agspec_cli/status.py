@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import grpc
 import typer
 from rich.console import Console, Group
-from rich.filesize import decimal
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
@@ -26,6 +25,7 @@ from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
 _SHOWN_SESSIONS = 10
 _WATCH_PERIOD_S = 1.0
+_LABELS = {"index_bytes": "index memory", "resident_bytes": "process memory", "memory_limit_bytes": "memory limit"}
 
 
 class NoSidecarError(Exception):
@@ -122,7 +122,7 @@ def _plain(reply: pb.GetStatusResponse) -> dict[str, Any]:
 
 def _view(figures: dict[str, Any]) -> Group:
     lines = [
-        f"{name.replace('_', ' ')}: {_shown(name, value)}"
+        f"{_LABELS.get(name) or name.replace('_', ' ')}: {_shown(name, value)}"
         for name, value in figures.items()
         if not isinstance(value, list) and value not in ("", {})
     ]
@@ -139,4 +139,6 @@ def _view(figures: dict[str, Any]) -> Group:
 def _shown(name: str, value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{count} {reason}" for reason, count in value.items())
-    return decimal(value) if name.endswith("_bytes") else f"{value:.2f}" if isinstance(value, float) else str(value)
+    if name.endswith("_bytes"):
+        return f"{value / 2**20:,.1f} MiB"
+    return f"{value:.2f}" if isinstance(value, float) else str(value)

@@ -114,6 +114,7 @@ def test_a_folder_gives_replies_and_text_and_reports_the_rest(tmp_path, tokenize
         ("OPENAI=sk-" + "a1" * 16, True),
         ("postgres://app:" + "hunter22@db/app", True),
         ('DB_PASSWORD = "' + "k3" * 8 + '"', True),
+        ('TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"', False),
         ("password = read_password_from_file2(path)", False),
         ("task-1234567890123456789012345", False),
         ("https://user:{password}@host", False),
