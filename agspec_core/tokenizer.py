@@ -1,8 +1,10 @@
 """Hugging Face and Tekken tokenizers behind one interface."""
 
+import base64
 import functools
 import hashlib
-import tempfile
+import importlib.util
+import json
 from array import array
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -56,27 +58,39 @@ class HuggingFaceTokenizer:
 
 
 class TekkenTokenizer:
-    def __init__(self, definition: bytes) -> None:
-        _require_mistral_common()
-        from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
-        from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+    """On tiktoken itself. mistral-common's class takes a second longer to load, which a restart cannot spare."""
 
-        with tempfile.NamedTemporaryFile(suffix=".json") as file:  # It loads only from a path.
-            file.write(definition)
-            file.flush()
-            try:
-                self._tokenizer = Tekkenizer.from_file(file.name)
-            except Exception as error:
-                raise TokenizerError(f"not a valid tekken.json: {error!r}") from error
-        self.end_token: int = self._tokenizer.eos_id
-        self.vocab_size: int = self._tokenizer.n_words
-        self._keep_special = SpecialTokenPolicy.KEEP
+    def __init__(self, definition: bytes) -> None:
+        _require_mistral_common()  # It brings tiktoken.
+        import tiktoken
+
+        try:
+            document = json.loads(definition)
+            config = document["config"]
+            self.vocab_size: int = config["default_vocab_size"]
+            # Control tokens take the first ids. Early files do not name them.
+            controls = config["default_num_special_tokens"]
+            named = {each["rank"]: each["token_str"] for each in document.get("special_tokens") or ()} or {2: "</s>"}
+            control_ids = {named.get(token, f"<SPECIAL_{token}>"): token for token in range(controls)}
+            self.end_token: int = control_ids["</s>"]
+            pieces = document["vocab"][: self.vocab_size - controls]
+            ids = {base64.b64decode(each["token_bytes"]): controls + each["rank"] for each in pieces}
+            # tiktoken would panic over these, then or later.
+            if sorted(ids.values()) != list(range(controls, self.vocab_size)):
+                raise ValueError("some tokens are missing or repeated")
+            if any(bytes([byte]) not in ids for byte in range(256)):
+                raise ValueError("not every byte has a token")
+            self._encoding = tiktoken.Encoding(
+                "tekken", pat_str=config["pattern"], mergeable_ranks=ids, special_tokens=control_ids
+            )
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            raise TokenizerError(f"not a valid tekken.json: {error!r}") from error
 
     def encode(self, text: str) -> "array[int]":
-        return array("I", self._tokenizer.encode(text, bos=False, eos=False))
+        return array("I", self._encoding.encode_ordinary(text))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(tokens), special_token_policy=self._keep_special))
+        return str(self._encoding.decode(list(tokens)))
 
 
 class Caching:
@@ -149,8 +163,7 @@ def _download(name: str) -> Path:
 
 
 def _require_mistral_common() -> Path:
-    try:
-        import mistral_common
-    except ImportError as error:
-        raise TokenizerError("Tekken tokenizers need a package: pip install mistral-common") from error
-    return Path(mistral_common.__file__).parent
+    spec = importlib.util.find_spec("mistral_common")
+    if spec is None or spec.origin is None:
+        raise TokenizerError("Tekken tokenizers need a package: pip install mistral-common")
+    return Path(spec.origin).parent
