@@ -27,7 +27,7 @@ from agspec_sidecar.engine_service import EngineService
 from agspec_sidecar.intake import Intake
 from agspec_sidecar.introspection import add_introspection
 from agspec_sidecar.lane_server import LaneServer
-from agspec_sidecar.limits import Limits
+from agspec_sidecar.limits import Limits, raise_open_file_limit
 from agspec_sidecar.memory import limit_arenas
 from agspec_sidecar.metrics import serving_metrics
 from agspec_sidecar.session_service import SessionService
@@ -66,9 +66,13 @@ class Config:
 def run(config: Config, stop: threading.Event) -> None:
     """Serve until `stop` is set. AddressError: an address is unusable."""
     limit_arenas()
+    raise_open_file_limit()
     with serving(config) as do_chores:
         while not stop.wait(min(_CHORE_PERIOD_S, config.limits.idle_s)):
-            do_chores()
+            try:
+                do_chores()
+            except OSError as error:
+                log.error("chores_failed", reason=str(error))
     log.info("stopped")
 
 

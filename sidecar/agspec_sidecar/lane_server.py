@@ -12,6 +12,8 @@ from agspec_core import _native
 from agspec_proto import lane
 from agspec_sidecar import _lane
 
+_RETRY_S = 1.0
+
 log = structlog.get_logger()
 
 
@@ -19,6 +21,7 @@ class LaneServer:
     def __init__(self, path: Path, drafters: Mapping[int, _native.Drafter]) -> None:
         self._drafters = drafters
         self._connections: dict[socket.socket, threading.Thread] = {}
+        self._stopped = threading.Event()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(path))
         self._listener.listen()
@@ -26,6 +29,7 @@ class LaneServer:
         self._acceptor.start()
 
     def stop(self) -> None:
+        self._stopped.set()
         self._listener.shutdown(socket.SHUT_RDWR)  # Unlike close, this wakes the thread that waits on it.
         self._acceptor.join()
         self._listener.close()
@@ -38,8 +42,11 @@ class LaneServer:
         while True:
             try:
                 connection, _ = self._listener.accept()
-            except OSError:
-                return
+            except OSError as error:
+                if self._stopped.wait(_RETRY_S):
+                    return
+                log.error("lane_not_accepting", reason=str(error))
+                continue
             thread = threading.Thread(target=self._serve, args=(connection,), name="lane", daemon=True)
             self._connections[connection] = thread
             thread.start()

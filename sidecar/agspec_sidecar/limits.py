@@ -1,5 +1,7 @@
 """How much a sidecar takes on."""
 
+import contextlib
+import resource
 from dataclasses import dataclass
 
 from agspec_proto.endpoints import MAX_EVENT_CHARS
@@ -16,3 +18,10 @@ class Limits:
 
 class LimitError(Exception):
     pass
+
+
+def raise_open_file_limit() -> None:
+    """Each connected adapter takes one, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):  # The kernel's own ceiling may be lower.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

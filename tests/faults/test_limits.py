@@ -1,4 +1,7 @@
+import contextlib
 import random
+import resource
+import socket
 
 import grpc
 import pytest
@@ -40,6 +43,40 @@ def test_the_defaults_take_a_million_token_session_and_a_thousand_others(folder)
         status = sidecar.status()
         assert (status.sessions, dict(status.evictions)) == (1001, {})
         assert status.indexed_tokens > 1_100_000
+
+
+@contextlib.contextmanager
+def open_files_limited_to(count):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_over_a_thousand_adapters_connect_under_the_usual_limit_on_open_files(folder):
+    with contextlib.ExitStack() as stack:
+        with open_files_limited_to(1024):
+            sidecar = stack.enter_context(processes.running(folder))
+        stack.enter_context(open_files_limited_to(4096))
+        for _ in range(1100):
+            session = stack.enter_context(Session(sidecar.socket))
+            session.open_file("a.py", SOURCE)
+            assert session.wait_indexed(30)
+        assert sidecar.status().sessions == 1100
+
+
+def test_a_sidecar_that_ran_out_of_open_files_recovers(folder):
+    with processes.running(folder, "--idle-seconds", "1") as sidecar, socket.socket(socket.AF_UNIX) as engine:
+        limits = resource.prlimit(sidecar.process.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(sidecar.process.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
+        engine.connect(f"{sidecar.engine_socket}.lane")
+        eventually(lambda: all(event in sidecar.log.read_text() for event in ("lane_not_accepting", "chores_failed")))
+        resource.prlimit(sidecar.process.pid, resource.RLIMIT_NOFILE, limits)
+        sidecar.connection.close()
+        sidecar.connect()
+        assert copies(sidecar, Tags(secret(0)), noise(1000))
 
 
 def test_idle_sessions_give_way_and_the_process_keeps_to_its_budget(folder):
