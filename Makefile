@@ -39,7 +39,7 @@ test: lint $(VENV)/.peer $(BUILD)/mini/.installed $(TYPESCRIPT)/dist/client.js $
 test-quick: $(VENV)/.agspec
 	$(BIN)/pytest -m "not (vllm or install or languages or scaffolds or slow)" $(ARGS)
 
-test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands)
+test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands clis)
 	$(BIN)/pytest tests/scaffolds $(ARGS)
 
 test-faults: $(VENV)/.agspec $(VENV)/.vllm $(BUILD)/asan/fuzz $(BUILD)/tsan/fuzz $(BUILD)/haproxy/.installed
@@ -61,7 +61,7 @@ format: $(VENV)/.tools
 
 test-vllm-latest: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed
 	PYTHONPATH=$(abspath $(BUILD)/vllm-latest) TRITON_INTERPRET=1 \
-		$(BIN)/pytest tests/e2e/test_engine.py tests/e2e/test_sampling.py $(ARGS)
+		$(BIN)/pytest $(patsubst %,tests/%.py,e2e/test_engine e2e/test_sampling e2e/test_serve faults/test_same_answers) $(ARGS)
 
 bench-engine: $(VENV)/.agspec $(VENV)/.peer
 	@$(BIN)/python benchmarks/bench_engine.py $(WORKLOAD) $(ARGS)
@@ -147,6 +147,10 @@ $(patsubst %,$(BUILD)/%/.scaffold,mini aider openhands): | $(VENV)/.tools
 
 $(patsubst %,$(BUILD)/%/.installed,mini aider openhands): %/.installed: %/.scaffold pyproject.toml
 	$(@D)/bin/python $(PIP_INSTALL) --editable .
+	@touch $@
+
+$(BUILD)/clis/.installed:
+	npm install --silent --prefix $(@D) @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
 	@touch $@
 
 $(BUF): $(TYPESCRIPT)/package-lock.json
