@@ -39,7 +39,7 @@ class PaperSettings:
 
 
 def settings_for(cost: Cost, *, profiled: bool) -> PaperSettings:
-    """The defaults that `make tune` chose, for the nearer of the two named costs."""
+    """The defaults that `make tune` chose, for a light or a loaded engine."""
     return replace(_TUNED[LIGHT if cost.is_light else LOADED, profiled], cap=cost.max_draft_len)
 
 

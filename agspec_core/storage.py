@@ -45,4 +45,4 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
 def check_version(path: Path, kind: str, found: object, known: int) -> None:
     if found != known:
         advice = "upgrade AgSpec" if isinstance(found, int) and found > known else "the file is damaged"
-        raise FileError(path, f"{kind} format version {found}, but this release reads version {known}; {advice}")
+        raise FileError(path, f"{kind} format version {found!r}, but this release reads version {known}; {advice}")

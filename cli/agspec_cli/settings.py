@@ -47,7 +47,7 @@ def load_file(path: Path) -> None:
         document = tomllib.loads(read_text(path))
         check_version(path, "settings", document.pop("version", VERSION), VERSION)
         for key, value in document.items():
-            os.environ.setdefault(variable(_known(key)), _as_text(key, value))
+            _set_default(key, value)
     except (tomllib.TOMLDecodeError, SettingError) as error:
         raise FileError(path, error) from error
 
@@ -99,6 +99,14 @@ def _known(key: str) -> str:
         close = difflib.get_close_matches(name, _ALL, 1)
         raise SettingError(f"unknown setting {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
     return name
+
+
+def _set_default(key: str, value: object) -> None:
+    name, text = variable(_known(key)), _as_text(key, value)
+    try:
+        os.environ.setdefault(name, text)
+    except ValueError as error:
+        raise SettingError(f"{key!r} has a character that this system's environment cannot hold") from error
 
 
 def _as_text(key: str, value: object) -> str:

@@ -38,7 +38,7 @@ def wrap(
 ) -> None:
     """Run an unmodified agent with its adapter, or any other command with a session on this folder."""
     with options.reporting_errors():
-        token = token_file and read_text(token_file).strip()
+        token = read_text(token_file).strip() if tcp and token_file else None
     # Absolute, as the command may change its folder.
     paths = {"socket": socket and socket.absolute(), "tls-ca": tls_ca and tls_ca.absolute()}
     given = paths | {"tcp": tcp, "token": token, "group": group}

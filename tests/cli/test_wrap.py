@@ -10,7 +10,7 @@ import pytest
 
 from agspec_adapters.http.identity import identify
 from agspec_proto.tags import session_id
-from harness import BIN, SOURCE, eventually
+from harness import BIN, SOURCE, eventually, free_port
 from harness.scaffolds import QUIET, environment_of
 from harness.sidecars import Stubs
 
@@ -109,7 +109,8 @@ def test_the_folders_session_ends_once_the_command_turns_out_to_be_a_scaffold(fo
 def test_settings_reach_the_command_from_flags_and_a_file(folder):
     (folder / "token").write_text("the token of the sidecar\n")
     (folder / "agspec.toml").write_text('token-file = "token"\ngroup = "the one in the file"\nsocket = "nobody.sock"')
-    command = [BIN / "agspec", "wrap", "--config", "agspec.toml", "--group", "the one in the flag", "--", "env"]
+    flags = ["--config", "agspec.toml", "--group", "the one in the flag", "--tcp", f"127.0.0.1:{free_port()}"]
+    command = [BIN / "agspec", "wrap", *flags, "--", "env"]
     variables = os.environ | {"AGSPEC_GRUOP": "x", "AGSPEC_SERVICE_HOST": "x"}
     result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=60)
     assert set(result.stdout.splitlines()) >= {

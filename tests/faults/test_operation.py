@@ -117,6 +117,8 @@ def test_a_flag_beats_a_variable_which_beats_the_file(folder):
         ("cap = [3]", "must be a string, a number"),
         ("version = 2", "upgrade AgSpec"),
         ("version = 1\ncap = [3]", "must be a string, a number"),
+        ('version = "1"', "version '1', but"),
+        ('corpus = "a\\u0000"', "'corpus' has a character"),
         ("cap 3", "line 1"),
         ('max-memory = "lots"', "such as 512MiB"),
         ('watch = ["/no/such/folder"]', "is not a folder"),
