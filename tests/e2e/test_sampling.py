@@ -1,4 +1,4 @@
-"""At temperature 1, drafts leave the model's distribution unchanged. `make test-vllm-latest` runs this."""
+"""At temperature 1 and with n > 1, drafts leave the distribution unchanged. `make test-vllm-latest` runs this."""
 
 import math
 from collections import Counter
@@ -35,9 +35,10 @@ def test_a_drafted_token_is_sampled_as_often_as_the_model_would(folder):
         engines.running(arguments, stubs.socket) as engine,
     ):
         bias = {token: math.log(share) for token, share in SHARES.items()}
-        outputs = engine.generate([[0]] * 16, temperature=1, logit_bias=bias, max_tokens=48, ignore_eos=True)
+        outputs = engine.generate([[0]] * 4, n=4, temperature=1, logit_bias=bias, max_tokens=48, ignore_eos=True)
         counts = engine.counts()
 
+    assert len(set(map(tuple, outputs))) == 16
     seen = Counter(token for output in outputs for token in output)
     total = seen.total()
     print({token: round(seen[token] / total, 3) for token in SHARES}, total, counts)

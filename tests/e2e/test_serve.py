@@ -11,10 +11,11 @@ import pytest
 
 from agspec_cli.folder_session import is_running
 from agspec_proto.v1 import engine_pb2
-from harness import BIN, SOURCE, eventually, scaffolds, servers
+from harness import BIN, SOURCE, engines, eventually, scaffolds, servers
 from harness.processes import children, sidecar_pid
 
 pytestmark = pytest.mark.vllm
+scripted = pytest.mark.skipif(engines.uses_v2_runner(), reason="replies can be scripted only on the V1 runner")
 
 # The scaffold shows the model each ' as \u0027, so only the workspace has the file as it must be written.
 ORIGINAL = SOURCE.replace('"', "'")
@@ -51,6 +52,7 @@ def run_mini(server, folder, socket_path):
     assert "agspec_secret" not in trajectory
 
 
+@scripted
 def test_mini_swe_agent_gets_accepted_drafts_from_the_file_it_opened(server, folder):
     run_mini(server, folder, server.sidecar.socket)
     assert {tally.role for tally in server.sidecar.status().tallies} == {"main"}
@@ -58,6 +60,7 @@ def test_mini_swe_agent_gets_accepted_drafts_from_the_file_it_opened(server, fol
     eventually(lambda: server.sidecar.status().sessions == 0)
 
 
+@scripted
 def test_without_its_own_link_to_the_sidecar_the_middleware_indexes_its_outputs(server, folder):
     before = server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE)
     run_mini(server, folder, folder / "nobody.sock")
@@ -97,6 +100,7 @@ def messages_api(reply):
     return body
 
 
+@scripted
 @pytest.mark.parametrize("has_id", [True, False])
 @pytest.mark.parametrize(
     ("route", "api", "header"),
@@ -118,12 +122,23 @@ def test_a_client_without_an_adapter_gets_drafts_from_its_tool_results(server, r
     assert server.sidecar.status().sessions == before[0] + 1
 
 
+@scripted
 def test_plain_completions_go_on_in_one_session(server):
     server.script(["One.", "Two.", "Three."])
     prompt = SOURCE
     for _ in range(3):
         prompt += json.loads(server.post("/v1/completions", {"prompt": prompt}))["choices"][0]["text"] + "<|im_end|>"
     eventually(lambda: server.sidecar.status().recent_sessions[0].requests == 2)
+
+
+def test_a_reply_is_the_same_with_drafts_and_without(server):
+    server.script([])  # Left to its random weights, the model soon repeats itself.
+    body, before = {"messages": ASK, "max_tokens": 30, "ignore_eos": True}, server.sidecar.accepted()
+    plain = json.loads(server.post("/v1/chat/completions", body, {"X-AgSpec-Off": "1"}))
+    assert server.sidecar.accepted() == before
+    drafted = json.loads(server.post("/v1/chat/completions", body, {"X-Session-ID": "the same"}))
+    assert drafted["choices"] == plain["choices"]
+    assert server.sidecar.accepted() > before
 
 
 def test_the_doctor_finds_nothing_wrong(server):

@@ -1,5 +1,6 @@
 """A real model gives the same answers with a real sidecar as without, whatever the request asks for."""
 
+import itertools
 import json
 import shutil
 import tempfile
@@ -36,6 +37,9 @@ CASES = {
     ),
     "n > 1": ([COPY], {"n": 3, "temperature": 1, "seed": 1, "max_tokens": 12}),
 }
+if engines.uses_v2_runner():
+    # Too slow in Triton's interpreter. test_engine.py has one schema there, and test_sampling.py has n > 1.
+    del CASES["16 schemas"], CASES["n > 1"]
 
 
 def answers(llm, prompts, params):
@@ -61,15 +65,17 @@ def abort_one_of_two(llm):
     """Returns what the other request writes."""
     from vllm.sampling_params import SamplingParams
 
-    engine, written = llm.llm_engine, []
+    engine, written = llm.llm_engine, {}
     for name in ("kept", "aborted"):
-        engine.add_request(name, COPY, SamplingParams(temperature=0, max_tokens=60))
-    for _ in range(3):
-        engine.step()
-    engine.abort_request(["aborted"])
-    while engine.has_unfinished_requests():
-        written = [list(output.outputs[0].token_ids) for output in engine.step()] or written
-    return written
+        engine.add_request(name, COPY, SamplingParams(temperature=0, max_tokens=70, ignore_eos=True))
+    # A draft has at most 64 tokens, so neither can end in its first two steps.
+    for step in itertools.count():
+        if step == 2:
+            engine.abort_request(["aborted"])
+        if not engine.has_unfinished_requests():
+            assert 0 < len(written["aborted"]) < 70
+            return written["kept"]
+        written |= {output.request_id: list(output.outputs[0].token_ids) for output in engine.step()}
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +113,8 @@ class TestOneEngine:
     def test_the_cases_end_as_they_are_meant_to(self, plain):
         assert plain["stop string"][0][0][0][2:] == ("stop", "partition")
         assert plain["end token in a draft"][0][0][0][2:] == ("stop", None)
-        assert all(json.JSONDecoder().raw_decode(text.strip()) for text, *_ in plain["16 schemas"][0][0])
+        if "16 schemas" in CASES:
+            assert all(json.JSONDecoder().raw_decode(text.strip()) for text, *_ in plain["16 schemas"][0][0])
 
     def test_an_abort_disturbs_no_other_request_and_leaves_nothing(self, engine, plain, sidecar):
         assert engine.call(abort_one_of_two) == plain["abort"]

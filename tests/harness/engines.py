@@ -1,6 +1,7 @@
 """Real vLLM engines, each in a process of its own. They run whichever vLLM is first on the path."""
 
 import contextlib
+import importlib.util
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +12,8 @@ _llm = None
 
 
 def uses_v2_runner():
-    return "worker_cls" in engine_arguments(installed_version())
+    """False without vLLM, so that the quick tests can be collected."""
+    return bool(importlib.util.find_spec("vllm")) and "worker_cls" in engine_arguments(installed_version())
 
 
 class Engine:
@@ -59,7 +61,7 @@ def _generate(prompts, params):
         params["structured_outputs"] = StructuredOutputsParams(json=schema)
     inputs = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
     results = _llm.generate(inputs, SamplingParams(**{"temperature": 0} | params), use_tqdm=False)
-    return [list(result.outputs[0].token_ids) for result in results]
+    return [list(output.token_ids) for result in results for output in result.outputs]
 
 
 def _counts():

@@ -1,4 +1,4 @@
-"""`agspec serve` on real vLLM, with a stand-in model whose replies can be scripted."""
+"""`agspec serve` on real vLLM, with a stand-in model whose replies can be scripted on the V1 runner."""
 
 import contextlib
 import json
@@ -12,6 +12,7 @@ import stand_in
 from agspec_cli.processes import stop
 from agspec_core.tokenizer import load_tokenizer, tokenizer_file
 from harness import BIN, ROOT, SMOL, eventually, free_port
+from harness.engines import uses_v2_runner
 from harness.sidecars import Stubs
 
 # Only assistant turns get the end token, so the worker can count them.
@@ -47,9 +48,12 @@ class Server:
         own_flags = f"""
             --socket {self.sidecar.socket} --host 127.0.0.1 --port {self.port} --served-model-name stand-in
             --load-format dummy --dtype float32 --enforce-eager --kv-cache-memory-bytes {1 << 28}
-            --enable-auto-tool-choice --tool-call-parser hermes --worker-cls harness.scripted_worker.ScriptedWorker
+            --enable-auto-tool-choice --tool-call-parser hermes
         """
-        ours = {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/benchmarks", "AGSPEC_TEST_SCRIPT": str(self._script)}
+        if not uses_v2_runner():
+            own_flags += "--worker-cls harness.scripted_worker.ScriptedWorker"
+        path = ":".join(filter(None, [os.environ.get("PYTHONPATH"), f"{ROOT}/tests:{ROOT}/benchmarks"]))
+        ours = {"PYTHONPATH": path, "AGSPEC_TEST_SCRIPT": str(self._script)}
         environment = os.environ | ours | {"AGSPEC_STEP_TIMEOUT_MS": "2000"} | variables
         with self.log.open("wb") as log:
             command = [BIN / "agspec", "serve", model, *own_flags.split(), *map(str, flags)]
