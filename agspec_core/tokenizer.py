@@ -71,26 +71,27 @@ class TekkenTokenizer:
             # Control tokens take the first ids. Early files do not name them.
             controls = config["default_num_special_tokens"]
             named = {each["rank"]: each["token_str"] for each in document.get("special_tokens") or ()} or {2: "</s>"}
-            control_ids = {named.get(token, f"<SPECIAL_{token}>"): token for token in range(controls)}
-            self.end_token: int = control_ids["</s>"]
-            pieces = document["vocab"][: self.vocab_size - controls]
-            ids = {base64.b64decode(each["token_bytes"]): controls + each["rank"] for each in pieces}
+            names = [named.get(token, f"<SPECIAL_{token}>") for token in range(controls)]
+            self.end_token: int = names.index("</s>")
+            entries = document["vocab"][: self.vocab_size - controls]
+            ids = {base64.b64decode(each["token_bytes"]): controls + each["rank"] for each in entries}
+            self._pieces = [*map(str.encode, names), *ids]
             # tiktoken would panic over these, then or later.
-            if sorted(ids.values()) != list(range(controls, self.vocab_size)):
+            if list(ids.values()) != list(range(controls, self.vocab_size)):
                 raise ValueError("some tokens are missing or repeated")
             if any(bytes([byte]) not in ids for byte in range(256)):
                 raise ValueError("not every byte has a token")
             self._encoding = tiktoken.Encoding(
-                "tekken", pat_str=config["pattern"], mergeable_ranks=ids, special_tokens=control_ids
+                "tekken", pat_str=config["pattern"], mergeable_ranks=ids, special_tokens={}
             )
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise TokenizerError(f"not a valid tekken.json: {error!r}") from error
 
     def encode(self, text: str) -> "array[int]":
-        return array("I", self._encoding.encode_ordinary(text))
+        return array("I", self._encoding.encode(text))  # `encode_ordinary` panics where this raises.
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._encoding.decode(list(tokens)))
+        return b"".join(self._pieces[token] for token in tokens).decode(errors="replace")
 
 
 class Caching:
