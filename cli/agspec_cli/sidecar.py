@@ -7,8 +7,6 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from agspec_cli import options, settings, status
 from agspec_cli.app import fail, new_app
 from agspec_cli.options import setting
@@ -51,18 +49,14 @@ def run(
     tokenizer: options.TokenizerOption = None,
     policy: Annotated[
         PolicyName | None,
-        typer.Option(
-            help="How to draft.", envvar="AGSPEC_POLICY", show_default="adaptive, or paper with --engine or --profile"
-        ),
+        setting("policy", "How to draft.", show_default="adaptive, or paper with --engine or --profile"),
     ] = None,
     engine: options.EngineOption = None,
-    corpus: Annotated[Path | None, typer.Option(help="From `agspec corpus build`.", envvar="AGSPEC_CORPUS")] = None,
-    profile: Annotated[Path | None, typer.Option(help="From `agspec profile`.", envvar="AGSPEC_PROFILE")] = None,
+    corpus: Annotated[Path | None, setting("corpus", "From `agspec corpus build`.")] = None,
+    profile: Annotated[Path | None, setting("profile", "From `agspec profile`.")] = None,
     cost: options.CostOption = None,
-    cap: Annotated[int | None, typer.Option(help="The longest draft.", envvar="AGSPEC_CAP", min=1, max=128)] = None,
-    state: Annotated[
-        Path | None, typer.Option(help="Keeps what was learned.", envvar="AGSPEC_STATE", show_default="beside --socket")
-    ] = None,
+    cap: Annotated[int | None, setting("cap", "The longest draft.", min=1, max=128)] = None,
+    state: Annotated[Path | None, setting("state", "Keeps what was learned.", show_default="beside --socket")] = None,
     max_memory: Annotated[int, _size("max-memory", "For the process.", "16GiB")] = Limits.memory_bytes,
     max_session_memory: Annotated[
         int, _size("max-session-memory", "For a session or group.", "1GiB")

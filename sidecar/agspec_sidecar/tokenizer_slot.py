@@ -27,7 +27,10 @@ class TokenizerSlot:
     def tell_fingerprint(self, listener: Callable[[str], None]) -> None:
         """Calls it once, now or when there is a tokenizer."""
         with self._learning:
-            listener(fingerprint(self.tokenizer)) if self.tokenizer else self._listeners.append(listener)
+            if self.tokenizer:
+                listener(fingerprint(self.tokenizer))
+            else:
+                self._listeners.append(listener)
 
     def wait(self, timeout_s: float) -> Tokenizer | None:
         with self._changed:
