@@ -1,7 +1,6 @@
 """Replay recorded agent sessions through real vLLM, and time each drafting method on the wall clock."""
 
 import argparse
-import itertools
 import json
 import math
 import random
@@ -43,8 +42,7 @@ def choose(recordings: Sequence[Recording], slots: int, slot_tokens: int) -> lis
     chosen = []
     left = slots * slot_tokens
     for recording in recordings:
-        ends = itertools.accumulate(len(call.output) for call in recording.calls)
-        if count := sum(end <= min(left, slot_tokens) for end in ends):
+        if count := workloads.calls_within(recording, min(left, slot_tokens)):
             chosen.append(Recording(recording.trajectory, recording.calls[:count]))
             left -= chosen[-1].token_count
         if left < slot_tokens / 2:

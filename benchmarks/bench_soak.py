@@ -147,8 +147,7 @@ class Soak:
 
 
 def first_calls(recording: Recording, tokens: int) -> Recording:
-    ends = itertools.accumulate(len(call.output) for call in recording.calls)
-    return Recording(recording.trajectory, recording.calls[: max(1, sum(end <= tokens for end in ends))])
+    return Recording(recording.trajectory, recording.calls[: max(1, workloads.calls_within(recording, tokens))])
 
 
 def main() -> None:
