@@ -144,7 +144,8 @@ void bind_drafter(nb::module_& module) {
       .def_ro("lost_request_ids", &Drafts::lost_request_ids);
 
   nb::class_<Drafter>(module, "Drafter")
-      .def(nb::init<std::shared_ptr<Policy>>(), "policy"_a)
+      .def(nb::init<std::shared_ptr<Policy>, std::vector<uint32_t>>(), "policy"_a,
+           "graph_sizes"_a = std::vector<uint32_t>{})
       .def(
           "start",
           [](Drafter& self, uint32_t request_id, Session& session, const std::string& role, const TokenArray& prompt) {

@@ -24,7 +24,8 @@ struct Drafts {
 // One engine's running requests. Thread-safe.
 class Drafter {
  public:
-  explicit Drafter(std::shared_ptr<Policy> policy) : policy_(std::move(policy)), cost_(policy_->pricing) {}
+  explicit Drafter(std::shared_ptr<Policy> policy, std::vector<uint32_t> graph_sizes = {})
+      : policy_(std::move(policy)), cost_(policy_->pricing, std::move(graph_sizes)) {}
 
   // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
   void start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt);

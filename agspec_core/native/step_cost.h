@@ -23,10 +23,13 @@ struct Timing {
 //
 // The time is a constant, plus terms for the requests, their context, having any draft, each draft,
 // and the tokens drafted, whose cost may change at each of kKnots tokens in the step: a GPU's first hundred are
-// nearly free. Terms that get no data decay to zero, so a price that stopped all drafts is tried again.
+// nearly free. An engine that replays graphs pads each step to a graph's size, and the padding counts as tokens.
+//
+// A wrong price could stop all drafts, and with them the data that would correct it. So the fit starts afresh
+// when the engine's pace changes, as after a warm-up, and when a trial draft turns out far cheaper than it said.
 class StepCost {
  public:
-  explicit StepCost(Pricing pricing) : pricing_(pricing) {}
+  explicit StepCost(Pricing pricing, std::vector<uint32_t> graph_sizes = {});
 
   // The next step is taken to have a batch like this one's.
   void observe(Timing timing);
@@ -34,7 +37,7 @@ class StepCost {
   // The price of one more token in a step that drafts `drafted` already.
   double price_after(size_t drafted) const;
   // What a request pays for having a draft at all: attention takes a slower path for several tokens.
-  double entry_price() const { return std::max(0.0, means_[kDrafting]) / request_time_; }
+  double entry_price() const { return is_guessing() ? 0 : std::max(0.0, means_[kDrafting]) / request_time_; }
   // The mean price of the tokens in a recent step.
   double usual_price() const;
   // The most tokens that a step should draft. The fit says little about steps far beyond those it has
@@ -43,6 +46,7 @@ class StepCost {
 
  private:
   static constexpr std::array<double, 9> kKnots = {8, 16, 32, 64, 128, 256, 512, 1024, 2048};
+  static constexpr double kFirstNoise = 0.01;
   enum Term {
     kConstant,
     kRequests,
@@ -56,21 +60,32 @@ class StepCost {
   using Terms = std::array<double, kTermCount>;
 
   static double prior_variance(size_t term, double requests);
-  static Terms terms(const Timing& batch);
+  // Whether prices come from `pricing_`: before there is a fit, and for a trial draft.
+  bool is_guessing() const { return unit_micros_ == 0 || is_on_trial(); }
+  bool is_on_trial() const { return dry_steps_ >= patience_; }
+  double padded(double tokens) const;
+  Terms terms(const Timing& batch) const;
   double time(const Timing& batch) const;
   double bare_time(const Timing& batch) const;
   double slope(double tokens) const;
+  double smooth_price(size_t drafted) const;
+  bool contradicts(const Timing& timing);
+  void forget();
   void start();
   void fit(const Timing& timing);
 
   const Pricing pricing_;
+  std::vector<uint32_t> graph_sizes_;  // Sorted.
   std::vector<Timing> first_timings_;
   double unit_micros_ = 0;  // Times are in this unit. Zero until the filter starts.
   Terms means_{};
   std::array<Terms, kTermCount> covariances_{};
-  double noise_ = 0.01;  // The variance of a timing, relative to its square.
+  double noise_ = kFirstNoise;  // The variance of a timing, relative to its square.
   Timing batch_;
-  double mean_drafted_ = 0, most_drafted_ = 0;
+  double mean_drafted_ = 0, most_drafted_ = 0, pause_share_ = 0;
+  int surprises_ = 0;                  // Timings in a row that were far slower (above 0) or faster than predicted.
+  uint32_t dry_steps_ = 0, patience_;  // Steps since one with drafts was timed, and how many may pass before a trial.
+  uint32_t steps_to_doubt_ = 0, doubt_interval_ = 128;
   double saved_time_ = 1;    // By one step fewer, at the same drafted total.
   double request_time_ = 1;  // The same for one request.
 };

@@ -1,5 +1,6 @@
 """Draft lengths follow a simulated engine's timings, and share its budget."""
 
+import itertools
 import random
 
 import pytest
@@ -14,10 +15,10 @@ TEXT = list(range(1000, 4000))
 class Engine:
     """Each request copies TEXT, with a change every 25 tokens or so. `step_ms(requests, drafted)` is the hardware."""
 
-    def __init__(self, step_ms, cost=None):
+    def __init__(self, step_ms, cost=None, graph_sizes=(), seed=0):
         self.step_ms = step_ms
-        self.drafter = _native.Drafter(adaptive.policy(cost))
-        self.chance = random.Random(0)
+        self.drafter = _native.Drafter(adaptive.policy(cost), graph_sizes)
+        self.chance = random.Random(seed)
 
     def run(self, requests, steps):
         """Returns the mean draft length over the last half."""
@@ -78,6 +79,49 @@ def test_drafts_stop_when_verifying_is_dearer_than_decoding_and_are_tried_again(
     assert engine.run(1, 400) < 0.05
     engine.step_ms = gpu
     assert engine.run(1, 4000) > 15
+
+
+# By the step's number and its drafted tokens: how many times as long it takes.
+UPSETS = {
+    "warm-up": lambda step, drafted: 30 if step < 12 else 1,
+    "long warm-up": lambda step, drafted: 100 if step < 80 else 1,
+    "fading warm-up": lambda step, drafted: 1 + 200 * 0.9**step,
+    "only drafts compile": lambda step, drafted: 50 if step < 60 and drafted else 1,
+    "long drafts compile": lambda step, drafted: 300 if step < 60 and drafted > 12 else 1,
+    "every other step": lambda step, drafted: 30 if step < 60 and step % 2 else 1,
+    "a stall": lambda step, drafted: 2000 if 50 <= step < 55 else 1,
+    "a neighbour comes": lambda step, drafted: 5 if step > 50 else 1,
+    "a neighbour goes": lambda step, drafted: 1.8 if step < 90 else 1,
+}
+
+
+@pytest.mark.parametrize("requests", [1, 4, 16])
+@pytest.mark.parametrize("upset", UPSETS)
+def test_drafts_survive_an_upset(upset, requests):
+    def mean_len(slowness, seed):
+        steps = itertools.count()
+        engine = Engine(lambda *batch: gpu(*batch) * slowness(next(steps), batch[1]), seed=seed)
+        return engine.run(requests, 400)
+
+    usual = mean_len(lambda step, drafted: 1, 0)
+    assert min(mean_len(UPSETS[upset], seed) for seed in range(3)) > usual / 2
+
+
+def test_drafts_fill_the_graph_that_is_paid_for():
+    sizes = [32, 64, 96, 128, 160, 192, 256, 320, 384, 512]
+
+    def waste(told):
+        unused = []
+
+        def stairs(requests, drafted):
+            padded = next((size for size in sizes if size >= requests + drafted), requests + drafted)
+            unused.append(padded - requests - drafted)
+            return 10 + 0.08 * padded
+
+        Engine(stairs, graph_sizes=told).run(12, 300)
+        return sum(unused[100:]) / 200
+
+    assert waste(sizes) < waste(()) / 4
 
 
 def test_a_large_batch_feels_its_way_to_long_drafts():
