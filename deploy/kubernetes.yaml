@@ -51,7 +51,6 @@ spec:
             - --enable-auto-tool-choice
             - --tool-call-parser=qwen3_coder
             - --scheduler-cls=agspec_adapters.vllm.scheduler.Scheduler
-            - --no-async-scheduling
             - --worker-cls=agspec_adapters.vllm.v2.Worker
             - '--speculative-config={"method": "agspec", "num_speculative_tokens": 64}'
             - --middleware=agspec_adapters.vllm.middleware.Middleware

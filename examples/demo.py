@@ -15,7 +15,8 @@ from rich.console import Console
 from rich.text import Text
 
 from agspec_adapters import Session
-from agspec_adapters.vllm.releases import engine_arguments, installed_version
+from agspec_adapters.vllm import engine_arguments
+from agspec_adapters.vllm.releases import installed_version
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core.corpora import Corpus
 from agspec_core.tokenizer import load_tokenizer
@@ -84,16 +85,17 @@ def decode(with_agspec: bool, log: Path) -> Run:
         os.dup2(file.fileno(), sys.stderr.fileno())
     from vllm import LLM, SamplingParams
 
-    arguments = engine_arguments(installed_version()) if with_agspec else {}
     # In float32, verifying many tokens at once rounds closely enough to decoding them one by one.
-    llm = LLM(
-        MODEL,
-        dtype="float32",
-        enforce_eager=True,
-        max_model_len=2048,
-        kv_cache_memory_bytes=1 << 29,
-        **arguments,
-    )
+    arguments: dict[str, Any] = {
+        "model": MODEL,
+        "dtype": "float32",
+        "enforce_eager": True,
+        "max_model_len": 2048,
+        "max_num_seqs": 1,
+        "kv_cache_memory_bytes": 1 << 29,
+    }
+    # The synchronous mode, as `watch_drafts` reads the drafts in its scheduler.
+    llm = LLM(**engine_arguments(**arguments, async_scheduling=False) if with_agspec else arguments)
     llm.generate("one two one two one two", SamplingParams(temperature=0, max_tokens=16))  # Warm up.
     params = SamplingParams(temperature=0, max_tokens=400, stop_token_ids=llm.get_tokenizer().encode("```"))
     if not with_agspec:

@@ -11,11 +11,12 @@ from typing import Annotated, Any, Literal
 import typer
 
 from agspec_adapters import Session
-from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError, engine_arguments, installed_version
+from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError, check_version, installed_version
 from agspec_adapters.vllm.tool_parsers import tool_call_format
 from agspec_cli import options
 from agspec_cli.status import NoSidecarError, read_status
 from agspec_proto import endpoints
+from agspec_proto.setups import describe
 from agspec_proto.v1 import engine_pb2 as pb
 
 Finding = tuple[Literal["ok", "note", "problem"], str]
@@ -79,7 +80,7 @@ def _check_vllm(server: _Server | None) -> Finding:
             "the server does not say" if server else "it is not installed here"
         )
     try:
-        engine_arguments(version)
+        check_version(version)
     except UnsupportedSetupError as error:
         return "problem", str(error)
     return "ok", f"vLLM {version} is supported"
@@ -93,7 +94,8 @@ def _check_engine(status: pb.GetStatusResponse) -> Iterator[Finding]:
     elif not status.has_tokenizer:
         yield "problem", "the engine has no tokenizer, so files wait; start the sidecar with --tokenizer"
     else:
-        yield "ok", "an engine is connected, and the tokenizers agree"
+        setups = dict.fromkeys(map(describe, status.engine_setups))  # Data-parallel engines are all alike.
+        yield "ok", "; ".join(["an engine is connected, and the tokenizers agree", *setups])
     if not status.drafting:
         yield "problem", "drafting is switched off; run `agspec-sidecar drafting on`"
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import json
 import os
 import signal
 import subprocess
@@ -12,44 +11,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from agspec_adapters.vllm.middleware import format_overrides
-from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError, engine_arguments, installed_version
+from agspec_adapters.vllm.releases import check_version, installed_version
 from agspec_cli.processes import SidecarStartError, python_module, spawn, start_sidecar, stop
 
-_OWN_DRAFTER = "AgSpec is the drafter, and sets this itself"
-_CONFLICTS = {
-    "--speculative-config": _OWN_DRAFTER,
-    "-sc": _OWN_DRAFTER,
-    "--spec-method": _OWN_DRAFTER,
-    "--spec-model": _OWN_DRAFTER,
-    "--spec-tokens": "set AGSPEC_CAP to limit the length of drafts",
-    "--scheduler-cls": "AgSpec drafts in a scheduler class of its own",
-    "--async-scheduling": "a draft depends on the previous step's tokens",
-}
 _WATCH_PERIOD_S = 0.25
 _MAX_RESTART_WAIT_S = 30.0
-
-
-def vllm_flags(arguments: Sequence[str], version: str) -> list[str]:
-    """The user's arguments for `vllm serve`, and ours after them."""
-    given = {argument.split("=")[0].split(".")[0].replace("_", "-") for argument in arguments}
-    for flag, reason in _CONFLICTS.items():
-        if flag in given:
-            raise UnsupportedSetupError(f"remove {flag}: {reason}")
-    flags = list(arguments)
-    for name, value in engine_arguments(version).items():
-        flag = name.replace("_", "-")
-        if value is False:
-            flags.append(f"--no-{flag}")
-        elif f"--{flag}" not in given:  # The plugin checks that a user's worker derives from ours.
-            flags += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
-    return flags if MIDDLEWARE in flags else [*flags, "--middleware", MIDDLEWARE]
 
 
 def serve(arguments: Sequence[str], socket: Path) -> int:
     """Run until vLLM ends, and return its exit code."""
     version = installed_version()
+    check_version(version)
     format_overrides()
-    command = [*python_module("vllm.entrypoints.cli.main"), "serve", *vllm_flags(arguments, version)]
+    command = [*python_module("agspec_adapters.vllm.serve"), *arguments]
     with contextlib.ExitStack() as stack:
         environment = stack.enter_context(_vllm_environment(version))
         environment["AGSPEC_SOCKET"] = str(socket.absolute())

@@ -26,7 +26,7 @@ SIDECAR = [
     *("tokenizer", "policy", "engine", "corpus", "profile", "cost", "cap", "freeze-weights"),
     *("max-memory", "max-session-memory", "max-file-size", "max-sessions", "idle-seconds"),
 ]
-PLUGIN = ["step-timeout-ms", "tool-call-format", "edit-format", "allow-untested-vllm"]
+PLUGIN = ["mode", "step-timeout-ms", "tool-call-format", "edit-format", "allow-untested-vllm"]
 CLIENT = ["tls-ca", "group"]
 _ALL = [*SIDECAR, *PLUGIN, *CLIENT]
 _SERVE_PREFIX = "--agspec-"

@@ -20,6 +20,7 @@ from agspec_cli.app import fail
 from agspec_core.corpora import Corpus
 from agspec_core.forms import Form
 from agspec_proto import endpoints
+from agspec_proto.setups import describe
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
@@ -108,6 +109,10 @@ def _plain(reply: pb.GetStatusResponse) -> dict[str, Any]:
     return _fields(reply) | {
         "skipped_files": dict(reply.skipped_files),
         "evictions": dict(reply.evictions),
+        "engine_setups": [
+            {name: value for name, value in _fields(setup).items() if name != "graph_sizes"}
+            for setup in reply.engine_setups
+        ],
         "tallies": [
             _fields(tally)
             | {"corpus": Corpus(tally.corpus).name.lower(), "tokens_per_step": 1 + tally.accepted_tokens / tally.steps}
@@ -126,6 +131,7 @@ def _view(figures: dict[str, Any]) -> Group:
         for name, value in figures.items()
         if not isinstance(value, list) and value not in ("", {})
     ]
+    lines += [f"engine: {describe(pb.EngineSetup(**setup))}" for setup in figures.get("engine_setups", ())]
     tallies = Table("role", "corpus", "steps", "drafted", "accepted", "tokens/step")
     for row in figures.get("tallies", ()):
         tallies.add_row(*(Text(_shown(*each)) for each in row.items()))

@@ -25,6 +25,8 @@ from agspec_sidecar.tokenizer_slot import TokenizerSlot
 
 _MAX_ROLE_CHARS = 64
 _MAX_UNLEASED = 256
+_MAX_GRAPH_SIZES = 4096
+_MAX_REASON_CHARS = 200
 
 log = structlog.get_logger()
 
@@ -41,6 +43,7 @@ class EngineService(EngineServiceServicer):
     ) -> None:
         self.drafters: dict[int, _native.Drafter] = {}
         """By engine id."""
+        self._setups: dict[int, pb.EngineSetup] = {}
         self._sessions = sessions
         self._tokenizers = tokenizers
         self._intake = intake
@@ -70,7 +73,9 @@ class EngineService(EngineServiceServicer):
         if len(self._unleased) >= _MAX_UNLEASED:
             self._forget(next(iter(self._unleased)))
         engine_id = secrets.randbits(64)
-        self.drafters[engine_id] = _native.Drafter(self._policy)
+        self.drafters[engine_id] = _native.Drafter(self._policy, request.setup.graph_sizes[:_MAX_GRAPH_SIZES])
+        if request.HasField("setup"):
+            self._setups[engine_id] = _shown(request.setup)
         self._unleased[engine_id] = None
         has_lane = request.lane_version == lane.VERSION
         log.info("engine_registered", engine=f"{engine_id:016x}", fast_lane=has_lane)
@@ -125,6 +130,7 @@ class EngineService(EngineServiceServicer):
     def status(self) -> pb.GetStatusResponse:
         reply = status(self._sessions, self._policy, list(self.drafters.values()))
         reply.has_tokenizer, reply.engine_refusal = self._tokenizers.tokenizer is not None, self._refusal
+        reply.engine_setups.extend(list(self._setups.values()))
         return reply
 
     def SetDrafting(self, request: pb.SetDraftingRequest, context: grpc.ServicerContext) -> pb.SetDraftingResponse:
@@ -140,6 +146,7 @@ class EngineService(EngineServiceServicer):
 
     def _forget(self, engine_id: int) -> None:
         self._unleased.pop(engine_id, None)
+        self._setups.pop(engine_id, None)
         if self.drafters.pop(engine_id, None):
             log.info("engine_left", engine=f"{engine_id:016x}")
 
@@ -154,6 +161,16 @@ class EngineService(EngineServiceServicer):
         if isinstance(self._policy, _native.AdaptivePolicy):
             self._policy.set_shapes(shapes(tokenizer))
         log.info("tokenizer_ready")
+
+
+def _shown(setup: pb.EngineSetup) -> pb.EngineSetup:
+    """A bounded copy, which does not keep alive the registration and its tokenizer."""
+    fields: dict[str, Any] = {
+        field.name: value[:_MAX_REASON_CHARS] if isinstance(value, str) else value
+        for field, value in setup.ListFields()
+        if field.name != "graph_sizes"
+    }
+    return pb.EngineSetup(**fields)
 
 
 def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:

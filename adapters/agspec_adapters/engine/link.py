@@ -83,6 +83,14 @@ class Link:
         """Whether `send` will ignore its arguments."""
         return self._rest_steps > 0
 
+    @property
+    def can_ask(self) -> bool:
+        """Whether `send` would reach a sidecar that is keeping up."""
+        self._follow_connector()
+        if self._flight:
+            self._receive(0)
+        return bool(self._connection) and not self._flight and not self._rest_steps
+
     def add(self, key: str, tags: Tags, tokens: Sequence[int]) -> None:
         """`tokens` is the engine's own list of prompt and output, which may only grow."""
         self._follow_connector()

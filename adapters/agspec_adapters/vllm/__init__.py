@@ -1,6 +1,21 @@
 """The vLLM plugin. docs/vllm.md has the flags that name its classes."""
 
+from typing import Any
+
 from agspec_adapters.vllm.releases import METHOD
+
+__all__ = ["engine_arguments"]
+
+
+def engine_arguments(**yours: Any) -> dict[str, Any]:
+    """Take the keyword arguments of `vllm.LLM` or `AsyncEngineArgs`, and return them with AgSpec's merged in.
+
+    Pass `model` too: the draft width is chosen from its configuration. No weights are loaded, and `yours`
+    is not changed. ValueError: AgSpec cannot work with these arguments, for the reason in the message.
+    """
+    from agspec_adapters.vllm.arguments import merge  # Every vLLM process imports this module.
+
+    return merge(yours)
 
 
 def register() -> None:

@@ -26,7 +26,7 @@ class Budget:
         left: int = scheduler.max_num_scheduled_tokens
         chunk = scheduler.scheduler_config.long_prefill_token_threshold or left
         for request in scheduler.running:
-            left -= min(request.num_tokens - request.num_computed_tokens, chunk)
+            left -= min(request.num_tokens + request.num_output_placeholders - request.num_computed_tokens, chunk)
         if next(self._waiting(), None) is not self._stuck:
             seats = max(0, scheduler.max_num_running_reqs - len(scheduler.running))
             for request in itertools.islice(self._waiting(), seats):
@@ -45,6 +45,12 @@ class Budget:
             return int(request.num_tokens - request.num_computed_tokens)
         hit = cache.coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)
         return int(request.num_tokens - hit[1])
+
+
+def switch_off_padding(scheduler: Any) -> None:
+    """Without a table of widths, vLLM pads some new requests with a full-length dummy draft."""
+    if scheduler.dynamic_sd_lookup is None:
+        scheduler.dynamic_sd_lookup = [scheduler.num_spec_tokens] * (scheduler.scheduler_config.max_num_seqs + 1)
 
 
 def trim(drafts: list[list[int]], budget: int) -> list[list[int]]:

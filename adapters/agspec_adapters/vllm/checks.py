@@ -1,4 +1,4 @@
-"""Refuses, at start-up, the set-ups that would crash later or never draft."""
+"""Refuses, before any weights load, the set-ups that would crash later or never draft. Imports no vLLM."""
 
 import json
 import math
@@ -6,32 +6,58 @@ import os
 import pkgutil
 from typing import Any
 
-from agspec_adapters.vllm.releases import METHOD, PROPOSER, SCHEDULER, WORKER, UnsupportedSetupError, engine_arguments
+from agspec_adapters.vllm import releases
+from agspec_adapters.vllm.releases import METHOD, PROPOSER, SCHEDULER, WORKER, UnsupportedSetupError
 
 _DEFAULT_TIMEOUT_MS = "10"
 
 
 def check_config(config: Any, version: str) -> None:
     """`config` is a VllmConfig."""
-    wanted = engine_arguments(version)
-    speculation = config.speculative_config
-    if config.scheduler_config.async_scheduling:
-        raise UnsupportedSetupError("AgSpec needs --no-async-scheduling: a draft depends on the previous step's tokens")
-    if config.parallel_config.pipeline_parallel_size > 1:
-        raise UnsupportedSetupError("AgSpec does not support pipeline parallelism; use tensor parallelism")
+    releases.check_version(version)
+    speculation, scheduling = config.speculative_config, config.scheduler_config
     if speculation is None or not _is_ours(speculation):
-        raise UnsupportedSetupError(
-            f"on vLLM {version}, AgSpec needs --speculative-config '{json.dumps(wanted['speculative_config'])}'"
-        )
-    if speculation.rejection_sample_method != "standard":
-        raise UnsupportedSetupError('AgSpec needs "rejection_sample_method": "standard" to keep the output')
-    if "worker_cls" in wanted and not _derives_from(config.parallel_config.worker_cls, WORKER):
-        raise UnsupportedSetupError(f"on vLLM {version}, AgSpec needs --worker-cls {WORKER}, or a subclass of it")
+        wanted = json.dumps(releases.speculative_config(version, releases.MAX_DRAFT_LEN))
+        raise UnsupportedSetupError(f"on vLLM {version}, AgSpec needs --speculative-config '{wanted}'")
+    check_choices(
+        version,
+        scheduler_cls=scheduling.scheduler_cls,
+        worker_cls=config.parallel_config.worker_cls,
+        async_scheduling=scheduling.async_scheduling,
+        pipeline_parallel_size=config.parallel_config.pipeline_parallel_size,
+        rejection_sample_method=speculation.rejection_sample_method,
+    )
 
 
-def check_scheduler(config: Any) -> None:
-    if not _derives_from(config.scheduler_config.scheduler_cls, SCHEDULER):
+def check_choices(
+    version: str,
+    *,
+    scheduler_cls: Any,
+    worker_cls: Any,
+    async_scheduling: bool | None,
+    pipeline_parallel_size: int,
+    rejection_sample_method: str,
+) -> None:
+    if not _derives_from(scheduler_cls, SCHEDULER):
         raise UnsupportedSetupError(f"AgSpec needs --scheduler-cls {SCHEDULER}, or a subclass of it")
+    if releases.has_v2_runner(version) and not _derives_from(worker_cls, WORKER):
+        raise UnsupportedSetupError(f"on vLLM {version}, AgSpec needs --worker-cls {WORKER}, or a subclass of it")
+    if async_scheduling and (obstacle := fast_mode_obstacle(version, scheduler_cls)):
+        raise UnsupportedSetupError(f"AgSpec needs --no-async-scheduling here: {obstacle}")
+    if pipeline_parallel_size > 1:
+        raise UnsupportedSetupError("AgSpec does not support pipeline parallelism; use tensor parallelism")
+    if rejection_sample_method != "standard":
+        raise UnsupportedSetupError('AgSpec needs "rejection_sample_method": "standard" to keep the output')
+    step_timeout_s()
+
+
+def fast_mode_obstacle(version: str, scheduler_cls: Any) -> str:
+    """Empty if there is none."""
+    if not releases.has_v2_runner(version):
+        return "the fast mode needs vLLM 0.35"
+    if _name(scheduler_cls) != SCHEDULER:
+        return "a subclass of AgSpec's scheduler is synchronous"
+    return ""
 
 
 def step_timeout_s() -> float:
@@ -50,9 +76,16 @@ def _is_ours(speculation: Any) -> bool:
     return getattr(speculation, "custom_method", None) == METHOD or speculation.model == PROPOSER
 
 
-def _derives_from(given: type | str | None, ours: str) -> bool:
+def _name(given: Any) -> Any:
+    return f"{given.__module__}.{given.__name__}" if isinstance(given, type) else given
+
+
+def _derives_from(given: Any, ours: str) -> bool:
     if given == ours:
         return True  # Without importing a worker into the scheduler's process, or the reverse.
     if isinstance(given, str):
-        given = pkgutil.resolve_name(":".join(given.rsplit(".", 1)))
-    return isinstance(given, type) and ours in (f"{base.__module__}.{base.__name__}" for base in given.__mro__)
+        try:
+            given = pkgutil.resolve_name(":".join(given.rsplit(".", 1)))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UnsupportedSetupError(f"{given} is to replace {ours}, but cannot be imported: {error}") from error
+    return isinstance(given, type) and ours in map(_name, given.__mro__)

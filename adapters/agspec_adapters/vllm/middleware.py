@@ -24,6 +24,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_OWNER_KEY = "agspec.middleware"
 _MAX_KEPT_RESPONSE_BYTES = 32 << 20
 
 
@@ -39,6 +40,8 @@ class Middleware:
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST" or not scope["path"].endswith(_ROUTES):
+            return await self._app(scope, receive, send)
+        if scope.setdefault(_OWNER_KEY, self) is not self:  # Installed twice, it would index everything twice.
             return await self._app(scope, receive, send)
         on_reply: Callable[[bytes], None] | None = None
         is_read, response = False, bytearray()

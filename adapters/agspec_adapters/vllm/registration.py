@@ -1,29 +1,65 @@
-"""Describes vLLM's tokenizer to the sidecar, which may see neither the hub nor the engine's disk."""
+"""Describes a vLLM engine and its requests to the sidecar, which may see neither the hub nor the engine's disk."""
 
 from typing import Any
 
-from agspec_adapters.vllm.releases import UnsupportedSetupError
-from agspec_proto import lane
-from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
+import vllm
+from vllm.logger import init_logger
+from vllm.tokenizers import cached_tokenizer_from_config
 
-# Tokenizers differ most on indentation, digits, escapes and scripts.
-_PROBE = 'def größe(x_1):\n\tif x_1 >= 12345:  # 数 🙂\r\n        return {"a": "b\\n"}\n-    pass\n\n'
+from agspec_adapters.engine.link import Link
+from agspec_adapters.vllm import checks, tokenizers
+from agspec_adapters.vllm.releases import REASONS_KEY
+from agspec_adapters.vllm.width import MAX_HYBRID_WIDTH
+from agspec_proto import endpoints, lane, setups
+from agspec_proto.tags import Tags, is_off
+from agspec_proto.v1.engine_pb2 import EngineSetup, RegisterEngineRequest
+
+logger = init_logger("vllm.agspec")  # vLLM shows only loggers under its own name.
 
 
-def registration(model: str, tokenizer: Any) -> RegisterEngineRequest:
-    """`tokenizer` is the object that vLLM loaded, or None under `skip_tokenizer_init`."""
-    request = RegisterEngineRequest(lane_version=lane.VERSION, model=model)
-    if tokenizer is None:
-        return request
-    if getattr(tokenizer, "is_tekken", False):
-        request.tekken_json = tokenizer.tokenizer.file_path.read_bytes()
-    elif hasattr(getattr(tokenizer, "backend_tokenizer", None), "to_str"):
-        request.hugging_face_json = tokenizer.backend_tokenizer.to_str().encode()
-    else:
-        raise UnsupportedSetupError(
-            f"AgSpec needs a Hugging Face fast tokenizer or Tekken, and vLLM loaded {type(tokenizer).__name__}; "
-            "try --tokenizer-mode hf"
+def check_engine(config: Any) -> None:
+    """Called as the model runner is built, which is before it loads any weights."""
+    checks.check_config(config, vllm.__version__)
+    tokenizers.check(cached_tokenizer_from_config(config.model_config))
+
+
+def connect(config: Any, graphs: EngineSetup) -> Link:
+    """`graphs` has the fields about CUDA graphs. The rest of the set-up is read from `config`."""
+    model, is_fast = config.model_config, config.scheduler_config.async_scheduling
+    reasons = config.additional_config.get(REASONS_KEY, {}) if isinstance(config.additional_config, dict) else {}
+    setup = EngineSetup(
+        mode="fast" if is_fast else "sync",
+        mode_reason="vLLM schedules asynchronously"
+        if is_fast
+        else reasons.get("mode") or "vLLM does not schedule asynchronously with these flags or on this platform",
+        width=config.speculative_config.num_speculative_tokens,
+        width_reason=reasons.get("width", "set by num_speculative_tokens"),
+    )
+    setup.MergeFrom(graphs)
+    logger.info("AgSpec: %s", setups.describe(setup))
+    if model.is_hybrid and setup.width > MAX_HYBRID_WIDTH:
+        logger.warning(
+            "AgSpec: a hybrid model reserves a state for each of the %d tokens that a request may draft. "
+            "Lower num_speculative_tokens, or let `agspec serve` choose it.",
+            setup.width,
         )
-    request.probe_text = _PROBE
-    request.probe_tokens.extend(tokenizer.encode(_PROBE, add_special_tokens=False))
-    return request
+    request = RegisterEngineRequest(lane_version=lane.VERSION, model=model.model, setup=setup)
+    tokenizers.describe(cached_tokenizer_from_config(model), request)
+    timeout_s = checks.step_timeout_s()
+    return Link(
+        endpoints.engine_socket(), request, vocab_size=model.get_vocab_size(), timeout_s=timeout_s, logger=logger
+    )
+
+
+def disconnect(link: Link) -> None:
+    link.close()
+    if link.failures.counts:
+        logger.info("AgSpec: failures by reason: %s", dict(link.failures.counts))
+
+
+def tags_of(request: Any) -> Tags | None:
+    """None if it is to get no drafts. Embeddings have no tokens to match."""
+    if request.sampling_params is None or request.prompt_token_ids is None:
+        return None
+    arguments = request.sampling_params.extra_args or {}
+    return None if is_off(arguments) else Tags.of(arguments)

@@ -11,6 +11,8 @@ SCHEDULER = "agspec_adapters.vllm.scheduler.Scheduler"
 PROPOSER = "agspec_adapters.vllm.v1.Proposer"
 MIDDLEWARE = "agspec_adapters.vllm.middleware.Middleware"
 WORKER = "agspec_adapters.vllm.v2.Worker"
+REASONS_KEY = "agspec_reasons"
+"""In vLLM's `additional_config`: why `engine_arguments` chose the mode and the width, for the engine to report."""
 
 # vLLM calls these hooks non-public, so each release must be tested before it is trusted.
 _TESTED = ((0, 32), (0, 35))
@@ -30,18 +32,22 @@ def installed_version() -> str:
     raise UnsupportedSetupError("vLLM is not installed in this environment: pip install 'vllm==0.35.*'")
 
 
-def engine_arguments(version: str) -> dict[str, Any]:
-    """Keyword arguments for `vllm.LLM`, which are also the flags of `vllm serve`."""
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    if release not in _TESTED and os.environ.get("AGSPEC_ALLOW_UNTESTED_VLLM") != "1":
+def check_version(version: str) -> None:
+    if _release(version) not in _TESTED and os.environ.get("AGSPEC_ALLOW_UNTESTED_VLLM") != "1":
         raise UnsupportedSetupError(
             f"vLLM {version} is untested. Install 0.35 or 0.32, or set AGSPEC_ALLOW_UNTESTED_VLLM=1 to try it"
         )
-    arguments: dict[str, Any] = {"scheduler_cls": SCHEDULER, "async_scheduling": False}
-    speculation: dict[str, Any] = {"method": "custom_class", "model": PROPOSER}
-    if release >= _FIRST_WITH_METHOD_REGISTRY:
-        arguments["worker_cls"] = WORKER
-        speculation = {"method": METHOD}
-    cap = os.environ.get("AGSPEC_CAP", "")  # The sidecar reports a bad one.
-    longest = min(int(cap), MAX_DRAFT_LEN) if cap.isdecimal() and int(cap) else MAX_DRAFT_LEN
-    return arguments | {"speculative_config": speculation | {"num_speculative_tokens": longest}}
+
+
+def has_v2_runner(version: str) -> bool:
+    """Only that model runner can take its drafts after a step has been planned, as the fast mode needs."""
+    return _release(version) >= _FIRST_WITH_METHOD_REGISTRY
+
+
+def speculative_config(version: str, width: int) -> dict[str, Any]:
+    method = {"method": METHOD} if has_v2_runner(version) else {"method": "custom_class", "model": PROPOSER}
+    return method | {"num_speculative_tokens": width}
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

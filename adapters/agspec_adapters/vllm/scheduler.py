@@ -1,57 +1,43 @@
-"""vLLM's scheduler, with drafts from the sidecar. The same class serves both model runners."""
+"""vLLM's scheduler in the synchronous mode, with drafts from the sidecar. It serves both model runners."""
 
 import time
 from typing import Any
 
 import vllm
-from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.triton_utils import HAS_TRITON
 from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 from vllm.v1.outputs import DraftTokenIds
 
-from agspec_adapters.engine.link import Link, Row
-from agspec_adapters.vllm.budget import Budget, trim
-from agspec_adapters.vllm.checks import check_config, step_timeout_s
-from agspec_adapters.vllm.registration import registration
-from agspec_proto import endpoints, lane
-from agspec_proto.tags import Tags, is_off
+from agspec_adapters.engine.link import Row
+from agspec_adapters.vllm import registration
+from agspec_adapters.vllm.budget import Budget, switch_off_padding, trim
+from agspec_adapters.vllm.checks import check_config
+from agspec_adapters.vllm.fast_scheduler import FastScheduler
+from agspec_proto import lane
+from agspec_proto.v1.engine_pb2 import EngineSetup
 
 __all__ = ["Scheduler"]
-
-_MAX_HYBRID_DRAFT_LEN = 8
-
-logger = init_logger("vllm.agspec")  # vLLM shows only loggers under its own name.
 
 
 class Scheduler(VllmScheduler):
     """Sends a step as soon as its tokens are known, and collects the drafts just before the next."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """One flag serves both modes, as only vLLM knows whether it can schedule asynchronously."""
+        vllm_config = args[0] if args else kwargs["vllm_config"]
+        check_config(vllm_config, vllm.__version__)
+        if vllm_config.scheduler_config.async_scheduling:
+            return FastScheduler(*args, **kwargs)
+        return super().__new__(cls)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        check_config(self.vllm_config, vllm.__version__)
-        model_config = self.vllm_config.model_config
-        if model_config.is_hybrid and self.num_spec_tokens > _MAX_HYBRID_DRAFT_LEN:
-            logger.warning(
-                "AgSpec: a hybrid model reserves a state block for each of the %d tokens that a request may draft. "
-                "Set AGSPEC_CAP=%d under `agspec serve`, or lower num_speculative_tokens.",
-                self.num_spec_tokens,
-                _MAX_HYBRID_DRAFT_LEN,
-            )
-        self._link = Link(
-            endpoints.engine_socket(),
-            registration(model_config.model, cached_tokenizer_from_config(model_config)),
-            vocab_size=model_config.get_vocab_size(),
-            timeout_s=step_timeout_s(),
-            logger=logger,
-        )
+        self._link = registration.connect(self.vllm_config, EngineSetup())
         self._verified: dict[str, list[int]] = {}  # The drafts of the step being processed.
         self._budget = Budget(self)
         self._busy_since: float | None = None
-        # Without a table, vLLM pads some new requests with a full-length dummy draft.
-        if self.dynamic_sd_lookup is None:  # type: ignore[has-type]
-            self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
+        switch_off_padding(self)
         # Without Triton, the CPU verifier reads garbage for temperature and top-k whenever a batch
         # has both a draft and a sampled request. That skews the output, or kills the engine.
         self._greedy_only = current_platform.is_cpu() and not HAS_TRITON
@@ -95,9 +81,7 @@ class Scheduler(VllmScheduler):
         """The model runner's own drafts are only the fillers of our stubs."""
 
     def shutdown(self) -> None:
-        self._link.close()
-        if self._link.failures.counts:
-            logger.info("AgSpec: failures by reason: %s", dict(self._link.failures.counts))
+        registration.disconnect(self._link)
         super().shutdown()
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -117,10 +101,9 @@ class Scheduler(VllmScheduler):
             # path, and is exactly 1 again in the worker's float32.
             params.top_p = min(params.top_p, 1 - 1e-12)
             self._link.failures.add("no drafts beside a sampled request", "this CPU build verifies them wrongly")
-        # Streaming input rewrites a request's tokens, and embeddings have none.
-        arguments = params.extra_args or {}
-        if request.prompt_token_ids is not None and not request.resumable and not is_off(arguments):
-            self._link.add(request.request_id, Tags.of(arguments), request.all_token_ids)
+        # Streaming input rewrites a request's tokens.
+        if not request.resumable and (tags := registration.tags_of(request)):
+            self._link.add(request.request_id, tags, request.all_token_ids)
 
     def _send(self, step: Any) -> None:
         if self._link.is_resting:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import vllm
 
-from agspec_adapters.vllm.checks import check_scheduler
+from agspec_adapters.vllm.registration import check_engine
 
 __all__ = ["Proposer"]
 
 
 class Proposer:
     def __init__(self, vllm_config: Any) -> None:
-        check_scheduler(vllm_config)
+        check_engine(vllm_config)
         _skip_verifier_without_drafts()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:

@@ -1,12 +1,15 @@
-"""What the V2 model runner needs to verify the scheduler's drafts."""
+"""What the V2 model runner needs to verify AgSpec's drafts, in both modes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from agspec_adapters.vllm.checks import check_scheduler
+from agspec_adapters.vllm import registration
+from agspec_adapters.vllm.fast_steps import FastSteps
+from agspec_adapters.vllm.graphs import Graphs
 from agspec_adapters.vllm.releases import UnsupportedSetupError
 
 __all__ = ["Worker"]
@@ -22,10 +25,10 @@ _NO_TOKEN = -1
 
 
 class Speculator(BaseSpeculator):
-    """Proposes nothing: a speculator never sees what the scheduler knows."""
+    """Proposes nothing: when it is called, the step's tokens are still on their way from the device."""
 
     def __init__(self, vllm_config: Any, device: Any) -> None:
-        check_scheduler(vllm_config)
+        registration.check_engine(vllm_config)
         shape = (vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens)
         self._nothing = torch.full(shape, _NO_TOKEN, dtype=torch.int64, device=device)
 
@@ -40,25 +43,61 @@ class Speculator(BaseSpeculator):
 
 
 class Worker(PlatformWorker):
-    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        self._stage_drafts(scheduler_output.scheduled_spec_decode_tokens)
-        return super().execute_model(scheduler_output, *args, **kwargs)
+    """In the synchronous mode the scheduler supplies the drafts. In the fast mode, this asks for them."""
 
-    def _stage_drafts(self, drafts: dict[str, list[int]]) -> None:
-        """The runner takes only the drafts' lengths from the scheduler, and their tokens from its buffer."""
+    _graphs: Graphs | None = None
+    _fast: FastSteps | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if self.vllm_config.scheduler_config.async_scheduling and not self._graphs:
+            self._graphs = Graphs(self.model_runner)
+
+    def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+        fast, self._fast = self._fast, None  # Warming up runs made-up requests through `execute_model`.
+        times = super().compile_or_warm_up_model(*args, **kwargs)
+        if self._graphs:
+            self._fast = fast or FastSteps(self.model_runner, self._graphs)
+        return times
+
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        step = self._fast.fill(scheduler_output) if self._fast else scheduler_output
+        self._stage_drafts(step.scheduled_spec_decode_tokens)
+        return super().execute_model(step, *args, **kwargs)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().sample_tokens(*args, **kwargs)
+        if self._fast:
+            self._fast.launched(output)
+        return output
+
+    def take_draft_token_ids(self) -> Any:
+        """The scheduler builds its grammar masks from these."""
+        return self._fast.draft_token_ids() if self._fast else super().take_draft_token_ids()
+
+    def shutdown(self) -> None:
+        if self._fast:
+            self._fast.close()
+        self._fast = self._graphs = None
+        super().shutdown()
+
+    def _stage_drafts(self, drafts: Mapping[str, list[int]]) -> None:
+        """The runner takes only the drafts' lengths from the step, and their tokens from its buffer."""
         if not drafts:
             return
         states = self.model_runner.req_states
-        buffer = states.draft_tokens
-        slots = states.req_id_to_index
-        rows = [
-            [slots[key], *draft, *[_NO_TOKEN] * (buffer.shape[1] - len(draft))]
-            for key, draft in drafts.items()
-            if key in slots and draft and draft[0] != _NO_TOKEN
+        buffer, slots = states.draft_tokens, states.req_id_to_index
+        known = [
+            (slots[key], draft) for key, draft in drafts.items() if key in slots and draft and draft[0] != _NO_TOKEN
         ]
-        if rows:
-            # One copy for the batch, from pinned memory so that it does not wait for the device.
-            staged = torch.tensor(rows, dtype=buffer.dtype, pin_memory=buffer.is_cuda)
-            staged = staged.to(buffer.device, non_blocking=True)
-            with torch.inference_mode():
-                buffer[staged[:, 0]] = staged[:, 1:]
+        if not known:
+            return
+        # One copy for the batch, from pinned memory so that it does not wait for the device.
+        staged = torch.empty(len(known), 1 + buffer.shape[1], dtype=buffer.dtype, pin_memory=buffer.is_cuda)
+        rows = staged.numpy()
+        rows.fill(_NO_TOKEN)
+        for row, (slot, draft) in zip(rows, known, strict=True):
+            row[: 1 + len(draft)] = slot, *draft
+        staged = staged.to(buffer.device, non_blocking=True)
+        with torch.inference_mode():
+            buffer[staged[:, 0]] = staged[:, 1:]

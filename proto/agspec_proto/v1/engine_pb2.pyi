@@ -89,6 +89,7 @@ class RegisterEngineRequest(google.protobuf.message.Message):
     PROBE_TOKENS_FIELD_NUMBER: builtins.int
     LANE_VERSION_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    SETUP_FIELD_NUMBER: builtins.int
     hugging_face_json: builtins.bytes
     """The contents of a Hugging Face tokenizer.json."""
     tekken_json: builtins.bytes
@@ -103,6 +104,8 @@ class RegisterEngineRequest(google.protobuf.message.Message):
     """Selects the caps in the sidecar's profile. Empty or unknown: those over all its models."""
     @property
     def probe_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def setup(self) -> global___EngineSetup: ...
     def __init__(
         self,
         *,
@@ -112,12 +115,56 @@ class RegisterEngineRequest(google.protobuf.message.Message):
         probe_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         lane_version: builtins.int = ...,
         model: builtins.str = ...,
+        setup: global___EngineSetup | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["hugging_face_json", b"hugging_face_json", "tekken_json", b"tekken_json", "tokenizer", b"tokenizer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hugging_face_json", b"hugging_face_json", "lane_version", b"lane_version", "model", b"model", "probe_text", b"probe_text", "probe_tokens", b"probe_tokens", "tekken_json", b"tekken_json", "tokenizer", b"tokenizer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["hugging_face_json", b"hugging_face_json", "setup", b"setup", "tekken_json", b"tekken_json", "tokenizer", b"tokenizer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["hugging_face_json", b"hugging_face_json", "lane_version", b"lane_version", "model", b"model", "probe_text", b"probe_text", "probe_tokens", b"probe_tokens", "setup", b"setup", "tekken_json", b"tekken_json", "tokenizer", b"tokenizer"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["tokenizer", b"tokenizer"]) -> typing.Literal["hugging_face_json", "tekken_json"] | None: ...
 
 global___RegisterEngineRequest = RegisterEngineRequest
+
+@typing.final
+class EngineSetup(google.protobuf.message.Message):
+    """How an engine runs. `status` shows it, and every field may be left out."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: builtins.int
+    MODE_REASON_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    WIDTH_REASON_FIELD_NUMBER: builtins.int
+    GRAPHS_FIELD_NUMBER: builtins.int
+    GRAPHS_REASON_FIELD_NUMBER: builtins.int
+    GRAPH_SIZES_FIELD_NUMBER: builtins.int
+    mode: builtins.str
+    """`fast`: the engine plans a step while the one before it runs. `sync`: it does not."""
+    mode_reason: builtins.str
+    width: builtins.int
+    """The longest draft that the engine has room for."""
+    width_reason: builtins.str
+    graphs: builtins.str
+    """Which decode steps replay as one CUDA graph. `ragged`: all. `uniform`: all, with their drafts
+    brought to one length. `piecewise` and `none`: none.
+    """
+    graphs_reason: builtins.str
+    @property
+    def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The token counts to which the engine pads a step. `adaptive` fills the one that it pays for."""
+
+    def __init__(
+        self,
+        *,
+        mode: builtins.str = ...,
+        mode_reason: builtins.str = ...,
+        width: builtins.int = ...,
+        width_reason: builtins.str = ...,
+        graphs: builtins.str = ...,
+        graphs_reason: builtins.str = ...,
+        graph_sizes: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["graph_sizes", b"graph_sizes", "graphs", b"graphs", "graphs_reason", b"graphs_reason", "mode", b"mode", "mode_reason", b"mode_reason", "width", b"width", "width_reason", b"width_reason"]) -> None: ...
+
+global___EngineSetup = EngineSetup
 
 @typing.final
 class RegisterEngineResponse(google.protobuf.message.Message):
@@ -466,6 +513,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     DRAFTING_FIELD_NUMBER: builtins.int
     ENGINE_REFUSAL_FIELD_NUMBER: builtins.int
     RECENT_SESSIONS_FIELD_NUMBER: builtins.int
+    ENGINE_SETUPS_FIELD_NUMBER: builtins.int
     has_tokenizer: builtins.bool
     engines: builtins.int
     running_requests: builtins.int
@@ -503,6 +551,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def recent_sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SessionStatus]:
         """Up to 1,000, the most recently used first."""
 
+    @property
+    def engine_setups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EngineSetup]:
+        """Of the engines that sent one, without `graph_sizes`."""
+
     def __init__(
         self,
         *,
@@ -525,8 +577,9 @@ class GetStatusResponse(google.protobuf.message.Message):
         drafting: builtins.bool = ...,
         engine_refusal: builtins.str = ...,
         recent_sessions: collections.abc.Iterable[global___SessionStatus] | None = ...,
+        engine_setups: collections.abc.Iterable[global___EngineSetup] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["drafting", b"drafting", "engine_refusal", b"engine_refusal", "engines", b"engines", "evictions", b"evictions", "has_tokenizer", b"has_tokenizer", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "late_steps", b"late_steps", "memory_limit_bytes", b"memory_limit_bytes", "recent_sessions", b"recent_sessions", "refused_events", b"refused_events", "requests", b"requests", "resident_bytes", b"resident_bytes", "running_requests", b"running_requests", "sessions", b"sessions", "skipped_files", b"skipped_files", "tallies", b"tallies", "token_price", b"token_price", "untagged_requests", b"untagged_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafting", b"drafting", "engine_refusal", b"engine_refusal", "engine_setups", b"engine_setups", "engines", b"engines", "evictions", b"evictions", "has_tokenizer", b"has_tokenizer", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "late_steps", b"late_steps", "memory_limit_bytes", b"memory_limit_bytes", "recent_sessions", b"recent_sessions", "refused_events", b"refused_events", "requests", b"requests", "resident_bytes", b"resident_bytes", "running_requests", b"running_requests", "sessions", b"sessions", "skipped_files", b"skipped_files", "tallies", b"tallies", "token_price", b"token_price", "untagged_requests", b"untagged_requests"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 

@@ -1,0 +1,155 @@
+"""Drafts for an engine that launches a step while the one before it still runs.
+
+A draft follows from the last step's tokens, so asking for one means waiting for that step to end, and the device
+then idles while the next is prepared. That is done only while drafts earn it back. Otherwise the sidecar is asked a
+step behind, with no wait, and its answers serve only to show when to wait again.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from agspec_adapters.engine.link import Link, Row
+from agspec_proto import lane
+from agspec_proto.tags import Tags
+
+Output = Callable[[], Iterable[tuple[str, list[int]]]]
+"""Waits for a step to end, and gives each request's new tokens."""
+
+# In steps. The cost of a wait is an estimate: about a millisecond of preparation, on a GPU step of ten.
+_WAIT_COST, _NEW_REQUEST_CREDIT, _MAX_CREDIT = 0.1, 0.8, 2.0
+_PADDING = 0  # Any token will do, as it is verified like any other.
+
+
+@dataclass(slots=True)
+class _Request:
+    tokens: list[int]
+    stop_tokens: Collection[int]
+    max_len: int
+    first_step: int  # An earlier step's tokens under the same key are another request's.
+    verified_len: int = 0
+    late_draft: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class _Step:
+    number: int
+    output: Output
+    is_timed: bool
+
+
+@dataclass(slots=True)
+class _Progress:
+    """What the steps that were just read have done."""
+
+    keys: dict[str, None] = field(default_factory=dict)
+    steps: list[_Step] = field(default_factory=list)
+
+
+class Pipeline:
+    def __init__(self, link: Link, *, steps_ahead: int = 1, uniform_lens: Sequence[int] = ()) -> None:
+        """With `uniform_lens`, a step's drafts all get one of those lengths, which must include 0."""
+        self.link = link
+        self._steps_ahead = steps_ahead
+        self._uniform_lens = uniform_lens
+        self._requests: dict[str, _Request] = {}
+        self._in_flight: deque[_Step] = deque()
+        self._launches = 0
+        self._progress = _Progress()
+        self._credit = _MAX_CREDIT
+        self._waited_until: float | None = None
+
+    def add(self, key: str, tags: Tags, tokens: Sequence[int], stop_tokens: Collection[int], max_len: int) -> None:
+        """Also for a request that comes back after preemption. `max_len` counts the prompt."""
+        if key in self._requests:
+            self._read(keep=0)
+            if key in self._requests and self._requests[key].tokens == list(tokens):
+                return
+            self._end(key)
+        self._requests[key] = request = _Request(list(tokens), stop_tokens, max_len, self._launches)
+        self.link.add(key, tags, request.tokens)
+        self._credit = max(self._credit, _NEW_REQUEST_CREDIT)
+
+    def remove(self, keys: Iterable[str]) -> None:
+        self._read(keep=self._steps_ahead)
+        for key in keys:
+            self._end(key)
+
+    def launched(self, output: Output, *, is_timed: bool) -> None:
+        """`is_timed`: the step only decodes, so its time says what a draft costs."""
+        self._in_flight.append(_Step(self._launches, output, is_timed))
+        self._launches += 1
+
+    def drafts(self, room: Mapping[str, int], *, is_idle: bool = False) -> dict[str, list[int]]:
+        """For the step about to be launched, which has `room` for that many drafted tokens of each request."""
+        waits = bool(room) and self._credit > 0 and self.link.can_ask
+        self._read(keep=0 if waits or is_idle else self._steps_ahead)
+        progress, self._progress = self._progress, _Progress()
+        rows = [self._row(key, room.get(key, 0)) for key in progress.keys if key in self._requests]
+        self.link.send(rows, timing=self._timing(progress, rows, waits))
+        answers = self.link.collect()
+        if not waits:
+            for key, tokens in answers.items():
+                self._requests[key].late_draft = tokens
+            return {}
+        drafts = self._make_uniform(answers, room) if self._uniform_lens else answers
+        for key, tokens in answers.items():
+            self._requests[key].verified_len = min(len(tokens), len(drafts.get(key, ())))
+        return drafts
+
+    def _row(self, key: str, room: int) -> Row:
+        request = self._requests[key]
+        verified_len, request.verified_len = request.verified_len, 0
+        return Row(key, verified_len, min(room, request.max_len - len(request.tokens) - 1))
+
+    def _end(self, key: str) -> None:
+        if request := self._requests.pop(key, None):
+            self.link.end(key, request.verified_len)
+
+    def _read(self, keep: int) -> None:
+        """Takes the tokens of all but the last `keep` steps. The engine has waited for those before them anyway."""
+        while len(self._in_flight) > keep:
+            step = self._in_flight.popleft()
+            self._progress.steps.append(step)
+            gains = [self._append(key, tokens, step) for key, tokens in step.output() if tokens]
+            if gains:
+                self._credit = min(max(self._credit + sum(gains) / len(gains) - _WAIT_COST, 0), _MAX_CREDIT)
+
+    def _append(self, key: str, tokens: list[int], step: _Step) -> int:
+        """Returns the steps that a draft saved, or that a late one might have."""
+        request = self._requests.get(key)
+        if request is None or step.number < request.first_step:
+            return 0
+        late, request.late_draft = request.late_draft, ()
+        gain = len(late) if late and late[0] == tokens[0] else len(tokens) - 1
+        self._progress.keys[key] = None
+        for token in tokens:
+            request.tokens.append(token)
+            # The engine learns of the end a step later, and what it writes meanwhile is no part of the reply.
+            if token in request.stop_tokens or len(request.tokens) >= request.max_len:
+                self._end(key)
+                break
+        return gain
+
+    def _timing(self, progress: _Progress, rows: Sequence[Row], waited: bool) -> lane.Timing:
+        now = time.perf_counter()
+        since, self._waited_until = self._waited_until, now if waited else None
+        if not progress.steps:
+            return lane.NO_TIMING
+        step = progress.steps[-1]
+        is_comparable = waited and len(progress.steps) == 1 and step.is_timed and len(rows) == len(progress.keys)
+        verified = [row.verified_len for row in rows if row.verified_len]
+        return lane.Timing(
+            round(min(now - since, 60) * 1e6) if since and is_comparable else 0,
+            len(rows),
+            len(verified),
+            sum(verified),
+            sum(len(self._requests[row.key].tokens) for row in rows),
+        )
+
+    def _make_uniform(self, answers: Mapping[str, list[int]], room: Mapping[str, int]) -> dict[str, list[int]]:
+        """The length that comes nearest to the total that the sidecar chose."""
+        mean, longest = sum(map(len, answers.values())) / len(room), min(room.values())
+        length = min((each for each in self._uniform_lens if each <= longest), key=lambda each: abs(each - mean - 0.01))
+        return {key: [*answers.get(key, ()), *[_PADDING] * length][:length] for key in room} if length else {}

@@ -1,0 +1,86 @@
+"""Merges AgSpec's engine arguments into the user's."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from agspec_adapters.vllm import checks, releases, width
+from agspec_adapters.vllm.releases import METHOD, PROPOSER, REASONS_KEY, SCHEDULER, WORKER, UnsupportedSetupError
+
+_SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+_MAX_SET_WIDTH = 128  # The sidecar's longest draft.
+
+
+def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
+    version = releases.installed_version()
+    releases.check_version(version)
+    merged = {name: value for name, value in yours.items() if name not in _SHORTHANDS}
+    speculation = _speculation(yours)
+    merged["scheduler_cls"] = yours.get("scheduler_cls") or SCHEDULER
+    if releases.has_v2_runner(version) and yours.get("worker_cls") in (None, "auto"):
+        merged["worker_cls"] = WORKER
+    reasons = {}
+    if obstacle := _sync_reason(merged, version):
+        merged["async_scheduling"], reasons["mode"] = False, obstacle
+    checks.check_choices(
+        version,
+        scheduler_cls=merged["scheduler_cls"],
+        worker_cls=merged.get("worker_cls"),
+        async_scheduling=yours.get("async_scheduling"),
+        pipeline_parallel_size=yours.get("pipeline_parallel_size") or 1,
+        rejection_sample_method=speculation.get("rejection_sample_method", "standard"),
+    )
+    is_ours = speculation.get("method", METHOD) == METHOD and speculation.get("model") in (None, METHOD)
+    if not is_ours and speculation.get("model") != PROPOSER:
+        raise UnsupportedSetupError("remove --speculative-config: AgSpec is the drafter, and sets this itself")
+
+    def speculation_at(width: int) -> dict[str, Any]:
+        ours = releases.speculative_config(version, width)
+        return ours | speculation | ours
+
+    chosen = width.choose(merged, speculation_at, _set_width(speculation))
+    merged |= chosen.batch_limits | {"speculative_config": speculation_at(chosen.tokens)}
+    reasons["width"] = chosen.reason
+    if isinstance(additional := yours.get("additional_config") or {}, dict):
+        # Arguments that were merged before keep the reasons of that time.
+        merged["additional_config"] = additional | {REASONS_KEY: reasons | additional.get(REASONS_KEY, {})}
+    return merged
+
+
+def _speculation(yours: Mapping[str, Any]) -> dict[str, Any]:
+    given = yours.get("speculative_config") or {}
+    if not isinstance(given, Mapping):
+        raise UnsupportedSetupError(f"speculative_config must be a dict, not {type(given).__name__}")
+    speculation = {key.replace("-", "_"): value for key, value in given.items()}
+    for name, key in _SHORTHANDS.items():
+        if yours.get(name) is not None:
+            if key in speculation:
+                raise UnsupportedSetupError(f"{name} and speculative_config both set {key}; remove one")
+            speculation[key] = yours[name]
+    return speculation
+
+
+def _sync_reason(arguments: Mapping[str, Any], version: str) -> str:
+    """Empty: vLLM decides, and schedules asynchronously wherever it can."""
+    mode = os.environ.get("AGSPEC_MODE") or "fast"
+    if mode not in ("fast", "sync"):
+        raise UnsupportedSetupError(f"AGSPEC_MODE must be fast or sync, not {mode!r}")
+    if mode == "sync" and arguments.get("async_scheduling"):
+        raise UnsupportedSetupError("remove --async-scheduling, or the setting `mode`, which is sync")
+    if mode == "sync":
+        return "the setting `mode` is sync"
+    if obstacle := checks.fast_mode_obstacle(version, arguments["scheduler_cls"]):
+        return obstacle
+    return "asynchronous scheduling was switched off" if arguments.get("async_scheduling") is False else ""
+
+
+def _set_width(speculation: Mapping[str, Any]) -> width.Width | None:
+    if (tokens := speculation.get("num_speculative_tokens")) is not None:
+        if not isinstance(tokens, int) or not 1 <= tokens <= _MAX_SET_WIDTH:
+            raise UnsupportedSetupError(f"num_speculative_tokens must be from 1 to {_MAX_SET_WIDTH}, not {tokens!r}")
+        return width.Width(tokens, "set by num_speculative_tokens")
+    if not (cap := os.environ.get("AGSPEC_CAP")):
+        return None
+    if not cap.strip().isdecimal() or not 1 <= int(cap) <= _MAX_SET_WIDTH:
+        raise UnsupportedSetupError(f"AGSPEC_CAP must be from 1 to {_MAX_SET_WIDTH}, not {cap!r}")
+    return width.Width(min(int(cap), releases.MAX_DRAFT_LEN), "set by `cap`")

@@ -1,0 +1,49 @@
+"""vLLM's scheduler in the fast mode. It plans a step before any draft for it exists, so it only leaves room.
+
+The worker fills that room, and vLLM counts what it leaves empty as rejected.
+"""
+
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+from agspec_adapters.failures import Failures
+from agspec_adapters.vllm.budget import Budget, switch_off_padding
+from agspec_adapters.vllm.registration import logger
+
+
+class FastScheduler(AsyncScheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._budget = Budget(self)
+        self._failures = Failures(logger)
+        switch_off_padding(self)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._share_room()
+        except Exception as error:
+            self._failures.add("room for drafts not shared", error)
+        step = super().schedule(*args, **kwargs)
+        try:
+            self._budget.step_planned(step.total_num_scheduled_tokens)
+        except Exception as error:
+            self._failures.add("queue not read", error)
+        return step
+
+    def update_from_output(self, scheduler_output: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+        if scheduler_output.scheduled_spec_decode_tokens and output.num_drafted_tokens_per_req is None:
+            # The step ran without drafts. vLLM's metrics would count all the room as drafted.
+            output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = [0] * len(output.req_ids)
+        return super().update_from_output(scheduler_output, output, *args, **kwargs)
+
+    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self._budget.request_ended()
+        return super()._free_request(request, *args, **kwargs)
+
+    def _share_room(self) -> None:
+        """Empty room takes from the step's budget as a draft does, so it too gets only what prompts leave."""
+        if decoding := [request for request in self.running if request.spec_token_ids]:
+            share = self._budget.for_drafts() // len(decoding)
+            for request in decoding:
+                request.spec_token_ids = request.spec_token_ids[:share]

@@ -1,0 +1,71 @@
+"""Estimates, from a VllmConfig alone, one device's cache and what a draft width takes from it."""
+
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import Any
+
+_RUNNING_REQUESTS = 32
+_STEPS_IN_FLIGHT = 2
+_USUAL_DEVICE_BYTES = 80 << 30  # For a driver process that has no GPU of its own.
+_WORKING_SHARE = 0.1  # Of vLLM's memory: activations and graphs.
+_UNKNOWN_WEIGHTS_SHARE = 0.6
+
+
+def cache_bytes(config: Any) -> float:
+    from vllm.platforms import current_platform
+
+    cache = config.cache_config
+    if cache.kv_cache_memory_bytes:
+        return float(cache.kv_cache_memory_bytes)
+    device = _USUAL_DEVICE_BYTES
+    with contextlib.suppress(Exception):
+        device = current_platform.get_device_total_memory()
+    share = getattr(cache, "resolved_gpu_memory_utilization", None) or cache.gpu_memory_utilization
+    budget: float = device * share
+    weights: float = _weights_bytes(config.model_config) / config.parallel_config.tensor_parallel_size
+    # Weights that seem not to fit are spread over experts' devices, or quantised as they load.
+    if not 0 < weights < budget * (1 - _WORKING_SHARE):
+        weights = budget * _UNKNOWN_WEIGHTS_SHARE
+    return budget * (1 - _WORKING_SHARE) - weights
+
+
+def width_costs(config: Any, widths: Iterable[int]) -> dict[int, float]:
+    """In bytes, with 32 requests running. `config` must speculate, and is of no use afterwards."""
+    model, parallel, seats = config.model_config, config.parallel_config, config.scheduler_config.max_num_seqs
+    heads = model.get_num_kv_heads(parallel) * (1 if model.use_mla else 2)
+    layers = model.get_num_layers_by_block_type(parallel, "attention")
+    position = _STEPS_IN_FLIGHT * layers * heads * model.get_head_size() * model.dtype.itemsize
+    grammar_masks = seats * model.get_vocab_size() / 8  # vLLM allocates them for every seat, used or not.
+    recurrent_layers, plain_state = model.get_num_layers(parallel) - layers, _state_bytes(config, 0)
+    return {
+        width: width * grammar_masks
+        + min(seats, _RUNNING_REQUESTS)
+        * (width * position + recurrent_layers * (_state_bytes(config, width) - plain_state))
+        for width in widths
+    }
+
+
+def _state_bytes(config: Any, width: int) -> int:
+    """Of one request in one recurrent layer. It keeps a state for each drafted token, to return to."""
+    from vllm.model_executor.models import ModelRegistry
+
+    model = config.model_config
+    if not (model.is_hybrid or model.is_attention_free):
+        return 0
+    config.speculative_config.num_speculative_tokens = width
+    model_class, _ = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
+    shapes = model_class.get_mamba_state_shape_from_config(config)
+    dtypes = model_class.get_mamba_state_dtype_from_config(config)
+    state: int = sum(math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=False))
+    return state if getattr(config.cache_config, "use_replayssm", False) else state * (1 + width)
+
+
+def _weights_bytes(model: Any) -> int:
+    """Zero if the checkpoint does not say."""
+    from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+    with contextlib.suppress(Exception):
+        tensors = get_safetensors_params_metadata(model.model, revision=model.revision).values()
+        return sum(each["data_offsets"][1] - each["data_offsets"][0] for each in tensors)
+    return 0

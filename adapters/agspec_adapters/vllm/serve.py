@@ -1,0 +1,50 @@
+"""`vllm serve` with AgSpec's arguments. They are merged after vLLM has parsed the user's, however those were spelt."""
+
+import argparse
+import dataclasses
+import sys
+from typing import Any
+
+from agspec_adapters.vllm import engine_arguments
+from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError
+
+
+def merge_into(parsed: argparse.Namespace) -> None:
+    from vllm import envs
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.logger import init_logger
+
+    names = [each.name for each in dataclasses.fields(AsyncEngineArgs) if hasattr(parsed, each.name)]
+    yours = {name: getattr(parsed, name) for name in names}
+    merged = engine_arguments(**yours | {"model": parsed.model_tag or parsed.model})
+    # What it leaves out has been folded into `speculative_config`.
+    vars(parsed).update(dict.fromkeys(yours) | merged | {"model": parsed.model})
+    if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
+        init_logger("vllm.agspec").warning(
+            "AgSpec: the Rust front end takes no middleware, so only the requests that an adapter tags have sessions."
+        )
+    elif MIDDLEWARE not in parsed.middleware:
+        parsed.middleware = [*parsed.middleware, MIDDLEWARE]
+
+
+def main() -> None:
+    """Runs vLLM's own command, and steps in between its parsing and its checks."""
+    from vllm.entrypoints.cli import main as vllm_command
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    validate = ServeSubcommand.validate
+
+    def merge_and_validate(command: Any, parsed: argparse.Namespace) -> None:
+        try:
+            merge_into(parsed)
+        except UnsupportedSetupError as error:
+            sys.exit(f"error: {error}")
+        validate(command, parsed)
+
+    ServeSubcommand.validate = merge_and_validate
+    sys.argv.insert(1, "serve")
+    vllm_command.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""The fast mode's order of work, against a scripted sidecar on a real socket."""
+
+import contextlib
+import logging
+
+import pytest
+
+from agspec_adapters.engine.link import Link
+from agspec_adapters.engine.pipeline import Pipeline
+from agspec_proto.tags import Tags
+from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
+from harness import eventually
+from harness.sidecars import Scripted, Stubs
+
+
+def counting(tokens, limit):
+    return list(range(tokens[-1] + 1, tokens[-1] + 1 + limit))
+
+
+class Engine:
+    """Its requests count upwards. It notes each time that it is made to wait for the step it launched last."""
+
+    def __init__(self, pipeline, sidecar):
+        self.pipeline, self.sidecar = pipeline, sidecar
+        self.last, self.waits, self.launches = {}, 0, 0
+
+    def add(self, key, first, stop_tokens=(), max_len=10_000):
+        self.last[key] = first
+        self.pipeline.add(key, Tags(), [first], stop_tokens, max_len)
+        link = self.pipeline.link
+        if self.sidecar:
+            eventually(lambda: link._requests[key].start.state.name == "DONE")
+
+    def step(self, room=8):
+        if self.sidecar and self.sidecar.gate.is_set():
+            eventually(lambda: self.pipeline.link.can_ask or self.pipeline.link.is_resting)  # A real step takes time.
+        drafts = self.pipeline.drafts(dict.fromkeys(self.last, room))
+        written, self.launches = {}, self.launches + 1
+        for key, last in self.last.items():
+            draft = drafts.get(key, [])
+            accepted = next((at for at, token in enumerate(draft) if token != last + 1 + at), len(draft))
+            written[key] = counting([last], accepted + 1)
+            self.last[key] = written[key][-1]
+
+        def output(number=self.launches):
+            self.waits += number == self.launches
+            return written.items()
+
+        self.pipeline.launched(output, is_timed=True)
+        return drafts
+
+    def waits_in(self, steps):
+        before = self.waits
+        for _ in range(steps):
+            self.step()
+        return self.waits - before
+
+
+@pytest.fixture
+def start(folder):
+    with contextlib.ExitStack() as stack:
+
+        def engine(draft, timeout_s=10, **options):
+            socket = Stubs(folder).engine_socket
+            sidecar = draft and stack.enter_context(Scripted(draft).serving(socket))
+            link = Link(socket, RegisterEngineRequest(), vocab_size=9999, timeout_s=timeout_s, logger=logging.root)
+            stack.callback(link.close)
+            return Engine(Pipeline(link, **options), sidecar)
+
+        yield engine
+
+
+def test_a_draft_follows_from_the_step_still_in_flight(start):
+    engine = start(counting)
+    engine.add("a", 10)
+    assert [engine.step(3) for _ in range(4)] == [{}, {"a": [12, 13, 14]}, {"a": [16, 17, 18]}, {"a": [20, 21, 22]}]
+    step = engine.sidecar.steps[-1]
+    assert (step.verified_lens, step.timing.drafted_tokens, step.timing.micros > 0) == ([3], 3, True)
+
+
+@pytest.mark.parametrize("useless", [[], [1, 1]])
+def test_it_stops_waiting_while_drafts_earn_nothing_and_starts_again_when_they_would(start, useless):
+    engine = start(lambda tokens, limit: useless)
+    engine.add("a", 10)
+    assert 10 < engine.waits_in(25) < 25
+    assert engine.waits_in(15) == 0
+    engine.sidecar.draft = counting
+    assert engine.waits_in(3) > 0
+    assert engine.waits_in(50) == 50
+    (seen,) = engine.sidecar.requests.values()
+    assert seen == list(range(10, seen[-1] + 1))
+
+
+def test_without_a_sidecar_it_never_waits(start):
+    engine = start(None)
+    engine.add("a", 10)
+    assert engine.waits_in(10) == 0
+
+
+def test_a_frozen_sidecar_costs_one_wait(start):
+    engine = start(counting, timeout_s=0.5)
+    engine.add("a", 10)
+    engine.waits_in(3)
+    engine.sidecar.gate.clear()
+    assert engine.waits_in(30) == 1
+    assert engine.pipeline.link.failures.counts == {"drafts came late": 1}
+
+
+@pytest.mark.parametrize("end", [{"stop_tokens": {14}}, {"max_len": 5}])
+def test_a_request_ends_where_its_reply_does(start, end):
+    engine = start(counting)
+    engine.add("a", 10, **end)
+    engine.waits_in(4)
+    assert list(engine.sidecar.requests.values()) == [[10, 11, 12, 13, 14]]
+    assert engine.sidecar.steps[-1].finished == [1]
+
+
+def test_a_reused_key_gets_nothing_of_the_request_before(start):
+    engine = start(counting)
+    engine.add("a", 10)
+    engine.waits_in(2)
+    engine.pipeline.remove(["a"])
+    engine.add("a", 500)
+    engine.waits_in(3)
+    assert list(engine.sidecar.requests.values())[-1][:3] == [500, 501, 502]
+
+
+@pytest.mark.parametrize(("lens", "room", "uniform"), [((6, 0), 8, 3), ((7, 6), 8, 7), ((7, 6), 6, 3), ((0, 0), 8, 0)])
+def test_uniform_drafts_come_nearest_to_the_total_that_was_chosen(start, lens, room, uniform):
+    engine = start(lambda tokens, limit: counting(tokens, min(limit, lens[tokens[0] > 10])), uniform_lens=(0, 1, 3, 7))
+    engine.add("a", 10)
+    engine.add("b", 500)
+    engine.step(room)
+    drafts = engine.step(room)
+    assert [len(drafts.get(key, ())) for key in "ab"] == [uniform] * 2
+    engine.step(room)
+    assert engine.sidecar.steps[-1].verified_lens == [min(length, uniform) for length in lens]
