@@ -1,6 +1,7 @@
-"""Runs recorded sessions through fresh vLLM engines, one for each drafting method, which take turns."""
+"""Runs recorded sessions through fresh vLLM engines, one for each drafting method."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -17,7 +18,8 @@ from typing import Any
 
 import stand_in
 from agspec_adapters import Session
-from agspec_adapters.vllm.releases import engine_arguments, installed_version
+from agspec_adapters.vllm import engine_arguments
+from agspec_adapters.vllm.releases import has_v2_runner, installed_version
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core.replay import peer
 from agspec_core.trajectory import Recording, TokenizedCall
@@ -25,10 +27,13 @@ from agspec_proto import endpoints
 from agspec_proto.v1.engine_pb2 import GetStatusRequest
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
-METHODS = ("plain", "ngram", "suffix", "agspec", "paper")
+METHODS = ("plain", "ngram", "suffix", "suffix-best", "agspec", "paper")
+SUFFIX_SETTINGS = ("suffix", "suffix-4", "suffix-16", "suffix-15-adaptive", "suffix-31-adaptive", "suffix-63-adaptive")
+"""What `suffix-best` chooses from: the default, and other widths, fixed or with adaptive verification."""
 POLICIES = {"agspec": "adaptive", "paper": "paper"}
 """The methods that use the sidecar. `agspec` has the default policy and settings."""
 _TURNS = 80
+_SEATS = 256
 _SETTLE_S = 0.02  # For the other engine's threads to stop spinning.
 
 
@@ -41,6 +46,7 @@ class Job:
     """`suffix` gets its responses in its cache, and AgSpec in its global corpus. `ngram` has no place for them."""
     sidecar_flags: Sequence[str] = ()
     wait_indexed: bool = False
+    model: str = "stand-in"
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Result:
     """Summed over requests: a batch of eight counts eight."""
     seconds: float
     draft_seconds: float
-    """For which the engine's loop was held up by the drafter."""
+    """For which the engine's loop was held up by the drafter. Zero for one that runs on the device."""
     failures: dict[str, int]
     token_price: float
     """As the sidecar had fitted it at the end."""
@@ -60,12 +66,29 @@ class Result:
         return self.tokens / self.seconds
 
 
+@functools.cache
+def gpu_name() -> str:
+    """Empty if the installed vLLM has none to use. A process of its own asks, so that this one holds no device."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_gpu_name).result()
+
+
+def _gpu_name() -> str:
+    from vllm.platforms import current_platform
+
+    return str(current_platform.get_device_name()) if current_platform.is_cuda_alike() else ""
+
+
 def run(jobs: Sequence[Job]) -> list[Result]:
     """The jobs have the same recordings. Each gets new processes, so nothing cached or learned survives.
 
-    Whole runs on a shared machine differ by several percent. So the engines take short turns, to the
-    same points in the text, and the sidecar of an engine that waits is stopped.
+    Whole runs on a shared CPU differ by several percent. So there the engines take short turns, to the same points
+    in the text, and the sidecar of an engine that waits is stopped. A GPU holds one engine at a time.
     """
+    return [result for job in jobs for result in _run([job], 1)] if gpu_name() else _run(jobs, _TURNS)
+
+
+def _run(jobs: Sequence[Job], turns: int) -> list[Result]:
     tokens = sum(recording.token_count for recording in jobs[0].recordings)
     with contextlib.ExitStack() as stack:
         folders = [Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agspec-"))) for _ in jobs]
@@ -75,10 +98,10 @@ def run(jobs: Sequence[Job]) -> list[Result]:
         try:
             for started in [pool.submit(_start, job, at) for pool, job, at in zip(pools, jobs, folders, strict=True)]:
                 started.result()
-            for turn in range(1, _TURNS + 1):
+            for turn in range(1, turns + 1):
                 for pool in pools:
                     time.sleep(_SETTLE_S)
-                    pool.submit(_advance, tokens * turn // _TURNS).result()
+                    pool.submit(_advance, tokens * turn // turns).result()
             return [pool.submit(_finish).result() for pool in pools]
         except Exception:
             for folder in folders:
@@ -106,7 +129,12 @@ def _start(job: Job, folder: Path) -> None:
         _cleanup.callback(sidecar.send_signal, signal.SIGCONT)
     from vllm import LLM
 
-    llm = LLM(**stand_in.engine_arguments(folder / "model"), **_method_arguments(job.method))
+    arguments = stand_in.engine_arguments(folder / "model", job.model, on_gpu=bool(_gpu_name()))
+    if has_v2_runner(installed_version()):
+        # vLLM wants cache for one sequence of this length, and the forcing has a row of it for each seat.
+        longest = max(call.prompt_len + len(call.output) for each in job.recordings for call in each.calls)
+        arguments |= {"max_model_len": max(longest + 128, 4096), "max_num_seqs": max(job.concurrency, _SEATS)}
+    llm = LLM(**_with_method(arguments, job.method))
     _driver = _Driver(llm, job, sidecar)
 
 
@@ -122,11 +150,20 @@ def _close() -> None:
     _cleanup.close()
 
 
-def _method_arguments(method: str) -> dict[str, Any]:
+def _with_method(arguments: dict[str, Any], method: str) -> dict[str, Any]:
+    worker = "forcing.ForcingWorker"
+    if has_v2_runner(installed_version()):
+        worker = "forcing_v2.AgSpecWorker" if method in POLICIES else "forcing_v2.PlainWorker"
     if method in POLICIES:
-        return engine_arguments(installed_version())
-    speculation = {"ngram": {"method": "ngram", "num_speculative_tokens": 5}, "suffix": {"method": "suffix"}}
-    return {"speculative_config": speculation.get(method)}
+        return engine_arguments(**arguments, worker_cls=worker)
+    name, *options = method.split("-")
+    speculation: dict[str, Any] = {"method": name} | ({"num_speculative_tokens": 5} if name == "ngram" else {})
+    if options:
+        width = int(options[0])
+        speculation |= {"num_speculative_tokens": width, "suffix_decoding_max_tree_depth": max(24, width)}
+    if "adaptive" in options:
+        speculation["enable_adaptive_verification"] = True
+    return arguments | {"worker_cls": worker, "speculative_config": None if name == "plain" else speculation}
 
 
 class _Driver:
@@ -136,6 +173,7 @@ class _Driver:
         self._sidecar = sidecar
         self._engine = llm.llm_engine
         self._core = self._engine.engine_core.engine_core
+        self._worker = self._core.model_executor.driver_worker
         self._job = job
         self._draft_seconds = 0.0
         self._failures: Counter[str] = Counter()
@@ -144,7 +182,9 @@ class _Driver:
         self._tokens = self._steps = 0
         self._seconds = 0.0
         self._warm_up()
-        if job.method == "suffix":
+        if job.method.startswith("suffix") and has_v2_runner(installed_version()):
+            self._worker.remember([call.output.tolist() for each in job.history for call in each.calls])
+        elif job.method.startswith("suffix"):
             peer.remember(self._drafter().suffix_cache, job.history)
         self._time_the_drafter()
 
@@ -152,7 +192,11 @@ class _Driver:
         """Run, on the clock, until that many tokens are written in all."""
         if self._sidecar:
             self._sidecar.send_signal(signal.SIGCONT)
-            self._core.scheduler._busy_since = None  # The pause is no part of a step.
+            # The pause is no part of a step.
+            if pipeline := self._pipeline():
+                pipeline._waited_until = None
+            else:
+                self._core.scheduler._busy_since = None
         start = time.perf_counter()
         while self._tokens < tokens:
             while self._waiting and len(self._running) < self._job.concurrency:
@@ -222,21 +266,29 @@ class _Driver:
 
     def _warm_up(self) -> None:
         """Keeps first-use costs, such as compiling `ngram`, off the clock. Text has no such tokens."""
-        pattern = list(range(100, 140))
-        self._submit("warm-up", pattern * 2, pattern * 2, {})
-        while self._engine.has_unfinished_requests():
-            self._engine.step()
+        for batch in sorted({1, self._job.concurrency}) if _gpu_name() else [1]:  # Kernels depend on the batch.
+            for number in range(batch):
+                pattern = list(range(100 + number, 140 + number))
+                self._submit(f"warm-up {number}", pattern * 2, pattern * 2, {})
+            while self._engine.has_unfinished_requests():
+                self._engine.step()
+        while self._core.scheduler.has_requests():  # Frees the last requests' slots.
+            self._core.step_fn()
+
+    def _pipeline(self) -> Any:
+        """None outside the fast mode."""
+        return getattr(getattr(self._worker, "_fast", None), "pipeline", None)
 
     def _drafter(self) -> Any:
+        """None if nothing drafts on the CPU."""
         if self._job.method in POLICIES:
-            return self._core.scheduler._link
-        return self._core.model_executor.driver_worker.model_runner.drafter
+            return self._pipeline().link if self._pipeline() else self._core.scheduler._link
+        return getattr(self._worker.model_runner, "drafter", None)
 
     def _time_the_drafter(self) -> None:
-        if self._job.method == "plain":
-            return
-        for name in ["add", "send", "collect"] if self._job.method in POLICIES else ["propose"]:
-            setattr(self._drafter(), name, self._timed(getattr(self._drafter(), name)))
+        if drafter := self._drafter():
+            for name in ["add", "send", "collect"] if self._job.method in POLICIES else ["propose"]:
+                setattr(drafter, name, self._timed(getattr(drafter, name)))
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:

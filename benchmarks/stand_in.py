@@ -1,7 +1,7 @@
-"""A two-layer model with random weights and Devstral's vocabulary, for replies that are forced.
+"""Models with random weights and Devstral's vocabulary, for replies that are forced.
 
-On two CPU cores it takes about as long per token as a large model does on a GPU. Unlike a GPU, it
-pays noticeably for each drafted token.
+`stand-in` has two layers. On two CPU cores it takes about as long per token as a large model does on a GPU. Unlike a
+GPU, it pays noticeably for each drafted token. The others have the shapes of real models, and need a GPU.
 """
 
 import json
@@ -25,22 +25,38 @@ _CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_REAL = {"head_dim": 128, "num_attention_heads": 32, "tie_word_embeddings": False}
+MODELS: dict[str, dict[str, Any]] = {
+    "stand-in": {},
+    # Devstral Small.
+    "24b": _REAL | {"num_hidden_layers": 40, "hidden_size": 5120, "intermediate_size": 32768, "num_key_value_heads": 8},
+    # Qwen3-Coder-30B-A3B.
+    "30b-a3b": _REAL
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}
 
 
-def write_model(folder: Path, **overrides: int) -> Path:
+def write_model(folder: Path, **overrides: Any) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(_CONFIG | overrides))
     return folder
 
 
-def engine_arguments(folder: Path) -> dict[str, Any]:
-    shutil.copy(tokenizer_file("tekken"), write_model(folder) / "tekken.json")
-    return {
-        "model": str(folder),
-        "load_format": "dummy",
-        "tokenizer_mode": "mistral",
-        "dtype": "float32",
-        "enforce_eager": True,
-        "kv_cache_memory_bytes": 4 << 30,
-        "worker_cls": "forcing.ForcingWorker",
-    }
+def engine_arguments(folder: Path, name: str, *, on_gpu: bool) -> dict[str, Any]:
+    """On a GPU, all that bears on speed keeps vLLM's default."""
+    shutil.copy(tokenizer_file("tekken"), write_model(folder, **MODELS[name]) / "tekken.json")
+    common = {"model": str(folder), "load_format": "dummy", "tokenizer_mode": "mistral"}
+    if on_gpu:
+        return common | {"dtype": "bfloat16"}
+    return common | {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 4 << 30}
