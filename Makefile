@@ -15,7 +15,13 @@ TYPESCRIPT := examples/typescript
 BUF := $(TYPESCRIPT)/node_modules/.bin/buf
 PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 
-# The demo takes vLLM's own build where there is an NVIDIA GPU. Tests always use the CPU build.
+RELEASE := 963ddc5
+# vLLM 0.35 without a GPU.
+RIG := PYTHONPATH=$(abspath $(BUILD)/vllm-latest) TRITON_INTERPRET=1
+ENGINE_TESTS := $(patsubst %,tests/e2e/test_%.py,engine fast_mode graphs models sampling serve serve_options width) \
+	tests/faults/test_same_answers.py
+
+# The demo and bench-engine take vLLM's own build where there is an NVIDIA GPU. Of the tests, only test-gpu does.
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 DEMO_VENV := $(if $(HAS_GPU),$(BUILD)/gpu,$(VENV))
 
@@ -25,16 +31,18 @@ export GRPC_VERBOSITY := error
 export AGSPEC_TEST_BUILD := $(abspath $(BUILD))
 export PATH := $(PATH):$(abspath $(BUILD)/grpcurl/bin)
 
-.PHONY: demo test test-quick lint format test-vllm-latest test-scaffolds test-faults bench-engine bench-step \
+.PHONY: demo test test-quick lint format test-vllm-latest test-gpu test-scaffolds test-faults bench-engine bench-step \
 	bench-soak bench-gpu bench-replay bench-ablations bench-corpus tune train proto proto-baseline clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
 	@$(DEMO_VENV)/bin/python examples/demo.py
 
-# The sampling check needs the V2 runner, so it belongs to test-vllm-latest.
-test: lint $(VENV)/.peer $(BUILD)/mini/.installed $(TYPESCRIPT)/dist/client.js $(BUILD)/grpcurl/.installed
-	$(BIN)/pytest -m "not scaffolds and not slow" --ignore tests/e2e/test_sampling.py $(ARGS)
+# Tests marked v2 need vLLM 0.35. This runs the short ones, and test-vllm-latest all.
+test: lint $(VENV)/.peer $(BUILD)/mini/.installed $(TYPESCRIPT)/dist/client.js $(BUILD)/grpcurl/.installed \
+		$(BUILD)/vllm-latest/.installed
+	$(BIN)/pytest -m "not (scaffolds or slow or v2)" $(ARGS)
+	$(RIG) $(BIN)/pytest tests/e2e/test_fast_mode.py
 
 test-quick: $(VENV)/.agspec
 	$(BIN)/pytest -m "not (vllm or install or languages or scaffolds or slow)" $(ARGS)
@@ -59,12 +67,15 @@ format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-test-vllm-latest: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed
-	PYTHONPATH=$(abspath $(BUILD)/vllm-latest) TRITON_INTERPRET=1 \
-		$(BIN)/pytest $(patsubst %,tests/%.py,e2e/test_engine e2e/test_sampling e2e/test_serve faults/test_same_answers) $(ARGS)
+test-vllm-latest: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed $(BUILD)/release/.installed
+	$(RIG) $(BIN)/pytest $(ENGINE_TESTS) $(ARGS)
 
-bench-engine: $(VENV)/.agspec $(VENV)/.peer
-	@$(BIN)/python benchmarks/bench_engine.py $(WORKLOAD) $(ARGS)
+test-gpu: $(if $(HAS_GPU),$(BUILD)/gpu/.vllm $(BUILD)/gpu/.agspec)
+	@test -n "$(HAS_GPU)" || { echo "This needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	AGSPEC_TEST_GPU=1 $(BUILD)/gpu/bin/pytest $(patsubst %,tests/e2e/test_%.py,fast_mode graphs models sampling) $(ARGS)
+
+bench-engine: $(if $(HAS_GPU),$(BUILD)/gpu/.vllm $(BUILD)/gpu/.agspec,$(VENV)/.agspec $(VENV)/.peer)
+	@$(DEMO_VENV)/bin/python benchmarks/bench_engine.py $(WORKLOAD) $(ARGS)
 
 bench-step: $(VENV)/.agspec $(VENV)/.peer
 	@$(BIN)/python benchmarks/bench_step.py $(ARGS)
@@ -130,6 +141,13 @@ $(VENV)/.peer: $(VENV)/.vllm
 
 $(BUILD)/vllm-latest/.installed: requirements/vllm-latest.txt scripts/assemble_vllm_latest.py $(VENV)/.vllm
 	$(BIN)/python scripts/assemble_vllm_latest.py $(@D)
+	@touch $@
+
+# The last release, in an environment of its own.
+$(BUILD)/release/.installed: | $(VENV)/.tools
+	$(PYTHON) -m venv --clear $(@D)
+	mkdir $(@D)/source && git archive $(RELEASE) | tar -x -C $(@D)/source
+	$(BIN)/uv pip install --quiet --python $(@D) $(@D)/source
 	@touch $@
 
 # Each scaffold gets an environment of its own, and then AgSpec, as it does for users.

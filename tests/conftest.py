@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from agspec_core.tokenizer import load_tokenizer
+from harness.engines import uses_v2_runner
 from harness.sidecars import in_process
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -14,6 +15,11 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("AGSPEC_") and not name.startswith("AGSPEC_TEST_")]:
     del os.environ[name]
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("v2") and not uses_v2_runner():
+        pytest.skip("needs vLLM 0.35: see `make test-vllm-latest`")
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import random
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import grpc
@@ -14,7 +12,9 @@ from agspec_adapters import Session
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core.tokenizer import load_tokenizer
 from agspec_proto.v1 import engine_pb2
-from harness import SMOL, SOURCE, engines, eventually
+from harness import SMOL, SOURCE, drafts, engines, eventually
+from harness.drafts import ragged_and_partly_wrong, right
+from harness.engines import is_connected
 from harness.sidecars import Scripted, Stubs
 
 pytestmark = pytest.mark.vllm
@@ -74,43 +74,17 @@ def stubs():
 @pytest.fixture(scope="module")
 def engine(plain, stubs):
     """Starts after the plain engine has stopped, and before any sidecar."""
-    with engines.running(ENGINE, stubs.socket) as running:
+    with engines.running(ENGINE | {"spec_tokens": 64}, stubs.socket) as running:
         yield running
-
-
-def is_connected(llm):
-    connection = llm.llm_engine.engine_core.engine_core.scheduler._link._connector.connection
-    return bool(connection and connection.is_open)
 
 
 @pytest.fixture
 def decode(engine, cases, plain, stubs):
-    """Decodes a case against a sidecar that knows the answer, checks it, and returns what was counted."""
-
-    def run(name, shape, spoil=None):
+    def run(name, shape):
         prompts, params = cases[name]
-        texts = [prompt + output for prompt, output in zip(prompts, plain[name], strict=True)]
-
-        def draft(tokens, limit):
-            truth = next(text[len(tokens) :] for text in texts if text[: len(tokens)] == tokens)
-            return shape([*truth, *[5] * limit][:limit], random.Random(len(tokens) + tokens[0]))
-
-        eventually(lambda: not engine.call(is_connected))
-        with Scripted(draft, spoil).serving(stubs.engine_socket) as sidecar:
-            eventually(lambda: engine.call(is_connected))
-            before = Counter(engine.counts())
-            assert engine.generate(prompts, **params) == plain[name]
-            return Counter(engine.counts()) - before, sidecar
+        return drafts.check(engine, stubs, prompts, plain[name], shape, **params)
 
     return run
-
-
-def right(truth, chance):
-    return truth
-
-
-def ragged_and_partly_wrong(truth, chance):
-    return [token if chance.random() < 0.8 else token + 1 for token in truth[: chance.randrange(12)]]
 
 
 def test_ragged_and_partly_wrong_drafts(decode):
@@ -151,7 +125,7 @@ def schedule_a_prompt_beside_long_drafts(llm, first, second):
     return [
         (
             sum(count for key, count in step.num_scheduled_tokens.items() if key.startswith("b")),
-            sum(map(len, step.scheduled_spec_decode_tokens.values())),
+            sum(map(len, step.scheduled_spec_decode_tokens.values())),  # In the fast mode, the room for them.
         )
         for step in steps
     ]

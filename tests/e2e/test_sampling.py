@@ -9,10 +9,7 @@ import stand_in
 from harness import engines
 from harness.sidecars import Scripted, Stubs
 
-pytestmark = [
-    pytest.mark.vllm,
-    pytest.mark.skipif("not engines.uses_v2_runner()", reason="0.32's CPU build gets no drafts for sampled requests"),
-]
+pytestmark = [pytest.mark.vllm, pytest.mark.v2]  # 0.32's CPU build gets no drafts for sampled requests.
 
 # Dummy weights are so small that every logit is about 0, so a bias sets each position's distribution.
 # Four tokens keep the sampler fast in Triton's interpreter.

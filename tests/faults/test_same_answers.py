@@ -98,7 +98,7 @@ def sidecar(plain):
 class TestOneEngine:
     @pytest.fixture(scope="class")
     def engine(self, sidecar):
-        with engines.running(ENGINE, sidecar.socket) as running:
+        with engines.running(ENGINE | {"spec_tokens": 64}, sidecar.socket) as running:
             yield running
 
     @pytest.mark.parametrize("name", CASES)
@@ -123,8 +123,7 @@ class TestOneEngine:
 
 def test_a_restarted_engine_with_tensor_parallelism_drafts_from_files_sent_before(folder, monkeypatch):
     """SmolLM2's heads do not split in two, so this is a small model with seeded random weights."""
-    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # By default it wants a NUMA node for each rank.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    engines.allow_two_ranks(monkeypatch)
     model = stand_in.write_model(folder / "model", vocab_size=49152, max_position_embeddings=512)
     shutil.copy(tokenizer_file(SMOL), model)
     arguments = ENGINE | {"model": str(model), "load_format": "dummy", "tensor_parallel_size": 2}

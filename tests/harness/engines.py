@@ -6,14 +6,49 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
-from agspec_adapters.vllm.releases import engine_arguments, installed_version
+import pytest
+
+from agspec_adapters.vllm import engine_arguments
+from agspec_adapters.vllm.releases import has_v2_runner, installed_version
+
+ON_GPU = os.environ.get("AGSPEC_TEST_GPU") == "1"
+"""Set by `make test-gpu`. Engines then compile and capture their graphs."""
 
 _llm = None
 
 
 def uses_v2_runner():
     """False without vLLM, so that the quick tests can be collected."""
-    return bool(importlib.util.find_spec("vllm")) and "worker_cls" in engine_arguments(installed_version())
+    return bool(importlib.util.find_spec("vllm")) and has_v2_runner(installed_version())
+
+
+def core_of(llm):
+    return llm.llm_engine.engine_core.engine_core
+
+
+def with_link(llm, function):
+    """Calls `function(link)` in the process that talks to the sidecar."""
+    if link := getattr(core_of(llm).scheduler, "_link", None):
+        return function(link)
+    return llm.collective_rpc(lambda worker: worker._fast.pipeline and function(worker._fast.pipeline.link))[0]
+
+
+def is_connected(llm):
+    return with_link(llm, lambda link: bool(link._connector.connection and link._connector.connection.is_open))
+
+
+def allow_two_ranks(monkeypatch):
+    if ON_GPU:
+        import torch
+
+        if torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # By default it wants a NUMA node for each rank.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+def is_fast(llm):
+    return core_of(llm).batch_queue is not None
 
 
 class Engine:
@@ -38,8 +73,6 @@ class Engine:
 @contextlib.contextmanager
 def running(arguments, socket=None):
     """With the plugin if there is a socket, and otherwise plain."""
-    if socket:
-        arguments = engine_arguments(installed_version()) | arguments
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         pool.submit(_start, arguments, str(socket or "")).result(900)
         yield Engine(pool)
@@ -51,27 +84,29 @@ def _start(arguments, socket):
     os.environ.update(AGSPEC_SOCKET=socket, AGSPEC_STEP_TIMEOUT_MS="2000", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM
 
-    _llm = LLM(dtype="float32", enforce_eager=True, disable_log_stats=False, **arguments)
+    arguments = {"dtype": "float32", "enforce_eager": not ON_GPU, "disable_log_stats": False} | arguments
+    _llm = LLM(**engine_arguments(**arguments) if socket else arguments)
 
 
 def _generate(prompts, params):
+    from vllm.lora.request import LoRARequest
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
     if schema := params.pop("schema", None):
         params["structured_outputs"] = StructuredOutputsParams(json=schema)
-    inputs = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
-    results = _llm.generate(inputs, SamplingParams(**{"temperature": 0} | params), use_tqdm=False)
+    inputs = [prompt if isinstance(prompt, dict) else {"prompt_token_ids": list(prompt)} for prompt in prompts]
+    lora = LoRARequest("adapter", 1, params.pop("lora")) if "lora" in params else None
+    results = _llm.generate(inputs, SamplingParams(**{"temperature": 0} | params), use_tqdm=False, lora_request=lora)
     return [list(output.token_ids) for result in results for output in result.outputs]
 
 
 def _counts():
     metrics = {metric.name: getattr(metric, "value", None) for metric in _llm.get_metrics()}
-    scheduler = _llm.llm_engine.engine_core.engine_core.scheduler
     return {
         "drafted": metrics["vllm:spec_decode_num_draft_tokens"],
         "accepted": metrics["vllm:spec_decode_num_accepted_tokens"],
         "preemptions": metrics["vllm:num_preemptions"],
-        **scheduler._link.failures.counts,
+        **with_link(_llm, lambda link: dict(link.failures.counts)),
     }
 
 

@@ -34,12 +34,17 @@ def post(url, body, headers=None):
         return response.read()
 
 
+def _write_stand_in(folder):
+    model = stand_in.write_model(folder, vocab_size=49152, max_position_embeddings=32768)
+    shutil.copy(tokenizer_file(SMOL), model)
+    (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
+    (model / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    return model
+
+
 class Server:
-    def __init__(self, folder, flags, variables):
-        model = stand_in.write_model(folder / "model", vocab_size=49152, max_position_embeddings=32768)
-        shutil.copy(tokenizer_file(SMOL), model)
-        (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
-        (model / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    def __init__(self, folder, flags, variables, model=None):
+        model = model or _write_stand_in(folder / "model")
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.sidecar = Stubs(folder)
@@ -75,9 +80,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(folder, *flags, wait=True, **variables):
+def serving(folder, *flags, wait=True, model=None, **variables):
     folder.mkdir(exist_ok=True)
-    server = Server(folder, flags, variables)
+    server = Server(folder, flags, variables, model)
     try:
         if wait:
             eventually(server.is_ready, timeout_s=400)

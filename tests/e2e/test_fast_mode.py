@@ -1,0 +1,162 @@
+"""The fast mode, on vLLM 0.35 and a tiny model. It is short enough for `make test`."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from agspec_adapters import Session
+from agspec_cli.processes import start_sidecar, stop
+from harness import BIN, drafts, engines, eventually, tiny_models
+from harness.drafts import ragged_and_partly_wrong, right
+from harness.sidecars import Scripted, Stubs
+
+pytestmark = [pytest.mark.vllm, pytest.mark.v2]
+
+LIMITS = {"max_num_batched_tokens": 96, "block_size": 32, "num_gpu_blocks_override": 11}
+TEXT = [(7 * n * n + n) % 251 for n in range(300)]
+FREE = {"max_tokens": 24, "ignore_eos": True}
+SCHEMA = {"enum": ["a dark red apple", "a light blue plum"]}
+CASES = {
+    "batch": ([TEXT[start : start + 5 + start] for start in range(4)], FREE),
+    "chunked": ([TEXT[:5], TEXT[3:210]], FREE),
+    "preempted": ([TEXT[start : start + 60] for start in (0, 10, 20, 30)], FREE | {"max_tokens": 48}),
+    "schema": ([TEXT[:9], TEXT[9:14]], {"max_tokens": 30, "schema": SCHEMA}),
+    "full": ([TEXT[:244]], FREE),
+    "long": ([TEXT[5:12]], FREE | {"max_tokens": 80}),
+}
+
+
+@pytest.fixture(scope="module")
+def stubs():
+    with tempfile.TemporaryDirectory(prefix="agspec-") as folder:
+        yield Stubs(Path(folder))
+
+
+@pytest.fixture(scope="module")
+def arguments(stubs):
+    return tiny_models.arguments(stubs.socket.parent) | LIMITS
+
+
+@pytest.fixture(scope="module")
+def plain(arguments):
+    with engines.running(arguments) as engine:
+        return {name: engine.generate(prompts, **params) for name, (prompts, params) in CASES.items()}
+
+
+@pytest.fixture(scope="module")
+def engine(plain, arguments, stubs):
+    with engines.running(arguments, stubs.socket) as running:
+        yield running
+
+
+@pytest.fixture
+def decode(engine, plain, stubs):
+    return lambda name, shape: drafts.check(engine, stubs, CASES[name][0], plain[name], shape, **CASES[name][1])
+
+
+@pytest.fixture
+def real_sidecar(engine, stubs):
+    with contextlib.ExitStack() as stack:
+        eventually(lambda: not engine.call(engines.is_connected))
+        process = start_sidecar(stubs.socket, "--cap", "3", "--cost", "light")  # Short drafts make a request last.
+        stack.callback(stop, process)
+        stack.callback(process.send_signal, signal.SIGCONT)
+        eventually(lambda: engine.call(engines.is_connected))
+        yield process
+
+
+def test_it_is_the_default_and_status_and_doctor_say_why(engine, stubs, real_sidecar):
+    assert engine.call(engines.is_fast)
+
+    def shown(*command):
+        command = [BIN / command[0], *command[1:], "--socket", stubs.socket]
+        return " ".join(subprocess.run(command, capture_output=True, text=True).stdout.split())
+
+    (setup,) = json.loads(shown("agspec-sidecar", "status", "--json"))["engine_setups"]
+    assert (setup["mode"], setup["width"], setup["graphs"]) == ("fast", 64, "ragged" if engines.ON_GPU else "none")
+    for text in shown("agspec-sidecar", "status"), shown("agspec", "doctor"):
+        assert "mode fast (vLLM schedules asynchronously), width 64 (the default)" in text
+
+
+@pytest.mark.parametrize("name", ["batch", "chunked", "schema"])
+def test_ragged_and_partly_wrong_drafts(decode, name):
+    counts, _ = decode(name, ragged_and_partly_wrong)
+    assert 10 < counts["accepted"] < counts["drafted"]
+
+
+def test_preemption_starts_no_request_again(decode):
+    counts, sidecar = decode("preempted", ragged_and_partly_wrong)
+    assert counts["preemptions"] > 0
+    assert counts["accepted"] > 50
+    assert len(sidecar.starts) == 4
+
+
+def test_the_longest_draft_is_accepted_whole(decode):
+    counts, sidecar = decode("long", right)
+    assert counts["accepted"] == counts["drafted"]
+    assert max(length for step in sidecar.steps for length in step.verified_lens) == 64
+
+
+def test_a_draft_that_runs_into_max_model_len(decode, plain):
+    assert len(plain["full"][0]) == 12
+    assert decode("full", right)[0]["accepted"] >= 6
+
+
+def test_empty_room_is_not_counted_as_drafted(decode):
+    counts, sidecar = decode("long", lambda truth, chance: [])
+    assert sidecar.steps[0].max_draft_lens == [64]
+    assert counts["drafted"] == 0
+
+
+def test_what_follows_a_stop_token_is_not_indexed(engine, plain, stubs):
+    (prompt,), (output,) = CASES["long"][0], plain["long"]
+    end = next(at for at in range(10, 80) if output[at] not in output[:at])
+    sidecar = drafts.knowing([prompt + output], right)
+    outputs, _ = drafts.decode(engine, stubs, sidecar, [prompt], max_tokens=80, stop_token_ids=[output[end]])
+    assert outputs == [output[: end + 1]]
+    assert list(sidecar.requests.values()) == [prompt + output[: end + 1]]
+
+
+def test_a_request_that_is_switched_off_never_reaches_the_sidecar(engine, plain, stubs):
+    sidecar, (prompts, params) = Scripted(lambda tokens, limit: [5]), CASES["batch"]
+    outputs, counts = drafts.decode(engine, stubs, sidecar, prompts, **params, extra_args={"agspec_off": 1})
+    assert (outputs, sidecar.starts, counts["drafted"]) == (plain["batch"], [], 0)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_frozen_or_killed_sidecar_costs_at_most_one_time_out(engine, plain, stubs, real_sidecar, fault):
+    prompts, params = CASES["long"]
+    with Session(stubs.socket) as session:
+        params = params | {"extra_args": session.tag()["extra_body"]["vllm_xargs"]}
+        assert engine.generate(prompts, **params) == plain["long"]
+        accepted, late = stubs.accepted(), engine.counts().get("drafts came late", 0)
+        engine.call(_begin, prompts[0], params)
+        while stubs.accepted() < accepted + 10:
+            engine.call(_step)
+        real_sidecar.send_signal(fault)
+        assert engine.call(_finish) == plain["long"][0]
+        real_sidecar.send_signal(signal.SIGCONT)
+    assert engine.counts().get("drafts came late", 0) - late == (fault == signal.SIGSTOP)
+
+
+def _begin(llm, prompt, params):
+    from vllm import SamplingParams
+
+    llm.llm_engine.add_request("stepped", {"prompt_token_ids": prompt}, SamplingParams(temperature=0, **params))
+
+
+def _step(llm):
+    assert llm.llm_engine.has_unfinished_requests()
+    return llm.llm_engine.step()
+
+
+def _finish(llm):
+    while True:
+        for output in _step(llm):
+            if output.finished:
+                return list(output.outputs[0].token_ids)

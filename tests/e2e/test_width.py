@@ -1,0 +1,137 @@
+"""The width that `engine_arguments` chooses, checked against vLLM's own configuration. No engine starts."""
+
+import math
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from agspec_adapters.vllm import engine_arguments
+from agspec_adapters.vllm.releases import REASONS_KEY
+from harness import tiny_models
+
+pytestmark = [pytest.mark.vllm, pytest.mark.v2]
+
+GIB = 1 << 30
+# The recurrent layers of Qwen3.5-35B-A3B.
+QWEN = {
+    "num_hidden_layers": 40,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+NEMOTRON = {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "M*",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 1,
+}
+
+
+def _choose(name, overrides, yours):
+    """Returns the merged arguments, and by vLLM's sizing what one request keeps in a recurrent layer."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.models import ModelRegistry
+    from vllm.usage.usage_lib import UsageContext
+
+    def layer_bytes(config):
+        model, _ = ModelRegistry.resolve_model_cls(config.model_config.architecture, model_config=config.model_config)
+        states = zip(
+            model.get_mamba_state_shape_from_config(config),
+            model.get_mamba_state_dtype_from_config(config),
+            strict=False,
+        )
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in states) * (1 + config.num_speculative_tokens)
+
+    with tempfile.TemporaryDirectory() as folder:
+        yours = {"model": tiny_models.write(Path(folder), name, **overrides), "kv_cache_memory_bytes": GIB} | yours
+        merged = engine_arguments(**yours)
+        for context in UsageContext.LLM_CLASS, UsageContext.OPENAI_API_SERVER:
+            config = EngineArgs(
+                **merged | {"speculative_config": dict(merged["speculative_config"])}
+            ).create_engine_config(context)
+        extra = (
+            layer_bytes(config) - layer_bytes(EngineArgs(**yours | {"spec_tokens": None}).create_engine_config())
+            if name == "gdn"
+            else 0
+        )
+    return merged, extra
+
+
+@pytest.fixture(scope="module")
+def choose():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+
+        def run(name="dense", overrides=(), **yours):
+            merged, run.extra_state = pool.submit(_choose, name, dict(overrides), yours).result(300)
+            run.merged, run.reason = merged, merged["additional_config"][REASONS_KEY]["width"]
+            return merged["speculative_config"]["num_speculative_tokens"]
+
+        yield run
+
+
+def test_a_hybrid_models_states_take_at_most_a_tenth_of_the_cache(choose):
+    width = choose("gdn", QWEN, kv_cache_memory_bytes=200 * GIB)
+    taken = 32 * 30 * choose.extra_state
+    assert taken <= 20 * GIB < taken * (width + 2) / width
+    assert "10% of the cache" in choose.reason
+
+
+def test_the_width_is_never_below_four_nor_above_a_hybrid_models_kernels(choose):
+    assert choose("gdn", QWEN, kv_cache_memory_bytes=20 * GIB) == 4
+    assert choose("gdn", QWEN, kv_cache_memory_bytes=20 * GIB, max_num_seqs=1) == 15
+    assert choose("gdn", QWEN, kv_cache_memory_bytes=20 * GIB, spec_tokens=32) == 32
+
+
+def test_grammar_masks_count(choose):
+    wide = {"vocab_size": 131072}
+    assert choose(overrides=wide, max_num_seqs=32) == 64
+    assert choose(overrides=wide, max_num_seqs=1024, max_num_batched_tokens=8192) == 6  # 16 MiB a position.
+
+
+def test_without_a_size_the_cache_is_estimated_from_the_device(choose):
+    assert choose(kv_cache_memory_bytes=None) == 64
+
+
+def test_replayssm_gets_the_width_that_its_buffer_holds(choose):
+    assert choose(overrides=NEMOTRON, use_replayssm=True, replayssm_buffer_len=12) == 11
+    with pytest.raises(ValueError, match="replayssm-buffer-len"):
+        choose(overrides=NEMOTRON, use_replayssm=True, replayssm_buffer_len=4)
+    with pytest.raises(ValueError, match="ReplaySSM for GDN"):
+        choose("gdn", use_replayssm=True)
+
+
+@pytest.mark.parametrize(
+    ("limits", "width", "added"),
+    [
+        ({"max_num_seqs": 1024, "max_num_batched_tokens": 8192}, 7, {}),
+        ({"max_num_seqs": 16, "max_num_batched_tokens": 8192}, 64, {}),
+        ({"max_num_batched_tokens": 512}, 4, {"max_num_seqs": 102}),
+        ({"max_num_seqs": 1000}, 4, {"max_num_batched_tokens": 5000}),
+        ({"max_num_seqs": 512, "spec_tokens": 64}, 64, {"max_num_batched_tokens": 512 * 65}),
+    ],
+)
+def test_lora_fits_the_batch_limits_or_moves_one_that_was_not_set(choose, limits, width, added):
+    assert choose(enable_lora=True, **limits) == width
+    assert {
+        name: choose.merged[name] for name in choose.merged if name.startswith("max_") and name not in limits
+    } == added
+
+
+def test_lora_with_limits_that_leave_no_room_is_refused(choose):
+    with pytest.raises(ValueError, match="at least 5 times --max-num-seqs"):
+        choose(enable_lora=True, max_num_seqs=256, max_num_batched_tokens=512)
+
+
+def test_what_vllm_does_not_let_speculate_is_refused_with_its_reason(choose):
+    qwen4 = {"architectures": ["Qwen4ExpForCausalLM"], "model_type": "qwen4_exp_text"}
+    with pytest.raises(ValueError, match="only its native MTP"):
+        choose("gdn", qwen4)
