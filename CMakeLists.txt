@@ -15,6 +15,7 @@ add_library(agspec STATIC
   agspec_core/native/drafter.cpp
   agspec_core/native/global_corpus.cpp
   agspec_core/native/live_corpus.cpp
+  agspec_core/native/merge_model.cpp
   agspec_core/native/paper_policy.cpp
   agspec_core/native/policy.cpp
   agspec_core/native/polling.cpp

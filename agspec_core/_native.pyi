@@ -50,6 +50,7 @@ class StepCounts:
     by_time: list[int]
     seconds: float
     late: int
+    drafter_accepted: int
 
 class GlobalCorpus:
     def __init__(self, text: object, order: object) -> None:
@@ -104,6 +105,7 @@ class Drafts:
     corpora: list[int]
     forms: list[int]
     tokens: list[int]
+    chances: list[float]
     lost_request_ids: list[int]
 
 class Drafter:
@@ -122,6 +124,9 @@ class Drafter:
         draft_budget: int = 0,
         timing: Sequence[int] = ...,
         late_steps: int = 0,
+        proposal_lens: Sequence[int] = ...,
+        proposals: Sequence[int] = ...,
+        drafter_accepted_tokens: int = 0,
     ) -> Drafts: ...
     def usual_price(self) -> float: ...
     def request_count(self) -> int: ...

@@ -10,6 +10,15 @@ constexpr uint32_t kTrustedMatch = 16;  // While a match this long goes on, no n
 constexpr uint32_t kRenameMatch = 2;
 constexpr float kHabitRate = 0.12f, kHitRate = 0.01f;
 constexpr float kChanceMargin = 0.01f;  // A token less likely than its price and this is never drafted.
+constexpr float kFirstTokenBonus = 2;   // In steps: more than any price at which there are drafts.
+
+MergeModel::Evidence evidence_of(const Poll& poll, size_t depth) {
+  auto at = static_cast<uint32_t>(depth);
+  if (poll.is_empty()) return {MergeModel::kRetrievalSilent, at, 0, 0};
+  if (poll.winner().token == poll.proposed) return {MergeModel::kAgree, at, poll.winner().chance, 0};
+  const Poll::Candidate* candidate = poll.find(poll.proposed);
+  return {MergeModel::kDisagree, at, poll.winner().chance, candidate ? candidate->chance : 0};
+}
 
 void note_rename(Trail& trail, const Poll& poll, Token truth) {
   Rename& rename = trail.rename_of(poll.favourite);
@@ -59,6 +68,10 @@ void AdaptivePolicy::propose(const Session& session, const Question& question, D
   Polling polling{model_, shapes_, session.habits(), trail};
   if (question.document == kNone) rehearse(context, voters, polling);
   Course course = trail.course;
+  Tokens proposal = question.proposal;  // What is left of it, while the draft follows it.
+  // Given no draft, the engine would verify the whole proposal. So its first token is drafted at any price.
+  size_t shortest = !proposal.empty();
+  size_t longest = std::min<size_t>(question.max_len, std::max<size_t>(question.role.cap, proposal.size()));
   bool goes_on = false;
   for (uint32_t match_len = 0;;) {
     if (match_len < kTrustedMatch || voters.all().empty()) {
@@ -68,27 +81,43 @@ void AdaptivePolicy::propose(const Session& session, const Question& question, D
     voters.nominate(course.anchor, text);
     if (draft.tokens.empty())
       for (Place place : trail.skippers) voters.nominate(place, text);
-    if (voters.all().empty()) break;
+    if (voters.all().empty() && proposal.empty()) break;
 
-    const Poll& poll = polling.hold(voters.all(), text, course);
-    const Poll::Candidate& winner = poll.winner();
-    alive.push_back(alive.back() * winner.chance);
-    if (alive.back() < question.price + kChanceMargin) break;
-    goes_on = draft.tokens.size() == std::min(question.max_len, question.role.cap);
+    Poll& poll = voters.all().empty() ? polling.abstain() : polling.hold(voters.all(), text, course);
+    float chance = choose(poll, proposal, draft.tokens.size());
+    alive.push_back(alive.back() * chance);
+    if (alive.back() < question.price + kChanceMargin && draft.tokens.size() >= shortest) break;
+    goes_on = draft.tokens.size() == longest;
     if (goes_on) break;
 
-    if (draft.tokens.empty()) {
+    bool is_proposed = poll.chosen == poll.proposed;
+    proposal = is_proposed ? proposal.subspan(1) : Tokens();
+    const Poll::Candidate* candidate = poll.find(poll.chosen);
+    if (!is_proposed && draft.corpus == kNoCorpus) {
       const Voter& any = voters.all().front();  // A rename has no place of its own.
-      draft.corpus = winner.place.corpus == kNoCorpus ? any.place.corpus : winner.place.corpus;
-      draft.match_len = winner.match_len, draft.form = winner.form;
+      draft.corpus = candidate->place.corpus == kNoCorpus ? any.place.corpus : candidate->place.corpus;
+      draft.match_len = candidate->match_len, draft.form = candidate->form;
     }
-    draft.tokens.push_back(winner.token);
-    text.push_back(winner.token);
-    course.follow(poll, winner.token);
-    match_len = winner.match_len;
-    voters.advance(winner.token);
+    draft.tokens.push_back(poll.chosen);
+    draft.chances.push_back(chance);
+    text.push_back(poll.chosen);
+    course.follow(poll, poll.chosen);
+    match_len = candidate ? candidate->match_len : 0;
+    voters.advance(poll.chosen);
   }
   estimate_savings(alive, goes_on, question.price, draft);
+  for (size_t len = 1; shortest && len < draft.savings.size(); ++len) draft.savings[len] += kFirstTokenBonus;
+}
+
+// The likelier token wins. Comparing the two whole drafts that would follow was no better, for twice the work.
+float AdaptivePolicy::choose(Poll& poll, Tokens proposal, size_t depth) const {
+  poll.chosen = poll.winner().token;
+  if (proposal.empty()) return poll.winner().chance;
+  poll.proposed = proposal.front();
+  poll.evidence = evidence_of(poll, depth);
+  auto [proposed, retrieved] = merge_.chances(poll.evidence);
+  if (proposed >= retrieved) poll.chosen = poll.proposed;
+  return std::max(proposed, retrieved);
 }
 
 // Each written token that followed what a poll assumed tells that poll's truth, verified or not.
@@ -103,11 +132,14 @@ void AdaptivePolicy::learn(Session& session, Role&, const Draft& draft, const Ve
     if (on_course && i < trail.polls.size()) {
       const Poll& poll = trail.polls[i];
       Token truth = verdict.written[i];
-      learn_poll(poll, std::span(trail.votes).first(poll.votes_end).subspan(votes_start), truth, session.habits());
-      votes_start = poll.votes_end;
-      on_course = poll.winner().token == truth;
-      trail.hit_rate += kHitRate * (on_course - trail.hit_rate);
-      note_rename(trail, poll, truth);
+      on_course = poll.chosen == truth;
+      if (poll.proposed != kNone) merge_.learn(poll.evidence, poll.proposed == truth, poll.winner().token == truth);
+      if (!poll.is_empty()) {
+        learn_poll(poll, std::span(trail.votes).first(poll.votes_end).subspan(votes_start), truth, session.habits());
+        votes_start = poll.votes_end;
+        trail.hit_rate += kHitRate * ((poll.winner().token == truth) - trail.hit_rate);
+        note_rename(trail, poll, truth);
+      }
       trail.course.follow(poll, truth);
       std::ranges::transform(poll.candidates, trail.skippers.begin(), &Poll::Candidate::place);
     } else {

@@ -71,7 +71,8 @@ void bind_policy(nb::module_& module) {
   nb::class_<StepCounts>(module, "StepCounts")
       .def_ro("by_time", &StepCounts::by_time)
       .def_ro("seconds", &StepCounts::seconds)
-      .def_ro("late", &StepCounts::late);
+      .def_ro("late", &StepCounts::late)
+      .def_ro("drafter_accepted", &StepCounts::drafter_accepted);
   nb::class_<Role>(module, "Role")
       .def_ro("cap", &Role::cap)
       .def_ro("scale", &Role::scale)
@@ -141,6 +142,7 @@ void bind_drafter(nb::module_& module) {
       .def_ro("corpora", &Drafts::corpora)
       .def_ro("forms", &Drafts::forms)
       .def_ro("tokens", &Drafts::tokens)
+      .def_ro("chances", &Drafts::chances)
       .def_ro("lost_request_ids", &Drafts::lost_request_ids);
 
   nb::class_<Drafter>(module, "Drafter")
@@ -155,7 +157,8 @@ void bind_drafter(nb::module_& module) {
       .def(
           "step",
           [](Drafter& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,
-             Ints finished, Ints tokens, uint32_t draft_budget, std::array<uint32_t, 5> timing, uint32_t late_steps) {
+             Ints finished, Ints tokens, uint32_t draft_budget, std::array<uint32_t, 5> timing, uint32_t late_steps,
+             Ints proposal_lens, Ints proposals, uint32_t drafter_accepted_tokens) {
             Drafts drafts;
             self.step({request_ids,
                        offsets,
@@ -166,13 +169,17 @@ void bind_drafter(nb::module_& module) {
                        tokens,
                        draft_budget,
                        {timing[0], timing[1], timing[2], timing[3], timing[4]},
-                       late_steps},
+                       late_steps,
+                       proposal_lens,
+                       proposals,
+                       drafter_accepted_tokens},
                       drafts);
             return drafts;
           },
           nb::kw_only(), "request_ids"_a, "offsets"_a, "token_counts"_a, "verified_lens"_a, "max_draft_lens"_a,
           "finished"_a, "tokens"_a, "draft_budget"_a = 0, "timing"_a = std::array<uint32_t, 5>{}, "late_steps"_a = 0,
-          WithoutGil())
+          "proposal_lens"_a = std::vector<uint32_t>{}, "proposals"_a = std::vector<uint32_t>{},
+          "drafter_accepted_tokens"_a = 0, WithoutGil())
       .def("usual_price", &Drafter::usual_price, WithoutGil())
       .def("request_count", &Drafter::request_count, WithoutGil());
 }

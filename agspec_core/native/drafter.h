@@ -15,10 +15,14 @@ struct Step {
   uint32_t draft_budget = 0;
   Timing timing;
   uint32_t late_steps = 0;
+  Column proposal_lens = {};
+  Tokens proposals = {};
+  uint32_t drafter_accepted_tokens = 0;
 };
 
 struct Drafts {
   std::vector<uint32_t> draft_lens, match_lens, corpora, forms, tokens, lost_request_ids;
+  std::vector<float> chances;
 };
 
 // One engine's running requests. Thread-safe.
@@ -51,7 +55,7 @@ class Drafter {
     Draft draft = {};
   };
 
-  void advance(Request& request, const Step& step, size_t row, Tokens written, float price);
+  void advance(Request& request, const Step& step, size_t row, Tokens written, Tokens proposal, float price);
 
   const std::shared_ptr<Policy> policy_;
   std::mutex mutex_;

@@ -52,7 +52,7 @@ uint32_t PaperPolicy::wanted_len(const Role& role, uint32_t match_len) {
 }
 
 void PaperPolicy::propose(const Session& session, const Question& question, Draft& draft) {
-  auto [context, document, role, max_len, price] = question;
+  auto [context, document, role, max_len, price, proposal] = question;
   draft.clear();
   if (max_len == 0) return;
 

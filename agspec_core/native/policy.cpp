@@ -31,7 +31,7 @@ std::map<std::string, Role> Policy::roles() {
   return roles_;
 }
 
-void Policy::count_step(std::chrono::duration<double> time, uint32_t late_steps) {
+void Policy::count_step(std::chrono::duration<double> time, uint32_t late_steps, uint32_t drafter_accepted) {
   size_t bucket = 0;
   while (bucket + 1 < step_counts_.by_time.size() && time.count() > StepCounts::kFirstBoundSeconds * (1 << bucket))
     ++bucket;
@@ -39,6 +39,7 @@ void Policy::count_step(std::chrono::duration<double> time, uint32_t late_steps)
   step_counts_.by_time[bucket] += 1;
   step_counts_.seconds += time.count();
   step_counts_.late += late_steps;
+  step_counts_.drafter_accepted += drafter_accepted;
 }
 
 StepCounts Policy::step_counts() {
@@ -49,13 +50,14 @@ StepCounts Policy::step_counts() {
 void Policy::observe(Session& session, Role& role, const Draft& draft, uint32_t verified_len, Tokens written,
                      bool finished) {
   Tokens verified = first(draft.tokens, verified_len);
-  auto accepted = static_cast<uint32_t>(std::ranges::mismatch(verified, written).in1 - verified.begin());
+  uint32_t accepted = common_prefix(verified, written);
+  auto ours = [&](size_t len) { return len - std::min<size_t>(len, draft.proposed_len); };
 
   std::lock_guard lock(mutex_);
-  Tally& tally = verified.empty() ? role.tallies[kNoCorpus][0] : role.tallies[draft.corpus][draft.form];
+  Tally& tally = ours(verified.size()) ? role.tallies[draft.corpus][draft.form] : role.tallies[kNoCorpus][0];
   tally.steps += 1;
-  tally.drafted += verified.size();
-  tally.accepted += accepted;
+  tally.drafted += ours(verified.size());
+  tally.accepted += ours(accepted);
   learn(session, role, draft, {written, static_cast<uint32_t>(verified.size()), accepted, finished});
 }
 

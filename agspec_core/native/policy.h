@@ -23,13 +23,18 @@ struct Draft {
   std::vector<Token> tokens;
   uint32_t match_len = 0;
   uint32_t wanted_len = 0;    // What the length rule gave, before a document's end or a limit cut it.
-  Corpus corpus = kNoCorpus;  // Of the first token, like the form.
+  uint32_t proposed_len = 0;  // How many of its first tokens a model drafter proposed too.
+  Corpus corpus = kNoCorpus;  // Of the first token after those, like the form.
   uint32_t form = 0;
   // By length, from 0: the steps that it is expected to save. Empty if the policy has chosen the length.
   std::vector<float> savings;
+  std::vector<float> chances;  // Of each token, if those before it are right. Empty if the policy has none.
   std::shared_ptr<Notes> notes;
 
-  void clear() { tokens.clear(), savings.clear(), match_len = wanted_len = form = 0, corpus = kNoCorpus; }
+  void clear() {
+    tokens.clear(), savings.clear(), chances.clear();
+    match_len = wanted_len = proposed_len = form = 0, corpus = kNoCorpus;
+  }
 };
 
 struct Tally {
@@ -50,6 +55,7 @@ struct StepCounts {
   std::array<uint64_t, 13> by_time = {};  // Each bound is twice the one before, and the last bucket has none.
   double seconds = 0;
   uint64_t late = 0;
+  uint64_t drafter_accepted = 0;
 };
 
 // What a policy is asked to continue.
@@ -58,7 +64,8 @@ struct Question {
   uint32_t document;  // Where the session corpus holds the context's end, or kNone.
   const Role& role;
   uint32_t max_len;
-  float price;  // Of a drafted token, roughly.
+  float price;           // Of a drafted token, roughly.
+  Tokens proposal = {};  // What the engine's model drafter would write next.
 };
 
 // What became of a draft.
@@ -83,7 +90,7 @@ class Policy {
   const Pricing pricing;
   std::atomic<bool> enabled = true;
 
-  void count_step(std::chrono::duration<double> time, uint32_t late_steps);
+  void count_step(std::chrono::duration<double> time, uint32_t late_steps, uint32_t drafter_accepted);
   StepCounts step_counts();
 
   // Creates the role on first use. The reference lasts as long as the policy.

@@ -202,7 +202,7 @@ class Count {
 
 }  // namespace
 
-const Poll& Polling::hold(std::span<const Voter> voters, Tokens context, const Course& course) const {
+Poll& Polling::hold(std::span<const Voter> voters, Tokens context, const Course& course) const {
   Count count(*this, context, course);
   for (const Voter& voter : voters) count.add(voter);
   count.close(trail.polls.emplace_back());

@@ -13,7 +13,9 @@ struct Polling {
   Trail& trail;
 
   // Appends a poll to the trail. Neither `voters` nor `context` may be empty.
-  const Poll& hold(std::span<const Voter> voters, Tokens context, const Course& course) const;
+  Poll& hold(std::span<const Voter> voters, Tokens context, const Course& course) const;
+  // Appends an empty poll, for a position that has no voters.
+  Poll& abstain() const { return trail.polls.emplace_back(); }
 };
 
 }  // namespace agspec

@@ -42,6 +42,10 @@ struct Occurrence {
 };
 
 inline Tokens last(Tokens tokens, size_t count) { return tokens.last(std::min(count, tokens.size())); }
+inline uint32_t common_prefix(Tokens a, Tokens b) {
+  return static_cast<uint32_t>(std::ranges::mismatch(a, b).in1 - a.begin());
+}
+
 inline Tokens first(Tokens tokens, size_t count) { return tokens.first(std::min(count, tokens.size())); }
 
 inline Token from_end(Tokens tokens, size_t skip) { return tokens[tokens.size() - 1 - skip]; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "merge_model.h"
 #include "vote_model.h"
 #include "voters.h"
 
@@ -28,8 +29,18 @@ struct Poll {
   Token favourite;  // What the voters alone would choose.
   uint32_t favourite_len;
   size_t votes_end;
+  Token chosen;            // The token that the draft went on with.
+  Token proposed = kNone;  // A model drafter's, if it had one here.
+  MergeModel::Evidence evidence;
 
+  // A position at which only a model drafter had a token.
+  bool is_empty() const { return finalist_count == 0; }
   const Candidate& winner() const { return candidates[winner_index]; }
+  // Null if the token is none of the leading ones.
+  const Candidate* find(Token token) const {
+    auto found = std::ranges::find(candidates, token, &Candidate::token);
+    return found == candidates.end() ? nullptr : &*found;
+  }
 };
 
 // Where a request stands. A draft works on a copy, as if each of its tokens were right.
@@ -43,8 +54,9 @@ struct Course {
   uint32_t written = 0;
 
   void follow(const Poll& poll, Token token) {
-    auto agreeing = std::ranges::find(poll.candidates, token, &Poll::Candidate::token);
-    if (agreeing != poll.candidates.end() && agreeing->match_len >= kAnchorMatch)
+    if (poll.is_empty()) return skip();
+    const Poll::Candidate* agreeing = poll.find(token);
+    if (agreeing && agreeing->match_len >= kAnchorMatch)
       anchor = agreeing->place, drift = 0;
     else if (++drift > kPatience)
       anchor = {};

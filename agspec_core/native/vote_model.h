@@ -29,6 +29,7 @@ class VoteModel {
   // Serving keeps the hidden layer and takes small first steps. Learning all would gain 0.3%, for twice the work.
   enum class Learning { kNone, kServing, kTraining };
   VoteModel(std::vector<float> weights, Learning learning);
+  bool learns() const { return learning_ != Learning::kNone; }
   const std::vector<float>& weights() const { return weights_; }
 
   // Both are relative to an abstention, which weighs 1 and wins when nobody is right.

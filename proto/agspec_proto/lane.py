@@ -3,7 +3,8 @@
 The engine connects and sends its id as 8 bytes. After that, both sides send frames of 32-bit words
 in the host's byte order. A frame starts with the number of words that follow.
 
-    step:   step, rows, late, budget, the five fields of StepTiming, the six columns of StepRequest, its tokens
+    step:   step, rows, late, budget, the five fields of StepTiming, the six columns of StepRequest, its tokens,
+            and only for a sidecar that merges, optionally: drafter_accepted_tokens, proposal_lens, proposals
     drafts: step, rows, lost, then the four columns of StepResponse, its lost ids, then its tokens
 
 The sidecar closes the connection on a malformed frame. Its end is `sidecar/native/lane.cpp`.
@@ -48,11 +49,14 @@ class Step:
     draft_budget: int = 0
     timing: Timing = NO_TIMING
     late_steps: int = 0
+    proposal_lens: list[int] = field(default_factory=list)
+    proposals: list[int] = field(default_factory=list)
+    drafter_accepted_tokens: int = 0
 
 
 @dataclass(slots=True)
 class Drafts:
-    """The fields of StepResponse."""
+    """The fields of StepResponse, but for `chances`."""
 
     step: int
     draft_lens: list[int]
@@ -79,6 +83,8 @@ def encode_step(step: Step) -> bytes:
         *step.finished,
         *step.tokens,
     ]
+    if step.proposal_lens:
+        words += [step.drafter_accepted_tokens, *step.proposal_lens, *step.proposals]
     words[0] = len(words) - 1
     return array("I", words).tobytes()
 

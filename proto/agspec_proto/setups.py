@@ -7,6 +7,7 @@ def describe(setup: EngineSetup) -> str:
     parts = (
         ("mode", setup.mode, setup.mode_reason),
         ("width", setup.width, setup.width_reason),
+        ("drafter", setup.drafter, f"{setup.drafter_depth} deep"),
         ("graphs", setup.graphs, setup.graphs_reason),
     )
     return ", ".join(f"{name} {value}" + (f" ({reason})" if reason else "") for name, value, reason in parts if value)

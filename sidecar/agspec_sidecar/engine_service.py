@@ -79,7 +79,8 @@ class EngineService(EngineServiceServicer):
         self._unleased[engine_id] = None
         has_lane = request.lane_version == lane.VERSION
         log.info("engine_registered", engine=f"{engine_id:016x}", fast_lane=has_lane)
-        return pb.RegisterEngineResponse(engine_id=engine_id, lane_path=str(self._lane_path) if has_lane else "")
+        lane_path = str(self._lane_path) if has_lane else ""
+        return pb.RegisterEngineResponse(engine_id=engine_id, lane_path=lane_path, merges=True)
 
     def StartRequest(self, request: pb.StartRequestRequest, context: grpc.ServicerContext) -> pb.StartRequestResponse:
         drafter = self._drafter(request.engine_id, context)
@@ -186,6 +187,9 @@ def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:
         late_steps=request.late_steps,
         draft_budget=request.draft_budget,
         timing=[getattr(request.timing, name) for name in lane.Timing._fields],
+        proposal_lens=request.proposal_lens[:],
+        proposals=request.proposals[:],
+        drafter_accepted_tokens=request.drafter_accepted_tokens,
     )
     return pb.StepResponse(
         step=request.step,
@@ -195,4 +199,5 @@ def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:
         forms=cast(Any, drafts.forms),
         tokens=drafts.tokens,
         lost_request_ids=drafts.lost_request_ids,
+        chances=drafts.chances,
     )

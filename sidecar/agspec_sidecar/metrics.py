@@ -30,13 +30,14 @@ _COUNTERS = {
     "requests": ("requests", "Model requests"),
     "untagged_requests": ("untagged_requests", "Model requests that named no session"),
     "step_timeouts": ("late_steps", "Steps whose drafts came too late"),
+    "drafter_accepted_tokens": ("drafter_accepted_tokens", "Accepted tokens that the model drafter proposed"),
     "refused_events": ("refused_events", "Files and tool outputs for which their session had no room"),
 }
 _COUNTERS_BY_REASON = {"evictions": "Sessions that lost their text", "skipped_files": "Files that were not indexed"}
 _TALLIES = {
     "request_steps": ("steps", "Steps of single requests, after their first"),
     "drafted_tokens": ("drafted", "Drafted tokens that the model verified"),
-    "accepted_tokens": ("accepted", "Drafted tokens that the model accepted"),
+    "accepted_tokens": ("accepted", "Drafted tokens that the model accepted, without a model drafter's"),
 }
 
 

@@ -12,6 +12,7 @@ _LISTED_SESSIONS = 1000
 
 def status(sessions: Sessions, policy: _native.Policy, drafters: Sequence[_native.Drafter]) -> pb.GetStatusResponse:
     live, holdings, counts = sessions.all(), sessions.holdings(), sessions.counts
+    steps, roles = policy.step_counts(), policy.roles()
     return pb.GetStatusResponse(
         engines=len(drafters),
         running_requests=sum(drafter.request_count() for drafter in drafters),
@@ -26,7 +27,11 @@ def status(sessions: Sessions, policy: _native.Policy, drafters: Sequence[_nativ
         refused_events=counts.refused_events,
         skipped_files=dict(counts.skipped_files),
         evictions=dict(counts.evictions),
-        late_steps=policy.step_counts().late,
+        late_steps=steps.late,
+        drafter_accepted_tokens=steps.drafter_accepted,
+        retrieval_accepted_tokens=sum(
+            tally.accepted for role in roles.values() for row in role.tallies for tally in row
+        ),
         drafting=policy.enabled,
         recent_sessions=[_describe(session, sessions.clock()) for session in reversed(live[-_LISTED_SESSIONS:])],
         tallies=[
@@ -37,7 +42,7 @@ def status(sessions: Sessions, policy: _native.Policy, drafters: Sequence[_nativ
                 drafted_tokens=sum(tally.drafted for tally in by_form),
                 accepted_tokens=sum(tally.accepted for tally in by_form),
             )
-            for name, role in policy.roles().items()
+            for name, role in roles.items()
             for corpus, by_form in enumerate(role.tallies)
             if any(tally.steps for tally in by_form)
         ],

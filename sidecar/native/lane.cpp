@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <cerrno>
+#include <numeric>
 
 namespace agspec {
 namespace {
@@ -62,16 +63,18 @@ Step decode(Column frame) {
     throw std::invalid_argument("a step frame is too short for its rows");
   size_t rows = frame[1];
   auto column = [&](size_t index) { return frame.subspan(kHeader + index * rows, rows); };
-  return {column(0),
-          column(1),
-          column(2),
-          column(3),
-          column(4),
-          column(5),
-          frame.subspan(kHeader + 6 * rows),
-          frame[3],
-          {frame[4], frame[5], frame[6], frame[7], frame[8]},
-          frame[2]};
+  Column rest = frame.subspan(kHeader + 6 * rows), counts = column(2);
+  Tokens tokens = first(rest, std::accumulate(counts.begin(), counts.end(), size_t{0}));
+  Step step{column(0), column(1), counts,
+            column(3), column(4), column(5),
+            tokens,    frame[3],  {frame[4], frame[5], frame[6], frame[7], frame[8]},
+            frame[2]};
+  if (rest = rest.subspan(tokens.size()); rest.empty()) return step;
+  if (rest.size() <= rows || rows == 0) throw std::invalid_argument("a step frame has words after its tokens");
+  step.drafter_accepted_tokens = rest[0];
+  step.proposal_lens = rest.subspan(1, rows);
+  step.proposals = rest.subspan(1 + rows);
+  return step;
 }
 
 void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {

@@ -48,7 +48,8 @@ def test_a_scripted_session_gives_exact_counts_and_the_dashboard_uses_real_names
         # `paper` drafts as many tokens as match: " two" after one, then three of which " six" is wrong.
         sidecar.decode(Tags(session.secret, "coder"), [1], encode(" one two three four five ! ?"))
         sidecar.connection.start_request(1, Tags(), [1])
-        sidecar.connection.transport.send(lane.Step(1, [1], [0], [1], [0], [0], [1], [2], late_steps=3))
+        drafter = {"proposal_lens": [0], "drafter_accepted_tokens": 7}
+        sidecar.connection.transport.send(lane.Step(1, [1], [0], [1], [0], [0], [1], [2], late_steps=3, **drafter))
         sidecar.connection.transport.receive(10)
         text = processes.scrape(sidecar.metrics_port)
     samples = processes.samples(text)
@@ -58,6 +59,7 @@ def test_a_scripted_session_gives_exact_counts_and_the_dashboard_uses_real_names
         ("agspec_request_steps_total", "coder", "raw", "workspace"): 2,
         ("agspec_request_steps_total", "coder", "none", "raw"): 2,
         ("agspec_skipped_files_total", "secret"): 1,
+        "agspec_drafter_accepted_tokens_total": 7,
         "agspec_requests_total": 2,
         "agspec_untagged_requests_total": 1,
         "agspec_step_timeouts_total": 3,

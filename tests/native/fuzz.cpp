@@ -84,8 +84,15 @@ struct Rig {
       }
       Timing timing{dice.word(50000), dice.word(5), dice.word(5), dice.word(99), dice.word(9999)};
       uint32_t budget = dice.word(40);
+      Words proposal_lens, proposals;
+      for (uint32_t id = 0; id < 4 && number % 2; ++id) {
+        Words proposal = dice.text(5);
+        proposal_lens.push_back(proposal.size()), proposals.insert(proposals.end(), proposal.begin(), proposal.end());
+      }
       attempt([&] {
-        drafter.step({ids, starts, counts, verified, limits, finished, tokens, budget, timing}, drafts);
+        drafter.step(
+            {ids, starts, counts, verified, limits, finished, tokens, budget, timing, 0, proposal_lens, proposals},
+            drafts);
         for (size_t row = 0; row < ids.size(); ++row)
           if (drafts.draft_lens.at(row) > limits[row]) throw std::logic_error("a draft is too long");
         if (engine == Engine::kRecent && budget && drafts.tokens.size() > budget) throw std::logic_error("over budget");
@@ -117,6 +124,7 @@ void lane(Dice& dice) {
   Words stream;
   for (uint32_t offset = 0; offset < 10; ++offset) {
     Words frame = {16, offset, 1, 0, 0, 900, 1, 1, 1, 9, 0, offset, 1, 0, 9, 0, offset % 2};
+    if (offset % 3 == 0) frame.insert(frame.end(), {1, 2, 0, 1}), frame[0] += 4;  // With a proposal.
     if (dice.below(5) == 0) frame[dice.below(frame.size())] = dice.below(3) ? dice.below(20) : dice.engine();
     stream.insert(stream.end(), frame.begin(), frame.end());
   }

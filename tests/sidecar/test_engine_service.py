@@ -43,6 +43,9 @@ def decode_a_batch(connection):
             step.max_draft_lens.append(chance.randrange(30))
             step.finished.append(int(chance.random() < 0.01))
             step.tokens += written
+            if number % 2:
+                step.proposal_lens.append(chance.randrange(4))
+                step.proposals += chance.choices(range(6), k=step.proposal_lens[-1])
             offsets[request] += len(written)
         connection.transport.send(step)
         answers.append(connection.transport.receive(10))
@@ -50,6 +53,24 @@ def decode_a_batch(connection):
         for request, length in zip(step.request_ids, answers[-1].draft_lens, strict=True):
             drafts[request] = [next(tokens) for _ in range(length)]
     return answers
+
+
+def test_a_step_over_grpc_merges_a_proposal_and_gives_each_tokens_chance(folder):
+    with in_process(folder, engine=adaptive.ENGINE, policy=adaptive.policy(None)) as sidecar:
+        stub, text = sidecar.engine, array("I", range(100, 200))
+        registered = stub.RegisterEngine(pb.RegisterEngineRequest())
+        stub.StartRequest(pb.StartRequestRequest(engine_id=registered.engine_id, prompt=text.tobytes()))
+        columns = {name: [0] for name in ("request_ids", "offsets", "verified_lens", "finished")}
+        step = pb.StepRequest(
+            engine_id=registered.engine_id, token_counts=[1], tokens=[7], max_draft_lens=[5], **columns
+        )
+        step.MergeFrom(pb.StepRequest(proposal_lens=[3], proposals=text[40:43], drafter_accepted_tokens=2))
+        (answer,) = stub.Step(iter([step]))
+        assert registered.merges
+        assert len(answer.chances) == len(answer.tokens) > 3
+        assert answer.tokens == text[40 : 40 + len(answer.tokens)].tolist()
+        assert all(0 < chance < 1 for chance in answer.chances)
+        assert sidecar.status().drafter_accepted_tokens == 2
 
 
 @pytest.mark.parametrize("learned", [False, True])

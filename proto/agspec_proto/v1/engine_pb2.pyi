@@ -28,7 +28,7 @@ class _Corpus:
 class _CorpusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Corpus.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     CORPUS_UNSPECIFIED: _Corpus.ValueType  # 0
-    """There is no draft."""
+    """There is no draft, or all of it is a model drafter's."""
     CORPUS_SESSION: _Corpus.ValueType  # 1
     """The session's prompts, tool outputs and generated tokens."""
     CORPUS_WORKSPACE: _Corpus.ValueType  # 2
@@ -40,7 +40,7 @@ class Corpus(_Corpus, metaclass=_CorpusEnumTypeWrapper):
     """Where a draft came from. If that is several places, where its first token did."""
 
 CORPUS_UNSPECIFIED: Corpus.ValueType  # 0
-"""There is no draft."""
+"""There is no draft, or all of it is a model drafter's."""
 CORPUS_SESSION: Corpus.ValueType  # 1
 """The session's prompts, tool outputs and generated tokens."""
 CORPUS_WORKSPACE: Corpus.ValueType  # 2
@@ -136,6 +136,8 @@ class EngineSetup(google.protobuf.message.Message):
     GRAPHS_FIELD_NUMBER: builtins.int
     GRAPHS_REASON_FIELD_NUMBER: builtins.int
     GRAPH_SIZES_FIELD_NUMBER: builtins.int
+    DRAFTER_FIELD_NUMBER: builtins.int
+    DRAFTER_DEPTH_FIELD_NUMBER: builtins.int
     mode: builtins.str
     """`fast`: the engine plans a step while the one before it runs. `sync`: it does not."""
     mode_reason: builtins.str
@@ -147,6 +149,9 @@ class EngineSetup(google.protobuf.message.Message):
     brought to one length. `piecewise` and `none`: none.
     """
     graphs_reason: builtins.str
+    drafter: builtins.str
+    """The method of the engine's own model drafter, if it has one, and how many tokens that drafts."""
+    drafter_depth: builtins.int
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The token counts to which the engine pads a step. `adaptive` fills the one that it pays for."""
@@ -161,8 +166,10 @@ class EngineSetup(google.protobuf.message.Message):
         graphs: builtins.str = ...,
         graphs_reason: builtins.str = ...,
         graph_sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        drafter: builtins.str = ...,
+        drafter_depth: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["graph_sizes", b"graph_sizes", "graphs", b"graphs", "graphs_reason", b"graphs_reason", "mode", b"mode", "mode_reason", b"mode_reason", "width", b"width", "width_reason", b"width_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafter", b"drafter", "drafter_depth", b"drafter_depth", "graph_sizes", b"graph_sizes", "graphs", b"graphs", "graphs_reason", b"graphs_reason", "mode", b"mode", "mode_reason", b"mode_reason", "width", b"width", "width_reason", b"width_reason"]) -> None: ...
 
 global___EngineSetup = EngineSetup
 
@@ -172,19 +179,23 @@ class RegisterEngineResponse(google.protobuf.message.Message):
 
     ENGINE_ID_FIELD_NUMBER: builtins.int
     LANE_PATH_FIELD_NUMBER: builtins.int
+    MERGES_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     """Random, and unknown to a restarted sidecar, so nothing from before a restart can be mistaken
     for something after it.
     """
     lane_path: builtins.str
     """A Unix socket that serves the same steps faster. Empty: the sidecar lacks that version."""
+    merges: builtins.bool
+    """Whether the sidecar reads StepRequest's `proposals`. Older ones do not."""
     def __init__(
         self,
         *,
         engine_id: builtins.int = ...,
         lane_path: builtins.str = ...,
+        merges: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "lane_path", b"lane_path"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "lane_path", b"lane_path", "merges", b"merges"]) -> None: ...
 
 global___RegisterEngineResponse = RegisterEngineResponse
 
@@ -253,6 +264,9 @@ class StepRequest(google.protobuf.message.Message):
     DRAFT_BUDGET_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
     LATE_STEPS_FIELD_NUMBER: builtins.int
+    PROPOSAL_LENS_FIELD_NUMBER: builtins.int
+    PROPOSALS_FIELD_NUMBER: builtins.int
+    DRAFTER_ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     step: builtins.int
     """Echoed in the response, so that the engine can drop a late one."""
@@ -260,6 +274,10 @@ class StepRequest(google.protobuf.message.Message):
     """The most tokens that all the drafts may have together. Zero: no limit. Only `adaptive` keeps to it."""
     late_steps: builtins.int
     """How many answers came too late since the last step that was sent."""
+    drafter_accepted_tokens: builtins.int
+    """How many of the model drafter's tokens were accepted since the last step that was sent, whether or
+    not they went through the sidecar.
+    """
     @property
     def request_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -294,6 +312,16 @@ class StepRequest(google.protobuf.message.Message):
         them it assumes a tenth of a step.
         """
 
+    @property
+    def proposal_lens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """What the engine's model drafter proposes to follow each row: how many of `proposals` belong to
+        the row, and those end to end. Empty: it has none. The row's draft then takes the proposal's
+        place, and may cut it short, extend it or depart from it. `draft_budget` covers the whole of each
+        draft. For a row that gets no draft, the engine verifies its proposal.
+        """
+
+    @property
+    def proposals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -309,9 +337,12 @@ class StepRequest(google.protobuf.message.Message):
         draft_budget: builtins.int = ...,
         timing: global___StepTiming | None = ...,
         late_steps: builtins.int = ...,
+        proposal_lens: collections.abc.Iterable[builtins.int] | None = ...,
+        proposals: collections.abc.Iterable[builtins.int] | None = ...,
+        drafter_accepted_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draft_budget", b"draft_budget", "engine_id", b"engine_id", "finished", b"finished", "late_steps", b"late_steps", "max_draft_lens", b"max_draft_lens", "offsets", b"offsets", "request_ids", b"request_ids", "step", b"step", "timing", b"timing", "token_counts", b"token_counts", "tokens", b"tokens", "verified_lens", b"verified_lens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draft_budget", b"draft_budget", "drafter_accepted_tokens", b"drafter_accepted_tokens", "engine_id", b"engine_id", "finished", b"finished", "late_steps", b"late_steps", "max_draft_lens", b"max_draft_lens", "offsets", b"offsets", "proposal_lens", b"proposal_lens", "proposals", b"proposals", "request_ids", b"request_ids", "step", b"step", "timing", b"timing", "token_counts", b"token_counts", "tokens", b"tokens", "verified_lens", b"verified_lens"]) -> None: ...
 
 global___StepRequest = StepRequest
 
@@ -359,6 +390,7 @@ class StepResponse(google.protobuf.message.Message):
     FORMS_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     LOST_REQUEST_IDS_FIELD_NUMBER: builtins.int
+    CHANCES_FIELD_NUMBER: builtins.int
     step: builtins.int
     @property
     def draft_lens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -382,6 +414,10 @@ class StepResponse(google.protobuf.message.Message):
         far as part of the prompt.
         """
 
+    @property
+    def chances(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For each of `tokens`: the chance that it is right, if those before it in its draft are. Empty under `paper`."""
+
     def __init__(
         self,
         *,
@@ -392,8 +428,9 @@ class StepResponse(google.protobuf.message.Message):
         forms: collections.abc.Iterable[global___Form.ValueType] | None = ...,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         lost_request_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        chances: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["corpora", b"corpora", "draft_lens", b"draft_lens", "forms", b"forms", "lost_request_ids", b"lost_request_ids", "match_lens", b"match_lens", "step", b"step", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chances", b"chances", "corpora", b"corpora", "draft_lens", b"draft_lens", "forms", b"forms", "lost_request_ids", b"lost_request_ids", "match_lens", b"match_lens", "step", b"step", "tokens", b"tokens"]) -> None: ...
 
 global___StepResponse = StepResponse
 
@@ -514,6 +551,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     ENGINE_REFUSAL_FIELD_NUMBER: builtins.int
     RECENT_SESSIONS_FIELD_NUMBER: builtins.int
     ENGINE_SETUPS_FIELD_NUMBER: builtins.int
+    DRAFTER_ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
+    RETRIEVAL_ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
     has_tokenizer: builtins.bool
     engines: builtins.int
     running_requests: builtins.int
@@ -537,6 +576,9 @@ class GetStatusResponse(google.protobuf.message.Message):
     drafting: builtins.bool
     engine_refusal: builtins.str
     """Why the last engine to register was refused. Empty: it was not."""
+    drafter_accepted_tokens: builtins.int
+    """Accepted tokens that a model drafter proposed, and those that the sidecar added, as in `tallies`."""
+    retrieval_accepted_tokens: builtins.int
     @property
     def tallies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tally]: ...
     @property
@@ -578,8 +620,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         engine_refusal: builtins.str = ...,
         recent_sessions: collections.abc.Iterable[global___SessionStatus] | None = ...,
         engine_setups: collections.abc.Iterable[global___EngineSetup] | None = ...,
+        drafter_accepted_tokens: builtins.int = ...,
+        retrieval_accepted_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["drafting", b"drafting", "engine_refusal", b"engine_refusal", "engine_setups", b"engine_setups", "engines", b"engines", "evictions", b"evictions", "has_tokenizer", b"has_tokenizer", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "late_steps", b"late_steps", "memory_limit_bytes", b"memory_limit_bytes", "recent_sessions", b"recent_sessions", "refused_events", b"refused_events", "requests", b"requests", "resident_bytes", b"resident_bytes", "running_requests", b"running_requests", "sessions", b"sessions", "skipped_files", b"skipped_files", "tallies", b"tallies", "token_price", b"token_price", "untagged_requests", b"untagged_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafter_accepted_tokens", b"drafter_accepted_tokens", "drafting", b"drafting", "engine_refusal", b"engine_refusal", "engine_setups", b"engine_setups", "engines", b"engines", "evictions", b"evictions", "has_tokenizer", b"has_tokenizer", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "late_steps", b"late_steps", "memory_limit_bytes", b"memory_limit_bytes", "recent_sessions", b"recent_sessions", "refused_events", b"refused_events", "requests", b"requests", "resident_bytes", b"resident_bytes", "retrieval_accepted_tokens", b"retrieval_accepted_tokens", "running_requests", b"running_requests", "sessions", b"sessions", "skipped_files", b"skipped_files", "tallies", b"tallies", "token_price", b"token_price", "untagged_requests", b"untagged_requests"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 
@@ -649,7 +693,9 @@ global___SetDraftingResponse = SetDraftingResponse
 
 @typing.final
 class Tally(google.protobuf.message.Message):
-    """The steps in which one role verified a draft from one corpus, or none."""
+    """The steps in which one role verified a draft from one corpus, or none. Tokens that a model
+    drafter proposed too are not counted.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
