@@ -5,6 +5,7 @@ kernels run in Triton's interpreter. Put the folder first on PYTHONPATH and set 
 Steps take seconds there, so it is for correctness only.
 """
 
+import compileall
 import importlib.metadata
 import shutil
 import subprocess
@@ -77,6 +78,7 @@ def main(folder: Path) -> None:
         with (folder / "vllm" / name).open("a") as file:
             file.write(patch)
     (folder / "vllm" / "vllm-rs").chmod(0o755)  # The Rust front end. Unzipping drops its mode.
+    compileall.compile_dir(folder / "vllm", quiet=2, workers=0)  # Or each engine might compile it anew.
 
 
 if __name__ == "__main__":

@@ -147,3 +147,37 @@ def test_an_engine_started_with_plain_flags_is_checked_too(part, name, value, re
     setattr(getattr(config, part), name, value)
     with pytest.raises(UnsupportedSetupError, match=reason):
         checks.check_config(config, "0.35.0")
+
+
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
+
+
+@pytest.mark.parametrize("yours", [{"speculative_config": MTP}, {"spec_method": "mtp", "spec_tokens": 3}])
+def test_a_model_drafters_configuration_is_kept_whole(monkeypatch, yours):
+    monkeypatch.setenv("AGSPEC_CAP", "64")
+    merged = engine_arguments(**yours)
+    assert merged["speculative_config"]["speculator_options"] == {"drafter": MTP}
+    assert engine_arguments(**merged) == merged
+    documented = (ROOT / "docs" / "drafters.md").read_text().replace("\\\n", " ").splitlines()
+    commands = [shlex.split(line) for line in documented if line.startswith("vllm serve")]
+    assert commands == [["vllm", "serve", "MODEL", *flags_of(merged)]]
+
+
+def test_the_width_is_never_below_the_drafters_depth(monkeypatch):
+    monkeypatch.setenv("AGSPEC_CAP", "2")
+    assert engine_arguments(speculative_config=MTP)["speculative_config"]["num_speculative_tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    ("version", "yours", "reason"),
+    [
+        ("0.35.0", {"speculative_config": MTP | {"draft_sample_method": "probabilistic"}}, 'set "draft_sample_method"'),
+        ("0.35.0", {"speculative_config": MTP | {"rejection_sample_method": "block"}}, "standard"),
+        ("0.35.0", {"speculative_config": MTP, "async_scheduling": False}, "only in the fast mode"),
+        ("0.32.0", {"speculative_config": MTP}, "the fast mode needs vLLM 0.35"),
+    ],
+)
+def test_a_drafter_that_cannot_be_added_to_is_refused(install, version, yours, reason):
+    install(version)
+    with pytest.raises(ValueError, match=reason):
+        engine_arguments(**yours)

@@ -20,8 +20,8 @@ def counting(tokens, limit):
 class Engine:
     """Its requests count upwards. It notes each time that it is made to wait for the step it launched last."""
 
-    def __init__(self, pipeline, sidecar):
-        self.pipeline, self.sidecar = pipeline, sidecar
+    def __init__(self, pipeline, sidecar, drafter):
+        self.pipeline, self.sidecar, self.drafter = pipeline, sidecar, drafter
         self.last, self.waits, self.launches = {}, 0, 0
 
     def add(self, key, first, stop_tokens=(), max_len=10_000):
@@ -34,7 +34,9 @@ class Engine:
     def step(self, room=8):
         if self.sidecar and self.sidecar.gate.is_set():
             eventually(lambda: self.pipeline.link.can_ask or self.pipeline.link.is_resting)  # A real step takes time.
-        drafts = self.pipeline.drafts(dict.fromkeys(self.last, room))
+        proposals = {key: self.drafter(last) for key, last in self.last.items() if self.drafter and self.launches}
+        drafts = self.pipeline.drafts(dict.fromkeys(self.last, room), lambda: proposals)
+        drafts = proposals if drafts is None else drafts
         written, self.launches = {}, self.launches + 1
         for key, last in self.last.items():
             draft = drafts.get(key, [])
@@ -60,12 +62,12 @@ class Engine:
 def start(folder):
     with contextlib.ExitStack() as stack:
 
-        def engine(draft, timeout_s=10, **options):
+        def engine(draft, timeout_s=10, drafter=None, merges=True, **options):
             socket = Stubs(folder).engine_socket
-            sidecar = draft and stack.enter_context(Scripted(draft).serving(socket))
+            sidecar = draft and stack.enter_context(Scripted(draft, merges=merges).serving(socket))
             link = Link(socket, RegisterEngineRequest(), vocab_size=9999, timeout_s=timeout_s, logger=logging.root)
             stack.callback(link.close)
-            return Engine(Pipeline(link, **options), sidecar)
+            return Engine(Pipeline(link, has_drafter=bool(drafter), **options), sidecar, drafter)
 
         yield engine
 
@@ -135,3 +137,39 @@ def test_uniform_drafts_come_nearest_to_the_total_that_was_chosen(start, lens, r
     assert [len(drafts.get(key, ())) for key in "ab"] == [uniform] * 2
     engine.step(room)
     assert engine.sidecar.steps[-1].verified_lens == [min(length, uniform) for length in lens]
+
+
+def two_right(last):
+    return [last + 1, last + 2, 1]
+
+
+def test_proposals_go_out_and_the_drafters_share_is_reported(start):
+    engine = start(counting, drafter=two_right)
+    engine.add("a", 10)
+    assert [engine.step(5) for _ in range(3)][1:] == [{"a": [12, 13, 14, 15, 16]}, {"a": [18, 19, 20, 21, 22]}]
+    step = engine.sidecar.steps[-1]
+    assert (step.proposal_lens, step.proposals, step.drafter_accepted_tokens) == ([3], [18, 19, 1], 2)
+
+
+@pytest.mark.parametrize("draft", [None, lambda tokens, limit: [], lambda tokens, limit: [10_000]])
+def test_with_no_usable_answer_the_proposal_goes_through(start, draft):
+    engine = start(draft, drafter=two_right)
+    engine.add("a", 10)
+    assert [engine.step() for _ in range(3)][1:] == [{"a": [12, 13, 1]}, {"a": [15, 16, 1]}]
+
+
+def test_a_sidecar_that_does_worse_than_the_drafter_is_soon_passed_over(start):
+    engine = start(lambda tokens, limit: [1] * limit, drafter=two_right)
+    engine.add("a", 10)
+    assert engine.waits_in(40) <= 5
+    assert engine.last["a"] >= 10 + 3 * 34
+    assert sum(step.drafter_accepted_tokens for step in engine.sidecar.steps) > 60
+
+
+@pytest.mark.parametrize(("drafter", "length"), [(two_right, 3), (lambda last: [last + 1], 8)])
+def test_a_sidecar_that_cannot_merge_may_only_extend(start, drafter, length):
+    engine = start(counting, drafter=drafter, merges=False)
+    engine.add("a", 10)
+    engine.step()
+    assert len(engine.step()["a"]) == length
+    assert not engine.sidecar.steps[-1].proposals

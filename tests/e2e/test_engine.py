@@ -169,7 +169,7 @@ def test_a_draft_that_runs_into_max_model_len(decode, cases, plain):
 
 
 def test_tokens_outside_the_vocabulary_never_reach_the_model(decode):
-    counts, _ = decode("full", lambda truth, chance: [chance.choice([VOCAB_SIZE, 2**32 - 1])])
+    counts, _ = decode("batch", lambda truth, chance: [chance.choice([VOCAB_SIZE, 2**32 - 1])])
     assert counts["bad drafts"] > 3
     assert counts["drafted"] == 0
 

@@ -1,6 +1,5 @@
 """The fast mode, on vLLM 0.35 and a tiny model. It is short enough for `make test`."""
 
-import contextlib
 import json
 import signal
 import subprocess
@@ -10,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from agspec_adapters import Session
-from agspec_cli.processes import start_sidecar, stop
 from harness import BIN, drafts, engines, eventually, tiny_models
 from harness.drafts import ragged_and_partly_wrong, right
 from harness.sidecars import Scripted, Stubs
@@ -61,13 +59,10 @@ def decode(engine, plain, stubs):
 
 @pytest.fixture
 def real_sidecar(engine, stubs):
-    with contextlib.ExitStack() as stack:
-        eventually(lambda: not engine.call(engines.is_connected))
-        process = start_sidecar(stubs.socket, "--cap", "3", "--cost", "light")  # Short drafts make a request last.
-        stack.callback(stop, process)
-        stack.callback(process.send_signal, signal.SIGCONT)
+    eventually(lambda: not engine.call(engines.is_connected))
+    with drafts.real_sidecar(stubs.socket.parent, "--cap", "3") as sidecar:  # Short drafts make a request last.
         eventually(lambda: engine.call(engines.is_connected))
-        yield process
+        yield sidecar.process
 
 
 def test_it_is_the_default_and_status_and_doctor_say_why(engine, stubs, real_sidecar):
@@ -135,28 +130,10 @@ def test_a_frozen_or_killed_sidecar_costs_at_most_one_time_out(engine, plain, st
         params = params | {"extra_args": session.tag()["extra_body"]["vllm_xargs"]}
         assert engine.generate(prompts, **params) == plain["long"]
         accepted, late = stubs.accepted(), engine.counts().get("drafts came late", 0)
-        engine.call(_begin, prompts[0], params)
+        engine.call(engines.begin, prompts[0], params)
         while stubs.accepted() < accepted + 10:
-            engine.call(_step)
+            engine.call(engines.step)
         real_sidecar.send_signal(fault)
-        assert engine.call(_finish) == plain["long"][0]
+        assert engine.call(engines.finish) == plain["long"][0]
         real_sidecar.send_signal(signal.SIGCONT)
     assert engine.counts().get("drafts came late", 0) - late == (fault == signal.SIGSTOP)
-
-
-def _begin(llm, prompt, params):
-    from vllm import SamplingParams
-
-    llm.llm_engine.add_request("stepped", {"prompt_token_ids": prompt}, SamplingParams(temperature=0, **params))
-
-
-def _step(llm):
-    assert llm.llm_engine.has_unfinished_requests()
-    return llm.llm_engine.step()
-
-
-def _finish(llm):
-    while True:
-        for output in _step(llm):
-            if output.finished:
-                return list(output.outputs[0].token_ids)

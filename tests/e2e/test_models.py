@@ -1,13 +1,11 @@
 """Today's architectures and options, on tiny random models: greedy output equals a plain engine's."""
 
-import contextlib
 import itertools
 import random
 
 import pytest
 
 from agspec_adapters import Session
-from agspec_cli.processes import start_sidecar, stop
 from harness import SOURCE, drafts, engines, tiny_models
 from harness.drafts import ragged_and_partly_wrong
 from harness.sidecars import Stubs
@@ -23,16 +21,6 @@ def plain_outputs(arguments, prompts=PROMPTS, **params):
         outputs = engine.generate(prompts, **FREE | params)
     assert len(set(itertools.chain(*outputs))) > 8, "a model that repeats itself would hide a wrong context"
     return outputs
-
-
-@contextlib.contextmanager
-def real_sidecar(folder):
-    """It gets its tokenizer from the engine."""
-    process = start_sidecar(Stubs(folder).socket, "--cost", "light")
-    try:
-        yield Stubs(folder)
-    finally:
-        stop(process)
 
 
 def width_of(llm):
@@ -70,11 +58,12 @@ def own_choices(llm, prompts, script):
     return [min((each.logprob, token) for token, each in step.items()) for step in steps]
 
 
-@pytest.mark.parametrize("prefix_caching", [False, True])
-def test_a_hybrid_model_rolls_back_from_every_position(folder, prefix_caching):
+@pytest.mark.parametrize(("prefix_caching", "has_drafter"), [(False, False), (True, False), (True, True)])
+def test_a_hybrid_model_rolls_back_from_every_position(folder, prefix_caching, has_drafter):
     """vLLM's GDN kernels take no float32, and in bfloat16 near-ties flip. So both engines are forced along one
     text, and their logits are compared. The long prompt crosses into a new block of the cache as it decodes."""
-    arguments, stubs = tiny_models.arguments(folder, "gdn"), Stubs(folder)
+    (arguments, mtp), stubs = tiny_models.with_drafter(folder, "mtp", "gdn"), Stubs(folder)
+    ours = {"worker_cls": "forcing_v2.AgSpecWorker", "speculative_config": mtp if has_drafter else None}
     arguments |= {"enable_prefix_caching": prefix_caching, "dtype": "bfloat16", "max_model_len": 1024}
     prompts, script = [PROMPTS[0], PROMPTS[2] * 8], random.Random(0).choices(range(256), k=150)
     with engines.running(arguments | {"worker_cls": "forcing_v2.PlainWorker"}) as engine:
@@ -90,7 +79,7 @@ def test_a_hybrid_model_rolls_back_from_every_position(folder, prefix_caching):
     sidecar = drafts.knowing([prompt + script for prompt in prompts], wrong_at_each_position_in_turn)
     with (
         sidecar.serving(stubs.engine_socket),
-        engines.running(arguments | {"worker_cls": "forcing_v2.AgSpecWorker"}, stubs.socket) as engine,
+        engines.running(arguments | ours, stubs.socket) as engine,
     ):
         assert engine.call(width_of) == 15
         drafted = engine.call(own_choices, prompts, script)
@@ -114,7 +103,7 @@ def test_a_prompt_with_an_image(folder):
     ]
     expected = plain_outputs(arguments, prompts)
     assert expected[0] != expected[1]
-    with real_sidecar(folder) as sidecar, Session(sidecar.socket) as session:
+    with drafts.real_sidecar(folder) as sidecar, Session(sidecar.socket) as session:
         tags = session.tag()["extra_body"]["vllm_xargs"]
         with engines.running(arguments, stubs.socket) as engine:
             for _ in range(2):
@@ -139,7 +128,7 @@ def test_a_tokenizer_built_on_tiktoken_as_kimis_is(folder):
     arguments = tiny_models.arguments(folder, vocab_size=2048) | {"trust_remote_code": True}
     tiny_models.use_tiktoken(arguments["model"], 2048)
     expected = plain_outputs(arguments)
-    with real_sidecar(folder) as sidecar, Session(sidecar.socket) as session:
+    with drafts.real_sidecar(folder) as sidecar, Session(sidecar.socket) as session:
         tags = session.tag()["extra_body"]["vllm_xargs"]
         with engines.running(arguments, sidecar.socket) as engine:
             for _ in range(2):

@@ -59,6 +59,8 @@ def complete(server, session, headers=None):
 @pytest.mark.v2
 def test_data_parallel_engines_share_a_sidecar_and_its_sessions(folder, model, monkeypatch):
     engines.allow_two_ranks(monkeypatch)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "auto")
+    monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
     arguments, expected = model
     flags = "--data-parallel-size", "2", "--api-server-count", "1", "--middle", MIDDLEWARE
     with serving(folder, arguments, *flags) as server, Session(server.sidecar.socket) as session:

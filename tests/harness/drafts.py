@@ -1,10 +1,13 @@
 """Decodes against a sidecar that knows what a plain engine wrote, and drafts it well or badly."""
 
+import contextlib
 import random
+import signal
 from collections import Counter
 
+from agspec_cli.processes import start_sidecar, stop
 from harness import engines, eventually
-from harness.sidecars import Scripted
+from harness.sidecars import Scripted, Stubs
 
 
 def right(truth, chance):
@@ -41,3 +44,15 @@ def check(engine, stubs, prompts, expected, shape, **params):
     outputs, counts = decode(engine, stubs, sidecar, prompts, **params)
     assert outputs == expected
     return counts, sidecar
+
+
+@contextlib.contextmanager
+def real_sidecar(folder, *flags):
+    """It gets its tokenizer from the engine. The rig's timings say nothing of a GPU's, so its cost is fixed."""
+    stubs = Stubs(folder)
+    stubs.process = start_sidecar(stubs.socket, "--cost", "light", *flags)
+    try:
+        yield stubs
+    finally:
+        stubs.process.send_signal(signal.SIGCONT)
+        stop(stubs.process)

@@ -51,6 +51,31 @@ def is_fast(llm):
     return core_of(llm).batch_queue is not None
 
 
+def begin(llm, prompt, params):
+    """Starts a request that the test then steps, so that it can cause a fault in between."""
+    from vllm import SamplingParams
+
+    llm.llm_engine.add_request("stepped", {"prompt_token_ids": prompt}, SamplingParams(temperature=0, **params))
+
+
+def step(llm):
+    assert llm.llm_engine.has_unfinished_requests()
+    return llm.llm_engine.step()
+
+
+def finish(llm):
+    while True:
+        for output in step(llm):
+            if output.finished:
+                return list(output.outputs[0].token_ids)
+
+
+def drain(llm):
+    """Runs the steps that follow the last request's end, as a server would."""
+    while core_of(llm).scheduler.has_requests() or core_of(llm).batch_queue:
+        core_of(llm).step_fn()
+
+
 class Engine:
     def __init__(self, pool):
         self._pool = pool
@@ -106,7 +131,7 @@ def _counts():
         "drafted": metrics["vllm:spec_decode_num_draft_tokens"],
         "accepted": metrics["vllm:spec_decode_num_accepted_tokens"],
         "preemptions": metrics["vllm:num_preemptions"],
-        **with_link(_llm, lambda link: dict(link.failures.counts)),
+        **(with_link(_llm, lambda link: dict(link.failures.counts)) if os.environ["AGSPEC_SOCKET"] else {}),
     }
 
 

@@ -47,7 +47,8 @@ def in_process(folder, tokenizer=None, **options):
 class Scripted(engine_pb2_grpc.EngineServiceServicer):
     """`draft(tokens so far, longest allowed)` gives each draft, and `spoil(response)` may ruin a step."""
 
-    def __init__(self, draft, spoil=None, lane_path=""):
+    def __init__(self, draft, spoil=None, lane_path="", merges=True):
+        self.merges = merges
         self.draft = draft
         self.spoil = spoil
         self.lane_path = lane_path
@@ -58,7 +59,7 @@ class Scripted(engine_pb2_grpc.EngineServiceServicer):
         self.gate.set()
 
     def RegisterEngine(self, request, context):
-        return engine_pb2.RegisterEngineResponse(engine_id=1, lane_path=self.lane_path)
+        return engine_pb2.RegisterEngineResponse(engine_id=1, lane_path=self.lane_path, merges=self.merges)
 
     def StartRequest(self, request, context):
         self.requests[request.request_id] = array("I", request.prompt).tolist()

@@ -150,3 +150,26 @@ def write_lora(folder):
     save_file(weights, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}))
     return str(folder)
+
+
+def with_drafter(folder, method, target="dense", **overrides):
+    """A model's engine arguments, and the speculative configuration of a random drafter for it, 3 deep."""
+    speculation = {"method": method, "num_speculative_tokens": 3}
+    if method == "mtp":
+        mimo = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
+        own = mimo if target == "dense" else {"mtp_num_hidden_layers": 1}
+        return arguments(folder, target, **own | overrides), speculation
+    qwen = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+    drafters = {
+        "eagle3": {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": VOCAB_SIZE},
+        "dflash": qwen
+        | {
+            "architectures": ["DFlashDraftModel"],
+            "block_size": 4,
+            "num_target_layers": 8,
+            "dflash_config": {"mask_token_id": VOCAB_SIZE - 1, "target_layer_ids": [1, 3, 5]},
+        },
+        "draft_model": qwen,
+    }
+    speculation["model"] = write(folder / "drafter", "dense", num_hidden_layers=1, **drafters[method] | overrides)
+    return arguments(folder, target, num_hidden_layers=8, **qwen | overrides), speculation

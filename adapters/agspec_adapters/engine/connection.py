@@ -24,6 +24,7 @@ class Connection:
             self._stub = EngineServiceStub(cleanup.enter_context(connect(socket)))
             registered = self._stub.RegisterEngine(registration, timeout=_CALL_TIMEOUT_S)
             self._engine_id = registered.engine_id
+            self.merges = registered.merges
             self._stream = GrpcStream(self._stub, self._engine_id)
             cleanup.callback(self._stream.close)
             self._stream.send(lane.Step(step=0))  # Takes the lease.

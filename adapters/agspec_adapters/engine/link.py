@@ -28,6 +28,8 @@ class Row(NamedTuple):
     verified_len: int
     """How much of its last draft the model verified."""
     max_draft_len: int
+    proposal: Sequence[int] = ()
+    """What the engine's model drafter would write next."""
 
 
 @dataclass(slots=True)
@@ -64,6 +66,8 @@ class Link:
         self.failures = Failures(logger)
         self.last_answer: lane.Drafts | None = None
         """What the latest drafts came with: their match lengths and sources."""
+        self.drafter_accepted_tokens = 0
+        """The engine adds to it, and the next step reports it."""
         self._vocab_size = vocab_size
         self._timeout_s = timeout_s
         self._connector = Connector(socket, registration, self.failures)
@@ -90,6 +94,11 @@ class Link:
         if self._flight:
             self._receive(0)
         return bool(self._connection) and not self._flight and not self._rest_steps
+
+    @property
+    def merges(self) -> bool:
+        """Whether the drafts take account of the rows' proposals."""
+        return bool(self._connection and self._connection.merges)
 
     def add(self, key: str, tags: Tags, tokens: Sequence[int]) -> None:
         """`tokens` is the engine's own list of prompt and output, which may only grow."""
@@ -171,8 +180,8 @@ class Link:
             self._connector.starts.put(request.start)
 
     def _send(self, connection: Connection, step: lane.Step, rows: Iterable[Row]) -> None:
-        keys = []
-        for key, verified_len, max_draft_len in rows:
+        keys, proposals = [], []
+        for key, verified_len, max_draft_len, proposal in rows:
             request = self._requests.get(key)
             if request is None:
                 continue
@@ -180,6 +189,7 @@ class Link:
                 self._start(request)
             elif _add_row(step, request, verified_len, max_draft_len, finished=False):
                 keys.append(key)
+                proposals.append(proposal)
         ended, self._ended = self._ended, []
         for request, verified_len in ended:
             if request.start and request.start.state is StartState.QUEUED:
@@ -189,6 +199,11 @@ class Link:
         if not step.request_ids:
             return
         step.late_steps, self._unreported_late_steps = self._unreported_late_steps, 0
+        if connection.merges and (self.drafter_accepted_tokens or any(proposals)):
+            step.drafter_accepted_tokens = self.drafter_accepted_tokens
+            step.proposal_lens = [*map(len, proposals), *[0] * (len(step.request_ids) - len(proposals))]
+            step.proposals = list(itertools.chain(*proposals))
+        self.drafter_accepted_tokens = 0
         try:
             connection.transport.send(step)
         except (OSError, ValueError) as error:

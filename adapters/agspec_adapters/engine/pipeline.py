@@ -2,9 +2,12 @@
 
 A draft follows from the last step's tokens, so asking for one means waiting for that step to end, and the device
 then idles while the next is prepared. That is done only while drafts earn it back. Otherwise the sidecar is asked a
-step behind, with no wait, and its answers serve only to show when to wait again.
+step behind, with no wait, and its answers serve only to show when to wait again. A model drafter's tokens then stay on
+the device and are verified as they are.
 """
 
+import itertools
+import operator
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -16,6 +19,8 @@ from agspec_proto.tags import Tags
 
 Output = Callable[[], Iterable[tuple[str, list[int]]]]
 """Waits for a step to end, and gives each request's new tokens."""
+Proposals = Callable[[], Mapping[str, list[int]]]
+"""Waits for the model drafter, and gives its tokens for each request that has room."""
 
 # In steps. The cost of a wait is an estimate: about a millisecond of preparation, on a GPU step of ten.
 _WAIT_COST, _NEW_REQUEST_CREDIT, _MAX_CREDIT = 0.1, 0.8, 2.0
@@ -30,6 +35,7 @@ class _Request:
     first_step: int  # An earlier step's tokens under the same key are another request's.
     verified_len: int = 0
     late_draft: Sequence[int] = ()
+    proposal: Sequence[int] | None = None  # Of the step in flight, if its draft came through here.
 
 
 @dataclass(slots=True)
@@ -48,9 +54,12 @@ class _Progress:
 
 
 class Pipeline:
-    def __init__(self, link: Link, *, steps_ahead: int = 1, uniform_lens: Sequence[int] = ()) -> None:
+    def __init__(
+        self, link: Link, *, steps_ahead: int = 1, uniform_lens: Sequence[int] = (), has_drafter: bool = False
+    ) -> None:
         """With `uniform_lens`, a step's drafts all get one of those lengths, which must include 0."""
         self.link = link
+        self._has_drafter = has_drafter
         self._steps_ahead = steps_ahead
         self._uniform_lens = uniform_lens
         self._requests: dict[str, _Request] = {}
@@ -58,6 +67,7 @@ class Pipeline:
         self._launches = 0
         self._progress = _Progress()
         self._credit = _MAX_CREDIT
+        self._draft_lens: list[int] = []  # Of the last step that was waited for, without padding.
         self._waited_until: float | None = None
 
     def add(self, key: str, tags: Tags, tokens: Sequence[int], stop_tokens: Collection[int], max_len: int) -> None:
@@ -81,27 +91,41 @@ class Pipeline:
         self._in_flight.append(_Step(self._launches, output, is_timed))
         self._launches += 1
 
-    def drafts(self, room: Mapping[str, int], *, is_idle: bool = False) -> dict[str, list[int]]:
-        """For the step about to be launched, which has `room` for that many drafted tokens of each request."""
+    def drafts(
+        self, room: Mapping[str, int], proposals: Proposals = dict, *, is_idle: bool = False
+    ) -> dict[str, list[int]] | None:
+        """For the step about to be launched, which has `room` for that many drafted tokens of each request.
+
+        None: it has not waited, so the step gets what the engine has without AgSpec.
+        """
         waits = bool(room) and self._credit > 0 and self.link.can_ask
         self._read(keep=0 if waits or is_idle else self._steps_ahead)
         progress, self._progress = self._progress, _Progress()
-        rows = [self._row(key, room.get(key, 0)) for key in progress.keys if key in self._requests]
+        proposed = proposals() if waits else {}
+        rows = [
+            self._row(key, room.get(key, 0), proposed.get(key, ())) for key in progress.keys if key in self._requests
+        ]
         self.link.send(rows, timing=self._timing(progress, rows, waits))
         answers = self.link.collect()
         if not waits:
             for key, tokens in answers.items():
                 self._requests[key].late_draft = tokens
-            return {}
-        drafts = self._make_uniform(answers, room) if self._uniform_lens else answers
-        for key, tokens in answers.items():
-            self._requests[key].verified_len = min(len(tokens), len(drafts.get(key, ())))
+            return None
+        if proposed and not self.link.merges:  # Such a sidecar's draft is safe only where it extends the proposal.
+            answers = {key: draft for key, draft in answers.items() if draft[: len(proposed[key])] == proposed[key]}
+        wanted = {key: draft for key, draft in proposed.items() if draft} | answers
+        drafts = self._make_uniform(wanted, proposed, room) if self._uniform_lens else wanted
+        for key in drafts.keys() & self._requests.keys():
+            request = self._requests[key]
+            request.verified_len = min(len(drafts[key]), len(answers.get(key, ())))
+            request.proposal = proposed.get(key, ())
+        self._draft_lens = [min(len(draft), len(drafts.get(key, ()))) for key, draft in wanted.items()]
         return drafts
 
-    def _row(self, key: str, room: int) -> Row:
+    def _row(self, key: str, room: int, proposal: Sequence[int]) -> Row:
         request = self._requests[key]
         verified_len, request.verified_len = request.verified_len, 0
-        return Row(key, verified_len, min(room, request.max_len - len(request.tokens) - 1))
+        return Row(key, verified_len, min(room, request.max_len - len(request.tokens) - 1), proposal)
 
     def _end(self, key: str) -> None:
         if request := self._requests.pop(key, None):
@@ -116,13 +140,18 @@ class Pipeline:
             if gains:
                 self._credit = min(max(self._credit + sum(gains) / len(gains) - _WAIT_COST, 0), _MAX_CREDIT)
 
-    def _append(self, key: str, tokens: list[int], step: _Step) -> int:
-        """Returns the steps that a draft saved, or that a late one might have."""
+    def _append(self, key: str, tokens: list[int], step: _Step) -> float:
+        """Returns the steps that the sidecar's draft saved, or that a late one might have."""
         request = self._requests.get(key)
         if request is None or step.number < request.first_step:
             return 0
-        late, request.late_draft = request.late_draft, ()
-        gain = len(late) if late and late[0] == tokens[0] else len(tokens) - 1
+        late, proposal, request.late_draft, request.proposal = request.late_draft, request.proposal, (), None
+        accepted = len(tokens) - 1
+        # What a model drafter got or would have got alone. Where its token was the step's last, it was at least that.
+        alone = accepted * self._has_drafter if proposal is None else _common_prefix(proposal, tokens)
+        self.link.drafter_accepted_tokens += min(alone, accepted)
+        hoped = max(len(late), accepted) if late and late[0] == tokens[0] else accepted
+        gain = (hoped - alone) / (1 + alone)
         self._progress.keys[key] = None
         for token in tokens:
             request.tokens.append(token)
@@ -139,7 +168,7 @@ class Pipeline:
             return lane.NO_TIMING
         step = progress.steps[-1]
         is_comparable = waited and len(progress.steps) == 1 and step.is_timed and len(rows) == len(progress.keys)
-        verified = [row.verified_len for row in rows if row.verified_len]
+        verified = list(filter(None, self._draft_lens)) if since else []
         return lane.Timing(
             round(min(now - since, 60) * 1e6) if since and is_comparable else 0,
             len(rows),
@@ -148,8 +177,19 @@ class Pipeline:
             sum(len(self._requests[row.key].tokens) for row in rows),
         )
 
-    def _make_uniform(self, answers: Mapping[str, list[int]], room: Mapping[str, int]) -> dict[str, list[int]]:
-        """The length that comes nearest to the total that the sidecar chose."""
-        mean, longest = sum(map(len, answers.values())) / len(room), min(room.values())
+    def _make_uniform(
+        self, drafts: Mapping[str, list[int]], proposed: Mapping[str, list[int]], room: Mapping[str, int]
+    ) -> dict[str, list[int]]:
+        """To the length that comes nearest to the total that the sidecar chose."""
+        mean, longest = sum(map(len, drafts.values())) / len(room), min(room.values())
         length = min((each for each in self._uniform_lens if each <= longest), key=lambda each: abs(each - mean - 0.01))
-        return {key: [*answers.get(key, ()), *[_PADDING] * length][:length] for key in room} if length else {}
+
+        def fitted(key: str) -> list[int]:
+            draft = drafts.get(key, [])
+            return [*draft, *proposed.get(key, ())[len(draft) :], *[_PADDING] * length][:length]
+
+        return {key: fitted(key) for key in room} if length else {}
+
+
+def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))

@@ -1,10 +1,11 @@
 """Merges AgSpec's engine arguments into the user's."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from agspec_adapters.vllm import checks, releases, width
+from agspec_adapters.vllm import checks, drafter, releases, width
 from agspec_adapters.vllm.releases import METHOD, PROPOSER, REASONS_KEY, SCHEDULER, WORKER, UnsupportedSetupError
 
 _SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
@@ -20,7 +21,11 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     if releases.has_v2_runner(version) and yours.get("worker_cls") in (None, "auto"):
         merged["worker_cls"] = WORKER
     reasons = {}
+    own = (speculation.get("speculator_options") or {}).get(drafter.OPTION) or {}
+    drafter.check(own)
     if obstacle := _sync_reason(merged, version):
+        if own:
+            raise UnsupportedSetupError(f"{checks.DRAFTER_NEEDS_FAST_MODE}, but {obstacle}")
         merged["async_scheduling"], reasons["mode"] = False, obstacle
     checks.check_choices(
         version,
@@ -28,17 +33,16 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
         worker_cls=merged.get("worker_cls"),
         async_scheduling=yours.get("async_scheduling"),
         pipeline_parallel_size=yours.get("pipeline_parallel_size") or 1,
-        rejection_sample_method=speculation.get("rejection_sample_method", "standard"),
+        rejection_sample_method=(own or speculation).get("rejection_sample_method", "standard"),
     )
-    is_ours = speculation.get("method", METHOD) == METHOD and speculation.get("model") in (None, METHOD)
-    if not is_ours and speculation.get("model") != PROPOSER:
-        raise UnsupportedSetupError("remove --speculative-config: AgSpec is the drafter, and sets this itself")
 
     def speculation_at(width: int) -> dict[str, Any]:
         ours = releases.speculative_config(version, width)
         return ours | speculation | ours
 
     chosen = width.choose(merged, speculation_at, _set_width(speculation))
+    if (depth := own.get("num_speculative_tokens") or 0) > chosen.tokens:
+        chosen = dataclasses.replace(chosen, tokens=depth, reason="the drafter's depth")
     merged |= chosen.batch_limits | {"speculative_config": speculation_at(chosen.tokens)}
     reasons["width"] = chosen.reason
     if isinstance(additional := yours.get("additional_config") or {}, dict):
@@ -48,6 +52,7 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _speculation(yours: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user has set of AgSpec's own speculative configuration. A drafter's goes inside it, unchanged."""
     given = yours.get("speculative_config") or {}
     if not isinstance(given, Mapping):
         raise UnsupportedSetupError(f"speculative_config must be a dict, not {type(given).__name__}")
@@ -57,7 +62,10 @@ def _speculation(yours: Mapping[str, Any]) -> dict[str, Any]:
             if key in speculation:
                 raise UnsupportedSetupError(f"{name} and speculative_config both set {key}; remove one")
             speculation[key] = yours[name]
-    return speculation
+    is_ours = speculation.get("method", METHOD) == METHOD and speculation.get("model") in (None, METHOD)
+    if is_ours or speculation.get("model") == PROPOSER:
+        return speculation
+    return {"speculator_options": {drafter.OPTION: speculation}}
 
 
 def _sync_reason(arguments: Mapping[str, Any], version: str) -> str:

@@ -47,10 +47,12 @@ class Budget:
         return int(request.num_tokens - hit[1])
 
 
-def switch_off_padding(scheduler: Any) -> None:
-    """Without a table of widths, vLLM pads some new requests with a full-length dummy draft."""
+def switch_off_padding(scheduler: Any, depth: int = 0) -> None:
+    """Without a table of depths, vLLM pads some new requests with a full-length dummy draft."""
     if scheduler.dynamic_sd_lookup is None:
-        scheduler.dynamic_sd_lookup = [scheduler.num_spec_tokens] * (scheduler.scheduler_config.max_num_seqs + 1)
+        scheduler.dynamic_sd_lookup = [depth or scheduler.num_spec_tokens] * (
+            scheduler.scheduler_config.max_num_seqs + 1
+        )
 
 
 def trim(drafts: list[list[int]], budget: int) -> list[list[int]]:

@@ -6,9 +6,10 @@ import os
 import pkgutil
 from typing import Any
 
-from agspec_adapters.vllm import releases
+from agspec_adapters.vllm import drafter, releases
 from agspec_adapters.vllm.releases import METHOD, PROPOSER, SCHEDULER, WORKER, UnsupportedSetupError
 
+DRAFTER_NEEDS_FAST_MODE = "AgSpec adds to a model drafter only in the fast mode"
 _DEFAULT_TIMEOUT_MS = "10"
 
 
@@ -27,6 +28,10 @@ def check_config(config: Any, version: str) -> None:
         pipeline_parallel_size=config.parallel_config.pipeline_parallel_size,
         rejection_sample_method=speculation.rejection_sample_method,
     )
+    if drafter.depth_of(speculation) and not scheduling.async_scheduling:
+        raise UnsupportedSetupError(f"{DRAFTER_NEEDS_FAST_MODE}, and vLLM does not schedule asynchronously here")
+    if getattr(config.parallel_config, "prefill_context_parallel_size", 1) > 1:
+        raise UnsupportedSetupError("AgSpec does not support prefill context parallelism")
 
 
 def check_choices(

@@ -8,6 +8,7 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from agspec_adapters.failures import Failures
+from agspec_adapters.vllm import drafter
 from agspec_adapters.vllm.budget import Budget, switch_off_padding
 from agspec_adapters.vllm.registration import logger
 
@@ -17,7 +18,8 @@ class FastScheduler(AsyncScheduler):
         super().__init__(*args, **kwargs)
         self._budget = Budget(self)
         self._failures = Failures(logger)
-        switch_off_padding(self)
+        self._depth = drafter.depth_of(self.vllm_config.speculative_config)
+        switch_off_padding(self, self._depth)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -42,8 +44,11 @@ class FastScheduler(AsyncScheduler):
         return super()._free_request(request, *args, **kwargs)
 
     def _share_room(self) -> None:
-        """Empty room takes from the step's budget as a draft does, so it too gets only what prompts leave."""
+        """Empty room takes from the step's budget as a draft does, so it too gets only what prompts leave.
+
+        A model drafter keeps the room that it would have without AgSpec.
+        """
         if decoding := [request for request in self.running if request.spec_token_ids]:
-            share = self._budget.for_drafts() // len(decoding)
+            share = min(self._budget.for_drafts() // len(decoding), self.num_spec_tokens)
             for request in decoding:
-                request.spec_token_ids = request.spec_token_ids[:share]
+                request.spec_token_ids = [-1] * max(share, min(len(request.spec_token_ids), self._depth))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from vllm.distributed.parallel_state import get_tp_group
 from vllm.v1.outputs import DraftTokenIds
 
 from agspec_adapters.engine.pipeline import Pipeline
-from agspec_adapters.vllm import registration
+from agspec_adapters.vllm import drafter, registration
 from agspec_adapters.vllm.graphs import Graphs
 
 
@@ -19,7 +20,9 @@ class FastSteps:
     def __init__(self, runner: Any, graphs: Graphs) -> None:
         self.pipeline: Pipeline | None = None
         self._runner = runner
-        self._drafts: dict[str, list[int]] = {}
+        self._drafts: dict[str, list[int]] | None = None  # None: the model drafter's, if any, as they are.
+        self._has_drafter = drafter.depth_of(runner.speculative_config) > 0
+        self._depth = 0  # To which it drafted in the last step.
         self._is_timed = False
         self._needs_exact_counts = graphs.plan.kind != "ragged"  # Reading them takes time that the device waits for.
         # It would take the drafts' lengths to be known only on the device, and so refuse large steps.
@@ -29,22 +32,29 @@ class FastSteps:
                 registration.connect(runner.vllm_config, graphs.describe()),
                 steps_ahead=runner.vllm_config.max_concurrent_batches - 1,
                 uniform_lens=graphs.plan.uniform_lens,
+                has_drafter=self._has_drafter,
             )
 
     def fill(self, step: Any) -> Any:
         """Returns the SchedulerOutput to run. The scheduler may still hold `step`, so that stays as it is."""
         room = {key: len(fillers) for key, fillers in step.scheduled_spec_decode_tokens.items()}
-        self._drafts = {}
+        depth, self._drafts = self._depth, None
+        if self._has_drafter and step.total_num_scheduled_tokens:
+            self._depth = step.num_spec_tokens_to_schedule
         if self.pipeline:
             try:
                 self._follow_requests(self.pipeline, step)
-                self._drafts = self.pipeline.drafts(room, is_idle=not step.total_num_scheduled_tokens)
+                proposals = functools.partial(self._proposals, room, depth)
+                self._drafts = self.pipeline.drafts(room, proposals, is_idle=not step.total_num_scheduled_tokens)
             except Exception as error:
                 self.pipeline.link.failures.add("step not drafted", error)
         self._is_timed = step.total_num_scheduled_tokens == len(room) + sum(room.values())
         if not room:
             return step
         self._drafts = get_tp_group().broadcast_object(self._drafts)
+        if self._drafts is None:
+            on_device = step.scheduled_spec_decode_tokens.items() if depth else ()
+            return _shrunk(step, room, {key: fillers[:depth] for key, fillers in on_device})
         step = _shrunk(step, room, self._drafts)
         if self._drafts and self._needs_exact_counts:
             step.scheduled_cached_reqs = self._with_exact_counts(step.scheduled_cached_reqs)
@@ -55,11 +65,24 @@ class FastSteps:
             self.pipeline.launched(functools.partial(_new_tokens, output), is_timed=self._is_timed)
 
     def draft_token_ids(self) -> Any:
+        """None: the runner has them."""
+        if self._drafts is None:
+            return None
         return DraftTokenIds(list(self._drafts), [draft[:] for draft in self._drafts.values()])
 
     def close(self) -> None:
         if self.pipeline:
             registration.disconnect(self.pipeline.link)
+
+    def _proposals(self, room: Mapping[str, int], depth: int) -> dict[str, list[int]]:
+        if not depth:
+            return {}
+        states = self._runner.req_states
+        rows = states.draft_tokens[:, :depth].cpu().numpy()[[states.req_id_to_index[key] for key in room]].tolist()
+        return {
+            key: list(itertools.takewhile(lambda token: token >= 0, row[:fillers]))
+            for (key, fillers), row in zip(room.items(), rows, strict=True)
+        }
 
     def _with_exact_counts(self, cached: Any) -> Any:
         """The scheduler's counts assume that all the last step's room was filled and accepted.

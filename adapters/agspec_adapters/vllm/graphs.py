@@ -11,7 +11,9 @@ from vllm.config import CUDAGraphMode, get_layers_from_vllm_config, set_current_
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
 
+from agspec_adapters.vllm import drafter
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
 
@@ -49,7 +51,15 @@ class Graphs:
         if plan.kind in ("ragged", "uniform") and not mode.has_full_cudagraphs():
             plan = _without_full_graphs(runner, mode, "the attention back end has no full graphs for drafts")
         elif mode.has_full_cudagraphs() and mode.separate_routine():
-            reshape(runner.cudagraph_manager, plan)
+            lens = plan.uniform_lens or (runner.num_speculative_steps,)
+            _reshape(runner.cudagraph_manager, plan, [1 + length for length in lens])
+            # A model drafter's first pass reads the whole verified draft, in the layout of the verifier's graph.
+            is_modular = isinstance(runner.speculator, MultiModuleMTPSpeculator)
+            if manager := getattr(
+                runner.speculator, "cudagraph_manager" if is_modular else "prefill_cudagraph_manager", None
+            ):
+                beyond_draft = manager.decode_query_len - drafter.depth_of(runner.speculative_config)
+                _reshape(manager, plan, [beyond_draft + length for length in lens])
         self.plan = plan
 
     def _choose(self) -> Plan:
@@ -59,7 +69,10 @@ class Graphs:
         # Back ends read this flag to learn that steps will be ragged. The rest of that feature stays off, as the
         # lengths are known before the step: the runner takes its cue from the speculator.
         runner.speculative_config.enable_adaptive_verification = True
-        replays_prompts, obstacle = _support(runner)
+        try:
+            replays_prompts, obstacle = _support(runner)
+        except Exception as error:  # vLLM has many back ends, and every one of them takes uniform drafts.
+            replays_prompts, obstacle = False, f"the attention back end did not say what it replays: {error!r}"
         if replays_prompts and runner.lora_config and compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE:
             compilation.cudagraph_mode = CUDAGraphMode.FULL
         if replays_prompts and compilation.cudagraph_mode == CUDAGraphMode.FULL:
@@ -67,6 +80,8 @@ class Graphs:
             return Plan("ragged", "the attention back end replays any step")
         if runner.lora_config or runner.parallel_config.use_ubatching:
             obstacle = obstacle or "vLLM has no ragged decode graphs with LoRA or microbatching"
+        if isinstance(runner.speculator, MultiModuleMTPSpeculator):
+            obstacle = obstacle or "a drafter with several MTP modules replays only drafts of one length"
         if _has_own_decode_kernels(runner.model) and not self._user_chose_ragged:
             obstacle = obstacle or "this model's kernels take ragged steps only with enable_adaptive_verification"
         if not obstacle:
@@ -75,10 +90,9 @@ class Graphs:
         return Plan("uniform", obstacle, _uniform_lens(runner))
 
 
-def reshape(manager: Any, plan: Plan) -> None:
+def _reshape(manager: Any, plan: Plan, query_lens: list[int]) -> None:
     """Has a CudaGraphManager list its graphs anew. None may have been captured yet."""
-    lens = plan.uniform_lens or (manager.vllm_config.num_speculative_tokens,)
-    manager.decode_max_reqs = {1 + length: manager.max_num_reqs for length in lens}
+    manager.decode_max_reqs = dict.fromkeys(query_lens, manager.max_num_reqs)
     manager.decode_query_len = max(manager.decode_max_reqs)
     manager.varlen_decode = plan.kind == "ragged"
     for table in (manager._candidates, manager._decode_descs, manager._capture_descs):
@@ -127,5 +141,5 @@ def _without_full_graphs(runner: Any, mode: Any, reason: str) -> Plan:
 
 
 def _uniform_lens(runner: Any) -> tuple[int, ...]:
-    width = runner.num_speculative_steps
-    return (*(2**power - 1 for power in range(width.bit_length()) if 2**power - 1 < width), width)
+    width, depth = runner.num_speculative_steps, drafter.depth_of(runner.speculative_config)
+    return tuple(sorted({depth, width, *(2**power - 1 for power in range(width.bit_length()))}))

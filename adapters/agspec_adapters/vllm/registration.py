@@ -7,7 +7,7 @@ from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from agspec_adapters.engine.link import Link
-from agspec_adapters.vllm import checks, tokenizers
+from agspec_adapters.vllm import checks, drafter, tokenizers
 from agspec_adapters.vllm.releases import REASONS_KEY
 from agspec_adapters.vllm.width import MAX_HYBRID_WIDTH
 from agspec_proto import endpoints, lane, setups
@@ -35,6 +35,8 @@ def connect(config: Any, graphs: EngineSetup) -> Link:
         width=config.speculative_config.num_speculative_tokens,
         width_reason=reasons.get("width", "set by num_speculative_tokens"),
     )
+    if own := drafter.own_config(config.speculative_config):
+        setup.drafter, setup.drafter_depth = own.custom_method or own.method, own.num_speculative_tokens
     setup.MergeFrom(graphs)
     logger.info("AgSpec: %s", setups.describe(setup))
     if model.is_hybrid and setup.width > MAX_HYBRID_WIDTH:

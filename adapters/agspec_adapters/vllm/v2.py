@@ -1,13 +1,15 @@
 """What the V2 model runner needs to verify AgSpec's drafts, in both modes."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from agspec_adapters.vllm import registration
+from agspec_adapters.vllm import drafter, registration
 from agspec_adapters.vllm.fast_steps import FastSteps
 from agspec_adapters.vllm.graphs import Graphs
 from agspec_adapters.vllm.releases import UnsupportedSetupError
@@ -27,8 +29,14 @@ _NO_TOKEN = -1
 class Speculator(BaseSpeculator):
     """Proposes nothing: when it is called, the step's tokens are still on their way from the device."""
 
-    def __init__(self, vllm_config: Any, device: Any) -> None:
+    def __new__(cls, vllm_config: Any, device: Any, req_states: Any) -> Any:
+        """The user's model drafter takes its place. The runner must see that one's own class."""
         registration.check_engine(vllm_config)
+        if own := drafter.own_config(vllm_config.speculative_config):
+            return _model_drafter(vllm_config, own, device, req_states)
+        return super().__new__(cls)
+
+    def __init__(self, vllm_config: Any, device: Any, req_states: Any) -> None:
         shape = (vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens)
         self._nothing = torch.full(shape, _NO_TOKEN, dtype=torch.int64, device=device)
 
@@ -40,6 +48,21 @@ class Speculator(BaseSpeculator):
 
     def propose(self, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
         return self._nothing[: input_batch.num_reqs]
+
+
+def _model_drafter(vllm_config: Any, own: Any, device: Any, req_states: Any) -> Any:
+    """It runs at its own depth, and only its result is padded to the width."""
+    narrow = copy.copy(vllm_config)
+    narrow.speculative_config = own
+    speculator = init_speculator(narrow, device, req_states)
+    propose, width = speculator.propose, vllm_config.num_speculative_tokens
+
+    def propose_padded(*args: Any, **kwargs: Any) -> Any:
+        tokens = propose(*args, **kwargs)
+        return torch.nn.functional.pad(tokens, (0, width - tokens.shape[1]), value=_NO_TOKEN)
+
+    speculator.propose = propose_padded
+    return speculator
 
 
 class Worker(PlatformWorker):
@@ -73,7 +96,7 @@ class Worker(PlatformWorker):
 
     def take_draft_token_ids(self) -> Any:
         """The scheduler builds its grammar masks from these."""
-        return self._fast.draft_token_ids() if self._fast else super().take_draft_token_ids()
+        return (self._fast and self._fast.draft_token_ids()) or super().take_draft_token_ids()
 
     def shutdown(self) -> None:
         if self._fast:

@@ -1,0 +1,45 @@
+"""The user's model drafter inside AgSpec's speculative configuration. Imports no vLLM.
+
+vLLM has one number for both the drafter's depth and the verifier's width. The engine's configuration holds the
+width, and the drafter is built from a copy that holds its depth.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from agspec_adapters.vllm.releases import UnsupportedSetupError
+
+OPTION = "drafter"
+"""In `speculator_options`: the user's own speculative configuration."""
+OWN_FIELDS = "drafter_fields"
+"""Beside it, once vLLM has read that: its values of the fields that the engine's configuration replaces."""
+_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "[ngram]", "suffix", "custom_class", "extract_hidden_states")
+
+
+def check(given: Mapping[str, Any]) -> None:
+    if given.get("method") in _WITHOUT_A_MODEL or given.get("model") in _WITHOUT_A_MODEL:
+        raise UnsupportedSetupError(
+            "remove --speculative-config: AgSpec adds to a model drafter, and takes the place of any other"
+        )
+    if given.get("draft_sample_method", "greedy") != "greedy":
+        raise UnsupportedSetupError(
+            'set "draft_sample_method": "greedy" in --speculative-config: a sampled draft is verified by the '
+            "drafter's own probabilities, which say nothing of the tokens that AgSpec puts in"
+        )
+    if given.get("prefill_context_kv_only"):
+        raise UnsupportedSetupError("this engine only prefills, so AgSpec has nothing to add; run it with `vllm serve`")
+
+
+def own_config(speculation: Any) -> Any:
+    """The SpeculativeConfig that the drafter would have without AgSpec, or None if there is no drafter."""
+    if not (fields := (getattr(speculation, "speculator_options", None) or {}).get(OWN_FIELDS)):
+        return None
+    own = copy.copy(speculation)
+    vars(own).update(fields)
+    return own
+
+
+def depth_of(speculation: Any) -> int:
+    own = own_config(speculation)
+    return own.num_speculative_tokens if own else 0
