@@ -18,7 +18,7 @@ PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 RELEASE := 963ddc5
 # vLLM 0.35 without a GPU.
 RIG := PYTHONPATH=$(abspath $(BUILD)/vllm-latest) TRITON_INTERPRET=1
-ENGINE_TESTS := $(patsubst %,tests/e2e/test_%.py,engine fast_mode graphs models sampling serve serve_options width) \
+ENGINE_TESTS := $(patsubst %,tests/e2e/test_%.py,drafters engine fast_mode graphs models sampling serve serve_options width) \
 	tests/faults/test_same_answers.py
 
 # The demo and bench-engine take vLLM's own build where there is an NVIDIA GPU. Of the tests, only test-gpu does.
@@ -32,7 +32,7 @@ export AGSPEC_TEST_BUILD := $(abspath $(BUILD))
 export PATH := $(PATH):$(abspath $(BUILD)/grpcurl/bin)
 
 .PHONY: demo test test-quick lint format test-vllm-latest test-gpu test-scaffolds test-faults bench-engine bench-step \
-	bench-soak bench-gpu bench-replay bench-ablations bench-corpus tune train proto proto-baseline clean
+	bench-soak bench-gpu bench-replay bench-drafter bench-ablations bench-corpus tune train proto proto-baseline clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
@@ -72,7 +72,7 @@ test-vllm-latest: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed $(BUILD)/relea
 
 test-gpu: $(if $(HAS_GPU),$(BUILD)/gpu/.vllm $(BUILD)/gpu/.agspec)
 	@test -n "$(HAS_GPU)" || { echo "This needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
-	AGSPEC_TEST_GPU=1 $(BUILD)/gpu/bin/pytest $(patsubst %,tests/e2e/test_%.py,fast_mode graphs models sampling) $(ARGS)
+	AGSPEC_TEST_GPU=1 $(BUILD)/gpu/bin/pytest $(patsubst %,tests/e2e/test_%.py,drafters fast_mode graphs models sampling) $(ARGS)
 
 bench-engine: $(if $(HAS_GPU),$(BUILD)/gpu/.vllm $(BUILD)/gpu/.agspec,$(VENV)/.agspec $(VENV)/.peer)
 	@$(DEMO_VENV)/bin/python benchmarks/bench_engine.py $(WORKLOAD) $(ARGS)
@@ -89,6 +89,9 @@ bench-gpu:
 
 bench-replay: $(VENV)/.agspec $(VENV)/.peer
 	@$(BIN)/python benchmarks/bench_replay.py $(WORKLOADS)
+
+bench-drafter: $(VENV)/.agspec
+	@$(BIN)/python benchmarks/bench_drafter.py $(WORKLOADS) $(ARGS)
 
 bench-ablations: $(VENV)/.agspec
 	@$(BIN)/python benchmarks/bench_ablations.py $(WORKLOADS)

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from agspec_cli import options, report
+from agspec_cli import forecast, options, report
 from agspec_cli.app import fail
 from agspec_core.corpora import Corpus
 from agspec_core.cost import LOADED, Cost
@@ -28,13 +28,22 @@ def replay(
     policy: Annotated[str | None, typer.Option(help=f"{', '.join(LABELS)}.", show_default="compare them")] = None,
     cost: options.CostOption = None,
     engine: options.EngineOption = None,
+    drafter: Annotated[
+        str | None,
+        typer.Option(
+            help='What would AgSpec add to your model drafter? Give the "Per-position acceptance rate" in vLLM\'s log.',
+            metavar="RATE,RATE,...",
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write a report page.", metavar="FILE")] = None,
 ) -> None:
     """Estimate, without a GPU, how much faster recorded sessions would decode. The default cost is `loaded`."""
-    names = _policies(policy, "paper" if engine else DEFAULT_POLICY)
+    if drafter is not None and (policy or engine or html):
+        fail("--drafter forecasts the default policy alone, so it takes no --policy, --engine or --html")
+    acceptance = None if drafter is None else forecast.acceptance(drafter)
+    names = [] if acceptance else _policies(policy, "paper" if engine else DEFAULT_POLICY)
     engine = engine or options.EngineName.sam
-    cost = cost or LOADED
     logs, history = _split_workload(logs, history)
     with options.reporting_errors(), options.progress_bar() as progress:
         if html:
@@ -46,13 +55,17 @@ def replay(
             options.messages.print("warning: some sessions are also in the history, which inflates every figure")
 
         tokens = sum(each.token_count for each in recordings)
-        task = progress.add_task("Replaying", total=len(names) * tokens + sum(each.token_count for each in past))
+        total = forecast.PASSES * tokens if acceptance else len(names) * tokens + sum(each.token_count for each in past)
+        task = progress.add_task("Replaying", total=total)
         lab = Lab(Player(Caching(loaded), engine.native, lambda done: progress.advance(task, done)), recordings, past)
+        summary = f"{len(recordings)} sessions, {tokens:,} tokens ({tokenizer_name}), {len(past)} sessions of history"
+        if acceptance:
+            forecasts = forecast.run(lab, acceptance, cost)
+            progress.stop()
+            return forecast.show(summary, acceptance, forecasts, as_json=as_json)
+        cost = cost or LOADED
         scores = {name: lab.run(name, cost) for name in names}
-        summary = (
-            f"{len(recordings)} sessions, {tokens:,} tokens ({tokenizer_name}), {len(past)} sessions of history, "
-            f"cost {cost.name}, engine {engine.value}"
-        )
+        summary += f", cost {cost.name}, engine {engine.value}"
         if html:
             with replacing(html) as file:
                 file.write(report.page(summary, scores, cost, lab.profile(cost), loaded).encode())

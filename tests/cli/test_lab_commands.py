@@ -38,6 +38,36 @@ def test_json_is_one_object_whose_figures_fit_together(cost, per_token, longest)
     assert json.loads(agspec(f"{command} --engine suffix").stdout)["steps"] == figures["steps"]
 
 
+def test_a_drafters_gain_is_forecast_from_the_rates_that_vllm_logs():
+    command = ["replay", "logs", "--tokenizer", SMOL, "--drafter", "0.840, 0.660, 0.490"]
+    assert CliRunner().invoke(app, command).stdout.startswith("Modelled, not timed: with AgSpec your drafter")
+    forecast = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
+    assert (forecast["modelled"], list(forecast["costs"])) == (True, ["light", "loaded"])
+    light = forecast["costs"]["light"]
+    alone, merged = light["drafter"], light["with_agspec"]
+    assert alone["tokens"] == merged["tokens"]
+    assert alone["longest_draft"] == 3 < merged["longest_draft"]
+    assert merged["speedup"] == merged["tokens"] / (merged["steps"] * 1.12 + 0.01 * merged["drafted"])
+    assert light["gain"] == merged["speedup"] / alone["speedup"] > 1.1
+    assert 0 < light["retrieval_accepted"] < merged["accepted"]
+
+
+def test_a_drafter_that_the_simulation_cannot_match_is_pointed_out():
+    assert "likely to be too low" in agspec("replay logs --drafter 0.05 --cost light").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        *((f"--drafter={rates}", "rates from 0 to 1") for rates in ("84,66", "nan", "", "mtp")),
+        ("--drafter 0.5,0.7", "none exceeds the one before"),
+        ("--drafter 0.5 --policy paper", "takes no --policy"),
+    ],
+)
+def test_bad_acceptance_rates_are_refused(flags, cause):
+    assert cause in agspec(f"replay logs {flags}", code=1).stderr
+
+
 def test_with_only_a_path_it_compares_the_policies():
     result = agspec("replay logs")
     assert "logs/history.jsonl as the history" in result.stderr

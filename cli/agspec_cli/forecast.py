@@ -1,0 +1,67 @@
+"""`agspec replay --drafter`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from agspec_cli.app import fail
+from agspec_core.cost import LIGHT, LOADED, Cost
+from agspec_core.replay.forecast import DRAFTER_COST, Forecast, Forecaster, parse_acceptance
+from agspec_core.replay.lab import Lab
+
+PASSES = 3
+"""Over the recordings, at most."""
+_MAX_MISMATCH = 0.05
+
+
+def acceptance(text: str) -> tuple[float, ...]:
+    try:
+        return parse_acceptance(text)
+    except ValueError as error:
+        fail(f"--drafter: {error}")
+
+
+def run(lab: Lab, rates: Sequence[float], cost: Cost | None) -> dict[Cost, Forecast]:
+    forecaster = Forecaster(lab, len(rates))
+    return {each: forecaster.forecast(rates, each) for each in ([cost] if cost else [LIGHT, LOADED])}
+
+
+def show(summary: str, rates: Sequence[float], forecasts: Mapping[Cost, Forecast], *, as_json: bool) -> None:
+    if as_json:
+        by_cost = {cost.name: _figures(forecast, cost) for cost, forecast in forecasts.items()}
+        typer.echo(json.dumps({"modelled": True, "acceptance": rates, "costs": by_cost}))
+        return
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    gains = " and ".join(f"{forecast.gain(cost):.2f}x at cost {cost.name}" for cost, forecast in forecasts.items())
+    console.print(f"Modelled, not timed: with AgSpec your drafter would decode {gains}.\n{summary}")
+    table = Table("cost", "drafts", "tokens/step", "AgSpec's share", "over plain")
+    for cost, forecast in forecasts.items():
+        share = f"{forecast.retrieval_accepted / max(1, forecast.merged.accepted):.0%}"
+        for name, totals, ours in (("drafter", forecast.alone, ""), ("with AgSpec", forecast.merged, share)):
+            table.add_row(cost.name, name, f"{totals.accept_len:.2f}", ours, f"{forecast.speedup(totals, cost):.2f}x")
+    console.print(table)
+    console.print(
+        f"The drafter is simulated, and costs {DRAFTER_COST:g} of a step for each of its {len(rates)} tokens."
+    )
+    simulated, given = next(iter(forecasts.values())).alone.accept_len, 1 + sum(rates)
+    if abs(simulated / given - 1) > _MAX_MISMATCH:
+        console.print(
+            f"On these logs it could not be brought to your {given:.2f} tokens a step, "
+            f"so the gain is likely to be too {'low' if simulated > given else 'high'}."
+        )
+
+
+def _figures(forecast: Forecast, cost: Cost) -> dict[str, Any]:
+    sides = {"drafter": forecast.alone, "with_agspec": forecast.merged}
+    return {
+        "gain": forecast.gain(cost),
+        "retrieval_accepted": forecast.retrieval_accepted,
+        **{
+            name: {"tokens": totals.tokens, **vars(totals), "speedup": forecast.speedup(totals, cost)}
+            for name, totals in sides.items()
+        },
+    }
