@@ -7,7 +7,7 @@ namespace agspec {
 namespace {
 
 constexpr float kRate = 0.25f, kFirstSquares = 1;
-constexpr float kMaxSquares = 400;  // So that it follows a change of drafter or of traffic.
+constexpr float kMaxMergeSquares = 400;  // So that it follows a change of drafter or of traffic.
 
 float log_odds(float chance) {
   chance = std::clamp(chance, 0.002f, 0.998f);
@@ -48,7 +48,7 @@ void MergeModel::learn(const Evidence& evidence, bool proposed_was_right, bool r
   auto update = [&](Regression& each, float error) {
     for (size_t i = 0; i < kFeatures; ++i) {
       float gradient = error * inputs[i];
-      each.squares[i] = std::min(each.squares[i] + gradient * gradient, kMaxSquares);
+      each.squares[i] = std::min(each.squares[i] + gradient * gradient, kMaxMergeSquares);
       each.weights[i] -= kRate * gradient / std::sqrt(each.squares[i]);
     }
   };
