@@ -1,6 +1,7 @@
 """AgSpec beside a model drafter, on vLLM 0.35 with tiny random models and drafters."""
 
 import math
+import random
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -117,7 +118,8 @@ def test_a_repeated_call_takes_half_the_steps_and_outlives_the_sidecar(rig):
 
 def test_temperature_one_keeps_the_distribution(rig):
     """The logprobs give the chances with which each token should have been drawn. Three tokens are allowed."""
-    sidecar = Scripted(lambda tokens, limit: [10, 10, 11, 10, 12][: min(limit, len(tokens) % 6)])
+    chance = random.Random(0)  # Each model has its own favourite among them, so the drafts must have none.
+    sidecar = Scripted(lambda tokens, limit: chance.choices([10, 11, 12], k=min(limit, len(tokens) % 6)))
     eventually(lambda: not rig.engine.call(engines.is_connected))
     with sidecar.serving(rig.stubs.engine_socket):
         eventually(lambda: rig.engine.call(engines.is_connected))
