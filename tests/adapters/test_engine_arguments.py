@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agspec_adapters.vllm import checks, engine_arguments, releases
+from agspec_adapters.vllm import checks, engine_arguments, releases, tokenizers
 from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError
 from harness import ROOT
 
@@ -181,3 +181,8 @@ def test_a_drafter_that_cannot_be_added_to_is_refused(install, version, yours, r
     install(version)
     with pytest.raises(ValueError, match=reason):
         engine_arguments(**yours)
+
+
+def test_a_tokenizer_that_the_sidecar_cannot_load_is_refused():
+    with pytest.raises(UnsupportedSetupError, match="vLLM loaded SimpleNamespace; try --tokenizer-mode hf"):
+        tokenizers.check(SimpleNamespace(sp_model=object()))

@@ -253,3 +253,10 @@ def test_a_request_without_the_api_key_gets_nothing_indexed(app, sidecar):
     chat(app, ASK, {"X-Session-ID": OTHER})
     assert eventually(lambda: sidecar.status().sessions) == 1
     assert sidecar.status().indexed_tokens == 0
+
+
+def test_installed_twice_it_acts_once(folder, monkeypatch):
+    monkeypatch.setenv("AGSPEC_SOCKET", str(Stubs(folder).socket))
+    with recording_app.serving(installed=2) as app:
+        chat(app, ASK, {"X-Session-ID": ID})
+    assert app.bodies[0].count(b"vllm_xargs") == 1

@@ -36,6 +36,7 @@ def dispatch_as_on_a_gpu(llm, support, lora=False, mode="FULL_AND_PIECEWISE"):
             compilation.cudagraph_mode,
             config.get_decode_cudagraph_query_lens(runner.decode_query_len),
         )
+        runner.speculator.init_cudagraph_manager(compilation.cudagraph_mode)
 
     unset = dict.fromkeys(name for name in vars(compilation) if "cudagraph_capture" in name)
     with (
@@ -49,9 +50,12 @@ def dispatch_as_on_a_gpu(llm, support, lora=False, mode="FULL_AND_PIECEWISE"):
         config._set_cudagraph_sizes()
         graphs = Graphs(runner)
         runner.initialize_kv_cache()
-        manager, plan, chance, replayed = runner.cudagraph_manager, graphs.plan, random.Random(0), []
-        manager._graphs_captured = True
-        assert max(each.num_tokens for descs in manager._capture_descs.values() for each in descs) <= MAX_TOKENS
+        managers, plan, chance, replayed = [runner.cudagraph_manager], graphs.plan, random.Random(0), []
+        if hasattr(runner.speculator, "prefill_cudagraph_manager"):
+            managers.append(runner.speculator.prefill_cudagraph_manager)
+        for manager in managers:
+            manager._graphs_captured = True
+            assert max(each.num_tokens for descs in manager._capture_descs.values() for each in descs) <= MAX_TOKENS
         for requests in range(1, SEATS + 1):
             ragged = [chance.randrange(runner.decode_query_len) // chance.randint(1, 9) for _ in range(requests)]
             for lens in [[length] * requests for length in plan.uniform_lens or (0,)] + [ragged] * (
@@ -59,8 +63,9 @@ def dispatch_as_on_a_gpu(llm, support, lora=False, mode="FULL_AND_PIECEWISE"):
             ):
                 if (tokens := requests + sum(lens)) <= MAX_TOKENS:
                     uniform = lens[0] + 1 if len(set(lens)) == 1 else None
-                    graph = manager.dispatch(requests, tokens, uniform, 0, max_query_len=1 + max(lens))
-                    replayed.append(graph.cg_mode.name)
+                    for manager in managers:
+                        graph = manager.dispatch(requests, tokens, uniform, 0, max_query_len=1 + max(lens))
+                        replayed.append(graph.cg_mode.name)
         return plan, Counter(replayed), config.speculative_config.enable_adaptive_verification
 
 
@@ -80,6 +85,16 @@ def test_every_decode_step_would_replay_a_full_graph(folder, name):
         assert plan.uniform_lens == (0, 1, 3, 7, 15)
         plan, replayed, _ = engine.call(dispatch_as_on_a_gpu, "ALWAYS", False, "PIECEWISE")
         assert (plan.kind, list(replayed)) == ("piecewise", ["PIECEWISE"])
+
+
+@pytest.mark.skipif(engines.ON_GPU, reason="it stands in for a GPU")
+def test_so_would_a_model_drafters_pass_over_the_verified_draft(folder):
+    arguments, speculation = tiny_models.with_drafter(folder, "mtp")
+    arguments |= {"max_num_seqs": SEATS, "speculative_config": speculation}
+    with engines.running(arguments, Stubs(folder).socket) as engine:
+        for support, kind in [("ALWAYS", "ragged"), ("UNIFORM_BATCH", "uniform")]:
+            plan, replayed, _ = engine.call(dispatch_as_on_a_gpu, support)
+            assert (plan.kind, list(replayed)) == (kind, ["FULL"])
 
 
 def count_replays(llm):

@@ -54,10 +54,12 @@ class App:
 
 
 @contextlib.contextmanager
-def serving(tool_parser="hermes"):
+def serving(tool_parser="hermes", installed=1):
     """Yields the app, with a `client` for it."""
     app = App()
-    web = Starlette(routes=[Route("/{route:path}", app.answer, methods=["POST"])], middleware=[Layer(Middleware)])
+    web = Starlette(
+        routes=[Route("/{route:path}", app.answer, methods=["POST"])], middleware=[Layer(Middleware)] * installed
+    )
     web.state.args = SimpleNamespace(tool_call_parser=tool_parser)
     server = uvicorn.Server(uvicorn.Config(web, host="127.0.0.1", port=0, log_level="error"))
     thread = threading.Thread(target=server.run, daemon=True)
