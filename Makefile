@@ -31,18 +31,20 @@ export GRPC_VERBOSITY := error
 export AGSPEC_TEST_BUILD := $(abspath $(BUILD))
 export PATH := $(PATH):$(abspath $(BUILD)/grpcurl/bin)
 
-.PHONY: demo test test-quick lint format test-vllm-latest test-gpu test-scaffolds test-faults bench-engine bench-step \
-	bench-soak bench-gpu bench-replay bench-drafter bench-ablations bench-corpus tune train proto proto-baseline clean
+.PHONY: demo test test-tools test-quick lint format test-vllm-latest test-gpu test-scaffolds test-faults bench-engine \
+	bench-step bench-soak bench-gpu bench-replay bench-drafter bench-ablations bench-corpus tune train proto \
+	proto-baseline clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
 	@$(DEMO_VENV)/bin/python examples/demo.py
 
 # Tests marked v2 need vLLM 0.35. This runs the short ones, and test-vllm-latest all.
-test: lint $(VENV)/.peer $(BUILD)/mini/.installed $(TYPESCRIPT)/dist/client.js $(BUILD)/grpcurl/.installed \
-		$(BUILD)/vllm-latest/.installed
+test: lint $(VENV)/.peer $(BUILD)/vllm-latest/.installed test-tools
 	$(BIN)/pytest -m "not (scaffolds or slow or v2)" $(ARGS)
 	$(RIG) $(BIN)/pytest tests/e2e/test_fast_mode.py
+
+test-tools: $(patsubst %,$(BUILD)/%/.installed,protoc grpcurl mini) $(TYPESCRIPT)/dist/client.js
 
 test-quick: $(VENV)/.agspec
 	$(BIN)/pytest -m "not (vllm or install or languages or scaffolds or slow)" $(ARGS)
@@ -162,7 +164,7 @@ $(BUILD)/openhands/.scaffold: PYTHON = $(OPENHANDS_PYTHON)
 
 $(patsubst %,$(BUILD)/%/.scaffold,mini aider openhands): | $(VENV)/.tools
 	$(PYTHON) -m venv --clear $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) $(PACKAGES)
 	$(@D)/bin/pip freeze > $(@D)/pins.txt
 	@touch $@
 

@@ -12,7 +12,7 @@ from agspec_adapters import Session
 from agspec_adapters.vllm.releases import MIDDLEWARE
 from harness import BIN, engines, eventually, servers, tiny_models
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.v2]
 PROMPT, LENGTH = [3, 4, 5, 6, 7], 32
 
 
@@ -56,7 +56,6 @@ def complete(server, session, headers=None):
     return json.loads(reply)["choices"][0]["token_ids"]
 
 
-@pytest.mark.v2
 def test_data_parallel_engines_share_a_sidecar_and_its_sessions(folder, model, monkeypatch):
     engines.allow_two_ranks(monkeypatch)
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "auto")
@@ -72,7 +71,6 @@ def test_data_parallel_engines_share_a_sidecar_and_its_sessions(folder, model, m
     assert f"'middleware': ['{MIDDLEWARE}']" in server.log.read_text()
 
 
-@pytest.mark.v2
 def test_the_rust_front_end_serves_tagged_requests(folder, model):
     arguments, expected = model
     with serving(folder, arguments, VLLM_USE_RUST_FRONTEND="1") as server, Session(server.sidecar.socket) as session:
@@ -81,7 +79,6 @@ def test_the_rust_front_end_serves_tagged_requests(folder, model):
     assert "the Rust front end takes no middleware" in server.log.read_text()
 
 
-@pytest.mark.v2
 def test_the_plugin_works_with_the_last_releases_sidecar(folder, model):
     release = Path(os.environ.get("AGSPEC_TEST_BUILD", ".build"), "release")
     if not release.exists():

@@ -15,6 +15,8 @@ from agspec_sidecar.limits import LimitError, Limits
 from agspec_sidecar.sessions import Sessions
 from harness import SOURCE, eventually, processes
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 

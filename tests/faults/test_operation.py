@@ -24,6 +24,8 @@ from agspec_proto.tags import Tags
 from harness import BIN, ROOT, SMOL, eventually, processes
 from harness.sidecars import Stubs
 
+pytestmark = pytest.mark.slow
+
 WORDS = " one two three four five six seven eight nine ten"
 
 
