@@ -33,7 +33,7 @@ export PATH := $(PATH):$(abspath $(BUILD)/grpcurl/bin)
 
 .PHONY: demo test test-tools test-quick lint format test-vllm-latest test-gpu test-scaffolds test-faults bench-engine \
 	bench-step bench-soak bench-gpu bench-replay bench-drafter bench-ablations bench-corpus tune train proto \
-	proto-baseline clean
+	proto-baseline test-install clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
@@ -41,13 +41,16 @@ demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
 
 # Tests marked v2 need vLLM 0.35. This runs the short ones, and test-vllm-latest all.
 test: lint $(VENV)/.peer $(BUILD)/vllm-latest/.installed test-tools
-	$(BIN)/pytest -m "not (scaffolds or slow or v2)" $(ARGS)
+	$(BIN)/pytest -m "not (install or scaffolds or slow or v2)" $(ARGS)
 	$(RIG) $(BIN)/pytest tests/e2e/test_fast_mode.py
 
 test-tools: $(patsubst %,$(BUILD)/%/.installed,protoc grpcurl mini) $(TYPESCRIPT)/dist/client.js
 
 test-quick: $(VENV)/.agspec
 	$(BIN)/pytest -m "not (vllm or install or languages or scaffolds or slow)" $(ARGS)
+
+test-install: $(VENV)/.agspec
+	$(BIN)/pytest -m install $(ARGS)
 
 test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands clis)
 	$(BIN)/pytest tests/scaffolds $(ARGS)
