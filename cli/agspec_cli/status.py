@@ -21,7 +21,7 @@ from agspec_core.corpora.live import Corpus
 from agspec_core.text.forms import Form
 from agspec_proto import endpoints
 from agspec_proto.settings import Settings
-from agspec_proto.setups import describe
+from agspec_proto.setups import describe, shown_fields
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
@@ -115,10 +115,7 @@ def _plain(reply: pb.GetStatusResponse) -> dict[str, Any]:
         "skipped_files": dict(reply.skipped_files),
         "evictions": dict(reply.evictions),
         "ignored_groups": dict(reply.ignored_groups),
-        "engine_setups": [
-            {name: value for name, value in _fields(setup).items() if name != "graph_sizes"}
-            for setup in reply.engine_setups
-        ],
+        "engine_setups": list(map(shown_fields, reply.engine_setups)),
         "tallies": [
             _fields(tally)
             | {"corpus": Corpus(tally.corpus).name.lower(), "tokens_per_step": 1 + tally.accepted_tokens / tally.steps}

@@ -7,6 +7,7 @@ from agspec_proto.setting_sources import Reader, Setting, Sources, read_text
 from agspec_proto.values import ADDRESS, COST, PATH, PATHS, SIZE, SWITCH, TEXT, choice, number, whole_number
 
 MAX_CAP = 128
+STEPS_DOWN = ("graphs", "width", "retrieval")
 
 SIDECAR, PLUGIN, CLIENT = Reader.SIDECAR, Reader.PLUGIN, Reader.CLIENT
 ALL = SIDECAR | PLUGIN | CLIENT
@@ -93,7 +94,15 @@ class Settings(Sources):
     edit_format = Setting(choice("text", "diff"), None, PLUGIN, "How the model writes edits.", "as each session shows")
     record = Setting(PATH, None, PLUGIN, "A folder in which the middleware logs conversations, for replay.")
     record_size = Setting(SIZE, 1 << 30, PLUGIN, "For that folder. The oldest logs go first.")
-    allow_untested_vllm = Setting(SWITCH, False, PLUGIN, "Try an untested vLLM release. Any may break AgSpec's hooks.")
+    self_check = Setting(
+        SWITCH, True, PLUGIN, "Before serving, check and time drafts on this model and hardware.", shown_default="on"
+    )
+    step_down = Setting(
+        choice(*STEPS_DOWN), None, PLUGIN, "Start with simpler graphs, with a narrow width too, or without retrieval."
+    )
+    allow_untested_vllm = Setting(
+        SWITCH, False, PLUGIN, "Try a vLLM release that would be refused. Any may break AgSpec's hooks."
+    )
 
     @property
     def share_bytes(self) -> int:

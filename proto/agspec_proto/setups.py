@@ -3,11 +3,19 @@
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
 
+def shown_fields(setup: EngineSetup) -> dict[str, str | int]:
+    """The lists are for the cost model."""
+    values = {field.name: getattr(setup, field.name) for field in setup.DESCRIPTOR.fields}
+    return {name: value for name, value in values.items() if isinstance(value, str | int)}
+
+
 def describe(setup: EngineSetup) -> str:
     parts = (
         ("mode", setup.mode, setup.mode_reason),
         ("width", setup.width, setup.width_reason),
         ("drafter", setup.drafter, f"{setup.drafter_depth} deep"),
         ("graphs", setup.graphs, setup.graphs_reason),
+        ("self-check", setup.self_check, ""),
+        ("stepped down:", setup.stepped_down, ""),
     )
     return ", ".join(f"{name} {value}" + (f" ({reason})" if reason else "") for name, value, reason in parts if value)

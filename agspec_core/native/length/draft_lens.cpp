@@ -78,4 +78,22 @@ float share_budget(std::span<const Savings* const> drafts, const StepCost& cost,
   return forgone;
 }
 
+uint32_t best_uniform_len(std::span<const Savings* const> drafts, uint32_t requests, const StepCost& cost,
+                          std::span<const uint32_t> lens) {
+  uint32_t best_len = 0;
+  size_t priced = 0;
+  double price = 0, best_profit = -INFINITY;
+  for (uint32_t len : lens) {
+    for (; priced < size_t{requests} * len; ++priced) price += cost.price_after(priced);
+    double profit = len == 0 ? 0 : -price - requests * cost.entry_price();
+    for (const Savings* savings : drafts)
+      if (!savings->empty()) profit += (*savings)[std::min<size_t>(len, savings->size() - 1)];
+    if (profit > best_profit) {
+      best_profit = profit;
+      best_len = len;
+    }
+  }
+  return best_len;
+}
+
 }  // namespace agspec

@@ -56,7 +56,8 @@ StepCost::Terms StepCost::terms(const Timing& batch) const {
                  1.0 * (drafted == 0 && !batch.follows_drafts),
                  std::min(drafted, 1.0),
                  1.0 * batch.drafting_requests,
-                 tokens - requests};
+                 tokens - requests,
+                 graph_sizes_.empty() ? 0 : drafted};
   for (size_t k = 0; k < kKnots.size(); ++k) terms[kFirstKnot + k] = std::max(0.0, tokens - kKnots[k]);
   return terms;
 }
@@ -76,14 +77,14 @@ double StepCost::slope(double tokens) const {
 }
 
 double StepCost::smooth_price(size_t drafted) const {
-  return std::max(slope(double(batch_.requests) + drafted) / request_time_, kMinPrice);
+  return std::max((slope(double(batch_.requests) + drafted) + unpadded_time()) / request_time_, kMinPrice);
 }
 
-// The token that needs the next graph pays for all of it, and the rest of that graph is as good as free.
+// The token that needs the next graph pays for all of its padding.
 double StepCost::price_after(size_t drafted) const {
   if (is_guessing()) return usual_price();
   double tokens = double(batch_.requests) + drafted;
-  double time = slope(padded(tokens)) * (padded(tokens + 1) - padded(tokens));
+  double time = slope(padded(tokens)) * (padded(tokens + 1) - padded(tokens)) + unpadded_time();
   return std::max((time + (drafted == 0 ? std::max(0.0, means_[kAnyDraft]) : 0)) / request_time_, kMinPrice);
 }
 
@@ -146,6 +147,15 @@ void StepCost::forget() {
   wet_steps_ = bare_steps_left_ = 0, bare_interval_ = kMinBareInterval;
 }
 
+void StepCost::seed(std::vector<Timing> timings) {
+  std::erase_if(timings, [](const Timing& timing) { return timing.micros == 0 || timing.requests == 0; });
+  if (timings.size() < kFirstTimings) return;
+  first_timings_ = std::move(timings);
+  batch_.requests = 1;
+  start();
+  request_time_ = saved_time_ = bare_time(batch_);
+}
+
 void StepCost::observe(Timing timing, uint32_t link_micros) {
   if (timing.requests == 0) return;
   // Means over the old batch say little about one of another size.
@@ -163,12 +173,15 @@ void StepCost::observe(Timing timing, uint32_t link_micros) {
     fit(timing);
   } else if (timing.micros > 0) {
     first_timings_.push_back(timing);
-    if (first_timings_.size() == kFirstTimings) start();
+    if (first_timings_.size() == kFirstTimings) {
+      std::ranges::sort(first_timings_, {}, &Timing::micros);
+      start();
+    }
   }
   if (unit_micros_ == 0) return;
 
   double drafted = timing.drafted_tokens, whole = std::max(time(timing), kMinTime);
-  double saved = whole - std::max(0.0, slope(timing.requests + drafted)) * drafted;
+  double saved = whole - std::max(0.0, slope(timing.requests + drafted) + unpadded_time()) * drafted;
   saved = std::min(saved, bare_time(timing));  // Or the overhead of drafting would make drafts look worth more.
   mean_drafted_ += rate * (drafted - mean_drafted_);
   saved_time_ += rate * (std::max(saved, kMinSavedShare * whole) - saved_time_);
@@ -179,7 +192,6 @@ void StepCost::start() {
   unit_micros_ = std::ranges::min(first_timings_, {}, &Timing::micros).micros;
   means_[kConstant] = 1;
   for (size_t term = 0; term < kTermCount; ++term) covariances_[term][term] = prior_variance(term, batch_.requests);
-  std::ranges::sort(first_timings_, {}, &Timing::micros);
   for (const Timing& timing : first_timings_) fit(timing);
 }
 

@@ -30,7 +30,7 @@ struct Gain {
 // The time is a constant, plus terms for the requests, their context, a second step in a row without drafts, having any
 // draft, each draft, and the tokens drafted, whose cost may change at each of kKnots tokens in the step: a GPU's first
 // hundred are nearly free. An engine that replays graphs pads each step to a graph's size, and the padding counts as
-// tokens.
+// tokens. A real token may cost more than padding does, as it loads experts.
 //
 // A wrong price could stop all drafts, and with them the data that would correct it. So the fit starts afresh
 // when the engine's pace changes, as after a warm-up, and when a trial draft turns out far cheaper than it said.
@@ -38,6 +38,8 @@ class StepCost {
  public:
   explicit StepCost(Pricing pricing, std::vector<uint32_t> graph_sizes = {});
 
+  // Starts the fit from steps that the engine timed before it served.
+  void seed(std::vector<Timing> timings);
   // The next step is taken to have a batch like this one's. `link_micros` of its time went on asking for drafts.
   void observe(Timing timing, uint32_t link_micros);
 
@@ -45,6 +47,8 @@ class StepCost {
   double price_after(size_t drafted) const;
   // What a request pays for having a draft at all: attention takes a slower path for several tokens.
   double entry_price() const { return is_guessing() ? 0 : std::max(0.0, means_[kDrafting]) / request_time_; }
+  // How many requests the next step is taken to have.
+  uint32_t requests() const { return batch_.requests; }
   // The mean price of the tokens in a recent step.
   double usual_price() const;
   // The most tokens that a step should draft. The fit says little about steps far beyond those it has
@@ -68,6 +72,7 @@ class StepCost {
     kAnyDraft,
     kDrafting,
     kDrafted,
+    kUnpadded,
     kFirstKnot,
     kTermCount = kFirstKnot + kKnots.size()
   };
@@ -83,6 +88,7 @@ class StepCost {
   double time(const Timing& batch) const;
   double bare_time(const Timing& batch) const;
   double slope(double tokens) const;
+  double unpadded_time() const { return std::max(0.0, means_[kUnpadded]); }
   double smooth_price(size_t drafted) const;
   bool contradicts(const Timing& timing);
   void forget();

@@ -38,6 +38,9 @@ namespace {
 
 using Ints = const std::vector<uint32_t>&;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using TimingFields = std::array<uint32_t, 5>;
+
+Timing timing_of(const TimingFields& fields) { return {fields[0], fields[1], fields[2], fields[3], fields[4]}; }
 
 void bind_session(nb::module_& module) {
   nb::enum_<IndexKind>(module, "IndexKind")
@@ -172,8 +175,16 @@ void bind_drafter(nb::module_& module) {
       .def_ro("lost_request_ids", &Drafts::lost_request_ids);
 
   nb::class_<Drafter>(module, "Drafter")
-      .def(nb::init<std::shared_ptr<Policy>, std::vector<uint32_t>, uint32_t>(), "policy"_a,
-           "graph_sizes"_a = std::vector<uint32_t>{}, "drafter_depth"_a = 0)
+      .def(
+          "__init__",
+          [](Drafter* self, std::shared_ptr<Policy> policy, std::vector<uint32_t> graph_sizes, uint32_t drafter_depth,
+             std::vector<uint32_t> uniform_lens, const std::vector<TimingFields>& timings) {
+            Setup setup{std::move(graph_sizes), drafter_depth, std::move(uniform_lens)};
+            for (const TimingFields& fields : timings) setup.timings.push_back(timing_of(fields));
+            new (self) Drafter(std::move(policy), std::move(setup));
+          },
+          "policy"_a, "graph_sizes"_a = std::vector<uint32_t>{}, "drafter_depth"_a = 0,
+          "uniform_lens"_a = std::vector<uint32_t>{}, "timings"_a = std::vector<TimingFields>{})
       .def(
           "start",
           [](Drafter& self, uint32_t request_id, Session& session, const std::string& role, Tokens prompt) {
@@ -183,7 +194,7 @@ void bind_drafter(nb::module_& module) {
       .def(
           "step",
           [](Drafter& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,
-             Ints finished, Ints tokens, uint32_t draft_budget, std::array<uint32_t, 5> timing, uint32_t late_steps,
+             Ints finished, Ints tokens, uint32_t draft_budget, TimingFields timing, uint32_t late_steps,
              Ints proposal_lens, Ints proposals, uint32_t drafter_accepted_tokens, uint32_t link_micros) {
             Drafts drafts;
             self.step({request_ids,
@@ -194,7 +205,7 @@ void bind_drafter(nb::module_& module) {
                        finished,
                        tokens,
                        draft_budget,
-                       {timing[0], timing[1], timing[2], timing[3], timing[4]},
+                       timing_of(timing),
                        late_steps,
                        proposal_lens,
                        proposals,
@@ -204,7 +215,7 @@ void bind_drafter(nb::module_& module) {
             return drafts;
           },
           nb::kw_only(), "request_ids"_a, "offsets"_a, "token_counts"_a, "verified_lens"_a, "max_draft_lens"_a,
-          "finished"_a, "tokens"_a, "draft_budget"_a = 0, "timing"_a = std::array<uint32_t, 5>{}, "late_steps"_a = 0,
+          "finished"_a, "tokens"_a, "draft_budget"_a = 0, "timing"_a = TimingFields{}, "late_steps"_a = 0,
           "proposal_lens"_a = std::vector<uint32_t>{}, "proposals"_a = std::vector<uint32_t>{},
           "drafter_accepted_tokens"_a = 0, "link_micros"_a = 0, WithoutGil())
       .def("stop_reason", &Drafter::stop_reason, WithoutGil())

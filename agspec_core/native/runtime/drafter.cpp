@@ -8,6 +8,7 @@ namespace {
 
 constexpr float kScarcityRate = 0.1f, kHopelessPrice = 0.7f;
 constexpr uint32_t kStoppedSteps = 40, kStoppedLateSteps = 3, kStoppedStarts = 3;
+constexpr uint32_t kMaxPaddedRequests = 4096;  // Bounds the work that a wrong count can cause.
 constexpr std::chrono::seconds kLongestPrefill(60);
 // A vote takes about a microsecond. With more tokens than this in a step, votes on each would make it late.
 constexpr size_t kUnhurriedTokens = 1024, kMinDeferred = 16;
@@ -42,18 +43,25 @@ void add_row(Drafts& drafts, const Draft& draft) {
     drafts.chances.push_back(draft.chances[i]);
 }
 
-// Returns what the best token left out would have saved.
-float cut_to_budget(std::span<Draft* const> drafts, const StepCost& cost, uint32_t budget) {
+// Valid until this thread's next call.
+std::span<const Savings* const> savings_of(std::span<Draft* const> drafts) {
   thread_local std::vector<const Savings*> savings;
-  thread_local std::vector<uint32_t> lens;
   savings.clear();
   for (const Draft* draft : drafts) savings.push_back(&draft->savings);
-  float forgone = share_budget(savings, cost, budget, lens);
-  for (size_t row = 0; row < drafts.size(); ++row) {
-    if (drafts[row]->savings.empty()) continue;
-    drafts[row]->tokens.resize(lens[row]);
-    if (lens[row] == 0) drafts[row]->clear();
-  }
+  return savings;
+}
+
+void cut(Draft& draft, size_t len) {
+  draft.tokens.resize(std::min(len, draft.tokens.size()));
+  if (len == 0) draft.clear();
+}
+
+// Returns what the best token left out would have saved.
+float cut_to_budget(std::span<Draft* const> drafts, const StepCost& cost, uint32_t budget) {
+  thread_local std::vector<uint32_t> lens;
+  float forgone = share_budget(savings_of(drafts), cost, budget, lens);
+  for (size_t row = 0; row < drafts.size(); ++row)
+    if (!drafts[row]->savings.empty()) cut(*drafts[row], lens[row]);
   return forgone;
 }
 
@@ -67,6 +75,16 @@ Draft draft_once(Policy& policy, Session& session, Tokens context, const std::st
   policy.propose(session.text(), {context, kNone, policy.role(role), kNone, float(policy.pricing.price)}, draft);
   cut_to_budget(std::array{&draft}, StepCost(policy.pricing), kNone);
   return draft;
+}
+
+Drafter::Drafter(std::shared_ptr<Policy> policy, Setup setup)
+    : policy_(std::move(policy)),
+      drafter_depth_(setup.drafter_depth),
+      uniform_lens_(std::move(setup.uniform_lens)),
+      cost_(policy_->pricing, std::move(setup.graph_sizes)) {
+  std::erase_if(uniform_lens_, [](uint32_t len) { return len > kMaxMatch; });
+  std::ranges::sort(uniform_lens_);
+  cost_.seed(std::move(setup.timings));
 }
 
 void Drafter::start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt) {
@@ -186,8 +204,31 @@ void Drafter::size(std::span<Draft* const> drafts, const Step& step) {
   }
   // The engine would have verified the proposals without us, so they need no trust.
   size_t trusted = size_t{cost_.trusted_tokens()} + step.proposals.size();
+  if (!uniform_lens_.empty()) return size_uniformly(drafts, step, trusted);
   auto budget = static_cast<uint32_t>(std::min<size_t>(step.draft_budget ? step.draft_budget : kNone, trusted));
   scarcity_ += kScarcityRate * (cut_to_budget(drafts, cost_, budget) - scarcity_);
+}
+
+void Drafter::size_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted) {
+  if (drafted_ == 0) return;
+  // Requests that the sidecar does not know are padded too.
+  auto running = static_cast<uint32_t>(std::ranges::count(step.finished, 0u));
+  uint32_t requests = std::clamp(cost_.requests(), running, std::max(running, kMaxPaddedRequests));
+  thread_local std::vector<uint32_t> lens;
+  lens.clear();
+  for (uint32_t len : uniform_lens_) {
+    size_t tokens = size_t{requests} * len;
+    if (step.draft_budget && tokens > step.draft_budget) break;
+    if (len > 0 || step.proposals.empty()) lens.push_back(len);  // Without a draft, a row gets its whole proposal.
+    if (tokens > trusted) break;                                 // One length beyond it, or none might ever be tried.
+  }
+  uint32_t len = 0;
+  if (std::ranges::any_of(drafts, [](const Draft* draft) { return !draft->savings.empty(); })) {
+    len = best_uniform_len(savings_of(drafts), requests, cost_, lens);
+  } else if (!lens.empty()) {  // The policy has chosen the lengths, so their total is kept.
+    len = std::ranges::min(lens, {}, [&](uint32_t each) { return std::abs(double(each) * requests - double(drafted_)); });
+  }
+  for (Draft* draft : drafts) cut(*draft, len);
 }
 
 void Drafter::note_obstacles(const Step& step, const Drafts& drafts, float price) {

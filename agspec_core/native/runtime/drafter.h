@@ -26,14 +26,21 @@ struct Drafts {
   std::vector<float> chances;
 };
 
+// The fields of EngineSetup in engine.proto that bear on a draft's length.
+struct Setup {
+  std::vector<uint32_t> graph_sizes = {};
+  uint32_t drafter_depth = 0;
+  std::vector<uint32_t> uniform_lens = {};
+  std::vector<Timing> timings = {};
+};
+
 // Drafts for a context that belongs to no request. It indexes nothing, and learns nothing.
 Draft draft_once(Policy& policy, Session& session, Tokens context, const std::string& role);
 
 // One engine's running requests. Thread-safe.
 class Drafter {
  public:
-  explicit Drafter(std::shared_ptr<Policy> policy, std::vector<uint32_t> graph_sizes = {}, uint32_t drafter_depth = 0)
-      : policy_(std::move(policy)), drafter_depth_(drafter_depth), cost_(policy_->pricing, std::move(graph_sizes)) {}
+  explicit Drafter(std::shared_ptr<Policy> policy, Setup setup = {});
 
   // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
   void start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt);
@@ -76,11 +83,14 @@ class Drafter {
   void propose(Request& request, const Row& row, float price);
   // Cuts the drafts to the lengths that do pay, within the step's budget.
   void size(std::span<Draft* const> drafts, const Step& step);
+  // Cuts them to the one of `uniform_lens_` that pays best.
+  void size_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted);
   void index_deferred();
   void note_obstacles(const Step& step, const Drafts& drafts, float price);
 
   const std::shared_ptr<Policy> policy_;
   const uint32_t drafter_depth_;
+  std::vector<uint32_t> uniform_lens_;  // Sorted.
   std::mutex mutex_;
   std::unordered_map<uint32_t, Request> requests_;
   StepCost cost_;

@@ -142,6 +142,10 @@ class EngineSetup(google.protobuf.message.Message):
     GRAPH_SIZES_FIELD_NUMBER: builtins.int
     DRAFTER_FIELD_NUMBER: builtins.int
     DRAFTER_DEPTH_FIELD_NUMBER: builtins.int
+    UNIFORM_LENS_FIELD_NUMBER: builtins.int
+    TIMINGS_FIELD_NUMBER: builtins.int
+    SELF_CHECK_FIELD_NUMBER: builtins.int
+    STEPPED_DOWN_FIELD_NUMBER: builtins.int
     mode: builtins.str
     """`fast`: the engine plans a step while the one before it runs. `sync`: it does not."""
     mode_reason: builtins.str
@@ -156,9 +160,23 @@ class EngineSetup(google.protobuf.message.Message):
     drafter: builtins.str
     """The method of the engine's own model drafter, if it has one, and how many tokens that drafts."""
     drafter_depth: builtins.int
+    self_check: builtins.str
+    """What the engine's check of itself found. Empty: it has none."""
+    stepped_down: builtins.str
+    """What the engine gave up in order to serve correctly, and why. Empty: nothing."""
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The token counts to which the engine pads a step. `adaptive` fills the one that it pays for."""
+        """The token counts to which the engine pads a step with drafts. `adaptive` fills the one that it pays for."""
+
+    @property
+    def uniform_lens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """If the engine pads all of a step's drafts to one length: those that it has, in order. The sidecar
+        then chooses one for each step, and cuts the drafts to it.
+        """
+
+    @property
+    def timings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepTiming]:
+        """Steps that the engine timed as it started. The price of a drafted token starts from these."""
 
     def __init__(
         self,
@@ -172,8 +190,12 @@ class EngineSetup(google.protobuf.message.Message):
         graph_sizes: collections.abc.Iterable[builtins.int] | None = ...,
         drafter: builtins.str = ...,
         drafter_depth: builtins.int = ...,
+        uniform_lens: collections.abc.Iterable[builtins.int] | None = ...,
+        timings: collections.abc.Iterable[global___StepTiming] | None = ...,
+        self_check: builtins.str = ...,
+        stepped_down: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["drafter", b"drafter", "drafter_depth", b"drafter_depth", "graph_sizes", b"graph_sizes", "graphs", b"graphs", "graphs_reason", b"graphs_reason", "mode", b"mode", "mode_reason", b"mode_reason", "width", b"width", "width_reason", b"width_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafter", b"drafter", "drafter_depth", b"drafter_depth", "graph_sizes", b"graph_sizes", "graphs", b"graphs", "graphs_reason", b"graphs_reason", "mode", b"mode", "mode_reason", b"mode_reason", "self_check", b"self_check", "stepped_down", b"stepped_down", "timings", b"timings", "uniform_lens", b"uniform_lens", "width", b"width", "width_reason", b"width_reason"]) -> None: ...
 
 global___EngineSetup = EngineSetup
 
@@ -643,7 +665,7 @@ class GetStatusResponse(google.protobuf.message.Message):
 
     @property
     def engine_setups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EngineSetup]:
-        """Of the engines that sent one, without `graph_sizes`."""
+        """Of the engines that sent one, without their repeated fields."""
 
     @property
     def ignored_groups(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:

@@ -16,7 +16,7 @@ from agspec_core.policies.profile import Profile
 from agspec_core.policies.roles import role_name
 from agspec_core.text.shapes import shapes
 from agspec_core.text.tokenizer import Tokenizer, TokenizerError
-from agspec_proto import lane
+from agspec_proto import lane, setups
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceServicer
 from agspec_sidecar.observability.status import status
@@ -27,8 +27,8 @@ from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
 
 _MAX_ROLE_CHARS = 64
 _MAX_UNLEASED = 256
-_MAX_GRAPH_SIZES = 4096
-_MAX_REASON_CHARS = 200
+_MAX_SETUP_ITEMS = 4096
+_MAX_REASON_CHARS = 500
 
 log = structlog.get_logger()
 
@@ -78,7 +78,11 @@ class EngineService(EngineServiceServicer):
             self._forget(next(iter(self._unleased)))
         engine_id = secrets.randbits(64)
         self.drafters[engine_id] = _native.Drafter(
-            self._policy, request.setup.graph_sizes[:_MAX_GRAPH_SIZES], request.setup.drafter_depth
+            self._policy,
+            request.setup.graph_sizes[:_MAX_SETUP_ITEMS],
+            request.setup.drafter_depth,
+            request.setup.uniform_lens[:_MAX_SETUP_ITEMS],
+            list(map(_timing, request.setup.timings[:_MAX_SETUP_ITEMS])),
         )
         if request.HasField("setup"):
             self._setups[engine_id] = _shown(request.setup)
@@ -193,11 +197,14 @@ def _role(name: str) -> str:
 def _shown(setup: pb.EngineSetup) -> pb.EngineSetup:
     """A bounded copy, which does not keep alive the registration and its tokenizer."""
     fields: dict[str, Any] = {
-        field.name: value[:_MAX_REASON_CHARS] if isinstance(value, str) else value
-        for field, value in setup.ListFields()
-        if field.name != "graph_sizes"
+        name: value[:_MAX_REASON_CHARS] if isinstance(value, str) else value
+        for name, value in setups.shown_fields(setup).items()
     }
     return pb.EngineSetup(**fields)
+
+
+def _timing(timing: pb.StepTiming) -> list[int]:
+    return [getattr(timing, name) for name in lane.Timing._fields]
 
 
 def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:
@@ -212,7 +219,7 @@ def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:
         tokens=request.tokens[:],
         late_steps=request.late_steps,
         draft_budget=request.draft_budget,
-        timing=[getattr(request.timing, name) for name in lane.Timing._fields],
+        timing=_timing(request.timing),
         proposal_lens=request.proposal_lens[:],
         proposals=request.proposals[:],
         drafter_accepted_tokens=request.drafter_accepted_tokens,

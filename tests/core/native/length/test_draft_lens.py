@@ -16,11 +16,12 @@ TEXT = list(range(1000, 4000))
 class Engine:
     """Each request copies TEXT, with a change every 25 tokens or so. `step_ms(requests, drafted)` is the hardware."""
 
-    def __init__(self, step_ms, cost=None, graph_sizes=(), seed=0, link_ms=0):
+    def __init__(self, step_ms, cost=None, graph_sizes=(), seed=0, link_ms=0, uniform_lens=(), timings=()):
         self.link_ms = link_ms
         self.step_ms = step_ms
         self.policy = adaptive.policy(cost)
-        self.drafter = _native.Drafter(self.policy, graph_sizes)
+        self.drafter = _native.Drafter(self.policy, graph_sizes, 0, uniform_lens, timings)
+        self.uniform_lens = uniform_lens
         self.written, self.seconds = 0, 0.0
         self.chance = random.Random(seed)
 
@@ -32,7 +33,7 @@ class Engine:
         offsets, drafts = [0] * requests, [[]] * requests
         for _ in range(steps):
             written = [self._write(offset, draft) for offset, draft in zip(offsets, drafts, strict=True)]
-            drafted = sum(map(len, drafts))
+            drafted = self._verified(list(map(len, drafts)))
             noise = self.chance.lognormvariate(0, 0.05) * (20 if self.chance.random() < 0.01 else 1)
             step_ms = self.step_ms(requests, drafted) + self.link_ms
             micros = round(1000 * noise * step_ms)
@@ -54,6 +55,11 @@ class Engine:
             offsets = [offset + len(each) for offset, each in zip(offsets, written, strict=True)]
             lens.append(len(answer.tokens) / requests)
         return sum(lens[steps // 2 :]) / len(lens[steps // 2 :])
+
+    def _verified(self, lens):
+        return (
+            len(lens) * min(each for each in self.uniform_lens if each >= max(lens)) if self.uniform_lens else sum(lens)
+        )
 
     def _write(self, offset, draft):
         written = []
@@ -172,6 +178,63 @@ def test_drafts_fill_the_graph_that_is_paid_for():
         return sum(unused[100:]) / 200
 
     assert waste(sizes) < waste(()) / 4
+
+
+SIZES = [1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512]
+
+
+def in_graphs(step_ms):
+    """`step_ms(padded tokens, drafted tokens)`."""
+    return lambda requests, drafted: step_ms(
+        min(n for n in [*SIZES, requests + drafted + 9999] if n >= requests + drafted), drafted
+    )
+
+
+def timed_at_start(step_ms):
+    """As the self-check does: each graph, full or nearly empty, in no order."""
+    batches = [(requests, 0) for requests in (1, 32, 64, 1) * 2]
+    for number, (before, size) in enumerate(itertools.pairwise(SIZES)):
+        tokens = before + 1 if number % 2 else size
+        requests = max(1, tokens // (65 if number % 3 else 8))
+        batches.append((requests, tokens - requests))
+    random.Random(0).shuffle(batches)
+    return [[round(1000 * step_ms(*batch)), batch[0], batch[0] * bool(batch[1]), batch[1], 100] for batch in batches]
+
+
+def test_the_rest_of_a_graph_is_not_free_where_tokens_load_experts():
+    def mean_len(expert_ms):
+        step_ms = in_graphs(lambda padded, drafted: 5 + 0.002 * padded + expert_ms * drafted)
+        return Engine(step_ms, graph_sizes=SIZES).run(8, 400)
+
+    def best_speed_share(expert_ms):
+        step_ms = in_graphs(lambda padded, drafted: 5 + 0.002 * padded + expert_ms * drafted)
+        told, untold = (Engine(step_ms, graph_sizes=sizes) for sizes in ([64, 512], ()))
+        for engine in (told, untold):
+            engine.run(8, 400)
+        return (told.written / told.seconds) / (untold.written / untold.seconds)
+
+    assert mean_len(0.3) < mean_len(0) / 3
+    assert best_speed_share(0.3) > 0.95
+
+
+@pytest.mark.parametrize("token_ms", [0.005, 0.1, 0.6])
+def test_timings_from_start_up_give_the_first_steps_their_price(token_ms):
+    step_ms = in_graphs(lambda padded, drafted: 10 + token_ms * padded)
+    seeded, cold = (Engine(step_ms, graph_sizes=SIZES, timings=each) for each in (timed_at_start(step_ms), ()))
+    for engine in (seeded, cold):
+        engine.run(8, 2)
+    assert cold.drafter.usual_price() == LOADED.per_token
+    assert seeded.drafter.usual_price() == pytest.approx(8 * token_ms / (10 + 8 * token_ms), rel=0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("requests", [1, 8, 48])
+def test_one_length_for_all_is_chosen_about_as_well_as_the_best_fixed_one(requests):
+    def speed(lens):
+        engine = Engine(gpu, uniform_lens=lens)
+        engine.run(requests, 500)
+        return engine.written / engine.seconds
+
+    assert speed((0, 1, 3, 7, 15, 31)) > 0.93 * max(speed((length,)) for length in (1, 3, 7, 15, 31))
 
 
 def test_a_large_batch_feels_its_way_to_long_drafts():
