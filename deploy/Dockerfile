@@ -1,6 +1,6 @@
 # One image for both containers of the pod. From the repository's root:
 #   docker build -f deploy/Dockerfile -t agspec .
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 
 FROM ${VLLM_IMAGE} AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++

@@ -1,0 +1,28 @@
+"""Where vLLM calls a kernel that the CPU build's libraries, or Triton's interpreter, do not have as it expects."""
+
+import torch
+from vllm import _cpu_ops
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
+
+from rig.patching import wraps
+
+gpu_worker.kernel_warmup = lambda worker: None  # It compiles and tunes CUDA kernels.
+topk_topp_sampler.HAS_TRITON = False
+topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+
+
+def _gdn_prefill(*args, checkpoint_offsets=None, checkpoint_slots=None, **kwargs):
+    assert checkpoint_offsets is None, "the CPU build's kernel takes no checkpoints"
+    return torch.ops._C.chunk_gated_delta_rule_cpu(*args, **kwargs)
+
+
+_cpu_ops.chunk_gated_delta_rule_cpu = _gdn_prefill
+
+
+@wraps(AutoRegressiveSpeculator, "_run_multi_step_decode")
+def _(decode, self, *args):
+    """Its kernel does not check where it stores, on a GPU or here."""
+    assert args[-1] <= self.draft_tokens.shape[1], f"{args[-1]} drafted tokens would overrun the drafter's buffer"
+    return decode(self, *args)

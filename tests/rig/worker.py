@@ -1,0 +1,20 @@
+"""Starts the CPU worker as the GPU's does: memory profiling with its trial capture, warm-up, and capture."""
+
+from vllm.config import set_current_vllm_config
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+import rig.attention
+import rig.kernels  # noqa: F401
+from rig.patching import wraps
+
+
+@wraps(CPUWorker, "determine_available_memory")
+def _(determine, self):
+    with set_current_vllm_config(self.vllm_config):
+        self.model_runner.profile_run()
+        self.model_runner.profile_cudagraph_memory()
+    return determine(self)
+
+
+CPUWorker.compile_or_warm_up_model = gpu_worker.Worker.compile_or_warm_up_model
