@@ -22,7 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("v2") and not uses_v2_runner():
-        pytest.skip("needs vLLM 0.35: see `make test-vllm-latest`")
+        pytest.skip("needs vLLM 0.35 or later: see `make test-vllm-latest`")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""AgSpec beside a model drafter, on vLLM 0.35 with tiny random models and drafters."""
+"""AgSpec beside a model drafter, with tiny random models and drafters. test_graphs.py has more set-ups."""
 
 import math
 import random
@@ -20,10 +20,6 @@ PROMPTS = [[3, 4, 5, 6, 7], [9, 8, 7, 50, 60, 70, 80]]
 FREE = {"max_tokens": 32, "ignore_eos": True}
 GRAMMAR = {"max_tokens": 30, "schema": {"enum": ["a dark red apple", "a light blue plum"]}}
 CHI_SQUARE_LIMIT = 13.8  # Two degrees of freedom, p = 0.001.
-
-
-def proposals_of(sidecar):
-    return [list(step.proposals) for step in sidecar.steps if step.proposals]
 
 
 def count_steps(llm, prompt, params):
@@ -145,17 +141,3 @@ def sample_among_three(llm):
             weights = {each: math.exp(step[each].logprob) for each in allowed}
             draws.append((token, {each: weight / sum(weights.values()) for each, weight in weights.items()}))
     return draws
-
-
-@pytest.mark.parametrize(("method", "options"), [("mtp", {"tensor_parallel_size": 2}), ("draft_model", {})])
-def test_other_set_ups(folder, monkeypatch, method, options):
-    if options:
-        engines.allow_two_ranks(monkeypatch)
-    (arguments, speculation), stubs = tiny_models.with_drafter(folder, method), Stubs(folder)
-    with engines.running(arguments | options) as engine:
-        expected = engine.generate(PROMPTS, **FREE)
-    with engines.running(arguments | options | {"speculative_config": speculation}, stubs.socket) as engine:
-        assert engine.generate(PROMPTS, **FREE | {"max_tokens": 8}) == [each[:8] for each in expected]
-        counts, sidecar = drafts.check(engine, stubs, PROMPTS, expected, ragged_and_partly_wrong, **FREE)
-    assert counts["accepted"] > 20
-    assert proposals_of(sidecar)

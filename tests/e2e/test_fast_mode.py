@@ -1,4 +1,4 @@
-"""The fast mode, on vLLM 0.35 and a tiny model. It is short enough for `make test`."""
+"""The fast mode, on a tiny model."""
 
 import json
 import signal
@@ -13,7 +13,7 @@ from harness import BIN, drafts, engines, eventually, tiny_models
 from harness.drafts import ragged_and_partly_wrong, right
 from harness.sidecars import Scripted, Stubs
 
-pytestmark = [pytest.mark.vllm, pytest.mark.v2]
+pytestmark = [pytest.mark.vllm, pytest.mark.v2, pytest.mark.short]
 
 LIMITS = {"max_num_batched_tokens": 96, "block_size": 32, "num_gpu_blocks_override": 11}
 TEXT = [(7 * n * n + n) % 251 for n in range(300)]
@@ -73,9 +73,10 @@ def test_it_is_the_default_and_status_and_doctor_say_why(engine, stubs, real_sid
         return " ".join(subprocess.run(command, capture_output=True, text=True).stdout.split())
 
     (setup,) = json.loads(shown("agspec-sidecar", "status", "--json"))["engine_setups"]
-    assert (setup["mode"], setup["width"], setup["graphs"]) == ("fast", 64, "ragged" if engines.ON_GPU else "none")
+    assert (setup["mode"], setup["width"], setup["graphs"]) == ("fast", 64, "ragged")
     for text in shown("agspec-sidecar", "status"), shown("agspec", "doctor"):
         assert "mode fast (vLLM schedules asynchronously), width 64 (the default)" in text
+        assert "self-check passed" in text
 
 
 @pytest.mark.parametrize("name", ["batch", "chunked", "schema"])

@@ -1,127 +1,244 @@
-"""Which steps get a full CUDA graph.
+"""Drafts through vLLM's own memory profiling, warm-up, capture and dispatch, with each kind of graph."""
 
-The CPU rig can capture none, so there vLLM's real graph manager and back ends make their lists for a GPU's
-settings, and the test asks what they would replay. `make test-gpu` looks at real steps.
-"""
-
+import itertools
 import random
-from collections import Counter
-from unittest import mock
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from harness import drafts, engines, tiny_models
+from harness import drafts, engines, steps, tiny_models
+from harness.drafts import ragged_and_partly_wrong, right
 from harness.sidecars import Stubs
 
 pytestmark = [pytest.mark.vllm, pytest.mark.v2]
-SEATS, MAX_TOKENS = 64, 512
+
+PROMPTS = [[3, 4, 5, 6, 7], [9, 8, 7, 50, 60, 70, 80], list(range(100, 140))]
+FREE = {"max_tokens": 48, "ignore_eos": True}
+KINDS = ("ragged", "uniform", "piecewise")
+DRAFTERS = ("mtp", "eagle3", "dflash", "draft_model")
+FORCING = "agspec_adapters.vllm.bench.forcing_v2"
+on_the_rig = pytest.mark.skipif(engines.ON_GPU, reason="it needs the rig's stand-ins for attention back ends")
 
 
-def dispatch_as_on_a_gpu(llm, support, lora=False, mode="FULL_AND_PIECEWISE"):
-    """Returns the plan, and for some decode steps within MAX_TOKENS their tokens and what they would replay."""
-    from vllm.config import CUDAGraphMode
-    from vllm.v1.attention.backend import AttentionCGSupport
-    from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder
-    from vllm.v1.worker.gpu import cudagraph_utils
+@pytest.fixture(scope="module")
+def models():
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
-    from agspec_adapters.vllm.graphs import Graphs
 
-    runner = engines.core_of(llm).model_executor.driver_worker.model_runner
-    config, compilation = runner.vllm_config, runner.compilation_config
+@pytest.fixture(scope="module")
+def once():
+    """Keeps what a reference engine gave, for the module's other tests."""
+    kept = {}
+    return lambda key, run: kept[key] if key in kept else kept.setdefault(key, run())
 
-    def initialize():
-        runner.cudagraph_manager = cudagraph_utils.ModelCudaGraphManager(
-            config,
-            runner.device,
-            compilation.cudagraph_mode,
-            config.get_decode_cudagraph_query_lens(runner.decode_query_len),
-        )
-        runner.speculator.init_cudagraph_manager(compilation.cudagraph_mode)
 
-    unset = dict.fromkeys(name for name in vars(compilation) if "cudagraph_capture" in name)
+@pytest.fixture
+def log(folder, monkeypatch):
+    monkeypatch.setenv("AGSPEC_CAP", "15")  # It has every kind of step, and the rig starts in half the time.
+    return steps.Log(folder, monkeypatch)
+
+
+def with_graphs(kind, monkeypatch):
+    """The engine's arguments for it."""
+    if kind == "uniform" and engines.ON_GPU:
+        return {"attention_config": {"backend": "FLASH_ATTN", "flash_attn_version": 2}}
+    monkeypatch.setenv("AGSPEC_TEST_ATTENTION", "UNIFORM_BATCH" if kind == "uniform" else "ALWAYS")
+    return {"compilation_config": {"cudagraph_mode": "PIECEWISE"}} if kind == "piecewise" else {}
+
+
+def plain_outputs(arguments):
+    with engines.running(arguments) as engine:
+        return engine.generate(PROMPTS, **FREE)
+
+
+def sometimes_none(truth, chance):
+    return ragged_and_partly_wrong(truth, chance) if chance.random() < 0.6 else []
+
+
+def check_replays(found, kind):
+    share = steps.replayed_share(found.model, "PIECEWISE" if kind == "piecewise" else "FULL")
+    print(f"{share:.0%} of {sum(step.decodes for step in found.model)} decode steps replayed a {kind} graph")
+    assert share >= 0.95
+
+
+@on_the_rig
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("name", "ranks"), [("dense", 1), ("dense", 2), ("mla", 1)])
+def test_drafts_leave_plain_decodings_tokens(folder, monkeypatch, models, once, log, name, ranks, kind):
+    arguments, stubs = tiny_models.arguments(models, name) | {"tensor_parallel_size": ranks}, Stubs(folder)
+    if ranks > 1:
+        engines.allow_two_ranks(monkeypatch)
+    expected = once((name, ranks), lambda: plain_outputs(arguments))
+    with engines.running(arguments | with_graphs(kind, monkeypatch), stubs.socket) as engine:
+        # No MLA back end of Hopper's replays ragged drafts.
+        assert engine.call(engines.setup_of).graphs == ("uniform" if (name, kind) == ("mla", "ragged") else kind)
+        log.take()
+        for shape in (right, sometimes_none):
+            counts, _ = drafts.check(engine, stubs, PROMPTS, expected, shape, **FREE)
+            assert counts["accepted"] > 20
+        assert engine.generate(PROMPTS, **FREE) == expected
+    found = log.take()
+    check_replays(found, kind)
+    undrafted = [step for step in found.model if step.decodes and step.tokens == step.requests]
+    assert len(undrafted) > 40
+    assert {step.query_len for step in undrafted} == {None if kind == "piecewise" else 1}
+
+
+def proposals_by_text(found):
+    return {tuple(each.text): each.tokens for each in found.proposal if min(each.tokens) >= 0}
+
+
+@on_the_rig
+@pytest.mark.parametrize(
+    ("method", "kind", "ranks"),
+    [
+        *(
+            pytest.param(*each, 1, marks=[pytest.mark.short] * (each == ("dflash", "ragged")))
+            for each in itertools.product(DRAFTERS, KINDS)
+        ),
+        ("mtp", "ragged", 2),
+    ],
+)
+def test_a_drafter_proposes_what_it_does_alone_without_graphs(
+    folder, monkeypatch, models, once, log, method, kind, ranks
+):
+    (arguments, speculation), stubs = tiny_models.with_drafter(models / method, method), Stubs(folder)
+    arguments |= {"speculative_config": speculation, "tensor_parallel_size": ranks}
+    if ranks > 1:
+        engines.allow_two_ranks(monkeypatch)
+    expected, alone = once((method, ranks), lambda: (plain_outputs(arguments), proposals_by_text(log.take())))
+    with engines.running(arguments | with_graphs(kind, monkeypatch), stubs.socket) as engine:
+        assert engine.call(engines.setup_of).graphs == kind
+        log.take()
+        counts, _ = drafts.check(engine, stubs, PROMPTS, expected, sometimes_none, **FREE)
+        assert counts["accepted"] > 20
+        assert engine.generate(PROMPTS[:1], **FREE) == expected[:1]
+    found = log.take()
+    check_replays(found, kind)
+    if kind != "piecewise":
+        assert steps.replayed_share(found.drafter, "FULL") >= 0.95
+    proposed = proposals_by_text(found)
+    shared = sorted(proposed.keys() & alone.keys())
+    assert len(shared) > 60
+    assert [proposed[text] for text in shared] == [alone[text] for text in shared]
+
+
+def rows_outside_dflashs_graph(llm):
+    drafter = engines.core_of(llm).model_executor.driver_worker.model_runner.speculator
+    return max(0, 1 + 64 - drafter._num_graph_context_tokens(1))
+
+
+def test_dflashs_graph_takes_in_a_whole_verified_draft(folder, models):
+    arguments, speculation = tiny_models.with_drafter(models / "dflash", "dflash")
+    arguments |= {"speculative_config": speculation, "max_num_seqs": 1, "dtype": "bfloat16"}
+    with engines.running(arguments, Stubs(folder).socket) as engine:
+        assert engine.call(rows_outside_dflashs_graph) == 0
+
+
+def own_choices(llm, prompts, script):
+    """For each forced token, the model's own likeliest other token and its logit, less a constant."""
+    from vllm import SamplingParams
+
+    params = SamplingParams(temperature=0, max_tokens=len(script), logprobs=2, extra_args={"force": script})
+    results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+    assert [list(result.outputs[0].token_ids) for result in results] == [script] * len(prompts)
+    steps = [step for result in results for step in result.outputs[0].logprobs]
+    return [min((each.logprob, token) for token, each in step.items()) for step in steps]
+
+
+@pytest.mark.parametrize(
+    ("name", "head_size", "kind", "options"),
+    [
+        *(pytest.param("dense", size, "ragged", "", marks=pytest.mark.gpu) for size in (64, 128, 256)),
+        pytest.param("dense", 128, "uniform", "mtp", marks=pytest.mark.gpu),
+        pytest.param("gdn", 256, "ragged", "mtp prefix-caching", marks=pytest.mark.gpu),
+        ("gdn", 64, "ragged", ""),
+        ("gdn", 64, "uniform", "prefix-caching"),
+        ("gdn", 64, "piecewise", "prefix-caching"),
+    ],
+)
+def test_in_bfloat16_with_a_rejection_at_every_position(folder, monkeypatch, log, name, head_size, kind, options):
+    """In bfloat16 near-ties flip. So both engines are forced along one text, and the tokens that they would choose
+    are compared, and their logits. A hybrid's long prompt crosses into a new block of the cache as it decodes."""
+    overrides = {"head_dim": head_size} | ({"hidden_size": 4 * head_size} if name == "dense" else {})
+    (arguments, mtp), stubs = tiny_models.with_drafter(folder, "mtp", name, **overrides), Stubs(folder)
+    arguments |= {"enable_prefix_caching": "prefix-caching" in options, "dtype": "bfloat16", "max_model_len": 1024}
+    ours = {"worker_cls": f"{FORCING}.AgSpecWorker", "speculative_config": mtp if "mtp" in options else None}
+    prompts, script = [PROMPTS[0], PROMPTS[2] * 8], random.Random(0).choices(range(256), k=150)
+    with engines.running(arguments | {"worker_cls": f"{FORCING}.PlainWorker"}) as engine:
+        expected = engine.call(own_choices, prompts, script)
+        one_token_more = engine.call(own_choices, [[*prompts[0], 1]], script[:8])
+    positions, rejected = itertools.count(), set()
+
+    def wrong_at_each_position_in_turn(truth, chance):
+        at = next(positions) % 19  # The last four: no wrong token, and then no draft, for both requests at once.
+        rejected.add(at if len(truth) == 15 else None)
+        return [token ^ (position == at) for position, token in enumerate(truth)] if at < 16 else []
+
+    sidecar = drafts.knowing([prompt + script for prompt in prompts], wrong_at_each_position_in_turn)
     with (
-        mock.patch.multiple(compilation, cudagraph_mode=CUDAGraphMode[mode], **unset),
-        mock.patch.multiple(runner, initialize_kv_cache=initialize, cudagraph_manager=None, lora_config=lora),
-        mock.patch.object(config.model_config, "enforce_eager", False),
-        mock.patch.object(config.speculative_config, "enable_adaptive_verification", False),
-        mock.patch.object(CPUAttentionMetadataBuilder, "_cudagraph_support", AttentionCGSupport[support]),
-        mock.patch.object(cudagraph_utils, "current_platform"),
+        sidecar.serving(stubs.engine_socket),
+        engines.running(arguments | ours | with_graphs(kind, monkeypatch), stubs.socket) as engine,
     ):
-        config._set_cudagraph_sizes()
-        graphs = Graphs(runner)
-        runner.initialize_kv_cache()
-        managers, plan, chance, replayed = [runner.cudagraph_manager], graphs.plan, random.Random(0), []
-        if hasattr(runner.speculator, "prefill_cudagraph_manager"):
-            managers.append(runner.speculator.prefill_cudagraph_manager)
-        for manager in managers:
-            manager._graphs_captured = True
-            assert max(each.num_tokens for descs in manager._capture_descs.values() for each in descs) <= MAX_TOKENS
-        for requests in range(1, SEATS + 1):
-            ragged = [chance.randrange(runner.decode_query_len) // chance.randint(1, 9) for _ in range(requests)]
-            for lens in [[length] * requests for length in plan.uniform_lens or (0,)] + [ragged] * (
-                not plan.uniform_lens
-            ):
-                if (tokens := requests + sum(lens)) <= MAX_TOKENS:
-                    uniform = lens[0] + 1 if len(set(lens)) == 1 else None
-                    for manager in managers:
-                        graph = manager.dispatch(requests, tokens, uniform, 0, max_query_len=1 + max(lens))
-                        replayed.append(graph.cg_mode.name)
-        return plan, Counter(replayed), config.speculative_config.enable_adaptive_verification
+        log.take()
+        drafted = engine.call(own_choices, prompts, script)
+        assert engine.counts()["accepted"] > 200
+    check_replays(log.take(), kind)
+
+    def gap(first, second):
+        return max(abs(a - b) for (a, _), (b, _) in zip(first, second, strict=False))
+
+    assert rejected >= set(range(17))
+    assert gap(drafted, expected) < 0.25 < gap(one_token_more[2:], expected[2:])  # Logits round to 1/32.
+    assert sum(a[1] == b[1] for a, b in zip(drafted, expected, strict=True)) > 0.9 * len(expected)
 
 
-@pytest.mark.skipif(engines.ON_GPU, reason="the next test looks at real graphs")
-@pytest.mark.parametrize("name", ["dense", "gdn"])
-def test_every_decode_step_would_replay_a_full_graph(folder, name):
-    arguments = tiny_models.arguments(folder, name) | {"max_num_seqs": SEATS, "spec_tokens": 15}
-    with engines.running(arguments, Stubs(folder).socket) as engine:
-        for setting, kind, tells_back_ends in [
-            (("ALWAYS",), "ragged", True),  # As FlashAttention 3 is.
-            (("ALWAYS", True), *(("ragged", False) if name == "dense" else ("uniform", False))),
-            (("UNIFORM_BATCH",), "uniform", False),  # As FlashAttention 2 and FlashMLA are.
-        ]:
-            plan, replayed, flag = engine.call(dispatch_as_on_a_gpu, *setting)
-            assert (plan.kind, flag, list(replayed)) == (kind, tells_back_ends, ["FULL"])
-            assert replayed["FULL"] > 100
-        assert plan.uniform_lens == (0, 1, 3, 7, 15)
-        plan, replayed, _ = engine.call(dispatch_as_on_a_gpu, "ALWAYS", False, "PIECEWISE")
-        assert (plan.kind, list(replayed)) == ("piecewise", ["PIECEWISE"])
+@on_the_rig
+def test_neither_warm_up_nor_drafts_go_beyond_the_largest_graph(folder, models, once, log):
+    arguments, stubs = tiny_models.arguments(models), Stubs(folder)
+    expected = once(("dense", 1), lambda: plain_outputs(arguments))
+    sizes = {"max_prefill_cudagraph_capture_tokens": 24, "max_decode_cudagraph_capture_tokens": 24}
+    with engines.running(arguments | {"compilation_config": sizes}, stubs.socket) as engine:
+        assert max(each.rows for each in log.take().logits) == 24  # vLLM keeps the memory for those free.
+        _, sidecar = drafts.check(engine, stubs, PROMPTS, expected, right, **FREE)
+        assert engine.generate(PROMPTS, **FREE) == expected
+    found = log.take()
+    assert max(step.tokens for step in found.model if step.decodes) == 24
+    assert steps.replayed_share(found.model, "FULL") == 1
+    assert 21 in {step.draft_budget for step in sidecar.steps}
 
 
-@pytest.mark.skipif(engines.ON_GPU, reason="it stands in for a GPU")
-def test_so_would_a_model_drafters_pass_over_the_verified_draft(folder):
-    arguments, speculation = tiny_models.with_drafter(folder, "mtp")
-    arguments |= {"max_num_seqs": SEATS, "speculative_config": speculation}
-    with engines.running(arguments, Stubs(folder).socket) as engine:
-        for support, kind in [("ALWAYS", "ragged"), ("UNIFORM_BATCH", "uniform")]:
-            plan, replayed, _ = engine.call(dispatch_as_on_a_gpu, support)
-            assert (plan.kind, list(replayed)) == (kind, ["FULL"])
+def beside_a_prompt(llm):
+    """A request decodes while a second one's prompt is read."""
+    from vllm import SamplingParams
+
+    engines.begin(llm, PROMPTS[0], FREE)
+    for _ in range(4):
+        engines.step(llm)
+    llm.llm_engine.add_request("late", {"prompt_token_ids": PROMPTS[1]}, SamplingParams(temperature=0, max_tokens=1))
+    while llm.llm_engine.has_unfinished_requests():
+        engines.step(llm)
 
 
-def count_replays(llm):
-    manager = engines.core_of(llm).model_executor.driver_worker.model_runner.cudagraph_manager
-    llm.replayed, dispatch = Counter(), manager.dispatch
-
-    def dispatch_and_count(*args, **options):
-        graph = dispatch(*args, **options)
-        llm.replayed[graph.cg_mode.name] += 1
-        return graph
-
-    manager.dispatch = dispatch_and_count
+def full_graphs(llm):
+    graphs = engines.core_of(llm).model_executor.driver_worker.model_runner.cudagraph_manager.graphs
+    return [(shape.uniform_token_count, shape.num_reqs) for shape in graphs]
 
 
-def replays(llm):
-    return llm.replayed
-
-
-@pytest.mark.skipif(not engines.ON_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("name", ["dense", "moe"])
-def test_on_a_gpu_only_prompts_miss_the_full_graphs(folder, name):
-    """In bfloat16, which the default back ends need. Near-ties may flip there, so the drafts are arbitrary."""
-    arguments, stubs = tiny_models.arguments(folder, name, head_dim=64) | {"dtype": "bfloat16"}, Stubs(folder)
-    sidecar = drafts.Scripted(lambda tokens, limit: tokens[-1:] * min(limit, len(tokens) % 7))
-    with engines.running(arguments, stubs.socket) as engine:
-        engine.call(count_replays)
-        _, counts = drafts.decode(engine, stubs, sidecar, [[3, 4], [5, 6, 7], [8] * 9], max_tokens=60, ignore_eos=True)
-        replayed = engine.call(replays)
-    assert counts["drafted"] > 20
-    assert replayed.total() - replayed["FULL"] <= 3 < replayed["FULL"]
+@on_the_rig
+def test_uniform_graphs_are_few_and_pad_little(folder, models, log):
+    arguments, stubs = tiny_models.arguments(models, "mla") | {"max_num_seqs": 64}, Stubs(folder)
+    sidecar = drafts.Scripted(lambda tokens, limit: [5] * min(limit, 2 if tokens[0] == 3 else 15))
+    with sidecar.serving(stubs.engine_socket), engines.running(arguments, stubs.socket) as engine:
+        setup, graphs = engine.call(engines.setup_of), engine.call(full_graphs)
+        log.take()
+        engine.generate([[10 + number] * 4 for number in range(9)], max_tokens=24, ignore_eos=True)
+        assert {step.padded for step in log.take().model if step.tokens == 9 * 16} == {10 * 16}
+        engine.call(beside_a_prompt)
+    assert list(setup.uniform_lens) == [0, 1, 3, 7, 15]
+    assert {length * requests for length, requests in graphs if length > 1} == set(setup.graph_sizes)
+    assert sum(length > 1 for length, _ in graphs) <= 60
+    # This back end takes ragged drafts outside its graphs, so a draft of 2 is padded to 3 only inside them.
+    assert [each.drafts for each in log.take().logits if each.rows - each.drafts == 2] == [2]

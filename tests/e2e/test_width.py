@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 from agspec_adapters.vllm import engine_arguments
-from agspec_adapters.vllm.releases import REASONS_KEY
+from agspec_adapters.vllm.releases import REASONS_KEY, installed_version
 from harness import tiny_models
 
 pytestmark = [pytest.mark.vllm, pytest.mark.v2]
 
 GIB = 1 << 30
+WIDE = {"vocab_size": 131072, "dtype": "bfloat16"}
 # The recurrent layers of Qwen3.5-35B-A3B.
 QWEN = {
     "num_hidden_layers": 40,
@@ -91,10 +92,16 @@ def test_the_width_is_never_below_four_nor_above_a_hybrid_models_kernels(choose)
     assert choose("gdn", QWEN, kv_cache_memory_bytes=20 * GIB, spec_tokens=32) == 32
 
 
-def test_grammar_masks_count(choose):
-    wide = {"vocab_size": 131072}
-    assert choose(overrides=wide, max_num_seqs=32) == 64
-    assert choose(overrides=wide, max_num_seqs=1024, max_num_batched_tokens=8192) == 6  # 16 MiB a position.
+def test_grammar_masks_count_where_they_are_on_the_device(choose):
+    # 16 MiB a position, beside 384 MiB of logits for the largest graph.
+    width = choose(overrides=WIDE, max_num_seqs=1024, max_num_batched_tokens=8192, kv_cache_memory_bytes=5 * GIB)
+    assert width == (7 if installed_version() < "0.36" else 64)
+
+
+def test_the_logits_of_the_largest_step_count(choose):
+    # 24 MiB a position for 32 requests, until their drafts fill the largest graph.
+    assert choose(overrides=WIDE, max_num_seqs=32, kv_cache_memory_bytes=5 * GIB) == 64
+    assert choose(overrides=WIDE, max_num_seqs=32, kv_cache_memory_bytes=5 * GIB, enforce_eager=True) in (20, 21)
 
 
 def test_without_a_size_the_cache_is_estimated_from_the_device(choose):
@@ -106,7 +113,9 @@ def test_replayssm_gets_the_width_that_its_buffer_holds(choose):
     with pytest.raises(ValueError, match="replayssm-buffer-len"):
         choose(overrides=NEMOTRON, use_replayssm=True, replayssm_buffer_len=4)
     with pytest.raises(ValueError, match="ReplaySSM for GDN"):
-        choose("gdn", use_replayssm=True)
+        choose("gdn", use_replayssm=True, spec_tokens=8)
+    if installed_version() >= "0.36":
+        assert choose("gdn", use_replayssm=True) == 7
 
 
 @pytest.mark.parametrize(

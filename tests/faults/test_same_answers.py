@@ -52,10 +52,7 @@ def answers(llm, prompts, params):
         each for result in llm.generate(prompts, SamplingParams(**params), use_tqdm=False) for each in result.outputs
     ]
     logprobs = [sorted(step.items()) for each in outputs for step in each.logprobs or ()]
-    # vLLM cuts the text at a stop string, but returns the rest of that step's token ids.
-    exact = [
-        (each.text, "stop" in params or list(each.token_ids), each.finish_reason, each.stop_reason) for each in outputs
-    ]
+    exact = [(each.text, list(each.token_ids), each.finish_reason, each.stop_reason) for each in outputs]
     return [exact, [token for step in logprobs for token, _ in step]], [
         entry.logprob for step in logprobs for _, entry in step
     ]

@@ -47,10 +47,10 @@ def check(engine, stubs, prompts, expected, shape, **params):
 
 
 @contextlib.contextmanager
-def real_sidecar(folder, *flags):
+def real_sidecar(folder, *flags, cost="light"):
     """It gets its tokenizer from the engine. The rig's timings say nothing of a GPU's, so its cost is fixed."""
     stubs = Stubs(folder)
-    stubs.process = start_sidecar(stubs.socket, "--cost", "light", *flags)
+    stubs.process = start_sidecar(stubs.socket, *["--cost", cost] * bool(cost), *flags)
     try:
         yield stubs
     finally:

@@ -12,7 +12,7 @@ from agspec_adapters.vllm import engine_arguments
 from agspec_adapters.vllm.releases import has_v2_runner, installed_version
 
 ON_GPU = os.environ.get("AGSPEC_TEST_GPU") == "1"
-"""Set by `make test-gpu`. Engines then compile and capture their graphs."""
+"""Set by `make test-gpu`."""
 
 _llm = None
 
@@ -35,6 +35,11 @@ def with_link(llm, function):
 
 def is_connected(llm):
     return with_link(llm, lambda link: bool(link._connector.connection and link._connector.connection.is_open))
+
+
+def setup_of(llm):
+    """The EngineSetup that it registers with."""
+    return with_link(llm, lambda link: link._connector._registration.setup)
 
 
 def allow_two_ranks(monkeypatch):
@@ -96,9 +101,9 @@ class Engine:
 
 
 @contextlib.contextmanager
-def running(arguments, socket=None, merge=True):
-    """With the plugin if there is a socket, and otherwise plain."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+def running(arguments, socket=None, merge=True, before=None):
+    """With the plugin if there is a socket, and otherwise plain. `before` is called in its process first."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), before) as pool:
         pool.submit(_start, arguments, str(socket or ""), merge).result(900)
         yield Engine(pool)
 
@@ -109,8 +114,13 @@ def _start(arguments, socket, merge):
     os.environ.update(AGSPEC_SOCKET=socket, AGSPEC_STEP_TIMEOUT_MS="2000", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM
 
-    arguments = {"dtype": "float32", "enforce_eager": not ON_GPU, "disable_log_stats": False} | arguments
+    # A plain engine is the reference, so it runs without graphs. The CPU build has none, and would compile instead.
+    is_eager = not (socket and uses_v2_runner())
+    arguments = {"dtype": "float32", "enforce_eager": is_eager, "disable_log_stats": False} | arguments
     _llm = LLM(**engine_arguments(**arguments) if socket and merge else arguments)
+    if socket and "AGSPEC_TEST_FAULT" not in os.environ and "AGSPEC_STEP_DOWN" not in os.environ:
+        # It would hide a fault from the test.
+        assert not setup_of(_llm).stepped_down, setup_of(_llm).stepped_down
 
 
 def _generate(prompts, params):

@@ -1,17 +1,10 @@
-"""The load format `random`. vLLM's dummy weights are so small that a model ignores its context; these are not.
-
-Name `Extension` as the engine's `worker_extension_cls`, so that each worker imports this.
-"""
+"""The load format `random`. vLLM's dummy weights are so small that a model ignores its context; these are not."""
 
 import zlib
 
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-
-
-class Extension:
-    pass
 
 
 @register_model_loader("random")

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 from agspec_cli.bench import stand_in
 from agspec_cli.processes import stop
@@ -52,11 +53,11 @@ class Server:
         self._script = folder / "script.json"
         own_flags = f"""
             --agspec-socket {self.sidecar.socket} --host 127.0.0.1 --port {self.port} --served-model-name stand-in
-            --load-format dummy --dtype float32 --enforce-eager --kv-cache-memory-bytes {1 << 28}
+            --load-format dummy --dtype float32 --kv-cache-memory-bytes {1 << 28}
             --enable-auto-tool-choice --tool-call-parser hermes
         """
         if not uses_v2_runner():
-            own_flags += "--worker-cls harness.scripted_worker.ScriptedWorker"
+            own_flags += "--enforce-eager --worker-cls harness.scripted_worker.ScriptedWorker"
         path = ":".join(filter(None, [os.environ.get("PYTHONPATH"), f"{ROOT}/tests:{ROOT}/benchmarks"]))
         ours = {"PYTHONPATH": path, "AGSPEC_TEST_SCRIPT": str(self._script)}
         ours["AGSPEC_SOCKET"] = str(folder / "the flag wins.sock")
@@ -80,13 +81,21 @@ class Server:
         return post(self.url + route, {"model": "stand-in", "temperature": 0} | body, headers)
 
 
+def serving_tiny(folder, arguments, *flags, **variables):
+    """`arguments` are from `tiny_models`."""
+    Path(arguments["model"], "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    own = ["--load-format", "random", "--worker-extension-cls", arguments["worker_extension_cls"]]
+    own += ["--max-num-seqs", "4", "--max-model-len", "512", "--agspec-cost", "light"]
+    return serving(folder, *own, *flags, model=arguments["model"], **variables)
+
+
 @contextlib.contextmanager
 def serving(folder, *flags, wait=True, model=None, **variables):
     folder.mkdir(exist_ok=True)
     server = Server(folder, flags, variables, model)
     try:
         if wait:
-            eventually(server.is_ready, timeout_s=400)
+            eventually(server.is_ready, timeout_s=900)
         yield server
     finally:
         stop(server.process, grace_s=60)

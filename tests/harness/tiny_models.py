@@ -7,7 +7,6 @@ from pathlib import Path
 import tokenizers
 
 from agspec_core.text.tokenizer import tokenizer_file
-from harness.engines import ON_GPU
 
 VOCAB_SIZE = 288
 END_TOKEN, IMAGE_TOKEN = 256, 257
@@ -110,11 +109,11 @@ def arguments(folder, name="dense", **overrides):
     return {
         "model": write(folder / name, name, **overrides),
         "load_format": "random",
-        "worker_extension_cls": "harness.random_weights.Extension",
+        "worker_extension_cls": "harness.extension.Extension",
         "max_model_len": 256,
         "max_num_seqs": 4,
         "kv_cache_memory_bytes": 1 << 27,
-        "kernel_config": {"enable_jit_warmup": ON_GPU},  # In the interpreter it only takes time.
+        "gpu_memory_utilization": 0.02,  # vLLM only checks that so much is free. Many tests may share a GPU.
     }
 
 

@@ -70,6 +70,8 @@ class Link:
         """What the latest drafts came with: their match lengths and sources."""
         self.drafter_accepted_tokens = 0
         """The engine adds to it, and the next step reports it."""
+        self.busy_s = 0.0
+        """Sending the last step, and waiting for its answer."""
         self._vocab_size = vocab_size
         self._timeout_s = timeout_s
         self._connector = Connector(socket, registration, self.failures)
@@ -83,7 +85,6 @@ class Link:
         self._unreported_late_steps = 0
         self._dry_answers = 0  # In a row.
         self._rest_steps = 0
-        self._busy_s = 0.0  # Sending the last step, and waiting for its answer.
 
     @property
     def is_resting(self) -> bool:
@@ -125,7 +126,7 @@ class Link:
         elif self._connection and not self._flight:
             started = time.perf_counter()
             self._send(self._connection, lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing), rows)
-            self._busy_s = time.perf_counter() - started
+            self.busy_s = time.perf_counter() - started
 
     def collect(self) -> dict[str, list[int]]:
         """The drafts for the rows last sent, by key. Each is within its limit and the vocabulary."""
@@ -135,7 +136,7 @@ class Link:
         timeout_s = self._timeout_s * max(1, len(flight.keys) / _ROWS_PER_TIMEOUT)
         started = time.perf_counter()
         answer = self._receive(timeout_s)
-        self._busy_s += time.perf_counter() - started
+        self.busy_s += time.perf_counter() - started
         if self._flight:
             self.failures.add("drafts came late", f"over {timeout_s * 1000:g} ms")
             # A sidecar that is always slow must not cost a time-out on every other step.
@@ -207,7 +208,7 @@ class Link:
             return
         step.late_steps, self._unreported_late_steps = self._unreported_late_steps, 0
         if connection.merges:  # An older sidecar refuses a frame that has it.
-            step.link_micros = min(round(self._busy_s * 1e6), step.timing.micros)
+            step.link_micros = min(round(self.busy_s * 1e6), step.timing.micros)
         if connection.merges and (self.drafter_accepted_tokens or any(proposals)):
             step.drafter_accepted_tokens = self.drafter_accepted_tokens
             step.proposal_lens = [*map(len, proposals), *[0] * (len(step.request_ids) - len(proposals))]

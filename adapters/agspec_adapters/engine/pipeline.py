@@ -21,10 +21,10 @@ Output = Callable[[], Iterable[tuple[str, list[int]]]]
 """Waits for a step to end, and gives each request's new tokens."""
 Proposals = Callable[[], Mapping[str, list[int]]]
 """Waits for the model drafter, and gives its tokens for each request that has room."""
+WaitCost = Callable[[int, float], float]
+"""The share of a step that a wait takes, by the step's requests and the seconds that the sidecar's answer took."""
 
-# In steps. The cost of a wait is an estimate: about a millisecond of preparation, on a GPU step of ten.
-_WAIT_COST, _NEW_REQUEST_CREDIT, _MAX_CREDIT = 0.1, 0.8, 2.0
-_PADDING = 0  # Any token will do, as it is verified like any other.
+_NEW_REQUEST_CREDIT, _MAX_CREDIT = 0.8, 2.0  # In steps.
 
 
 @dataclass(slots=True)
@@ -55,19 +55,18 @@ class _Progress:
 
 class Pipeline:
     def __init__(
-        self, link: Link, *, steps_ahead: int = 1, uniform_lens: Sequence[int] = (), has_drafter: bool = False
+        self, link: Link, *, steps_ahead: int = 1, wait_cost: WaitCost = lambda *_: 0, has_drafter: bool = False
     ) -> None:
-        """With `uniform_lens`, a step's drafts all get one of those lengths, which must include 0."""
         self.link = link
         self._has_drafter = has_drafter
         self._steps_ahead = steps_ahead
-        self._uniform_lens = uniform_lens
+        self._wait_cost = wait_cost
         self._requests: dict[str, _Request] = {}
         self._in_flight: deque[_Step] = deque()
         self._launches = 0
         self._progress = _Progress()
         self._credit = _MAX_CREDIT
-        self._draft_lens: list[int] = []  # Of the last step that was waited for, without padding.
+        self._draft_lens: list[int] = []  # Of the last step that was waited for.
         self._waited_until: float | None = None
 
     def add(self, key: str, tags: Tags, tokens: Sequence[int], stop_tokens: Collection[int], max_len: int) -> None:
@@ -79,7 +78,8 @@ class Pipeline:
             self._end(key)
         self._requests[key] = request = _Request(list(tokens), stop_tokens, max_len, self._launches)
         self.link.add(key, tags, request.tokens)
-        self._credit = max(self._credit, _NEW_REQUEST_CREDIT)
+        # Its drafts could save only its own share of the batch's steps.
+        self._credit = max(self._credit, _NEW_REQUEST_CREDIT / len(self._requests))
 
     def remove(self, keys: Iterable[str]) -> None:
         self._read(keep=self._steps_ahead)
@@ -92,20 +92,21 @@ class Pipeline:
         self._launches += 1
 
     def drafts(
-        self, room: Mapping[str, int], proposals: Proposals = dict, *, is_idle: bool = False
+        self, room: Mapping[str, int], proposals: Proposals = dict, *, budget: int = 0, is_idle: bool = False
     ) -> dict[str, list[int]] | None:
-        """For the step about to be launched, which has `room` for that many drafted tokens of each request.
+        """For the step about to be launched, which has `room` for that many drafted tokens of each request, and a
+        `budget` for them all, unless that is zero.
 
         None: it has not waited, so the step gets what the engine has without AgSpec.
         """
-        waits = bool(room) and self._credit > 0 and self.link.can_ask
+        waits = any(room.values()) and self._credit > 0 and self.link.can_ask
         self._read(keep=0 if waits or is_idle else self._steps_ahead)
         progress, self._progress = self._progress, _Progress()
         proposed = proposals() if waits else {}
         rows = [
             self._row(key, room.get(key, 0), proposed.get(key, ())) for key in progress.keys if key in self._requests
         ]
-        self.link.send(rows, timing=self._timing(progress, rows, waits))
+        self.link.send(rows, budget, self._timing(progress, rows, waits))
         answers = self.link.collect()
         if not waits:
             for key, tokens in answers.items():
@@ -113,14 +114,19 @@ class Pipeline:
             return None
         if proposed and not self.link.merges:  # Such a sidecar's draft is safe only where it extends the proposal.
             answers = {key: draft for key, draft in answers.items() if draft[: len(proposed[key])] == proposed[key]}
-        wanted = {key: draft for key, draft in proposed.items() if draft} | answers
-        drafts = self._make_uniform(wanted, proposed, room) if self._uniform_lens else wanted
+        drafts = {key: draft for key, draft in proposed.items() if draft} | answers
         for key in drafts.keys() & self._requests.keys():
             request = self._requests[key]
-            request.verified_len = min(len(drafts[key]), len(answers.get(key, ())))
+            request.verified_len = len(answers.get(key, ()))
             request.proposal = proposed.get(key, ())
-        self._draft_lens = [min(len(draft), len(drafts.get(key, ()))) for key, draft in wanted.items()]
+        self._draft_lens = list(map(len, drafts.values()))
         return drafts
+
+    def reshaped(self, drafts: Mapping[str, Sequence[int]]) -> None:
+        """The engine has cut or padded the last drafts to these."""
+        self._draft_lens = list(map(len, drafts.values()))
+        for key, request in self._requests.items():
+            request.verified_len = min(request.verified_len, len(drafts.get(key, ())))
 
     def _row(self, key: str, room: int, proposal: Sequence[int]) -> Row:
         request = self._requests[key]
@@ -138,7 +144,8 @@ class Pipeline:
             self._progress.steps.append(step)
             gains = [self._append(key, tokens, step) for key, tokens in step.output() if tokens]
             if gains:
-                self._credit = min(max(self._credit + sum(gains) / len(gains) - _WAIT_COST, 0), _MAX_CREDIT)
+                earned = sum(gains) / len(gains) - self._wait_cost(len(gains), self.link.busy_s)
+                self._credit = min(max(self._credit + earned, 0), _MAX_CREDIT)
 
     def _append(self, key: str, tokens: list[int], step: _Step) -> float:
         """Returns the steps that the sidecar's draft saved, or that a late one might have."""
@@ -176,19 +183,6 @@ class Pipeline:
             sum(verified),
             sum(len(self._requests[row.key].tokens) for row in rows),
         )
-
-    def _make_uniform(
-        self, drafts: Mapping[str, list[int]], proposed: Mapping[str, list[int]], room: Mapping[str, int]
-    ) -> dict[str, list[int]]:
-        """To the length that comes nearest to the total that the sidecar chose."""
-        mean, longest = sum(map(len, drafts.values())) / len(room), min(room.values())
-        length = min((each for each in self._uniform_lens if each <= longest), key=lambda each: abs(each - mean - 0.01))
-
-        def fitted(key: str) -> list[int]:
-            draft = drafts.get(key, [])
-            return [*draft, *proposed.get(key, ())[len(draft) :], *[_PADDING] * length][:length]
-
-        return {key: fitted(key) for key in room} if length else {}
 
 
 def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:

@@ -1,12 +1,14 @@
 """The vLLM plugin. docs/vllm.md has the flags that name its classes."""
 
 import atexit
+import contextlib
 import os
 import secrets
 import shutil
 import tempfile
 from typing import Any
 
+from agspec_adapters.vllm import options
 from agspec_adapters.vllm.releases import FAILURES_VARIABLE, METHOD
 
 __all__ = ["engine_arguments"]
@@ -28,6 +30,8 @@ def register() -> None:
     if FAILURES_VARIABLE not in os.environ:  # The server's first process. Nothing is created unless AgSpec runs.
         folder = os.environ[FAILURES_VARIABLE] = f"{tempfile.gettempdir()}/agspec-failures-{secrets.token_hex(8)}"
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with contextlib.suppress(ImportError, AttributeError):  # On a release that has moved them, `hooks` says so.
+        options.accept_all()
     try:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
     except ImportError:

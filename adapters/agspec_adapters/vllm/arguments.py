@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from agspec_adapters.vllm import checks, drafter, releases, width
+from agspec_adapters.vllm import checks, drafter, hooks, releases, width
 from agspec_adapters.vllm.releases import METHOD, PROPOSER, REASONS_KEY, SCHEDULER, WORKER, UnsupportedSetupError
 from agspec_proto.settings import MAX_CAP
 
@@ -17,12 +17,17 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     settings = releases.plugin_settings()
     merged = {name: value for name, value in yours.items() if name not in _SHORTHANDS}
     speculation = _speculation(yours)
+    own = (speculation.get("speculator_options") or {}).get(drafter.OPTION) or {}
+    names_classes = yours.get("scheduler_cls") or yours.get("worker_cls") not in (None, "auto")
+    if settings.step_down == "retrieval" and not names_classes:  # Those derive from ours, and need the rest.
+        return merged | {"speculative_config": own or None}
+    hooks.check(version)
     merged["scheduler_cls"] = yours.get("scheduler_cls") or SCHEDULER
     if releases.has_v2_runner(version) and yours.get("worker_cls") in (None, "auto"):
         merged["worker_cls"] = WORKER
     reasons = {}
-    own = (speculation.get("speculator_options") or {}).get(drafter.OPTION) or {}
     drafter.check(own)
+    drafter.check_verifies(speculation)
     if obstacle := _sync_reason(merged, version, settings.mode):
         if own:
             raise UnsupportedSetupError(f"{checks.DRAFTER_NEEDS_FAST_MODE}, but {obstacle}")
@@ -41,6 +46,8 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
         return ours | speculation | ours
 
     chosen = width.choose(merged, speculation_at, _set_width(speculation, settings.cap))
+    if settings.step_down == "width" and chosen.tokens > width.MIN_WIDTH:
+        chosen = dataclasses.replace(chosen, tokens=width.MIN_WIDTH, reason="stepped down")
     if (depth := own.get("num_speculative_tokens") or 0) > chosen.tokens:
         chosen = dataclasses.replace(chosen, tokens=depth, reason="the drafter's depth")
     merged |= chosen.batch_limits | {"speculative_config": speculation_at(chosen.tokens)}

@@ -4,8 +4,9 @@ vLLM spends that budget in running order, drafts included, and waiting requests 
 """
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
+
+from agspec_adapters.vllm.releases import uncached_tokens, waiting_requests
 
 
 class Budget:
@@ -15,7 +16,7 @@ class Budget:
 
     def step_planned(self, tokens: int) -> None:
         had_room = tokens < self._scheduler.max_num_scheduled_tokens
-        self._stuck = next(self._waiting(), None) if had_room else None
+        self._stuck = next(waiting_requests(self._scheduler), None) if had_room else None
 
     def request_ended(self) -> None:
         self._stuck = None  # Its cache is free now.
@@ -27,30 +28,13 @@ class Budget:
         chunk = scheduler.scheduler_config.long_prefill_token_threshold or left
         for request in scheduler.running:
             left -= min(request.num_tokens + request.num_output_placeholders - request.num_computed_tokens, chunk)
-        if next(self._waiting(), None) is not self._stuck:
+        if next(waiting_requests(scheduler), None) is not self._stuck:
             seats = max(0, scheduler.max_num_running_reqs - len(scheduler.running))
-            for request in itertools.islice(self._waiting(), seats):
+            for request in itertools.islice(waiting_requests(scheduler), seats):
                 if left <= 0:
                     break
-                left -= min(self._uncached_tokens(request), chunk)
+                left -= min(uncached_tokens(scheduler, request), chunk)
         return max(0, left)
-
-    def _waiting(self) -> Iterator[Any]:
-        return itertools.chain(getattr(self._scheduler, "kv_holding_waiting", ()), self._scheduler.waiting)
-
-    def _uncached_tokens(self, request: Any) -> int:
-        """An agent's prompt is long, but nearly all of it is in the prefix cache."""
-        cache = self._scheduler.kv_cache_manager
-        if request.num_computed_tokens or not _reads(cache, request):
-            return int(request.num_tokens - request.num_computed_tokens)
-        hit = cache.coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)
-        return int(request.num_tokens - hit[1])
-
-
-def _reads(cache: Any, request: Any) -> Any:
-    if hasattr(cache, "prefix_cache_lookup_enabled"):  # Not up to 0.26.
-        return cache.prefix_cache_lookup_enabled(request)
-    return cache.enable_caching and not request.skip_reading_prefix_cache
 
 
 def switch_off_padding(scheduler: Any, depth: int = 0) -> None:
@@ -59,12 +43,3 @@ def switch_off_padding(scheduler: Any, depth: int = 0) -> None:
         scheduler.dynamic_sd_lookup = [depth or scheduler.num_spec_tokens] * (
             scheduler.scheduler_config.max_num_seqs + 1
         )
-
-
-def trim(drafts: list[list[int]], budget: int) -> list[list[int]]:
-    """Cuts the longest drafts first, in place."""
-    if sum(map(len, drafts)) > budget:
-        for served, draft in enumerate(sorted(drafts, key=len)):
-            del draft[budget // (len(drafts) - served) :]
-            budget -= len(draft)
-    return drafts

@@ -15,9 +15,10 @@ def check_config(config: Any, version: str) -> None:
     """`config` is a VllmConfig."""
     releases.check_version(version)
     speculation, scheduling = config.speculative_config, config.scheduler_config
-    if speculation is None or not _is_ours(speculation):
+    if not is_ours(speculation):
         wanted = json.dumps(releases.speculative_config(version, releases.MAX_DRAFT_LEN))
         raise UnsupportedSetupError(f"on vLLM {version}, AgSpec needs --speculative-config '{wanted}'")
+    drafter.check_verifies(vars(speculation))
     check_choices(
         version,
         scheduler_cls=scheduling.scheduler_cls,
@@ -61,15 +62,16 @@ def check_choices(
 def fast_mode_obstacle(version: str, scheduler_cls: Any) -> str:
     """Empty if there is none."""
     if not releases.has_v2_runner(version):
-        return "the fast mode needs vLLM 0.35"
+        return "the fast mode needs vLLM 0.35 or later"
     if _name(scheduler_cls) != SCHEDULER:
         return "a subclass of AgSpec's scheduler is synchronous"
     return ""
 
 
-def _is_ours(speculation: Any) -> bool:
+def is_ours(speculation: Any) -> bool:
+    """`speculation` is a SpeculativeConfig, or None."""
     # vLLM moves the name of a registered method to a field of its own.
-    return getattr(speculation, "custom_method", None) == METHOD or speculation.model == PROPOSER
+    return getattr(speculation, "custom_method", None) == METHOD or getattr(speculation, "model", None) == PROPOSER
 
 
 def _name(given: Any) -> Any:

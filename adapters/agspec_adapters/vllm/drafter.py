@@ -15,9 +15,15 @@ OPTION = "drafter"
 OWN_FIELDS = "drafter_fields"
 """Beside it, once vLLM has read that: its values of the fields that the engine's configuration replaces."""
 _WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "[ngram]", "suffix", "custom_class", "extract_hidden_states")
+_WITH_THE_TARGET = ("single_forward", "double_forward")
+_ONLY_PREFILLS = ("prefill_context_kv_only", "prefill_skip_draft_verification")
 
 
 def check(given: Mapping[str, Any]) -> None:
+    if given.get("method") in _WITH_THE_TARGET:
+        raise UnsupportedSetupError(
+            f"AgSpec cannot add to {given['method']}, which drafts with the model itself; run it with `vllm serve`"
+        )
     if given.get("method") in _WITHOUT_A_MODEL or given.get("model") in _WITHOUT_A_MODEL:
         raise UnsupportedSetupError(
             "remove --speculative-config: AgSpec adds to a model drafter, and takes the place of any other"
@@ -27,8 +33,14 @@ def check(given: Mapping[str, Any]) -> None:
             'set "draft_sample_method": "greedy" in --speculative-config: a sampled draft is verified by the '
             "drafter's own probabilities, which say nothing of the tokens that AgSpec puts in"
         )
-    if given.get("prefill_context_kv_only"):
-        raise UnsupportedSetupError("this engine only prefills, so AgSpec has nothing to add; run it with `vllm serve`")
+    check_verifies(given)
+
+
+def check_verifies(speculation: Mapping[str, Any]) -> None:
+    for option in filter(speculation.get, _ONLY_PREFILLS):
+        raise UnsupportedSetupError(
+            f"with {option} this engine only prefills, so AgSpec has nothing to add; run it with `vllm serve`"
+        )
 
 
 def own_config(speculation: Any) -> Any:

@@ -10,58 +10,60 @@ from vllm.distributed.parallel_state import get_tp_group
 from vllm.v1.outputs import DraftTokenIds
 
 from agspec_adapters.engine.pipeline import Pipeline
-from agspec_adapters.vllm import drafter, registration
-from agspec_adapters.vllm.graphs import Graphs
+from agspec_adapters.vllm import drafter, registration, releases
+from agspec_adapters.vllm.lockstep import Lockstep
+from agspec_adapters.vllm.shapes import Drafts, padded, with_drafts
+from agspec_adapters.vllm.start_up import Findings
 
 
 class FastSteps:
     """With tensor parallelism the first rank asks the sidecar, and all ranks run what it got."""
 
-    def __init__(self, runner: Any, graphs: Graphs) -> None:
+    def __init__(self, runner: Any, findings: Findings, lockstep: Lockstep | None) -> None:
         self.pipeline: Pipeline | None = None
         self._runner = runner
-        self._drafts: dict[str, list[int]] | None = None  # None: the model drafter's, if any, as they are.
+        self._findings, self._shapes = findings, findings.shapes
+        self._drafts: Drafts | None = None  # None: the model drafter's, if any, as they are on the device.
         self._has_drafter = drafter.depth_of(runner.speculative_config) > 0
         self._depth = 0  # To which it drafted in the last step.
         self._is_timed = False
-        self._needs_exact_counts = graphs.plan.kind != "ragged"  # Reading them takes time that the device waits for.
-        # It would take the drafts' lengths to be known only on the device, and so refuse large steps.
-        runner.rejection_sampler.enable_adaptive_verification = False
+        self._lockstep = lockstep
         if get_tp_group().rank_in_group == 0:
             self.pipeline = Pipeline(
-                registration.connect(runner.vllm_config, graphs.describe()),
+                registration.connect(runner.vllm_config, findings.setup),
                 steps_ahead=runner.vllm_config.max_concurrent_batches - 1,
-                uniform_lens=graphs.plan.uniform_lens,
+                wait_cost=findings.wait_cost,
                 has_drafter=self._has_drafter,
             )
 
     def fill(self, step: Any) -> Any:
-        """Returns the SchedulerOutput to run. The scheduler may still hold `step`, so that stays as it is."""
-        room = {key: len(fillers) for key, fillers in step.scheduled_spec_decode_tokens.items()}
-        depth, self._drafts = self._depth, None
+        """Returns the SchedulerOutput to run."""
+        shapes, fillers = self._shapes, step.scheduled_spec_decode_tokens
+        depth = self._depth
         if self._has_drafter and step.total_num_scheduled_tokens:
             self._depth = step.num_spec_tokens_to_schedule
-        if self.pipeline:
-            try:
-                self._follow_requests(self.pipeline, step)
-                proposals = functools.partial(self._proposals, room, depth)
-                self._drafts = self.pipeline.drafts(room, proposals, is_idle=not step.total_num_scheduled_tokens)
-            except Exception as error:
-                self.pipeline.link.failures.add("step not drafted", error)
-        self._is_timed = step.total_num_scheduled_tokens == len(room) + sum(room.values())
+        budget = shapes.budget(len(fillers), depth)
+        room = {key: min(len(each), shapes.width, budget) for key, each in fillers.items()}
+        self._is_timed = step.total_num_scheduled_tokens == len(fillers) + sum(map(len, fillers.values()))
+        is_uniform = bool(shapes.uniform_lens) and (self._is_timed or shapes.pads_beside_prompts)
+
+        self._drafts = self._ask(step, room, depth, budget, is_uniform)
+        if room:
+            self._drafts = get_tp_group().broadcast_object(self._drafts)
+        drafts = self._drafts
+        if drafts is None:
+            drafts = shapes.cut({key: each[:depth] for key, each in fillers.items()}, budget) if depth else {}
+        if self._lockstep and step.total_num_scheduled_tokens:
+            drafts = self._as_on_other_ranks(self._lockstep, drafts, room, budget)
         if not room:
             return step
-        self._drafts = get_tp_group().broadcast_object(self._drafts)
-        if self._drafts is None:
-            on_device = step.scheduled_spec_decode_tokens.items() if depth else ()
-            return _shrunk(step, room, {key: fillers[:depth] for key, fillers in on_device})
-        step = _shrunk(step, room, self._drafts)
-        if self._drafts and self._needs_exact_counts:
+        step = with_drafts(step, drafts)
+        if self._drafts and self._findings.needs_exact_counts:
             step.scheduled_cached_reqs = self._with_exact_counts(step.scheduled_cached_reqs)
         return step
 
     def launched(self, output: Any) -> None:
-        if self.pipeline and hasattr(output, "copy_event"):
+        if self.pipeline and output is not None:
             self.pipeline.launched(functools.partial(_new_tokens, output), is_timed=self._is_timed)
 
     def draft_token_ids(self) -> Any:
@@ -74,7 +76,41 @@ class FastSteps:
         if self.pipeline:
             registration.disconnect(self.pipeline.link)
 
-    def _proposals(self, room: Mapping[str, int], depth: int) -> dict[str, list[int]]:
+    def _ask(self, step: Any, room: Mapping[str, int], depth: int, budget: int, is_uniform: bool) -> Drafts | None:
+        if not (self.pipeline and self._findings.retrieves):
+            return None
+        try:
+            self._follow_requests(self.pipeline, step)
+            proposals = functools.cache(functools.partial(self._proposals, room, depth))
+            asked = self.pipeline.drafts(room, proposals, budget=budget, is_idle=not step.total_num_scheduled_tokens)
+            if asked is None:
+                return None
+            if is_uniform:
+                drafts = padded(asked, proposals(), room, self._shapes.uniform_range(asked, room, budget)[0])
+            else:
+                drafts = self._shapes.cut(asked, budget)
+            if drafts != asked:
+                self.pipeline.reshaped(drafts)
+            return drafts
+        except Exception as error:
+            self.pipeline.link.failures.add("step not drafted", error)
+            return None
+
+    def _as_on_other_ranks(self, lockstep: Lockstep, drafts: Drafts, room: Mapping[str, int], budget: int) -> Drafts:
+        if not (self._shapes.uniform_lens and self._is_timed):
+            lockstep.agree()  # Beside a prompt, no rank replays a full graph anyway.
+            return drafts
+        length = lockstep.agree(*self._shapes.uniform_range(drafts, room, budget))
+        if all(len(drafts.get(key, ())) == length for key in room):
+            return drafts
+        if self._drafts is None:  # The model drafter's are only on the device so far.
+            drafts = self._proposals(room, max(map(len, drafts.values()), default=0))
+        self._drafts = padded(drafts, {}, room, length)
+        if self.pipeline:
+            self.pipeline.reshaped(self._drafts)
+        return self._drafts
+
+    def _proposals(self, room: Mapping[str, int], depth: int) -> Drafts:
         if not depth:
             return {}
         states = self._runner.req_states
@@ -87,7 +123,7 @@ class FastSteps:
     def _with_exact_counts(self, cached: Any) -> Any:
         """The scheduler's counts assume that all the last step's room was filled and accepted.
 
-        A back end that runs drafts as it does prompts takes them to be exact. The last step has ended by now.
+        That step has ended by now. Reading them still takes time that the device waits for.
         """
         states, cached = self._runner.req_states, copy.copy(cached)
         exact = states.num_computed_tokens.gpu.tolist()
@@ -109,18 +145,9 @@ class FastSteps:
 
 def _new_tokens(output: Any) -> Iterator[tuple[str, list[int]]]:
     """Reads an AsyncOutput's arrays. Its `get_output` is the executor's to call, once."""
+    output = releases.sampled_output(output)
     output.copy_event.synchronize()
     counts = output.num_sampled_tokens_np.tolist()
     rows = output.sampled_token_ids[:, : max(counts, default=0)].tolist()
     for key, tokens, count in zip(output.model_runner_output.req_ids, rows, counts, strict=True):
         yield key, tokens[:count]
-
-
-def _shrunk(step: Any, room: Mapping[str, int], drafts: dict[str, list[int]]) -> Any:
-    step = copy.copy(step)
-    step.scheduled_spec_decode_tokens = drafts
-    step.num_scheduled_tokens = counts = dict(step.num_scheduled_tokens)
-    for key, fillers in room.items():
-        counts[key] -= fillers - len(drafts.get(key, ()))
-    step.total_num_scheduled_tokens = sum(counts.values())
-    return step

@@ -1,145 +1,224 @@
-"""Keeps full CUDA graphs for decode steps whose drafts differ in length.
+"""Keeps full CUDA graphs for decode steps whose drafts differ in length, and for those without drafts.
 
 Left alone, vLLM captures them only for steps in which every request has a draft of the whole width.
 """
 
-import importlib.util
-from dataclasses import dataclass
-from typing import Any, Literal
+import enum
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from vllm.config import CUDAGraphMode, get_layers_from_vllm_config, set_current_vllm_config
-from vllm.config.compilation import decode_cudagraph_capture_max_tokens
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens, varlen_decode_cudagraph_capture_grid
+from vllm.distributed.parallel_state import get_world_group
+from vllm.logger import init_logger
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
 
-from agspec_adapters.vllm import drafter
-from agspec_proto.v1.engine_pb2 import EngineSetup
+from agspec_adapters.vllm import drafter, graph_plan
+from agspec_adapters.vllm.graph_plan import Plan
+from agspec_adapters.vllm.shapes import Shapes
+
+logger = init_logger("vllm.agspec")
+
+FREE_TOKENS = 64  # Padding a step up to here costs a GPU next to nothing, so few graphs will do.
 
 
-@dataclass(frozen=True)
-class Plan:
-    kind: Literal["ragged", "uniform", "piecewise", "none"]
-    reason: str
-    uniform_lens: tuple[int, ...] = ()
+class Level(enum.IntEnum):
+    """Which graphs are used, the most first."""
+
+    ALL = 0
+    UNDRAFTED = 1
+    """Of the full ones, only those for steps without drafts."""
+    PIECEWISE = 2
+    NONE = 3
 
 
 class Graphs:
     """Steps in each time that the runner sets up its attention, which is when it decides what to capture."""
 
-    def __init__(self, runner: Any) -> None:
-        self.plan = Plan("none", "")
+    def __init__(self, runner: Any, level: Level) -> None:
+        self.level = level
+        self.capture_error = ""
+        self.last_mode = CUDAGraphMode.NONE
+        """In which the last step ran."""
         self._runner = runner
-        self._initialize = runner.initialize_kv_cache
+        self._planned = Plan("none", "")
+        self._depth = drafter.depth_of(runner.speculative_config)
+        width = runner.num_speculative_steps
+        self._uniform_lens = sorted({self._depth, width, *(2**power - 1 for power in range(width.bit_length()))})
         self._user_chose_ragged = runner.speculative_config.enable_adaptive_verification
-        runner.initialize_kv_cache = self._initialize_for_drafts
+        self._tables: dict[Any, tuple[int, dict[Any, Any], dict[Any, Any]]] = {}
+        self._initialize, runner.initialize_kv_cache = runner.initialize_kv_cache, self._initialize_for_drafts
+        self._capture, runner.capture_model = runner.capture_model, self._capture_or_step_down
+        self._prepare, runner.prepare_inputs = runner.prepare_inputs, self._prepare_for_graph
 
-    def describe(self) -> EngineSetup:
-        sizes = (
-            {each.num_tokens for each in self._runner.cudagraph_manager.graphs} if self.plan.kind == "ragged" else ()
+    @property
+    def plan(self) -> Plan:
+        if self.level == Level.ALL:
+            return self._planned
+        mode = CUDAGraphMode.NONE if self.level == Level.NONE else self._runner.cudagraph_manager.cudagraph_mode
+        return graph_plan.without_full_graphs(mode, "stepped down")
+
+    @property
+    def needs_exact_counts(self) -> bool:
+        """Of each request's context, on the host. A back end that runs drafts as it does prompts reads them there."""
+        return self._planned.kind != "ragged" and any(
+            builder.reorder_batch_threshold is not None and not _decodes_ragged(builder) for builder in self._builders()
         )
-        return EngineSetup(graphs=self.plan.kind, graphs_reason=self.plan.reason, graph_sizes=sorted(sizes))
+
+    def shapes(self, width: int) -> Shapes:
+        runner = self._runner
+        # Such a back end runs ragged drafts as prompts, which expands the whole context.
+        pads_always = runner.model_config.use_mla and self.needs_exact_counts
+        pads = runner.scheduler_config.async_scheduling and (pads_always or self.plan.kind == "uniform")
+        largest = decode_cudagraph_capture_max_tokens(runner.compilation_config)
+        lens = tuple(length for length in self._uniform_lens if pads and length <= width)
+        return Shapes(width, largest or sys.maxsize, lens, pads and pads_always)
+
+    def captured(self) -> list[Any]:
+        """The shapes of the model's graphs that are in use."""
+        manager = self._runner.cudagraph_manager
+        return list({each for table in (manager._candidates, manager._decode_descs) for each in _flat(table)})
+
+    def draft_sizes(self) -> list[int]:
+        """The token counts to which a step with drafts is padded."""
+        shapes = [each for each in self.captured() if each.uniform_token_count != 1]
+        full = [each for each in shapes if each.cg_mode == CUDAGraphMode.FULL]
+        return sorted({each.num_tokens for each in full or shapes})
+
+    def use(self, level: Level) -> None:
+        """A lower level needs no new capture, and nor does a way back to the level that was captured."""
+        self.level = level
+        for manager, (undrafted_len, *tables) in self._tables.items():
+            manager._candidates, manager._decode_descs = (_kept(table, level, undrafted_len) for table in tables)
+        for manager in self._drafter_managers():
+            manager._graphs_captured = bool(manager.graphs or manager in self._tables) and level < Level.NONE
+
+    def drop_drafters(self) -> None:
+        for manager in self._drafter_managers():
+            manager._graphs_captured = False
+
+    def _drafter_managers(self) -> list[Any]:
+        return [each for each in vars(self._runner.speculator).values() if isinstance(each, CudaGraphManager)]
+
+    def _builders(self) -> list[Any]:
+        return [group.get_metadata_builder(0) for groups in self._runner.attn_groups for group in groups]
 
     def _initialize_for_drafts(self, *args: Any, **kwargs: Any) -> None:
         runner, compilation = self._runner, self._runner.compilation_config
         with set_current_vllm_config(runner.vllm_config):
-            plan = self._choose()
+            plan = graph_plan.choose(runner, self._user_chose_ragged)
         if compilation.cudagraph_mode.has_full_cudagraphs() and compilation.decode_cudagraph_capture_request_sizes:
             _cover_short_drafts(compilation, runner.max_num_reqs)
         self._initialize(*args, **kwargs)
         mode = runner.cudagraph_manager.cudagraph_mode
         if plan.kind in ("ragged", "uniform") and not mode.has_full_cudagraphs():
-            plan = _without_full_graphs(runner, mode, "the attention back end has no full graphs for drafts")
-        elif mode.has_full_cudagraphs() and mode.separate_routine():
-            lens = plan.uniform_lens or (runner.num_speculative_steps,)
-            _reshape(runner.cudagraph_manager, plan, [1 + length for length in lens])
-            # A model drafter's first pass reads the whole verified draft, in the layout of the verifier's graph.
-            is_modular = isinstance(runner.speculator, MultiModuleMTPSpeculator)
-            if manager := getattr(
-                runner.speculator, "cudagraph_manager" if is_modular else "prefill_cudagraph_manager", None
-            ):
-                beyond_draft = manager.decode_query_len - drafter.depth_of(runner.speculative_config)
-                _reshape(manager, plan, [beyond_draft + length for length in lens])
-        self.plan = plan
+            plan = graph_plan.without_full_graphs(mode, "the attention back end has no full graphs for drafts")
+        elif plan.kind == "uniform" and not runner.scheduler_config.async_scheduling:
+            plan = graph_plan.without_full_graphs(mode, "the synchronous mode does not bring drafts to one length")
+        self._planned, self._tables = plan, {}
+        self._list(runner.cudagraph_manager, 1)
+        # A model drafter's first pass reads the whole verified draft, in the layout of the verifier's graph.
+        is_modular = isinstance(runner.speculator, MultiModuleMTPSpeculator)
+        name = "cudagraph_manager" if is_modular else "prefill_cudagraph_manager"
+        if manager := getattr(runner.speculator, name, None):
+            self._list(manager, manager.decode_query_len - self._depth)
 
-    def _choose(self) -> Plan:
-        runner, compilation = self._runner, self._runner.compilation_config
-        if not compilation.cudagraph_mode.has_full_cudagraphs():
-            return _without_full_graphs(runner, compilation.cudagraph_mode, "vLLM's flags or platform allow no more")
-        # Back ends read this flag to learn that steps will be ragged. The rest of that feature stays off, as the
-        # lengths are known before the step: the runner takes its cue from the speculator.
-        runner.speculative_config.enable_adaptive_verification = True
-        try:
-            replays_prompts, obstacle = _support(runner)
-        except Exception as error:  # vLLM has many back ends, and every one of them takes uniform drafts.
-            replays_prompts, obstacle = False, f"the attention back end did not say what it replays: {error!r}"
-        if replays_prompts and runner.lora_config and compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE:
-            compilation.cudagraph_mode = CUDAGraphMode.FULL
-        if replays_prompts and compilation.cudagraph_mode == CUDAGraphMode.FULL:
-            runner.speculative_config.enable_adaptive_verification = False
-            return Plan("ragged", "the attention back end replays any step")
-        if runner.lora_config or runner.parallel_config.use_ubatching:
-            obstacle = obstacle or "vLLM has no ragged decode graphs with LoRA or microbatching"
-        if isinstance(runner.speculator, MultiModuleMTPSpeculator):
-            obstacle = obstacle or "a drafter with several MTP modules replays only drafts of one length"
-        if _has_own_decode_kernels(runner.model) and not self._user_chose_ragged:
-            obstacle = obstacle or "this model's kernels take ragged steps only with enable_adaptive_verification"
-        if not obstacle:
-            return Plan("ragged", "the attention back end replays drafts of any lengths")
-        runner.speculative_config.enable_adaptive_verification = False
-        return Plan("uniform", obstacle, _uniform_lens(runner))
+    def _list(self, manager: Any, undrafted_len: int) -> None:
+        """`undrafted_len`: the length of this manager's queries in a step without drafts."""
+        if manager.cudagraph_mode.has_full_cudagraphs():
+            usual_counts = manager.compilation_config.decode_cudagraph_capture_request_sizes or []
+            # Steps that the engine would run without AgSpec are padded no more than they would be there.
+            counts = {undrafted_len: usual_counts}
+            for length in self._uniform_lens[1:] if self._planned.kind == "uniform" else ():
+                query_len = undrafted_len + length
+                sizes = usual_counts if length == self._depth else _coarse_sizes(manager.compilation_config)
+                counts[query_len] = _request_counts(sizes, query_len, manager.max_num_reqs)
+            manager.decode_query_len = undrafted_len + self._runner.num_speculative_steps
+            _list_anew(manager, self._planned.kind == "ragged", counts)
+        self._tables[manager] = undrafted_len, manager._candidates, manager._decode_descs
+
+    def _capture_or_step_down(self, *args: Any, **kwargs: Any) -> Any:
+        while True:
+            self.use(self.level)
+            for manager, (undrafted_len, *_) in self._tables.items():
+                manager._capture_descs = _kept(manager._capture_descs, self.level, undrafted_len)
+            for manager in [self._runner.cudagraph_manager, *self._drafter_managers()]:
+                manager._graphs_captured = False
+            try:
+                return self._capture(*args, **kwargs)
+            except Exception as error:
+                # Other ranks may be waiting in a collective, so only a restart can bring them together again.
+                if self.level >= Level.PIECEWISE or get_world_group().world_size > 1:
+                    raise
+                logger.exception("AgSpec: a capture failed, and is tried again with simpler graphs")
+                self.level, self.capture_error = Level(self.level + 1), f"{type(error).__name__}: {error}"
+            for manager in [self._runner.cudagraph_manager, *self._drafter_managers()]:
+                manager.release_graphs()
+
+    def _prepare_for_graph(self, step: Any, states: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+        """FlashAttention 3 plans for the longest query, and the plan must suit the kernel that was captured."""
+        batch, self.last_mode = self._prepare(step, states, shape, *args, **kwargs), shape.cg_mode
+        if shape.cg_mode == CUDAGraphMode.FULL:
+            batch.max_query_len = longest_query(shape)
+        return batch
 
 
-def _reshape(manager: Any, plan: Plan, query_lens: list[int]) -> None:
-    """Has a CudaGraphManager list its graphs anew. None may have been captured yet."""
-    manager.decode_max_reqs = dict.fromkeys(query_lens, manager.max_num_reqs)
-    manager.decode_query_len = max(manager.decode_max_reqs)
-    manager.varlen_decode = plan.kind == "ragged"
-    for table in (manager._candidates, manager._decode_descs, manager._capture_descs):
-        table.clear()
+def longest_query(shape: Any) -> int:
+    """For which a full graph was captured."""
+    return int(shape.max_query_len or shape.uniform_token_count or shape.num_tokens)
+
+
+def _list_anew(manager: Any, is_ragged: bool, request_counts: Mapping[int, list[int]]) -> None:
+    """Has a CudaGraphManager list its graphs, with uniform ones for these counts by query length."""
+    manager._candidates, manager._decode_descs, manager._capture_descs = {}, {}, {}
+    manager.decode_max_reqs, manager.varlen_decode = {}, is_ragged
     manager._init_candidates()
+    # vLLM lists either ragged or uniform graphs, with one list of counts. Its dispatch prefers a uniform one.
+    mode, full = manager.cudagraph_mode, manager._capture_descs.pop(CUDAGraphMode.FULL, [])
+    manager.cudagraph_mode, manager.varlen_decode = CUDAGraphMode.FULL_DECODE_ONLY, False
+    for query_len, counts in request_counts.items():
+        manager.decode_max_reqs, manager.decode_request_sizes = {query_len: manager.max_num_reqs}, counts
+        manager._init_candidates()
+        full += manager._capture_descs.pop(CUDAGraphMode.FULL, [])
+    manager.cudagraph_mode = mode
+    manager._capture_descs[CUDAGraphMode.FULL] = sorted(full, key=lambda shape: -shape.num_tokens)
 
 
-def _support(runner: Any) -> tuple[bool, str]:
-    """Whether every back end replays any step, and why one cannot replay even ragged decode steps, if so."""
-    config = runner.vllm_config
-    layers = get_layers_from_vllm_config(config, AttentionLayerBase)
-    support, name = runner.model_state.get_additional_cg_support()
-    if support != AttentionCGSupport.ALWAYS:
-        return False, f"{name} replays only drafts of one length"
-    replays_prompts = True
-    for layer, cache in runner.get_kv_cache_layer_configs().items():
-        backend = layers[layer].get_attn_backend()
-        builder = backend.get_builder_cls()
-        if builder.get_cudagraph_support(config, cache.spec) == AttentionCGSupport.ALWAYS:
-            continue
-        replays_prompts = False
-        longest = builder.get_varlen_cudagraph_max_query_len(config, cache.spec) or 0
-        if longest < runner.decode_query_len or not backend.supports_device_cpu_query_lens_mismatch():
-            return False, f"{backend.__name__} replays only drafts of one length"
-    return replays_prompts, ""
+def _kept(table: Mapping[Any, list[Any]], level: Level, undrafted_len: int) -> dict[Any, list[Any]]:
+    def last_level(shape: Any) -> Level:
+        if shape.cg_mode == CUDAGraphMode.PIECEWISE:
+            return Level.PIECEWISE
+        return Level.UNDRAFTED if shape.uniform_token_count == undrafted_len else Level.ALL
+
+    return {
+        key: kept for key, shapes in table.items() if (kept := [each for each in shapes if level <= last_level(each)])
+    }
 
 
-def _has_own_decode_kernels(model: Any) -> bool:
-    """Such a model settles, as it is built, whether steps may be ragged."""
-    package = type(model).__module__.rpartition(".")[0]
-    return package.startswith("vllm.models.") and bool(importlib.util.find_spec(f"{package}.specialized_decode"))
+def _flat(table: Mapping[Any, list[Any]]) -> Iterable[Any]:
+    return (shape for shapes in table.values() for shape in shapes)
+
+
+def _coarse_sizes(compilation: Any) -> list[int]:
+    """Above `FREE_TOKENS`, a step is padded by at most a quarter."""
+    sizes = varlen_decode_cudagraph_capture_grid(decode_cudagraph_capture_max_tokens(compilation))
+    return [size for size in sizes if size > FREE_TOKENS or size.bit_count() == 1 or size == sizes[-1]]
+
+
+def _request_counts(sizes: Iterable[int], query_len: int, most: int) -> list[int]:
+    return sorted({most, *(-(-size // query_len) for size in sizes)})
 
 
 def _cover_short_drafts(compilation: Any, max_requests: int) -> None:
     """vLLM chose its request counts for drafts of the whole width. Shorter ones fit more into the same buffers."""
     compilation.max_decode_cudagraph_capture_tokens = max_tokens = decode_cudagraph_capture_max_tokens(compilation)
-    compilation.max_decode_cudagraph_capture_requests = most = min(max_requests, max_tokens)
-    counts = {size for size in compilation.cudagraph_capture_sizes if size < most}
-    compilation.decode_cudagraph_capture_request_sizes = sorted({1, most, *counts})
+    if compilation.max_decode_cudagraph_capture_requests < (most := min(max_requests, max_tokens)):
+        counts = {size for size in compilation.cudagraph_capture_sizes if size < most}
+        compilation.decode_cudagraph_capture_request_sizes = sorted({1, most, *counts})
+        compilation.max_decode_cudagraph_capture_requests = most
 
 
-def _without_full_graphs(runner: Any, mode: Any, reason: str) -> Plan:
-    # MLA back ends run ragged drafts as prompts, which expands the whole context.
-    lens = _uniform_lens(runner) if runner.model_config.use_mla else ()
-    return Plan("none" if mode == CUDAGraphMode.NONE else "piecewise", reason, lens)
-
-
-def _uniform_lens(runner: Any) -> tuple[int, ...]:
-    width, depth = runner.num_speculative_steps, drafter.depth_of(runner.speculative_config)
-    return tuple(sorted({depth, width, *(2**power - 1 for power in range(width.bit_length()))}))
+def _decodes_ragged(builder: Any) -> bool:
+    return getattr(getattr(builder, "query_len_support", None), "name", "") == "VARLEN"

@@ -5,11 +5,14 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from agspec_adapters.vllm import releases
+
 _RUNNING_REQUESTS = 32
 _STEPS_IN_FLIGHT = 2
 _USUAL_DEVICE_BYTES = 80 << 30  # For a driver process that has no GPU of its own.
 _WORKING_SHARE = 0.1  # Of vLLM's memory: activations and graphs.
 _UNKNOWN_WEIGHTS_SHARE = 0.6
+_VERIFIER_CHUNK_BYTES = 1 << 30  # Of its copy of the logits in float32.
 
 
 def cache_bytes(config: Any) -> float:
@@ -36,14 +39,24 @@ def width_costs(config: Any, widths: Iterable[int]) -> dict[int, float]:
     heads = model.get_num_kv_heads(parallel) * (1 if model.use_mla else 2)
     layers = model.get_num_layers_by_block_type(parallel, "attention")
     position = _STEPS_IN_FLIGHT * layers * heads * model.get_head_size() * model.dtype.itemsize
-    grammar_masks = seats * model.get_vocab_size() / 8  # vLLM allocates them for every seat, used or not.
+    # vLLM allocates them for every seat, used or not.
+    grammar_masks = seats * model.get_vocab_size() / 8 * releases.has_masks_on_device(releases.installed_version())
     recurrent_layers, plain_state = model.get_num_layers(parallel) - layers, _state_bytes(config, 0)
     return {
         width: width * grammar_masks
+        + _logits_bytes(config, width)
         + min(seats, _RUNNING_REQUESTS)
         * (width * position + recurrent_layers * (_state_bytes(config, width) - plain_state))
         for width in widths
     }
+
+
+def _logits_bytes(config: Any, width: int) -> int:
+    """Of the drafted tokens of the largest step, for which vLLM keeps memory free. Drafts end at the largest graph."""
+    model, scheduling = config.model_config, config.scheduler_config
+    most = config.compilation_config.max_cudagraph_capture_size or scheduling.max_num_batched_tokens
+    entries = min(most, scheduling.max_num_seqs * width) * model.get_vocab_size()
+    return int(entries * model.dtype.itemsize + min(entries * 4, _VERIFIER_CHUNK_BYTES))
 
 
 def _state_bytes(config: Any, width: int) -> int:

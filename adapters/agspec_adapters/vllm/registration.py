@@ -1,5 +1,8 @@
 """Describes a vLLM engine and its requests to the sidecar, which may see neither the hub nor the engine's disk."""
 
+import contextlib
+import os
+from pathlib import Path
 from typing import Any
 
 import vllm
@@ -7,9 +10,9 @@ from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from agspec_adapters.engine.link import Link
-from agspec_adapters.vllm import checks, drafter, tokenizers
+from agspec_adapters.vllm import checks, drafter, hooks, tokenizers
 from agspec_adapters.vllm.failures import PluginFailures
-from agspec_adapters.vllm.releases import REASONS_KEY, plugin_settings
+from agspec_adapters.vllm.releases import FAILURES_VARIABLE, REASONS_KEY, is_newer, newer_warning, plugin_settings
 from agspec_adapters.vllm.width import MAX_HYBRID_WIDTH
 from agspec_proto import lane, setups
 from agspec_proto.tags import Tags, is_off
@@ -20,12 +23,13 @@ logger = init_logger("vllm.agspec")  # vLLM shows only loggers under its own nam
 
 def check_engine(config: Any) -> None:
     """Called as the model runner is built, which is before it loads any weights."""
+    hooks.check(vllm.__version__)
     checks.check_config(config, vllm.__version__)
     tokenizers.check(cached_tokenizer_from_config(config.model_config))
 
 
-def connect(config: Any, graphs: EngineSetup) -> Link:
-    """`graphs` has the fields about CUDA graphs. The rest of the set-up is read from `config`."""
+def connect(config: Any, found: EngineSetup) -> Link:
+    """`found` is what the worker found as it started. The rest of the set-up is read from `config`."""
     model, is_fast = config.model_config, config.scheduler_config.async_scheduling
     reasons = config.additional_config.get(REASONS_KEY, {}) if isinstance(config.additional_config, dict) else {}
     setup = EngineSetup(
@@ -38,8 +42,12 @@ def connect(config: Any, graphs: EngineSetup) -> Link:
     )
     if own := drafter.own_config(config.speculative_config):
         setup.drafter, setup.drafter_depth = own.custom_method or own.method, own.num_speculative_tokens
-    setup.MergeFrom(graphs)
-    logger.info("AgSpec: %s", setups.describe(setup))
+    setup.MergeFrom(found)
+    if found.width_reason:
+        setup.width = found.width  # Merging skips a zero.
+    (logger.warning if setup.stepped_down else logger.info)("AgSpec: %s", setups.describe(setup))
+    if is_newer(vllm.__version__):
+        logger.warning("AgSpec: %s.", newer_warning(vllm.__version__))
     if model.is_hybrid and setup.width > MAX_HYBRID_WIDTH:
         logger.warning(
             "AgSpec: a hybrid model reserves a state for each of the %d tokens that a request may draft. "
@@ -57,6 +65,24 @@ def connect(config: Any, graphs: EngineSetup) -> Link:
         timeout_s=timeout_s,
         failures=PluginFailures(),
     )
+
+
+def leave_for_scheduler(config: Any, found: EngineSetup) -> None:
+    """In the synchronous mode the scheduler registers, and vLLM gives a worker no way to tell it anything."""
+    with contextlib.suppress(OSError, KeyError):
+        _left_at(config).parent.mkdir(mode=0o700, exist_ok=True)
+        _left_at(config).write_bytes(found.SerializeToString())
+
+
+def left_by_worker(config: Any) -> EngineSetup:
+    """Empty from the V1 runner, or from a worker on another machine, which keeps to its findings all the same."""
+    with contextlib.suppress(OSError, KeyError):
+        return EngineSetup.FromString(_left_at(config).read_bytes())
+    return EngineSetup()
+
+
+def _left_at(config: Any) -> Path:
+    return Path(os.environ[FAILURES_VARIABLE], f"{config.instance_id}-{config.parallel_config.data_parallel_index}")
 
 
 def disconnect(link: Link) -> None:

@@ -1,5 +1,6 @@
 """vLLM's scheduler in the synchronous mode, with drafts from the sidecar. It serves both model runners."""
 
+import sys
 import time
 from typing import Any
 
@@ -10,12 +11,13 @@ from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 from vllm.v1.outputs import DraftTokenIds
 
 from agspec_adapters.engine.link import Row
-from agspec_adapters.vllm import registration
-from agspec_adapters.vllm.budget import Budget, switch_off_padding, trim
+from agspec_adapters.vllm import options, registration
+from agspec_adapters.vllm.budget import Budget, switch_off_padding
 from agspec_adapters.vllm.checks import check_config
 from agspec_adapters.vllm.fast_scheduler import FastScheduler
+from agspec_adapters.vllm.releases import has_v2_runner
+from agspec_adapters.vllm.shapes import Shapes
 from agspec_proto import lane
-from agspec_proto.v1.engine_pb2 import EngineSetup
 
 __all__ = ["Scheduler"]
 
@@ -33,7 +35,11 @@ class Scheduler(VllmScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._link = registration.connect(self.vllm_config, EngineSetup())
+        self._is_v1 = not has_v2_runner(vllm.__version__)
+        found = registration.left_by_worker(self.vllm_config)
+        self._link = registration.connect(self.vllm_config, found)
+        width = found.width if found.width_reason else self.num_spec_tokens
+        self._shapes = Shapes(width, max(found.graph_sizes, default=sys.maxsize))
         self._verified: dict[str, list[int]] = {}  # The drafts of the step being processed.
         self._budget = Budget(self)
         self._busy_since: float | None = None
@@ -41,7 +47,7 @@ class Scheduler(VllmScheduler):
         # Without Triton, the CPU verifier reads garbage for temperature and top-k whenever a batch
         # has both a draft and a sampled request. That skews the output, or kills the engine.
         self._greedy_only = current_platform.is_cpu() and not HAS_TRITON
-        self._sampled: set[str] = set()
+        self._forbidding: set[str] = set()  # Requests beside which no other may have a draft.
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)
@@ -53,11 +59,10 @@ class Scheduler(VllmScheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         try:
             drafts = self._collect()
-            if drafts and not self._sampled:
-                # Requests may have come since the sidecar got the budget.
-                tokens = trim(list(drafts.values()), self._budget.for_drafts())
+            if drafts and not self._forbidding:
+                drafts = self._shapes.cut(drafts, self._draft_budget())  # Requests may have come since it was sent.
                 # The base method also cuts each draft where its grammar would.
-                super().update_draft_token_ids(DraftTokenIds(list(drafts), tokens))
+                super().update_draft_token_ids(DraftTokenIds(list(drafts), list(drafts.values())))
         except Exception as error:
             self._link.failures.add("drafts not applied", error)
         step = super().schedule(*args, **kwargs)
@@ -86,7 +91,7 @@ class Scheduler(VllmScheduler):
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         """Every request ends here, also when it is aborted."""
-        self._sampled.discard(request.request_id)
+        self._forbidding.discard(request.request_id)
         self._budget.request_ended()
         self._link.end(request.request_id, len(self._verified.get(request.request_id, ())))
         return super()._free_request(request, *args, **kwargs)
@@ -95,8 +100,10 @@ class Scheduler(VllmScheduler):
         params = request.sampling_params
         if params is None or request.request_id not in self.requests:
             return
+        if self._is_v1 and options.needs_plain_batches(params):
+            self._forbidding.add(request.request_id)
         if self._greedy_only and params.temperature > 0:
-            self._sampled.add(request.request_id)
+            self._forbidding.add(request.request_id)
             # Its path for top-k alone crashes on a step without drafts. This value selects the other
             # path, and is exactly 1 again in the worker's float32.
             params.top_p = min(params.top_p, 1 - 1e-12)
@@ -105,19 +112,24 @@ class Scheduler(VllmScheduler):
         if not request.resumable and (tags := registration.tags_of(request)):
             self._link.add(request.request_id, tags, request.all_token_ids)
 
+    def _draft_budget(self) -> int:
+        return min(self._budget.for_drafts(), self._shapes.budget(len(self.running)))
+
     def _send(self, step: Any) -> None:
         if self._link.is_resting:
             self._busy_since = time.perf_counter() if self.running else None
             self._link.send(())
             return
-        budget = self._budget.for_drafts()
-        longest = 0 if self._sampled else min(self.num_spec_tokens, budget)
+        budget = self._draft_budget()
+        longest = 0 if self._forbidding else min(self._shapes.width, budget)
         rows, context_tokens = [], 0
         for request in self.running:
             key = request.request_id
             if key in step.num_scheduled_tokens and not request.is_prefill_chunk:
                 # A step writes one token beyond its draft.
                 room = min(request.max_tokens - request.num_output_tokens, self.max_model_len - request.num_tokens)
+                if self._is_v1 and request.sampling_params and options.needs_plain_steps(request.sampling_params):
+                    room = 0
                 rows.append(Row(key, len(self._verified.get(key, ())), max(0, min(longest, room - 1))))
                 context_tokens += request.num_tokens
 

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import vllm
 
+from agspec_adapters.vllm.options import without_speculation
 from agspec_adapters.vllm.registration import check_engine
+from agspec_adapters.vllm.releases import verifies_every_step
 
 __all__ = ["Proposer"]
 
@@ -14,12 +16,27 @@ class Proposer:
     def __init__(self, vllm_config: Any) -> None:
         check_engine(vllm_config)
         _skip_verifier_without_drafts()
+        _keep_logits_processors()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """The CPU runner calls this on every proposer."""
 
     def propose(self, sampled: list[list[int]], *args: Any, **kwargs: Any) -> list[list[int]]:
         return [[] for _ in sampled]
+
+
+@functools.cache
+def _keep_logits_processors() -> None:
+    """Beside speculation the runner builds none for `min_p` and `logit_bias`, though they work where no draft is."""
+    from vllm.v1.worker import gpu_model_runner
+
+    build = gpu_model_runner.build_logitsprocs
+
+    def build_as_plain(config: Any, device: Any, pins: bool, pools: bool, custom: Any = ()) -> Any:
+        # vLLM still refuses the user's own, which would apply to every request.
+        return build(config if custom else without_speculation(config), device, pins, pools, custom)
+
+    gpu_model_runner.build_logitsprocs = build_as_plain
 
 
 class _NoDrafts(NamedTuple):
@@ -33,7 +50,7 @@ def _skip_verifier_without_drafts() -> None:
     0.32 runs its verifier at every step, which copies the logits twice: 5% of a small model's step.
     It has no hook for this, so two methods are wrapped, and only on the release where that is tested.
     """
-    if not vllm.__version__.startswith("0.32."):
+    if not verifies_every_step(vllm.__version__):
         return
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 

@@ -1,21 +1,15 @@
 """What the V2 model runner needs to verify AgSpec's drafts, in both modes."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
-from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from agspec_adapters.vllm import drafter, registration
-from agspec_adapters.vllm.fast_steps import FastSteps
-from agspec_adapters.vllm.graphs import Graphs
 from agspec_adapters.vllm.releases import UnsupportedSetupError
 
-__all__ = ["Worker"]
-
+# The CPU's worker must be imported before anything else of the GPU's, which it patches.
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
 elif current_platform.is_cuda_alike():
@@ -23,7 +17,14 @@ elif current_platform.is_cuda_alike():
 else:
     raise UnsupportedSetupError(f"AgSpec has no worker for the platform {current_platform.device_name}")
 
-_NO_TOKEN = -1
+from agspec_adapters.vllm import drafter, model_drafter, registration, seeds
+from agspec_adapters.vllm.fast_steps import FastSteps
+from agspec_adapters.vllm.lockstep import Lockstep
+from agspec_adapters.vllm.model_drafter import NO_TOKEN
+from agspec_adapters.vllm.shapes import Shapes, with_drafts
+from agspec_adapters.vllm.start_up import StartUp, noted
+
+__all__ = ["Worker"]
 
 
 class Speculator(BaseSpeculator):
@@ -33,12 +34,15 @@ class Speculator(BaseSpeculator):
         """The user's model drafter takes its place. The runner must see that one's own class."""
         registration.check_engine(vllm_config)
         if own := drafter.own_config(vllm_config.speculative_config):
-            return _model_drafter(vllm_config, own, device, req_states)
+            with noted("building the model drafter"):
+                built = model_drafter.build(vllm_config, own, device, req_states)
+            built.load_model = noted("loading the model drafter")(built.load_model)
+            return built
         return super().__new__(cls)
 
     def __init__(self, vllm_config: Any, device: Any, req_states: Any) -> None:
         shape = (vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens)
-        self._nothing = torch.full(shape, _NO_TOKEN, dtype=torch.int64, device=device)
+        self._nothing = torch.full(shape, NO_TOKEN, dtype=torch.int64, device=device)
 
     def init_cudagraph_manager(self, *args: Any, **kwargs: Any) -> None:
         """There is nothing to capture."""
@@ -50,41 +54,50 @@ class Speculator(BaseSpeculator):
         return self._nothing[: input_batch.num_reqs]
 
 
-def _model_drafter(vllm_config: Any, own: Any, device: Any, req_states: Any) -> Any:
-    """It runs at its own depth, and only its result is padded to the width."""
-    narrow = copy.copy(vllm_config)
-    narrow.speculative_config = own
-    speculator = init_speculator(narrow, device, req_states)
-    propose, width = speculator.propose, vllm_config.num_speculative_tokens
-
-    def propose_padded(*args: Any, **kwargs: Any) -> Any:
-        tokens = propose(*args, **kwargs)
-        return torch.nn.functional.pad(tokens, (0, width - tokens.shape[1]), value=_NO_TOKEN)
-
-    speculator.propose = propose_padded
-    return speculator
-
-
 class Worker(PlatformWorker):
     """In the synchronous mode the scheduler supplies the drafts. In the fast mode, this asks for them."""
 
-    _graphs: Graphs | None = None
+    _start_up: StartUp | None = None
+    _shapes: Shapes | None = None
     _fast: FastSteps | None = None
+    _is_serving = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        if self.vllm_config.scheduler_config.async_scheduling and not self._graphs:
-            self._graphs = Graphs(self.model_runner)
+        # vLLM would take the drafts' lengths to be known only on the device, and so refuse large steps.
+        self.model_runner.rejection_sampler.enable_adaptive_verification = False
+        seeds.verify_by_sampling(self.model_runner.rejection_sampler)
+        self._start_up = self._start_up or StartUp(self)
+
+    @noted("profiling memory")
+    def determine_available_memory(self, *args: Any, **kwargs: Any) -> Any:
+        return super().determine_available_memory(*args, **kwargs)
+
+    @noted("setting up attention")
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> Any:
+        return super().initialize_from_config(*args, **kwargs)
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._start_up
+        self._shapes = self._start_up.graphs.shapes(self._start_up.width)
         fast, self._fast = self._fast, None  # Warming up runs made-up requests through `execute_model`.
-        times = super().compile_or_warm_up_model(*args, **kwargs)
-        if self._graphs:
-            self._fast = fast or FastSteps(self.model_runner, self._graphs)
+        with noted("warming up and capturing graphs"):
+            times = super().compile_or_warm_up_model(*args, **kwargs)
+        self._fast = fast
+        if not self._is_serving:
+            self._start_up.note_cache()
+            if not self.cache_config.enable_extensible_kv_cache:
+                self._begin_serving()
         return times
 
+    def extend_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        """Only now is the cache as it will be while serving."""
+        super().extend_kv_cache(*args, **kwargs)
+        if not self._is_serving:
+            self._begin_serving()
+
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        step = self._fast.fill(scheduler_output) if self._fast else scheduler_output
+        step = self._fast.fill(scheduler_output) if self._fast else self._within_shapes(scheduler_output)
         self._stage_drafts(step.scheduled_spec_decode_tokens)
         return super().execute_model(step, *args, **kwargs)
 
@@ -101,8 +114,33 @@ class Worker(PlatformWorker):
     def shutdown(self) -> None:
         if self._fast:
             self._fast.close()
-        self._fast = self._graphs = None
+        self._fast = self._start_up = None
         super().shutdown()
+
+    def _maybe_activate_jit_monitor(self) -> None:
+        """The self-check is the last of the warm-up: it compiles the kernels for drafts of every length."""
+        if self._is_serving:
+            super()._maybe_activate_jit_monitor()
+
+    def _begin_serving(self) -> None:
+        assert self._start_up
+        runner = self.model_runner
+        with noted("checking drafts"):
+            findings = self._start_up.finish()
+        self._shapes, self._is_serving = findings.shapes, True
+        self._maybe_activate_jit_monitor()
+        lockstep = Lockstep(runner, is_uniform=bool(findings.shapes.uniform_lens)) if runner.dp_size > 1 else None
+        if self.vllm_config.scheduler_config.async_scheduling:
+            self._fast = FastSteps(runner, findings, lockstep)
+        elif self.is_driver_worker:
+            registration.leave_for_scheduler(self.vllm_config, findings.setup)
+
+    def _within_shapes(self, step: Any) -> Any:
+        """Warm-up would verify a whole batch of the widest drafts, and vLLM would keep their logits' memory free."""
+        if not (self._shapes and (drafts := step.scheduled_spec_decode_tokens)):
+            return step
+        budget = self._shapes.budget(len(drafts), drafter.depth_of(self.vllm_config.speculative_config))
+        return with_drafts(step, self._shapes.cut(drafts, budget))
 
     def _stage_drafts(self, drafts: Mapping[str, list[int]]) -> None:
         """The runner takes only the drafts' lengths from the step, and their tokens from its buffer."""
@@ -111,14 +149,14 @@ class Worker(PlatformWorker):
         states = self.model_runner.req_states
         buffer, slots = states.draft_tokens, states.req_id_to_index
         known = [
-            (slots[key], draft) for key, draft in drafts.items() if key in slots and draft and draft[0] != _NO_TOKEN
+            (slots[key], draft) for key, draft in drafts.items() if key in slots and draft and draft[0] != NO_TOKEN
         ]
         if not known:
             return
         # One copy for the batch, from pinned memory so that it does not wait for the device.
         staged = torch.empty(len(known), 1 + buffer.shape[1], dtype=buffer.dtype, pin_memory=buffer.is_cuda)
         rows = staged.numpy()
-        rows.fill(_NO_TOKEN)
+        rows.fill(NO_TOKEN)
         for row, (slot, draft) in zip(rows, known, strict=True):
             row[: 1 + len(draft)] = slot, *draft
         staged = staged.to(buffer.device, non_blocking=True)

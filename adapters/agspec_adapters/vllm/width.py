@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from agspec_adapters.vllm import memory
+from agspec_adapters.vllm import memory, releases
 from agspec_adapters.vllm.releases import MAX_DRAFT_LEN, UnsupportedSetupError
 
 MIN_WIDTH = 4
@@ -41,8 +41,7 @@ def choose(arguments: Mapping[str, Any], speculation_at: Callable[[int], Any], w
     limits, hard = _lora_limits(arguments, plain, least)
     if plain.model_config.is_hybrid and getattr(plain.cache_config, "use_replayssm", False):
         if hasattr(plain.model_config.hf_text_config, "linear_num_value_heads"):
-            # vLLM finds this out only as it builds the layers.
-            raise UnsupportedSetupError("remove --use-replayssm: vLLM's ReplaySSM for GDN layers verifies no drafts")
+            hard.append(_gdn_replay_limit(least))
         hard.append(Width(plain.cache_config.replayssm_buffer_len - 1, "ReplaySSM's buffer must hold a draft"))
     try:
         config = _configure({**arguments, **limits}, speculation_at(least))
@@ -64,6 +63,15 @@ def _preferences(config: Any) -> Iterator[Width]:
         yield Width(max(fitting), f"more would take over {_CACHE_SHARE:.0%} of the cache's memory")
     else:
         yield Width(MIN_WIDTH, f"the least, although it takes over {_CACHE_SHARE:.0%} of the cache's memory")
+
+
+def _gdn_replay_limit(least: int) -> Width:
+    """vLLM finds this out only as it builds the layers."""
+    if (most := releases.gdn_replay_width(releases.installed_version())) < least:
+        raise UnsupportedSetupError(
+            f"remove --use-replayssm: this vLLM's ReplaySSM for GDN layers verifies {most} drafted tokens, not {least}"
+        )
+    return Width(most, "ReplaySSM verifies no more in GDN layers")
 
 
 def _lora_limits(arguments: Mapping[str, Any], plain: Any, least: int) -> tuple[dict[str, int], list[Width]]:

@@ -70,6 +70,7 @@ def start(folder):
                 socket, RegisterEngineRequest(), vocab_size=9999, timeout_s=timeout_s, failures=Failures(logging.root)
             )
             stack.callback(link.close)
+            options.setdefault("wait_cost", lambda requests, answer_s: 0.1)
             return Engine(Pipeline(link, has_drafter=bool(drafter), **options), sidecar, drafter)
 
         yield engine
@@ -130,16 +131,31 @@ def test_a_reused_key_gets_nothing_of_the_request_before(start):
     assert list(engine.sidecar.requests.values())[-1][:3] == [500, 501, 502]
 
 
-@pytest.mark.parametrize(("lens", "room", "uniform"), [((6, 0), 8, 3), ((7, 6), 8, 7), ((7, 6), 6, 3), ((0, 0), 8, 0)])
-def test_uniform_drafts_come_nearest_to_the_total_that_was_chosen(start, lens, room, uniform):
-    engine = start(lambda tokens, limit: counting(tokens, min(limit, lens[tokens[0] > 10])), uniform_lens=(0, 1, 3, 7))
+def test_drafts_that_the_engine_cuts_or_pads_are_reported_as_they_ran(start):
+    engine = start(lambda tokens, limit: counting(tokens, 6 if tokens[0] == 10 else 1))
     engine.add("a", 10)
     engine.add("b", 500)
-    engine.step(room)
-    drafts = engine.step(room)
-    assert [len(drafts.get(key, ())) for key in "ab"] == [uniform] * 2
-    engine.step(room)
-    assert engine.sidecar.steps[-1].verified_lens == [min(length, uniform) for length in lens]
+    engine.waits_in(3)
+    engine.pipeline.reshaped({"a": [0] * 3, "b": [0] * 3})
+    engine.step()
+    step = engine.sidecar.steps[-1]
+    assert (step.verified_lens, step.timing.drafted_tokens) == ([3, 1], 6)
+
+
+@pytest.mark.parametrize(("cost", "waits"), [(0.02, 40), (0.25, 8)])
+def test_how_long_it_waits_in_vain_follows_the_measured_cost(start, cost, waits):
+    engine = start(lambda tokens, limit: [1], wait_cost=lambda requests, answer_s: cost)
+    engine.add("a", 10)
+    assert engine.waits_in(41) == waits
+
+
+def test_a_new_request_does_not_make_a_busy_engine_wait_long(start):
+    engine = start(lambda tokens, limit: [1])
+    for number in range(16):
+        engine.add(str(number), 100 * number + 10)
+    engine.waits_in(25)
+    engine.add("new", 5000)
+    assert engine.waits_in(15) == 1
 
 
 def two_right(last):

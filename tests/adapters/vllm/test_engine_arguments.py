@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agspec_adapters.vllm import checks, engine_arguments, releases, tokenizers
+from agspec_adapters.vllm import checks, engine_arguments, hooks, releases, tokenizers
 from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError
 from harness import ROOT
 
@@ -17,7 +17,7 @@ def install(monkeypatch):
     def pretend(version):
         monkeypatch.setattr(releases, "installed_version", lambda: version)
 
-    pretend("0.35.0")
+    pretend("0.36.0")
     return pretend
 
 
@@ -31,7 +31,7 @@ def test_the_users_arguments_are_kept_and_not_changed():
     assert "async_scheduling" not in merged  # vLLM turns it on wherever it can.
 
 
-@pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
+@pytest.mark.parametrize("version", ["0.32.0", "0.36.0"])
 def test_merging_twice_changes_nothing(install, version):
     install(version)
     once = engine_arguments()
@@ -49,7 +49,7 @@ def flags_of(arguments):
     return [*flags, "--middleware", MIDDLEWARE]
 
 
-@pytest.mark.parametrize("version", ["0.32.0", "0.35.1+cu130"])
+@pytest.mark.parametrize("version", ["0.32.0", "0.36.1+cu130"])
 def test_the_docs_give_the_flags_that_serve_uses(install, version):
     install(version)
     documented = (ROOT / "docs" / "vllm.md").read_text().replace("\\\n", " ").splitlines()
@@ -67,9 +67,9 @@ def test_the_manifest_runs_the_fast_mode():
 @pytest.mark.parametrize(
     ("version", "variables", "yours", "reason"),
     [
-        ("0.35.0", {"AGSPEC_MODE": "sync"}, {}, "the setting `mode` is sync"),
-        ("0.35.0", {}, {"async_scheduling": False}, "asynchronous scheduling was switched off"),
-        ("0.32.0", {}, {}, "the fast mode needs vLLM 0.35"),
+        ("0.36.0", {"AGSPEC_MODE": "sync"}, {}, "the setting `mode` is sync"),
+        ("0.36.0", {}, {"async_scheduling": False}, "asynchronous scheduling was switched off"),
+        ("0.32.0", {}, {}, "the fast mode needs vLLM 0.35 or later"),
     ],
 )
 def test_the_synchronous_mode_comes_with_its_reason(install, monkeypatch, version, variables, yours, reason):
@@ -89,17 +89,17 @@ def test_cap_sets_the_width(monkeypatch, cap, width):
 @pytest.mark.parametrize(
     ("version", "yours", "reason"),
     [
-        ("0.35.0", {"scheduler_cls": "queue.Queue"}, "needs --scheduler-cls"),
-        ("0.35.0", {"worker_cls": "queue.Queue"}, "needs --worker-cls"),
-        ("0.35.0", {"worker_cls": "no.such.Worker"}, "cannot be imported"),
-        ("0.35.0", {"pipeline_parallel_size": 2}, "pipeline parallelism"),
-        ("0.35.0", {"speculative_config": {"rejection_sample_method": "synthetic"}}, "standard"),
-        ("0.35.0", {"speculative_config": {"method": "ngram"}}, "remove --speculative-config"),
-        ("0.35.0", {"spec_method": "suffix"}, "remove --speculative-config"),
-        ("0.35.0", {"speculative_config": "{}"}, "must be a dict"),
-        ("0.35.0", {"spec_tokens": 0}, "from 1 to 128"),
-        ("0.35.0", {"spec_tokens": 3, "speculative_config": {"num_speculative_tokens": 4}}, "both set"),
-        ("0.32.0", {"async_scheduling": True}, "--no-async-scheduling here: the fast mode needs vLLM 0.35"),
+        ("0.36.0", {"scheduler_cls": "queue.Queue"}, "needs --scheduler-cls"),
+        ("0.36.0", {"worker_cls": "queue.Queue"}, "needs --worker-cls"),
+        ("0.36.0", {"worker_cls": "no.such.Worker"}, "cannot be imported"),
+        ("0.36.0", {"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ("0.36.0", {"speculative_config": {"rejection_sample_method": "synthetic"}}, "standard"),
+        ("0.36.0", {"speculative_config": {"method": "ngram"}}, "remove --speculative-config"),
+        ("0.36.0", {"spec_method": "suffix"}, "remove --speculative-config"),
+        ("0.36.0", {"speculative_config": "{}"}, "must be a dict"),
+        ("0.36.0", {"spec_tokens": 0}, "from 1 to 128"),
+        ("0.36.0", {"spec_tokens": 3, "speculative_config": {"num_speculative_tokens": 4}}, "both set"),
+        ("0.32.0", {"async_scheduling": True}, "--no-async-scheduling here: the fast mode needs vLLM 0.35 or later"),
     ],
 )
 def test_a_conflict_is_refused_with_the_reason(install, version, yours, reason):
@@ -118,13 +118,34 @@ def test_a_bad_setting_is_refused(monkeypatch, name, value):
         engine_arguments()
 
 
-@pytest.mark.parametrize(("version", "method"), [("0.33.0", "custom_class"), ("0.36.0", "agspec"), ("1.0", "agspec")])
-def test_an_untested_release_needs_consent(install, monkeypatch, version, method):
+@pytest.mark.parametrize(("version", "method"), [("0.33.0", "custom_class"), ("0.34.0", "agspec")])
+def test_an_older_untested_release_needs_consent(install, monkeypatch, version, method):
     install(version)
     with pytest.raises(UnsupportedSetupError, match=f"vLLM {version} is untested"):
         engine_arguments()
     monkeypatch.setenv("AGSPEC_ALLOW_UNTESTED_VLLM", "1")
     assert engine_arguments()["speculative_config"]["method"] == method
+
+
+@pytest.mark.parametrize("version", ["0.37.0", "1.0"])
+def test_a_newer_release_is_refused_only_for_what_it_has_changed(install, monkeypatch, version):
+    install(version)
+    monkeypatch.setattr(hooks, "changes", list)
+    assert engine_arguments()["speculative_config"]["method"] == "agspec"
+    monkeypatch.setattr(hooks, "changes", lambda: ["Worker has no execute_model"])
+    with pytest.raises(UnsupportedSetupError, match=f"vLLM {version} has changed .*: Worker has no execute_model"):
+        engine_arguments()
+    monkeypatch.setenv("AGSPEC_ALLOW_UNTESTED_VLLM", "1")
+    assert engine_arguments()["speculative_config"]["method"] == "agspec"
+
+
+@pytest.mark.parametrize("drafter", [None, {"method": "mtp", "num_speculative_tokens": 6}])
+def test_the_last_steps_down_are_a_narrow_width_and_then_the_users_own_engine(monkeypatch, drafter):
+    yours = {"max_num_seqs": 8, "speculative_config": drafter, "spec_tokens": None if drafter else 32}
+    monkeypatch.setenv("AGSPEC_STEP_DOWN", "width")
+    assert engine_arguments(**yours)["speculative_config"]["num_speculative_tokens"] == (6 if drafter else 4)
+    monkeypatch.setenv("AGSPEC_STEP_DOWN", "retrieval")
+    assert engine_arguments(**yours) == {"max_num_seqs": 8, "speculative_config": drafter}
 
 
 @pytest.mark.parametrize(
@@ -143,10 +164,10 @@ def test_an_engine_started_with_plain_flags_is_checked_too(part, name, value, re
         parallel_config=SimpleNamespace(pipeline_parallel_size=1, worker_cls=releases.WORKER),
         speculative_config=SimpleNamespace(custom_method="agspec", model="m", rejection_sample_method="standard"),
     )
-    checks.check_config(config, "0.35.0")
+    checks.check_config(config, "0.36.0")
     setattr(getattr(config, part), name, value)
     with pytest.raises(UnsupportedSetupError, match=reason):
-        checks.check_config(config, "0.35.0")
+        checks.check_config(config, "0.36.0")
 
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
@@ -171,10 +192,14 @@ def test_the_width_is_never_below_the_drafters_depth(monkeypatch):
 @pytest.mark.parametrize(
     ("version", "yours", "reason"),
     [
-        ("0.35.0", {"speculative_config": MTP | {"draft_sample_method": "probabilistic"}}, 'set "draft_sample_method"'),
-        ("0.35.0", {"speculative_config": MTP | {"rejection_sample_method": "block"}}, "standard"),
-        ("0.35.0", {"speculative_config": MTP, "async_scheduling": False}, "only in the fast mode"),
-        ("0.32.0", {"speculative_config": MTP}, "the fast mode needs vLLM 0.35"),
+        ("0.36.0", {"speculative_config": MTP | {"draft_sample_method": "probabilistic"}}, 'set "draft_sample_method"'),
+        ("0.36.0", {"speculative_config": MTP | {"rejection_sample_method": "block"}}, "standard"),
+        ("0.36.0", {"speculative_config": MTP, "async_scheduling": False}, "only in the fast mode"),
+        ("0.36.0", {"speculative_config": {"method": "single_forward"}}, "cannot add to single_forward"),
+        ("0.36.0", {"speculative_config": {"method": "double_forward"}}, "cannot add to double_forward"),
+        ("0.36.0", {"speculative_config": MTP | {"prefill_skip_draft_verification": True}}, "with prefill_skip_draft"),
+        ("0.36.0", {"speculative_config": {"prefill_skip_draft_verification": True}}, "only prefills"),
+        ("0.32.0", {"speculative_config": MTP}, "the fast mode needs vLLM 0.35 or later"),
     ],
 )
 def test_a_drafter_that_cannot_be_added_to_is_refused(install, version, yours, reason):

@@ -1,0 +1,107 @@
+"""The names and signatures of vLLM's on which the plugin depends. vLLM calls them non-public, and may change any.
+
+Checked only on a release that is newer than any tested, and then before any weights load.
+"""
+
+import functools
+import inspect
+import pkgutil
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from agspec_adapters.vllm import releases
+
+_GPU, _DRAFTERS = "vllm.v1.worker.gpu", "vllm.v1.worker.gpu.spec_decode"
+# `name(a b)`: its first parameters are those. `name(* a)`: it has that one somewhere.
+HOOKS = {
+    "vllm.config:VllmConfig": "_set_cudagraph_sizes max_concurrent_batches num_lookahead_tokens",
+    "vllm.config:CompilationConfig": """cudagraph_capture_sizes decode_cudagraph_capture_request_sizes
+        max_decode_cudagraph_capture_requests max_decode_cudagraph_capture_tokens""",
+    "vllm.config.compilation": "decode_cudagraph_capture_max_tokens varlen_decode_cudagraph_capture_grid",
+    "vllm.config.speculative": "_METHOD_SPECIFIC_OPTIONS",
+    "vllm.entrypoints.cli.serve:ServeSubcommand": "validate(args)",
+    "vllm.sampling_params:SamplingParams": "verify(model_config speculative_config) eos_token_id extra_args",
+    "vllm.sampling_params:BeamSearchParams": "configure_logprobs(sampling_params config)",
+    "vllm.v1.core.sched.async_scheduler:AsyncScheduler": """schedule update_from_output(scheduler_output
+        model_runner_output) update_draft_token_ids _free_request(request) dynamic_sd_lookup num_spec_tokens
+        max_num_scheduled_tokens max_num_running_reqs running waiting""",
+    "vllm.v1.core.sched.output:SchedulerOutput": """make_empty scheduled_spec_decode_tokens num_scheduled_tokens
+        total_num_scheduled_tokens num_spec_tokens_to_schedule""",
+    "vllm.v1.core.sched.output:NewRequestData": "prefill_token_ids prompt_len",
+    "vllm.v1.outputs:ModelRunnerOutput": "num_drafted_tokens_per_req num_verified_tokens_per_req",
+    "vllm.v1.request:Request": "spec_token_ids num_output_placeholders is_prefill_chunk",
+    "vllm.v1.worker.gpu_worker": "_min_across_ranks",
+    "vllm.v1.worker.gpu_worker:Worker": """load_model determine_available_memory initialize_from_config
+        compile_or_warm_up_model extend_kv_cache execute_model(scheduler_output) sample_tokens take_draft_token_ids
+        _maybe_activate_jit_monitor""",
+    f"{_GPU}.model_runner:GPUModelRunner": """initialize_kv_cache capture_model execute_model(scheduler_output)
+        execute_model(* dummy_run) prepare_inputs(scheduler_output batch_req_state batch_desc) attn_groups batch_sharder
+        cudagraph_manager decode_query_len execute_model_state kv_caches rejection_sampler req_states speculator""",
+    f"{_GPU}.async_utils:AsyncOutput": "copy_event model_runner_output num_sampled_tokens_np sampled_token_ids",
+    f"{_GPU}.cudagraph_utils:CudaGraphManager": """dispatch(* max_query_len) release_graphs _init_candidates _candidates
+        _capture_descs _decode_descs _graphs_captured decode_max_reqs decode_query_len decode_request_sizes
+        varlen_decode""",
+    f"{_GPU}.cudagraph_utils:BatchExecutionDescriptor": "cg_mode max_query_len num_reqs num_tokens uniform_token_count",
+    f"{_GPU}.input_batch:InputBatch": "decode_graph_eligible max_query_len",
+    f"{_GPU}.states:RequestState": "draft_tokens num_computed_tokens req_id_to_index",
+    f"{_GPU}.warmup": "_warmup_block_counter(model_runner)",
+    f"{_GPU}.sample.sampler:Sampler": """trace_replay_state
+        apply_sampling_params(logits expanded_idx_mapping idx_mapping idx_mapping_np pos)
+        sample(logits expanded_idx_mapping idx_mapping idx_mapping_np pos input_ids expanded_local_pos
+        seq_lens_upper_bound_np return_logprobs)""",
+    f"{_GPU}.sample.states:SamplingStates": "seeds_set temperature",
+    f"{_DRAFTERS}": "init_speculator(vllm_config device req_states)",
+    f"{_DRAFTERS}.rejection_sampler:RejectionSampler": """enable_adaptive_verification _verify(logits draft_logits
+        draft_sampled pos cu_num_logits idx_mapping idx_mapping_np expanded_idx_mapping expanded_local_pos
+        seq_lens_upper_bound_np)""",
+    f"{_DRAFTERS}.speculator": "build_attn_metadata(* max_query_len)",
+    f"{_DRAFTERS}.speculator:BaseSpeculator": "propose(input_batch) propose(* num_speculative_tokens) reset_state",
+    f"{_DRAFTERS}.speculator_config": "SpeculatorConfig register_speculative_method",
+    f"{_DRAFTERS}.dflash.speculator:DFlashSpeculator": "_aux_staging _num_graph_context_tokens(num_reqs)",
+    f"{_DRAFTERS}.multi_module_mtp.speculator": "MultiModuleMTPSpeculator",
+    f"{_DRAFTERS}.standalone_ar.speculator:StandaloneARSpeculator": """prefill_cudagraph_manager
+        _build_attn_metadata(* batch_desc)""",
+}
+
+
+def check(version: str) -> None:
+    if releases.is_newer(version) and not releases.plugin_settings().allow_untested_vllm and (found := changes()):
+        raise releases.UnsupportedSetupError(
+            f"vLLM {version} has changed what AgSpec depends on: {'; '.join(found)}. {releases.INSTALL_ADVICE}"
+        )
+
+
+@functools.cache
+def changes() -> list[str]:
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cpu():
+        pkgutil.resolve_name("vllm.v1.worker.cpu_worker")  # It patches the GPU's modules, before they are imported.
+    return [change for owner, members in HOOKS.items() for change in _changes_in(owner, members)]
+
+
+def _changes_in(name: str, members: str) -> Iterator[str]:
+    try:
+        owner = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        yield f"{name} is gone ({error})"
+        return
+    for member, listed in re.findall(r"(\w+)(?:\(([^)]*)\))?", members):
+        if not (hasattr(owner, member) or member in _instance_attributes(owner)):
+            yield f"{name} has no {member}"
+        elif wanted := listed.split():
+            found = [each for each in inspect.signature(getattr(owner, member)).parameters if each != "self"]
+            if not (set(wanted[1:]) <= set(found) if wanted[0] == "*" else found[: len(wanted)] == wanted):
+                yield f"{name}.{member} takes ({', '.join(found)}), not ({', '.join(wanted)}, ...)"
+
+
+@functools.cache
+def _instance_attributes(owner: Any) -> set[str]:
+    found: set[str] = set()
+    for base in owner.__mro__ if isinstance(owner, type) else ():
+        if base.__module__.startswith("vllm."):
+            found.update(
+                inspect.get_annotations(base), re.findall(r"self\.(\w+)\b[^=\n(]*=(?!=)", inspect.getsource(base))
+            )
+    return found

@@ -1,0 +1,32 @@
+"""Data-parallel ranks that share experts run every step together, and are all padded to the largest."""
+
+import sys
+from typing import Any
+
+import torch
+from vllm.distributed.parallel_state import get_dp_group
+
+
+class Lockstep:
+    def __init__(self, runner: Any, *, is_uniform: bool) -> None:
+        self._runner = runner
+        # Ranks that join later could not be relied on to take part.
+        self._votes = is_uniform and not runner.parallel_config.enable_elastic_ep
+        self._execute, runner.execute_model = runner.execute_model, self._execute_or_idle
+
+    def agree(self, wanted: int = 0, most: int = sys.maxsize) -> int:
+        """On one length for all drafts, without which no rank replays a full graph. Each must call once a step."""
+        if not self._votes:
+            return wanted
+        group = get_dp_group()
+        votes = torch.zeros(2, group.world_size, dtype=torch.int64)
+        votes[:, group.rank_in_group] = torch.tensor([wanted, most - sys.maxsize])  # A dead rank's stay zero.
+        group.cpu_all_reduce_(votes)
+        return min(int(votes[0].max()), sys.maxsize + int(votes[1].min()))
+
+    def _execute_or_idle(self, step: Any, *args: Any, **kwargs: Any) -> Any:
+        """An idle rank's made-up request would have a draft of the whole width."""
+        if kwargs.get("dummy_run") and list(step.num_scheduled_tokens.values()) == [self._runner.decode_query_len]:
+            step.total_num_scheduled_tokens = tokens = 1 + self.agree()
+            step.num_scheduled_tokens = dict.fromkeys(step.num_scheduled_tokens, tokens)
+        return self._execute(step, *args, **kwargs)

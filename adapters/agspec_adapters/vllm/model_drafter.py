@@ -1,0 +1,92 @@
+"""Runs the user's model drafter at its own depth, inside an engine whose graphs and buffers have AgSpec's width."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from vllm.v1.worker.gpu.spec_decode import init_speculator, speculator
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
+
+from agspec_adapters.vllm.graphs import FREE_TOKENS, longest_query
+
+NO_TOKEN = -1
+
+
+def build(vllm_config: Any, own: Any, device: Any, req_states: Any) -> Any:
+    """`own` is the SpeculativeConfig that it would have without AgSpec."""
+    _keep_graph_sizes(vllm_config)
+    narrow = copy.copy(vllm_config)
+    narrow.speculative_config = own
+    drafter = init_speculator(narrow, device, req_states)
+    width, depth = vllm_config.num_speculative_tokens, own.num_speculative_tokens
+    if isinstance(drafter, StandaloneARSpeculator):
+        _replay_ragged_first_passes(drafter)
+    if isinstance(drafter, DFlashSpeculator):
+        _capture_more_context(drafter, width)
+    propose = drafter.propose
+
+    def propose_padded(*args: Any, num_speculative_tokens: int | None = None, **kwargs: Any) -> Any:
+        # Warm-up and dummy runs ask for the width, which is beyond the end of its buffers.
+        wanted = depth if num_speculative_tokens is None else min(depth, num_speculative_tokens)
+        tokens = propose(*args, num_speculative_tokens=wanted, **kwargs)
+        return torch.nn.functional.pad(tokens, (0, width - tokens.shape[1]), value=NO_TOKEN)
+
+    drafter.propose = propose_padded
+    return drafter
+
+
+def _keep_graph_sizes(vllm_config: Any) -> None:
+    """Many drafters rebuild the configuration. vLLM would then size the graphs again, for the depth, and fail."""
+    size_graphs, sized = type(vllm_config)._set_cudagraph_sizes, vllm_config.compilation_config
+
+    def size_others(config: Any) -> None:
+        if config.compilation_config is not sized:
+            size_graphs(config)
+
+    type(vllm_config)._set_cudagraph_sizes = size_others
+
+
+def _replay_ragged_first_passes(drafter: Any) -> None:
+    """`draft_model` does not tell its graphs how long its queries are, so no ragged one would ever match."""
+    propose, build_metadata, build_all = drafter.propose, drafter._build_attn_metadata, speculator.build_attn_metadata
+
+    def propose_with_bound(batch: Any = None, *args: Any, **kwargs: Any) -> Any:
+        batch = batch or kwargs.pop("input_batch")
+        if not ((manager := getattr(drafter, "prefill_cudagraph_manager", None)) and batch.decode_graph_eligible):
+            return propose(batch, *args, **kwargs)
+        dispatch, longest = type(manager).dispatch, int(batch.num_scheduled_tokens.max()) + 1
+        manager.dispatch = lambda *shape, **rest: dispatch(manager, *shape, **rest | {"max_query_len": longest})
+        try:
+            return propose(batch, *args, **kwargs)
+        finally:
+            del manager.dispatch
+
+    def build_for_graph(*args: Any, batch_desc: Any, **kwargs: Any) -> Any:
+        """As `Graphs` does for the model: the plan must suit the kernel that was captured."""
+        if batch_desc.cg_mode.name == "FULL":
+            bound = {"max_query_len": longest_query(batch_desc)}
+            speculator.build_attn_metadata = lambda **metadata: build_all(**metadata | bound)
+        try:
+            return build_metadata(*args, batch_desc=batch_desc, **kwargs)
+        finally:
+            speculator.build_attn_metadata = build_all
+
+    drafter.propose, drafter._build_attn_metadata = propose_with_bound, build_for_graph
+
+
+def _capture_more_context(drafter: Any, width: int) -> None:
+    """DFlash's graph takes in depth + 1 verified tokens a request, and the rest run eagerly before it.
+
+    Every step pays for all of the graph's rows, so it gets only those that are as good as free.
+    """
+    own_rows = drafter._num_graph_context_tokens
+
+    @functools.cache
+    def rows(requests: int) -> int:
+        return int(max(own_rows(requests), min(requests * (width + 1), 2 * FREE_TOKENS, drafter.max_num_tokens)))
+
+    drafter._num_graph_context_tokens = rows
+    if (staging := drafter._aux_staging) is not None:
+        drafter._aux_staging = staging.new_zeros(rows(drafter.max_num_reqs), staging.shape[1])

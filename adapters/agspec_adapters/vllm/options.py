@@ -1,0 +1,50 @@
+"""Request options that vLLM refuses, or gets wrong, beside speculation. With AgSpec they are served without drafts."""
+
+import copy
+import functools
+from typing import Any
+
+from agspec_adapters.vllm.checks import is_ours
+
+
+def needs_plain_steps(params: Any) -> bool:
+    """On the V1 runner, whose verifier ignores these, or draws other random numbers. The V2 runner honours all."""
+    is_seeded = params.seed is not None and params.temperature > 0
+    return bool(is_seeded or params.logit_bias or params.min_p)
+
+
+def needs_plain_batches(params: Any) -> bool:
+    """The V1 runner's verifier drops these even for a request that has no draft itself."""
+    return bool(getattr(params, "logprob_token_ids", None))
+
+
+@functools.cache
+def accept_all() -> None:
+    """Has vLLM judge requests to an engine of ours as it would without speculation. Other engines are not affected."""
+    from vllm import sampling_params
+
+    verify = sampling_params.SamplingParams.verify
+
+    @functools.wraps(verify)
+    def verify_as_plain(params: Any, model_config: Any, speculative_config: Any, *args: Any, **kwargs: Any) -> Any:
+        return verify(
+            params, model_config, None if is_ours(speculative_config) else speculative_config, *args, **kwargs
+        )
+
+    sampling_params.SamplingParams.verify = verify_as_plain
+    if configure := getattr(sampling_params.BeamSearchParams, "configure_logprobs", None):
+
+        @functools.wraps(configure)
+        def configure_as_plain(beam: Any, sampling_params: Any, config: Any) -> Any:
+            """Each step of a beam search is a request for one token, so it has no draft."""
+            return configure(beam, sampling_params, without_speculation(config))
+
+        sampling_params.BeamSearchParams.configure_logprobs = configure_as_plain
+
+
+def without_speculation(config: Any) -> Any:
+    """A VllmConfig, or if it is one of ours a copy."""
+    if is_ours(config.speculative_config):
+        config = copy.copy(config)
+        config.speculative_config = None
+    return config

@@ -1,0 +1,70 @@
+"""What plain decoding gives for the self-check's texts, and how far from it a step may be.
+
+Log-probabilities are compared, as in 16 bits a near-tie flips a token without any fault.
+"""
+
+from typing import Any
+
+import torch
+from vllm.v1.worker.gpu_worker import _min_across_ranks
+
+from agspec_adapters.vllm.self_check.rehearsal import Draft, Rehearsal, Row
+from agspec_adapters.vllm.self_check.seats import CannotCheckError, Seats, Text
+
+_TIMES_ROUNDING = 4
+# Of the gap between neighbouring positions, which is what a wrong context would give.
+_LEAST_SHARE, _MOST_SHARE = 0.05, 0.75
+_LEAST_LOGPROB = -1e5  # So that tokens that a model rules out agree.
+
+
+class Reference:
+    def __init__(self, rehearsal: Rehearsal, seats: Seats) -> None:
+        """Decodes each text token by token. Have the graphs off meanwhile."""
+        self._logprobs: dict[Text, Any] = {}
+        self._proposals: dict[tuple[Text, int], list[int]] = {}
+        firsts = [seat for seat in seats.all if seat.start == seat.text.start]
+        waiting = list({seat.text: seat for seat in reversed(firsts)}.values())
+        rounding, neighbours = [], []
+        while group := waiting[: seats.most_at_once]:
+            del waiting[: len(group)]
+            span = group[0].text.end - group[0].text.start
+            rehearsal.prepare(dict.fromkeys(group, span))
+            decoded: dict[Text, list[Any]] = {seat.text: [] for seat in group}
+            for _ in range(span):
+                for row in rehearsal.step(dict.fromkeys(group, Draft())):
+                    decoded[row.seat.text].append(_logprobs(row.logits))
+                    self._proposals[row.seat.text, row.position] = rehearsal.proposal(row.seat)
+            for seat in group:
+                self._logprobs[seat.text] = logprobs = torch.cat(decoded.pop(seat.text))
+                # The same text as a prompt takes other kernels, and so shows what rounding does on this hardware.
+                rounding.append(_gaps(_logprobs(rehearsal.logits_as_a_prompt(seat)), logprobs))
+                neighbours.append(_gaps(logprobs[1:], logprobs[:-1]))
+        if not _min_across_ranks(int(torch.cat(rounding).isfinite().all())):
+            raise CannotCheckError("the model's logits are not finite, even without drafts or graphs")
+        apart = float(torch.cat(neighbours).median())
+        self.tolerance = min(
+            max(_TIMES_ROUNDING * float(torch.cat(rounding).max()), _LEAST_SHARE * apart), _MOST_SHARE * apart
+        )
+
+    def fault(self, row: Row) -> str:
+        """Empty if there is none."""
+        text, count = row.seat.text, 1 + row.draft.accepted
+        first = row.position - text.start
+        gap = float(_gaps(_logprobs(row.logits), self._logprobs[text][first : first + count]).max())
+        if not gap <= self.tolerance:
+            return f"log-probabilities were {gap:.3g} from plain decoding's, where {self.tolerance:.3g} is allowed"
+        if tuple(row.written) != text.tokens[row.position + 1 : row.position + 1 + count]:
+            return f"the verifier wrote {len(row.written)} tokens, which are not the {count} that it should have"
+        return ""
+
+    def proposal(self, row: Row) -> list[int]:
+        """The model drafter's after that step."""
+        return self._proposals[row.seat.text, row.position + row.draft.accepted]
+
+
+def _logprobs(logits: Any) -> Any:
+    return logits.log_softmax(-1, dtype=torch.float32).clamp_(min=_LEAST_LOGPROB)
+
+
+def _gaps(first: Any, second: Any) -> Any:
+    return (first - second).abs_().amax(-1)

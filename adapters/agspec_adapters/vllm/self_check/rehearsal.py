@@ -1,0 +1,197 @@
+"""Runs made-up requests through a worker, with no scheduler, and forces them along fixed texts."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+
+from agspec_adapters.vllm import drafter, releases
+from agspec_adapters.vllm.self_check.seats import Seat
+
+_FORCED_LOGIT = 1e4
+
+
+@dataclass(frozen=True)
+class Draft:
+    length: int = 0
+    wrong_at: int | None = None
+
+    @property
+    def accepted(self) -> int:
+        return self.length if self.wrong_at is None else self.wrong_at
+
+
+@dataclass(frozen=True)
+class Row:
+    """What one request got from a step."""
+
+    seat: Seat
+    draft: Draft
+    position: int
+    """In its text, of the step's first token."""
+    logits: Any
+    """The model's own, after that token and each accepted one."""
+    written: list[int]
+
+
+class Rehearsal:
+    def __init__(self, worker: Any, seats: Sequence[Seat], blocks: Sequence[Any], *, exact_counts: bool) -> None:
+        """`blocks`: the tensors that hold the seats' part of the cache."""
+        self.steps = 0
+        self._blocks = blocks
+        self._worker, self._runner = worker, worker.model_runner
+        self._exact_counts = exact_counts
+        self._depth = drafter.depth_of(self._runner.speculative_config)
+        self._positions: dict[Seat, int] = {}  # Of each running request: how many of its tokens have been computed.
+        self._rejected: dict[Seat, int] = {}  # Of the room that it had in its last step.
+        self._texts = list(dict.fromkeys(seat.text for seat in seats))
+        longest, device = max(len(text.tokens) for text in self._texts), self._runner.device
+        self._script = torch.tensor([text.tokens + (0,) * (longest - len(text.tokens)) for text in self._texts]).to(
+            device
+        )
+        self._text_of_slot = torch.zeros(self._runner.max_num_reqs, dtype=torch.int64, device=device)
+        self._logits: list[Any] = []
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        runner, sampler = self._runner, self._runner.sampler
+        apply, sharder = sampler.apply_sampling_params, runner.batch_sharder
+
+        def keep_and_force(
+            logits: Any, row_slots: Any, slots: Any, slots_np: Any, positions: Any, *rest: Any, **options: Any
+        ) -> Any:
+            self._logits.append(logits)
+            tokens = self._script[self._text_of_slot[row_slots], positions + 1]
+            forced = torch.zeros_like(logits).scatter_(1, tokens[:, None], _FORCED_LOGIT)
+            return apply(forced, row_slots, slots, slots_np, positions, *rest, **options)
+
+        sampler.apply_sampling_params, runner.batch_sharder = keep_and_force, None  # Each rank must see every row.
+        runner.kv_connector.set_disabled(True)
+        try:
+            with runner.eplb.suppress(), torch.inference_mode():
+                try:
+                    self.start_afresh()
+                    yield
+                finally:
+                    self.start_afresh()
+        finally:
+            sampler.apply_sampling_params, runner.batch_sharder = apply, sharder
+            runner.kv_connector.set_disabled(False)
+            runner.speculator.reset_state()
+
+    def prepare(self, needs: Mapping[Seat, int]) -> None:
+        """Has a request run on each of these seats, with that many tokens of its text left."""
+        starting = [
+            seat for seat, need in needs.items() if self._positions.get(seat, seat.text.end) + need > seat.text.end
+        ]
+        is_crowded = len(self._positions.keys() | needs.keys()) > self._runner.max_num_reqs
+        self.finish([seat for seat in self._positions if seat in starting or (is_crowded and seat not in needs)])
+        self._prefill({seat: seat.start for seat in starting})
+
+    def logits_as_a_prompt(self, seat: Seat) -> Any:
+        """After each token that the seat's text would be decoded from. It ends every request."""
+        self.finish()
+        hidden = self._prefill({seat: seat.text.end}, keep_hidden=True)
+        self.finish()
+        return self._runner.model_state.compute_sample_logits(torch.cat(hidden)[seat.text.start :])
+
+    def launch(self, drafts: Mapping[Seat, Draft]) -> Any:
+        """Returns the step's output, which may still be on its way."""
+        step, width = self._empty_step(), self._runner.num_speculative_steps
+        for seat, draft in drafts.items():
+            position = self._positions[seat]
+            if tokens := list(seat.text.tokens[position + 1 : position + 1 + draft.length]):
+                if draft.wrong_at is not None:
+                    tokens[draft.wrong_at] = (tokens[draft.wrong_at] + 1) % self._runner.vocab_size
+                step.scheduled_spec_decode_tokens[seat.key] = tokens
+            # In the fast mode the scheduler takes it that the last step's room was filled and accepted.
+            is_exact = self._exact_counts and any(each.length for each in drafts.values())
+            _schedule(step, seat, position + (0 if is_exact else self._rejected.get(seat, 0)), 1 + draft.length)
+            self._positions[seat] += 1 + draft.accepted
+            self._rejected[seat] = (width - draft.accepted) * self._runner.scheduler_config.async_scheduling
+        return self._run(step)
+
+    def step(self, drafts: Mapping[Seat, Draft]) -> list[Row]:
+        positions, seats = dict(self._positions), {seat.key: seat for seat in drafts}
+        output = releases.sampled_output(self.launch(drafts)).get_output()
+        logits, rows = self._logits[0] if len(self._logits) == 1 else torch.cat(self._logits), []
+        for key, written in zip(output.req_ids, output.sampled_token_ids, strict=True):
+            seat, draft = seats[key], drafts[seats[key]]
+            rows.append(Row(seat, draft, positions[seat], logits[: 1 + draft.accepted], written))
+            logits = logits[1 + draft.length :]
+        return rows
+
+    def proposal(self, seat: Seat) -> list[int]:
+        """The model drafter's, after the last step."""
+        states = self._runner.req_states
+        return list(states.draft_tokens[states.req_id_to_index[seat.key], : self._depth].tolist())
+
+    def start_afresh(self) -> None:
+        """Warm-up or a fault may have left numbers in the cache that spoil even the positions that attention masks."""
+        self.finish()
+        for blocks in self._blocks:
+            blocks.zero_()
+        torch.accelerator.synchronize()
+
+    def finish(self, seats: Sequence[Seat] | None = None) -> None:
+        step = SchedulerOutput.make_empty()
+        for seat in list(self._positions) if seats is None else seats:
+            step.finished_req_ids.add(seat.key)
+            del self._positions[seat]
+            self._rejected.pop(seat, None)
+        if step.finished_req_ids:
+            self._worker.execute_model(step)
+
+    def _prefill(self, ends: Mapping[Seat, int], *, keep_hidden: bool = False) -> list[Any]:
+        runner = self._runner
+        hidden: list[Any] = []
+        extra = runner.speculative_config.max_num_new_slots_for_drafting
+        while waiting := [seat for seat, end in ends.items() if self._positions.get(seat, 0) < end]:
+            step, left = self._empty_step(), runner.max_num_tokens
+            for seat in itertools.takewhile(lambda _: left > extra, waiting):  # noqa: B023
+                position = self._positions.get(seat, 0)
+                count = min(ends[seat] - position, left - extra)
+                _schedule(step, seat, position, count, prompt_len=0 if position else ends[seat])
+                self._positions[seat], left = position + count, left - count - extra
+            self._run(step, hidden if keep_hidden else None)
+            torch.accelerator.synchronize()  # The next step reuses this one's staging buffers.
+        return hidden
+
+    def _empty_step(self) -> Any:
+        step = SchedulerOutput.make_empty()
+        step.num_spec_tokens_to_schedule = self._depth or self._runner.num_speculative_steps
+        return step
+
+    def _run(self, step: Any, hidden: list[Any] | None = None) -> Any:
+        self.steps += 1
+        self._logits.clear()
+        self._worker.execute_model(step)
+        for seat in self._positions if step.scheduled_new_reqs else ():
+            self._text_of_slot[self._runner.req_states.req_id_to_index[seat.key]] = self._texts.index(seat.text)
+        if hidden is not None:
+            hidden.append(self._runner.execute_model_state.hidden_states[: step.total_num_scheduled_tokens].clone())
+        return self._worker.sample_tokens(None)
+
+
+def _schedule(step: Any, seat: Seat, computed: int, count: int, prompt_len: int = 0) -> None:
+    """With a `prompt_len`, as a new request."""
+    step.num_scheduled_tokens[seat.key] = count
+    step.total_num_scheduled_tokens += count
+    if prompt_len:
+        prompt = list(seat.text.tokens[:prompt_len])
+        # With a seed, it draws nothing from the engine's own random numbers.
+        params = SamplingParams(temperature=float(seat.samples), seed=0, max_tokens=len(seat.text.tokens))
+        step.scheduled_new_reqs.append(
+            NewRequestData(seat.key, prompt, [], params, None, seat.blocks, 0, None, prefill_token_ids=prompt)
+        )
+        return
+    cached = step.scheduled_cached_reqs
+    cached.req_ids.append(seat.key)
+    cached.new_block_ids.append(None)
+    cached.num_computed_tokens.append(computed)
+    cached.num_output_tokens.append(max(0, computed + 1 - seat.start))

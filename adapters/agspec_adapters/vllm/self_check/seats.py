@@ -1,0 +1,105 @@
+"""The texts of the self-check's requests, and their blocks of the cache."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.worker.gpu.warmup import _warmup_block_counter
+from vllm.v1.worker.gpu_worker import _min_across_ranks
+
+_MAX_SEATS = 64
+# Attention kernels split a long context, and some go wrong only on one that they do not split.
+_SHORT_CONTEXT, _LONG_CONTEXT = 16, 2000
+_STAGGER = 8  # Requests start at that many positions, so that a step's tokens vary and load many experts.
+_SPARE = _STAGGER + 4
+
+
+class CannotCheckError(Exception):
+    """All ranks raise it alike."""
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    tokens: tuple[int, ...]
+    start: int
+    end: int
+    """The tokens from `start` up to here are decoded."""
+
+
+@dataclass(frozen=True, eq=False)
+class Seat:
+    key: str
+    text: Text
+    start: int
+    blocks: tuple[list[int], ...]
+    samples: bool = False
+
+
+@dataclass(frozen=True)
+class Seats:
+    short: list[Seat]
+    long: list[Seat]
+    """One, or none if the cache or `max_model_len` is too small for it."""
+    sampled: list[Seat]
+    """Likewise. Its request has a temperature and a seed, and so is verified in another way."""
+    most_at_once: int
+    longest_draft: int
+    used_blocks: int
+
+    @property
+    def all(self) -> list[Seat]:
+        return [*self.short, *self.sampled, *self.long]
+
+
+def lay_out(runner: Any) -> Seats:
+    """All ranks that step together get the same."""
+    groups, count = runner.kv_cache_config.kv_cache_groups, _warmup_block_counter(runner)
+    capacity, ids = _min_across_ranks(runner.kv_cache_config.num_blocks) - 1, itertools.count(1)  # 0 is the null block.
+    extra = runner.speculative_config.max_num_new_slots_for_drafting
+    max_len = runner.max_model_len - runner.vllm_config.num_lookahead_tokens - 2
+    width = runner.num_speculative_steps
+    longest = min(width, max_len - _SHORT_CONTEXT - _SPARE, runner.max_num_tokens - extra - 1)
+    if longest < 1:
+        raise CannotCheckError("max_model_len or max_num_batched_tokens leaves no room for a draft")
+    span, source = longest + _SPARE, _source(runner)
+
+    def text(start: int, offset: int) -> Text:
+        tokens = itertools.islice(itertools.cycle(source), offset, offset + start + span + 1)
+        return Text(tuple(tokens), start, start + span)
+
+    def block_counts(start: int) -> list[int]:
+        return [count(min(start + span + width, runner.max_model_len), group) for group in groups]
+
+    def seat(name: object, text: Text, offset: int = 0, *, samples: bool = False) -> Seat:
+        blocks = tuple(list(itertools.islice(ids, each)) for each in block_counts(text.start))
+        return Seat(f"_agspec_check_{name}", text, text.start + offset, blocks, samples)
+
+    for_short = sum(block_counts(_SHORT_CONTEXT))
+    starts = _long_starts(max(group.block_size for group in groups), max_len - span)
+    long_start = next((start for start in starts if for_short + sum(block_counts(start)) <= capacity), None)
+    long = [seat("long", text(long_start, 0))] if long_start else []
+    most_at_once = min(_MAX_SEATS, runner.max_num_reqs, runner.max_num_tokens // (1 + extra))
+    fitting = (capacity - (sum(block_counts(long_start)) if long_start else 0)) // max(for_short, 1)
+    if fitting < 1:
+        raise CannotCheckError("the cache is too small for it")
+    texts = [text(_SHORT_CONTEXT, offset) for offset in (len(source) // 3, len(source) // 2)]
+    sampled = [seat("sampled", texts[0], samples=True)] if fitting > 2 else []
+    numbers = range(min(most_at_once, fitting - len(sampled)))
+    short = [seat(number, texts[number % 2], number // 2 % _STAGGER) for number in numbers]
+    return Seats(short, long, sampled, most_at_once, longest, next(ids))
+
+
+def _long_starts(block_size: int, most: int) -> list[int]:
+    """The best first. Each is just before a block's end, which a recurrent state must then be carried across."""
+    ends = range(block_size, min(most, max(_LONG_CONTEXT, block_size)) + 1, block_size)
+    return [end - 4 for end in reversed(ends) if end > 2 * _SHORT_CONTEXT] or [most] * (most > 2 * _SHORT_CONTEXT)
+
+
+def _source(runner: Any) -> list[int]:
+    """Real code. On random tokens a model is unstable, so that rounding alone would move its predictions far."""
+    code = Path(__file__).read_text(encoding="utf-8")
+    tokenizer = cached_tokenizer_from_config(runner.model_config)
+    tokens = tokenizer.encode(code, add_special_tokens=False) if tokenizer else code.encode()
+    return [token % runner.vocab_size for token in tokens]

@@ -1,0 +1,84 @@
+"""Times steps, so that the cost model starts from this model on this hardware."""
+
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from agspec_adapters.vllm import releases
+from agspec_adapters.vllm.self_check import trials
+from agspec_adapters.vllm.self_check.rehearsal import Draft, Rehearsal
+from agspec_adapters.vllm.self_check.seats import Seat, Seats
+from agspec_proto.v1.engine_pb2 import StepTiming
+
+_WAIT_ROUNDS, _WAIT_STEPS = 3, 5
+
+
+@dataclass(frozen=True)
+class Waits:
+    """Steps without drafts, at some numbers of requests."""
+
+    requests: Sequence[int] = (1,)
+    step_s: Sequence[float] = (float("inf"),)
+    """When the next is prepared while one runs."""
+    idle_s: Sequence[float] = (0,)
+    """How much longer they take when each is waited for."""
+
+    def cost(self, requests: int, answer_s: float) -> float:
+        """As a share of a step. Nothing, if none was timed."""
+        idle_s, step_s = (np.interp(requests, self.requests, each) for each in (self.idle_s, self.step_s))
+        return float((idle_s + answer_s) / step_s)
+
+
+def time_steps(rehearsal: Rehearsal, seats: Seats, planned: trials.Trials, sizes: Sequence[int]) -> list[StepTiming]:
+    """Graphs are filled to the brim and barely, in turn, which tells a real token's cost from padding's."""
+    undrafted = [seats.short[:1], seats.short[: (len(seats.short) + 1) // 2], seats.short, seats.all[-1:]]
+    steps = [dict.fromkeys(group, Draft()) for group in undrafted * 2]
+    for number, (before, size) in enumerate(zip([1, *sizes], sizes, strict=False)):
+        # A draft that is wrong at once costs the same, and uses up little of the text.
+        steps.append(planned.filling(before + 1 if number % 2 else size, few_requests=number % 3 > 0, wrong_at=0))
+    random.Random(0).shuffle(steps)  # Or a drift in speed would pass for the cost of tokens.
+    timings = []
+    for step in filter(None, steps):
+        rehearsal.prepare({seat: 1 + draft.length for seat, draft in step.items()})
+        started = time.perf_counter()
+        rows = rehearsal.step(step)
+        torch.accelerator.synchronize()  # For the model drafter.
+        timings.append(
+            StepTiming(
+                micros=round(1e6 * min(time.perf_counter() - started, 60)),
+                requests=len(step),
+                drafting_requests=sum(draft.length > 0 for draft in step.values()),
+                drafted_tokens=trials.tokens(step) - len(step),
+                context_tokens=sum(row.position for row in rows),
+            )
+        )
+    return timings
+
+
+def time_waits(rehearsal: Rehearsal, seats: Seats) -> Waits:
+    """Each is the best of some rounds: a busy moment, taken for the cost of waiting, would stop drafts for good."""
+    counts, step_s, idle_s = sorted({1, len(seats.short)}), [], []
+    for group in (seats.short[:count] for count in counts):
+        rounds = [[_step_s(rehearsal, group, waits=waits) for waits in (False, True)] for _ in range(_WAIT_ROUNDS)]
+        ahead, waiting = map(min, zip(*rounds, strict=True))
+        step_s.append(ahead)
+        idle_s.append(max(0, waiting - ahead))
+    return Waits(counts, step_s, idle_s)
+
+
+def _step_s(rehearsal: Rehearsal, group: Sequence[Seat], *, waits: bool) -> float:
+    rehearsal.prepare(dict.fromkeys(group, _WAIT_STEPS))
+    outputs, ends = [], []
+    for _ in range(_WAIT_STEPS):
+        outputs.append(releases.sampled_output(rehearsal.launch(dict.fromkeys(group, Draft()))))
+        for output in outputs if waits else outputs[:-1]:
+            output.copy_event.synchronize()
+        if waits:
+            rehearsal.proposal(group[0])
+        ends.append(time.perf_counter())
+    torch.accelerator.synchronize()
+    return float(np.median(np.diff(ends[1:])))

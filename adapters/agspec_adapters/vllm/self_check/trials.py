@@ -1,0 +1,70 @@
+"""Which steps the self-check tries."""
+
+from collections.abc import Iterator, Sequence
+
+from agspec_adapters.vllm.self_check.rehearsal import Draft
+from agspec_adapters.vllm.self_check.seats import Seat, Seats
+from agspec_adapters.vllm.shapes import Shapes
+
+Trial = dict[Seat, Draft]
+
+_KERNEL_EDGES = (1, 2, 7, 8)  # Attention and recurrent kernels change their path at these lengths.
+
+
+def longest(trial: Trial) -> int:
+    return max(draft.length for draft in trial.values())
+
+
+def tokens(trial: Trial) -> int:
+    return sum(1 + draft.length for draft in trial.values())
+
+
+class Trials:
+    def __init__(self, seats: Seats, shapes: Shapes, max_tokens: int) -> None:
+        """`max_tokens`: of any step, if each request needs one more than its draft."""
+        self._seats, self._is_uniform = seats, bool(shapes.uniform_lens)
+        self._max_tokens = min(max_tokens, shapes.max_tokens)
+        most = min(shapes.width, seats.longest_draft, self._max_tokens - 1)
+        self._lens = [length for length in shapes.uniform_lens or range(most + 1) if 0 < length <= most]
+
+    def to_check(self, request_counts: Sequence[int], sizes: Sequence[int]) -> list[Trial]:
+        """The shortest drafts first. `request_counts` and `sizes` are of the graphs without drafts, and with."""
+        seats = self._seats
+        firsts = [*seats.short[:1], *seats.long]
+        alone, few = [[seat] for seat in firsts], [*firsts, *seats.short[1:2]][: seats.most_at_once]
+        groups = [*alone, few, *(seats.short[:count] for count in request_counts if count <= len(seats.short))]
+        trials = [dict.fromkeys(group, Draft()) for group in groups]
+        for length in self._lens:
+            if self._is_uniform or length in (*_KERNEL_EDGES, self._lens[-1]):
+                trials += [dict.fromkeys(group, Draft(length)) for group in alone]
+                trials += self._in_turns(few, [Draft(length, at) for at in sorted({0, length // 2, length - 1})])
+                trials += [{seat: Draft(length, length // 2)} for seat in seats.sampled]
+        if not self._is_uniform:
+            mixed = [Draft(length) for length in self._lens]
+            trials += self._in_turns(seats.short[:3], mixed, beside=seats.short[3:4])
+        trials += filter(None, (self.filling(size, few_requests=number % 2 == 0) for number, size in enumerate(sizes)))
+        return sorted(trials, key=longest)
+
+    def filling(self, size: int, *, few_requests: bool, wrong_at: int | None = None) -> Trial:
+        """A step of that many tokens, or as nearly as uniform drafts come. Empty if there is none."""
+        seats, lens = self._seats.short, self._lens
+        if not lens or not 1 < size <= self._max_tokens:
+            return {}
+        if self._is_uniform:
+            fitting = [length for length in lens if 0 < size // (1 + length) <= len(seats)]
+            length = max(fitting or [0], key=lambda each: (-(size % (1 + each)), each if few_requests else -each))
+            return {seat: Draft(length, wrong_at) for seat in seats[: size // (1 + length)]} if length else {}
+        fewest = -(-size // (1 + lens[-1]))
+        count = fewest if few_requests else max(fewest, min(len(seats), size // 4))
+        shares = [(size + number) // count - 1 for number in range(count)] if count <= len(seats) else []
+        return {seat: Draft(share, wrong_at if share else None) for seat, share in zip(seats, shares, strict=False)}
+
+    def _in_turns(self, seats: Sequence[Seat], drafts: list[Draft], beside: Sequence[Seat] = ()) -> Iterator[Trial]:
+        """Steps that have each of the drafts once, and a request without a draft on each seat `beside` them."""
+        while drafts:
+            room = self._max_tokens - len(beside)
+            trial = {seats[0]: drafts.pop()}
+            for seat in seats[1:]:
+                if drafts and tokens(trial) + 1 + drafts[-1].length <= room:
+                    trial[seat] = drafts.pop()
+            yield trial | {seat: Draft() for seat in beside if tokens(trial) <= room}

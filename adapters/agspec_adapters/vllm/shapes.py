@@ -1,0 +1,64 @@
+"""The shapes that a step's drafts may have, and how drafts are brought to them. Imports no vLLM."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Drafts = dict[str, list[int]]
+"""By request."""
+
+_PADDING = 0  # Any token will do, as it is verified like any other.
+
+
+@dataclass(frozen=True)
+class Shapes:
+    width: int
+    max_tokens: int = sys.maxsize
+    """Of the largest graph. A step beyond it would run without one, which no draft repays."""
+    uniform_lens: tuple[int, ...] = ()
+    """If a step's drafts must have one length: those that it may be, in order from 0."""
+    pads_beside_prompts: bool = False
+    """Whether that holds too where no full graph is replayed."""
+
+    def budget(self, requests: int, depth: int = 0) -> int:
+        """For all of a step's drafts. A model drafter keeps what it would have without AgSpec."""
+        return min(max(self.max_tokens - requests, requests * depth), requests * self.width)
+
+    def cut(self, drafts: Mapping[str, list[int]], budget: int) -> Drafts:
+        """To the width, and then the longest first to the budget."""
+        kept = {key: draft[: self.width] for key, draft in drafts.items()}
+        if sum(map(len, kept.values())) > budget:
+            for served, draft in enumerate(sorted(kept.values(), key=len)):
+                del draft[budget // (len(kept) - served) :]
+                budget -= len(draft)
+        return {key: draft for key, draft in kept.items() if draft}
+
+    def uniform_range(self, drafts: Drafts, room: Mapping[str, int], budget: int) -> tuple[int, int]:
+        """The shortest uniform length that holds the drafts, if that fits, and the longest that fits."""
+        most = min([*room.values(), budget // max(len(room), 1)])
+        fitting = [length for length in self.uniform_lens if length <= most]
+        longest = max(map(len, drafts.values()), default=0)
+        return next((length for length in fitting if length >= longest), fitting[-1]), fitting[-1]
+
+
+def padded(drafts: Drafts, proposals: Drafts, room: Mapping[str, int], length: int) -> Drafts:
+    """Gives each request a draft of that length. What is left of its proposal is the best padding."""
+
+    def fitted(key: str) -> list[int]:
+        draft = drafts.get(key, [])
+        return [*draft, *proposals.get(key, ())[len(draft) :], *[_PADDING] * length][:length]
+
+    return {key: fitted(key) for key in room} if length else {}
+
+
+def with_drafts(step: Any, drafts: Drafts) -> Any:
+    """A SchedulerOutput with these drafts in place of its longer ones. The scheduler may still hold `step`."""
+    planned, step = step.scheduled_spec_decode_tokens, copy.copy(step)
+    step.scheduled_spec_decode_tokens = drafts
+    step.num_scheduled_tokens = counts = dict(step.num_scheduled_tokens)
+    for key, draft in planned.items():
+        counts[key] -= len(draft) - len(drafts.get(key, ()))
+    step.total_num_scheduled_tokens = sum(counts.values())
+    return step

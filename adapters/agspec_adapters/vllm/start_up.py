@@ -1,0 +1,152 @@
+"""What a worker does between loading its model and serving: it checks itself, and gives up what does not work."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import vllm
+from vllm import envs
+from vllm.distributed.parallel_state import get_world_group
+from vllm.logger import init_logger
+from vllm.v1.worker.gpu_worker import _min_across_ranks
+
+from agspec_adapters.engine.pipeline import WaitCost
+from agspec_adapters.vllm import drafter, releases
+from agspec_adapters.vllm.graphs import Graphs, Level
+from agspec_adapters.vllm.self_check import seats, timing
+from agspec_adapters.vllm.self_check.ladder import Ladder, SelfCheckError
+from agspec_adapters.vllm.self_check.rehearsal import Rehearsal
+from agspec_adapters.vllm.shapes import Shapes
+from agspec_adapters.vllm.width import MIN_WIDTH
+from agspec_proto.v1.engine_pb2 import EngineSetup
+
+logger = init_logger("vllm.agspec")
+
+_GIVEN_UP = {
+    Level.UNDRAFTED: "no full graphs for drafts",
+    Level.PIECEWISE: "no full graphs",
+    Level.NONE: "no graphs",
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    shapes: Shapes
+    retrieves: bool
+    needs_exact_counts: bool
+    wait_cost: WaitCost
+    setup: EngineSetup
+
+
+class StartUp:
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._runner = worker, worker.model_runner
+        self._settings = releases.plugin_settings()
+        step_down, depth = self._settings.step_down, drafter.depth_of(self._runner.speculative_config)
+        self.graphs = Graphs(self._runner, Level.UNDRAFTED if step_down else Level.ALL)
+        self._retrieves = step_down != "retrieval"
+        limit = {"width": max(MIN_WIDTH, depth), "retrieval": depth}.get(
+            step_down or "", self._runner.num_speculative_steps
+        )
+        self.width: int = min(self._runner.num_speculative_steps, limit)
+        self._causes = [os.environ.get(releases.STEP_DOWN_VARIABLE, "the setting `step-down`")] if step_down else []
+        self._given_up: list[str] = []
+        self._waits = timing.Waits()
+        self._blocks: list[Any] = []
+
+    def note_cache(self) -> None:
+        """Call it before an extensible cache gets its final size, while its views still divide into its blocks."""
+        count = self._runner.kv_cache_config.num_blocks
+        self._blocks = [each.unflatten(0, (count, -1)) for each in self._runner.kv_caches if len(each) % count == 0]
+
+    def finish(self) -> Findings:
+        graphs, setup = self.graphs, EngineSetup(self_check="off")
+        if graphs.capture_error:
+            self._causes.append(f"capturing raised {graphs.capture_error}")
+        # Ranks that join a running engine cannot step without the others.
+        if self._settings.self_check and not envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
+            self._check_or_give_up(setup)
+        shapes, self._retrieves = graphs.shapes(self.width), self._retrieves and self.width > 0
+        setup.graphs, setup.graphs_reason = graphs.plan.kind, graphs.plan.reason
+        setup.graph_sizes.extend(graphs.draft_sizes())
+        setup.uniform_lens.extend(shapes.uniform_lens)
+        if self.width < self._runner.num_speculative_steps:
+            setup.width, setup.width_reason = self.width, "stepped down"
+        if self._causes:
+            is_narrow = setup.width_reason or self._settings.step_down == "width"
+            given_up = [
+                _GIVEN_UP.get(graphs.level),
+                *self._given_up,
+                "no retrieval" if not self._retrieves else f"width {self.width}" if is_narrow else None,
+            ]
+            setup.stepped_down = f"{' and '.join(filter(None, given_up))}, because of {'; and '.join(self._causes)}"
+        self._blocks = []
+        return Findings(shapes, self._retrieves, graphs.needs_exact_counts, self._waits.cost, setup)
+
+    def _check_or_give_up(self, setup: EngineSetup) -> None:
+        try:
+            self._check(setup)
+        except SelfCheckError:
+            raise
+        except Exception as error:
+            is_foreseen = isinstance(error, seats.CannotCheckError)
+            if releases.is_newer(vllm.__version__) and not is_foreseen:
+                raise releases.UnsupportedSetupError(
+                    f"AgSpec's self-check cannot run on vLLM {vllm.__version__}: {error!r}. {releases.INSTALL_ADVICE}"
+                ) from error
+            if get_world_group().world_size > 1 and not is_foreseen:
+                raise  # Other ranks may be waiting in a collective.
+            logger.exception("AgSpec: the self-check could not run")
+            self._retrieves, self.width = False, min(self.width, drafter.depth_of(self._runner.speculative_config))
+            self.graphs.use(max(self.graphs.level, Level.UNDRAFTED))
+            setup.self_check = "could not run"
+            self._causes.append(f"a self-check that could not run ({error}); AGSPEC_SELF_CHECK=0 skips it")
+
+    def _check(self, setup: EngineSetup) -> None:
+        started, laid_out = time.perf_counter(), seats.lay_out(self._runner)
+        blocks = [each[: laid_out.used_blocks] for each in self._blocks]
+        rehearsal = Rehearsal(self._worker, laid_out.all, blocks, exact_counts=self.graphs.needs_exact_counts)
+        with rehearsal.running():
+            ladder = Ladder(self._runner, self.graphs, rehearsal, laid_out)
+            found = ladder.climb_down(self.width)
+            self.width = found.width
+            if found.fault:
+                self._causes.append(f"the self-check: {found.fault}")
+            if not _min_across_ranks(not found.has_broken_drafter):
+                self.graphs.drop_drafters()
+                self._given_up.append("no graphs for the model drafter")
+                same = f"{found.same_proposals} of {found.proposals}"
+                self._causes.append(f"the self-check: only {same} proposed tokens were those without graphs")
+            setup.timings.extend(timing.time_steps(rehearsal, laid_out, *ladder.trials(self.width)))
+            self._waits = timing.time_waits(rehearsal, laid_out)
+        setup.self_check = (
+            f"{'failed at first' if found.fault else 'passed'} ({rehearsal.steps} steps in "
+            f"{time.perf_counter() - started:.1f} s; {found.full_steps} of {found.steps} trials in full graphs; "
+            f"a wait costs {self._waits.cost(1, 0):.0%} of a step)"
+        )
+
+
+@contextlib.contextmanager
+def noted(doing: str) -> Iterator[None]:
+    """If the process dies meanwhile, `agspec serve` finds the note and starts it again one step down."""
+
+    def write(text: str | None) -> None:
+        if folder := os.environ.get(releases.STARTING_VARIABLE):
+            note = Path(folder, str(os.getpid()))
+            with contextlib.suppress(OSError):  # A worker on another machine has no such folder.
+                note.write_text(text, encoding="utf-8") if text else note.unlink()
+
+    write(f"a crash while {doing}")
+    try:
+        yield
+    except releases.UnsupportedSetupError:
+        write(None)  # Starting again would change nothing.
+        raise
+    except Exception as error:
+        write(f"{type(error).__name__} while {doing}: {' '.join(str(error).split())[:200]}")
+        raise
+    write(None)

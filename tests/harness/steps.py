@@ -1,0 +1,71 @@
+"""Which graph each step replays, and what a model drafter proposes. Workers write it to a file for the test."""
+
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+from rig.patching import wraps
+
+
+class Log:
+    def __init__(self, folder, monkeypatch):
+        """For the engines that start from now on."""
+        self._path = folder / "steps.jsonl"
+        monkeypatch.setenv("AGSPEC_TEST_STEPS", str(self._path))
+
+    def take(self):
+        """The events since the last call, as lists by kind."""
+        found = SimpleNamespace(model=[], drafter=[], idle=[], logits=[], proposal=[])
+        for event in map(json.loads, self._path.read_text().splitlines()):
+            getattr(found, event.pop("kind")).append(SimpleNamespace(**event))
+        self._path.write_text("")
+        return found
+
+
+def replayed_share(steps, mode):
+    """Of the steps that only decode."""
+    decoding = [step for step in steps if step.decodes]
+    assert len(decoding) >= 10
+    return sum(step.mode == mode for step in decoding) / len(decoding)
+
+
+def record():
+    from vllm.v1.worker.gpu import cudagraph_utils, model_runner
+
+    runner_class, now = model_runner.GPUModelRunner, SimpleNamespace(step=None, dummy=False, shape=None)
+
+    def write(kind, **event):
+        with Path(os.environ["AGSPEC_TEST_STEPS"]).open("a") as file:
+            file.write(json.dumps(event | {"kind": kind}) + "\n")
+
+    @wraps(model_runner, "dispatch_cg_and_sync_dp")
+    def _(dispatch, manager, requests, tokens, uniform, *args, **kwargs):
+        shape, agreed = dispatch(manager, requests, tokens, uniform, *args, **kwargs)
+        now.step = {"decodes": kwargs["max_query_len"] is not None, "requests": requests, "tokens": tokens}
+        graph = {"mode": shape.cg_mode.name, "padded": shape.num_tokens, "query_len": shape.uniform_token_count}
+        write("idle" if now.dummy else "model", **now.step, **graph)
+        return shape, agreed
+
+    @wraps(cudagraph_utils.CudaGraphManager, "dispatch")
+    def _(dispatch, manager, *args, **kwargs):
+        shape = dispatch(manager, *args, **kwargs)
+        if not isinstance(manager, cudagraph_utils.ModelCudaGraphManager) and now.step:
+            write("drafter", mode=shape.cg_mode.name, **now.step)
+        return shape
+
+    @wraps(runner_class, "execute_model")
+    def _(execute, runner, *args, **kwargs):
+        now.dummy = kwargs.get("dummy_run", False)
+        return execute(runner, *args, **kwargs)
+
+    @wraps(runner_class, "sample_tokens")
+    def _(sample, runner, *args):
+        batch, states = runner.execute_model_state.input_batch, runner.req_states
+        write("logits", rows=len(batch.logits_indices), drafts=batch.num_draft_tokens)
+        output = sample(runner, *args)
+        for slot in batch.idx_mapping_np if hasattr(runner.speculator, "model") else ():
+            tokens = states.draft_tokens[slot, : runner.speculator.num_speculative_steps].tolist()
+            text = states.all_token_ids.gpu[slot, : int(states.total_len.gpu[slot])].tolist()
+            write("proposal", text=text, tokens=tokens)
+        return output
