@@ -19,6 +19,8 @@ from agspec_adapters.vllm.releases import (
     UnsupportedSetupError,
     check_version,
     installed_version,
+    is_newer,
+    newer_warning,
 )
 from agspec_adapters.vllm.tool_parsers import tool_call_format
 from agspec_cli import options
@@ -78,7 +80,9 @@ def _findings(settings: Settings, server: _Server | None) -> Iterator[Finding]:
         yield "ok", f"a sidecar answers at {engine_socket}"
         yield from _check_engine(status)
         yield from _check_sessions(status)
-        if server:
+        if any(setup.stepped_down and not setup.width for setup in status.engine_setups):
+            yield "note", "without retrieval, tags are of no use and were not checked"
+        elif server:
             yield from _check_tags(server, socket, engine_socket)
         else:
             yield "note", "pass --url to check that tags get through"
@@ -97,7 +101,7 @@ def _check_vllm(server: _Server | None, settings: Settings) -> Finding:
         check_version(version, settings)
     except (UnsupportedSetupError, SettingError) as error:
         return "problem", str(error)
-    return "ok", f"vLLM {version} is supported"
+    return ("note", newer_warning(version)) if is_newer(version) else ("ok", f"vLLM {version} is supported")
 
 
 def _check_plugin(server: _Server) -> Iterator[Finding]:
@@ -109,13 +113,16 @@ def _check_plugin(server: _Server) -> Iterator[Finding]:
 
 
 def _check_engine(status: pb.GetStatusResponse) -> Iterator[Finding]:
+    steps_down = dict.fromkeys(filter(None, (setup.stepped_down for setup in status.engine_setups)))
+    for step in steps_down:
+        yield "problem", f"the engine serves correctly, but has stepped down: {step}; vLLM's log has the details"
     if status.engine_refusal:
         yield "problem", f"wrong tokenizer: {status.engine_refusal}"
     elif not status.engines:
         yield "problem", "no engine uses this sidecar; start vLLM with `agspec serve`, with the same AGSPEC_SOCKET"
-    elif not status.has_tokenizer:
+    elif not status.has_tokenizer and not steps_down:
         yield "problem", "the engine has no tokenizer, so files wait; start the sidecar with --tokenizer"
-    else:
+    elif status.has_tokenizer:
         setups = dict.fromkeys(map(describe, status.engine_setups))  # Data-parallel engines are all alike.
         yield "ok", "; ".join(["an engine is connected, and the tokenizers agree", *setups])
     if not status.drafting:

@@ -4,14 +4,14 @@ import contextlib
 import importlib.metadata
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from agspec_adapters.vllm.releases import check_version, installed_version
-from agspec_cli.processes import SidecarStartError, python_module, spawn, start_sidecar, stop
+from agspec_cli.processes import SidecarStartError, start_sidecar, stop
+from agspec_cli.vllm_process import VllmProcess
 from agspec_proto.setting_sources import Reader
 from agspec_proto.settings import Settings
 
@@ -26,32 +26,24 @@ def serve(arguments: Sequence[str], settings: Settings) -> int:
     check_version(version, settings)
     socket = settings.socket.absolute()
     variables = settings.child_environment() | {"AGSPEC_SOCKET": str(socket)}
-    command = [*python_module("agspec_adapters.vllm.serve"), *arguments]
     with contextlib.ExitStack() as stack:
         environment = stack.enter_context(_vllm_environment(version, variables))
         sidecar = start_sidecar(socket, environment=variables)
         stack.callback(lambda: stop(sidecar))
-        vllm = spawn(command, environment)
-        stack.callback(stop, vllm)
+        vllm = stack.enter_context(contextlib.closing(VllmProcess(arguments, environment, settings)))
         # vLLM drains by its own rules, with drafts to the end. The sidecar stops after it.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: vllm.send_signal(number))
 
         wait_s = _WATCH_PERIOD_S
-        while _still_runs(vllm, wait_s):
+        while vllm.still_runs(wait_s):
             if sidecar.poll() is not None:
                 print(f"agspec: the sidecar ended with {sidecar.returncode}; restarting it", file=sys.stderr)
                 try:
                     sidecar, wait_s = start_sidecar(socket, environment=variables), _WATCH_PERIOD_S
                 except SidecarStartError:
                     wait_s = min(2 * wait_s, _MAX_RESTART_WAIT_S)
-    return vllm.returncode if vllm.returncode >= 0 else 128 - vllm.returncode
-
-
-def _still_runs(process: subprocess.Popen[bytes], wait_s: float) -> bool:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(wait_s)
-    return process.returncode is None
+    return vllm.exit_code
 
 
 @contextlib.contextmanager

@@ -69,7 +69,8 @@ def test_no_engine_and_then_one_with_the_wrong_tokenizer(sidecar):
     ("gateway", "version", "problem"),
     [
         (identify, "0.35.0", ""),
-        (identify, "0.9.1", "Install 0.35"),
+        (identify, "0.9.1", "Install 0.36"),
+        (identify, "0.99.0", ""),
         (lambda headers, body: identify(headers, {}), "0.35.0", "a gateway drops the tags"),
         (lambda headers, body: identify({}, body), "0.35.0", "--middleware"),
         (None, "0.35.0", "do not reach this sidecar's engine"),
