@@ -1,12 +1,10 @@
 """`agspec bench` on workload folders and models with random weights, with the options that our own figures need."""
 
 import argparse
-import itertools
 import json
 import random
 import sys
 from array import array
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,15 +26,9 @@ def shuffled(recording: Recording, token_count: int) -> Recording:
     return replace(recording, calls=(replace(first, thread=first.prompt[-64:], prompt_len=64, output=output),))
 
 
-def load(paths: Sequence[Path], *, with_history: bool) -> tuple[list[Recording], list[Recording]]:
-    """The sessions of several workloads in turn, and all their histories."""
-    pools = [workloads.recordings(path / "eval.jsonl.gz" if path.is_dir() else path) for path in paths]
-    history = [each for path in paths if path.is_dir() and with_history for each in workloads.history(path)]
-    return list(filter(None, itertools.chain(*itertools.zip_longest(*pools)))), history
-
-
 def bench(options: argparse.Namespace) -> None:
-    recordings, history = load(options.workload, with_history=not options.no_history)
+    recordings, history = workloads.pooled(options.workload, workloads.tokenizer())
+    history = [] if options.no_history else history
     model = find_model(options.model)
     chosen = options.methods or (["plain", "suffix", "suffix-best"] if model.gpu else None)
     repeats = [[method for method in chosen or ["suffix"] if method != "agspec"]] * options.repeats

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import multiprocessing
 import os
 from collections.abc import Callable, Sequence
@@ -32,13 +33,20 @@ def tokenizer() -> Tokenizer:
     return Caching(load_tokenizer("tekken"))
 
 
-def recordings(path: Path) -> list[Recording]:
-    return [tokenize(trajectory, tokenizer()) for trajectory in logs.read(path)]
+def recordings(path: Path, using: Tokenizer | None = None) -> list[Recording]:
+    return [tokenize(trajectory, using or tokenizer()) for trajectory in logs.read(path)]
 
 
-def history(folder: Path) -> list[Recording]:
+def history(folder: Path, using: Tokenizer | None = None) -> list[Recording]:
     path = folder / "history.jsonl.gz"
-    return recordings(path) if path.exists() else []
+    return recordings(path, using) if path.exists() else []
+
+
+def pooled(paths: Sequence[Path], using: Tokenizer) -> tuple[list[Recording], list[Recording]]:
+    """The sessions of several workloads or files in turn, and all their histories."""
+    pools = [recordings(path / "eval.jsonl.gz" if path.is_dir() else path, using) for path in paths]
+    past = [each for path in paths if path.is_dir() for each in history(path, using)]
+    return list(filter(None, itertools.chain(*itertools.zip_longest(*pools)))), past
 
 
 def lab(folder: Path, index_kind: _native.IndexKind = _native.IndexKind.sam) -> Lab:

@@ -61,11 +61,17 @@ def parse_acceptance(text: str) -> tuple[float, ...]:
     return rates
 
 
-class _Call:
+@dataclass
+class _Text:
+    prompt: Sequence[int]
+    output: list[int]
+
+
+class _Call(_Text):
     """One call, and the sidecar that follows it."""
 
     def __init__(self, drafter: _native.Drafter, prompt: Sequence[int], output: list[int]) -> None:
-        self.prompt, self.output = prompt, output
+        super().__init__(prompt, output)
         self._drafter = drafter
         self._sent = 0
 
@@ -118,6 +124,14 @@ class Forecaster:
         alone = Totals.of(step for run in runs for step in _alone(run, depth))
         return Forecast(depth, alone, Totals.of(steps), ours)
 
+    def proposals(self, acceptance: Sequence[float]) -> Iterator[list[list[int]]]:
+        """For each call, what the simulated drafter proposes after each token but the last."""
+        depth, chance = len(acceptance), random.Random(1)
+        calls = (call for recording in self._lab.recordings for call in recording.calls)
+        for call, run, guesses in zip(calls, self._simulate(depth, 1 + sum(acceptance)), self._guesses, strict=True):
+            text = _Text(call.prompt, call.output.tolist())
+            yield [self._proposal(text, at, run[at], depth, guesses, chance) for at in range(1, len(text.output))]
+
     def _calls(self, policy: _native.Policy) -> Iterator[_Call]:
         player = replace(self._lab.player, index_kind=adaptive.INDEX)
         for recording in self._lab.recordings:
@@ -142,7 +156,7 @@ class Forecaster:
         return runs
 
     def _proposal(
-        self, call: _Call, position: int, right: int, depth: int, guesses: list[list[int]], chance: random.Random
+        self, call: _Text, position: int, right: int, depth: int, guesses: list[list[int]], chance: random.Random
     ) -> list[int]:
         """After its first wrong token, it goes on as retrieval would, or with some other stretch of the session."""
         proposal, wrong_at = call.output[position : position + right], position + right

@@ -26,6 +26,12 @@ class Job:
     sidecar_flags: Sequence[str] = ()
     wait_indexed: bool = False
     temperature: float = 0
+    proposals: Sequence[Sequence[list[list[int]]]] = ()
+    """For each session, call and written token: what a model drafter with random weights is to propose next."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(each.token_count for each in self.recordings)
 
 
 class Agents:
@@ -79,7 +85,9 @@ class Agents:
         if self._job.method in POLICIES:
             session = Session(edit_format=trajectory.edit_format, tool_call_format=trajectory.tool_call_format)
         for turn, (call, chat_prompt) in enumerate(zip(recording.calls, prompts, strict=True)):
-            tags = self._tell(session, call) if session else {}
+            tags: dict[str, object] = {**self._tell(session, call)} if session else {}
+            if self._job.proposals:
+                tags["propose"] = self._job.proposals[number][turn]
             reply = call.output.tolist()[: self._engine.max_len - 1]
             # What does not fit the model's context is cut from the prompt's start.
             prompt = (chat_prompt or call.prompt.tolist())[len(reply) - self._engine.max_len :]

@@ -28,6 +28,8 @@ class Model:
     gpu: str = ""
     forced: bool = True
     """Random weights write nonsense, so they are made to write the logged replies."""
+    crowded: bool = False
+    """Whether several of its engines are on the device at once."""
 
     @property
     def has_drafter(self) -> bool:

@@ -103,12 +103,12 @@ class Race:
             heat.sessions,
             heat.lab.recordings,
             self.history,
-            self._sidecar_flags(heat.lab, POLICIES[method], folder) if method in POLICIES else (),
+            self.sidecar_flags(heat.lab, POLICIES[method], folder) if method in POLICIES else (),
             self.wait_indexed,
             self.temperature,
         )
 
-    def _sidecar_flags(self, lab: Lab, policy: str, folder: Path) -> list[str]:
+    def sidecar_flags(self, lab: Lab, policy: str, folder: Path) -> list[str]:
         """Gives the sidecar what `agspec replay --history` makes of the history."""
         flags = ["--policy", policy, *["--share"] * (self.share and policy == "adaptive")]
         if lab.history:

@@ -8,9 +8,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from agspec_adapters.vllm.bench.engine import Engine
 from agspec_adapters.vllm.releases import has_v2_runner, installed_version
@@ -60,31 +61,53 @@ def takes_turns(model: Model) -> bool:
     return model.forced and not model.gpu
 
 
-def run(jobs: Sequence[Job]) -> list[Result]:
-    """Several jobs take turns, to the same points in their text. The sidecar of one that waits is stopped."""
-    tokens, turns = sum(each.token_count for each in jobs[0].recordings), _TURNS if len(jobs) > 1 else 1
-    with contextlib.ExitStack() as stack:
-        folders = [Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agspec-"))) for _ in jobs]
-        pools = [stack.enter_context(new_process()) for _ in jobs]
-        for pool in pools:
-            stack.callback(_close_in, pool)
+class Entrant:
+    """An engine and its sidecar, in a process of their own. They start at once, in the background."""
+
+    def __init__(self, job: Job) -> None:
+        self._cleanup = contextlib.ExitStack()
+        self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
+        self._pool = self._cleanup.enter_context(new_process())
+        self._pid = self._pool.submit(os.getpid)
+        self._started = self._pool.submit(_start, job, self._folder)
+
+    def wait(self, timeout_s: float | None = None) -> None:
+        """Until it has started."""
+        self._result(self._started, timeout_s)
+
+    def call(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
+        """A method of `_Run`."""
+        return self._result(self._pool.submit(_call, method, *arguments), timeout_s)
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It has died, and its sidecar with it.
+            self._pool.submit(_close)
+        self._cleanup.close()
+
+    def _result(self, future: Future[Any], timeout_s: float | None) -> Any:
         try:
-            for started in [pool.submit(_start, job, at) for pool, job, at in zip(pools, jobs, folders, strict=True)]:
-                started.result()
-            for turn in range(1, turns + 1):
-                for pool in pools:
-                    time.sleep(_SETTLE_S)
-                    pool.submit(_advance, tokens * turn // turns).result()
-            return [pool.submit(_finish).result() for pool in pools]
+            return future.result(timeout_s)
         except Exception as error:
-            logs = (log.read_text(errors="replace").splitlines() for at in folders for log in at.glob("*.log"))
+            if not future.done():  # It must not use the device while others are timed.
+                os.kill(self._pid.result(), signal.SIGKILL)
+            logs = (log.read_text(errors="replace").splitlines() for log in self._folder.glob("*.log"))
             ends = [line for lines in logs for line in lines[-_LOG_LINES:]]
             raise RunError("\n".join([" ".join(str(error).split()) or repr(error), *ends])) from error
 
 
-def _close_in(pool: ProcessPoolExecutor) -> None:
-    with contextlib.suppress(RuntimeError):  # It has died, and its sidecar with it.
-        pool.submit(_close)
+def run(jobs: Sequence[Job]) -> list[Result]:
+    """Several jobs take turns, to the same points in their text. The sidecar of one that waits is stopped."""
+    turns = _TURNS if len(jobs) > 1 else 1
+    with contextlib.ExitStack() as stack:
+        entrants = [stack.enter_context(contextlib.closing(Entrant(job))) for job in jobs]
+        for entrant in entrants:
+            entrant.wait()
+            entrant.call("warm_up")
+        for turn in range(1, turns + 1):
+            for entrant in entrants:
+                time.sleep(_SETTLE_S)
+                entrant.call("advance", jobs[0].tokens * turn // turns)
+        return [entrant.call("finish") for entrant in entrants]
 
 
 class _Run:
@@ -106,8 +129,24 @@ class _Run:
         if model.name in stand_in.MODELS:
             made_up = stand_in.engine_arguments(folder / "model", model.name, on_gpu=bool(model.gpu))
             arguments = made_up | arguments | {"model": made_up["model"]}
-        self._engine = Engine(arguments, with_agspec=job.method in POLICIES, forced=model.forced)
-        self._engine.warm_up(sorted({1, job.concurrency}) if model.gpu else [1])  # Kernels depend on the batch.
+        self._engine = Engine(arguments, with_agspec=job.method in POLICIES, forced=model.forced, crowded=model.crowded)
+        self._job = job
+
+    def warm_up(self) -> None:
+        job = self._job
+        if job.model.crowded:
+            self._engine.time_steps()
+        self._engine.warm_up(sorted({1, job.concurrency}) if job.model.gpu else [1])  # Kernels depend on the batch.
+        self._begin(job)
+
+    def play(self, job: Job) -> Result:
+        """Another job for the same engine, whole. It knows nothing of the last one's text."""
+        self._engine.forget()
+        self._begin(job)
+        self.advance(job.tokens)
+        return self.finish()
+
+    def _begin(self, job: Job) -> None:
         if job.method.startswith("suffix"):
             self._engine.remember([call.output.tolist() for each in job.history for call in each.calls])
         self._agents = Agents(self._engine, job)
@@ -157,12 +196,8 @@ def _start(job: Job, folder: Path) -> None:
         raise RuntimeError(f"{job.method} did not start: {error}") from error
 
 
-def _advance(tokens: int) -> None:
-    _run.advance(tokens)
-
-
-def _finish() -> Result:
-    return _run.finish()
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_run, method)(*arguments)
 
 
 def _close() -> None:

@@ -25,6 +25,7 @@ _CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_NOT_SHAPES = ("architectures", "model_type")
 _REAL = {"head_dim": 128, "num_attention_heads": 32, "tie_word_embeddings": False}
 MODELS: dict[str, dict[str, Any]] = {
     "stand-in": {},
@@ -51,6 +52,14 @@ def write_model(folder: Path, **overrides: Any) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(_CONFIG | overrides))
     return folder
+
+
+def write_drafter(folder: Path, model: Path) -> dict[str, Any]:
+    """The speculative configuration of a head with one layer, which costs what an MTP module does."""
+    config = json.loads((model / "config.json").read_text())
+    shapes = {key: config[key] for key in (*_CONFIG, "head_dim") if key in config and key not in _NOT_SHAPES}
+    write_model(folder, **shapes | {"num_hidden_layers": 1})
+    return {"method": "eagle", "model": str(folder), "num_speculative_tokens": 3}
 
 
 def engine_arguments(folder: Path, name: str, *, on_gpu: bool) -> dict[str, Any]:

@@ -12,12 +12,15 @@ _WORKERS = "agspec_adapters.vllm.bench"
 
 
 class Engine:
-    def __init__(self, arguments: Mapping[str, Any], *, with_agspec: bool, forced: bool) -> None:
-        """With `forced`, a request writes the reply that it comes with. That is for models with random weights."""
+    def __init__(self, arguments: Mapping[str, Any], *, with_agspec: bool, forced: bool, crowded: bool = False) -> None:
+        """With `forced`, a request writes the reply that it comes with. That is for models with random weights.
+
+        With `crowded` too, it takes little of the device's memory, and `time_steps` must be called first.
+        """
         from vllm import LLM
 
         if forced and has_v2_runner(installed_version()):
-            worker = "forcing_v2.AgSpecWorker" if with_agspec else "forcing_v2.PlainWorker"
+            worker = f"{'crowded' if crowded else 'forcing_v2'}.{'AgSpecWorker' if with_agspec else 'PlainWorker'}"
             arguments = {**arguments, "worker_cls": f"{_WORKERS}.{worker}"}
         elif forced:
             arguments = {**arguments, "worker_cls": f"{_WORKERS}.forcing.ForcingWorker"}
@@ -48,7 +51,7 @@ class Engine:
         )
 
     def submit(
-        self, request_id: str, prompt: list[int], reply: list[int], tags: Mapping[str, str], temperature: float = 0
+        self, request_id: str, prompt: list[int], reply: list[int], tags: Mapping[str, Any], temperature: float = 0
     ) -> None:
         """A model that writes freely takes only its limit from `reply`."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -67,6 +70,9 @@ class Engine:
         """For each request that got tokens: its id, those tokens, and whether it has finished."""
         return ((each.request_id, each.outputs[0].token_ids, each.finished) for each in self._engine.step())
 
+    def time_steps(self) -> None:
+        self._llm.collective_rpc("time_steps")
+
     def warm_up(self, batches: Sequence[int]) -> None:
         """Keeps first-use costs, such as compiling `ngram`, off the clock."""
         for batch in batches:
@@ -75,8 +81,7 @@ class Engine:
                 self.submit(f"warm-up {number}", pattern * 2, pattern * 2, {})
             while self._engine.has_unfinished_requests():
                 self._engine.step()
-        while self._core.scheduler.has_requests():  # Frees the last requests' slots.
-            self._core.step_fn()
+        self._drain()
         if drafter := self._drafter():
             for name in ["add", "send", "collect"] if self._with_agspec else ["propose"]:
                 setattr(drafter, name, self._timed(getattr(drafter, name)))
@@ -85,12 +90,23 @@ class Engine:
         """Gives them to vLLM's suffix drafter, as if it had seen them written."""
         self._llm.collective_rpc(_remember_v2 if has_v2_runner(installed_version()) else _remember, args=(replies,))
 
+    def forget(self) -> None:
+        """The prompts in the cache, and the replies that vLLM's suffix drafter has seen. On the V2 runner."""
+        self._drain()
+        self._llm.reset_prefix_cache()
+        self._llm.collective_rpc(_forget)
+        self.draft_seconds = 0.0
+
     def resume(self) -> None:
         """Tells the plugin that the pause since the last step is no part of a step."""
         if pipeline := self._pipeline():
             pipeline._waited_until = None
         else:
             self._core.scheduler._busy_since = None
+
+    def _drain(self) -> None:
+        while self._core.scheduler.has_requests() or self._core.batch_queue:  # Frees the last requests' slots.
+            self._core.step_fn()
 
     def _pipeline(self) -> Any:
         """None outside the fast mode."""
@@ -119,6 +135,14 @@ def _remember(worker: Any, replies: list[list[int]]) -> None:
         cache.start_request(f"history {number}", [])
         cache.add_active_response(f"history {number}", reply)
         cache.stop_request(f"history {number}")
+
+
+def _forget(worker: Any) -> None:
+    import torch
+
+    if speculator := worker.model_runner.speculator:
+        with torch.inference_mode():
+            speculator.reset_state()
 
 
 def _remember_v2(worker: Any, replies: list[list[int]]) -> None:

@@ -1,0 +1,68 @@
+"""Forcing workers for a race in which many engines of a large model share one GPU, so that they can start at once.
+
+Layers share one cache, and take turns with two sets of weights. Those are far larger than a GPU's L2 cache, so a step
+moves as many bytes as it would otherwise. The logits are then nonsense, and only the forcing makes the text right.
+"""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from agspec_adapters.vllm.bench import forcing_v2
+
+_SHARED_FROM, _COPIES = 4_000_000, 2  # A weight's elements, and how many of each shape are real.
+
+
+class _SharedWeights(torch.overrides.TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[Any, collections.deque[Any]] = collections.defaultdict(collections.deque)
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        made = function(*args, **kwargs or {})
+        if function is not torch.empty or made.ndim < 2 or math.prod(made.shape) < _SHARED_FROM:
+            return made
+        ring = self._made[made.shape, made.dtype, made.device]
+        ring.append(made if len(ring) < _COPIES else ring.popleft())
+        return ring[-1].detach()
+
+
+class _Crowded:
+    model_runner: Any
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        from vllm.v1.worker.gpu import attn_utils
+
+        with _SharedWeights():
+            super().load_model(*args, **kwargs)  # type: ignore[misc]
+        allocate = attn_utils.allocate_kv_cache
+
+        def allocate_one_layer(config: Any, device: Any, *layout: Any, **options: Any) -> dict[str, Any]:
+            options["allocate"] = lambda size: torch.empty(size, dtype=torch.int8, device="meta")
+            views = allocate(config, device, *layout[:2], **options)
+            return dict.fromkeys(views, torch.zeros_like(next(iter(views.values())), device=device))
+
+        attn_utils.allocate_kv_cache = allocate_one_layer
+
+
+class PlainWorker(_Crowded, forcing_v2.PlainWorker):
+    def time_steps(self) -> None:
+        """Call it with the device to itself. As it started, the others were starting too."""
+        if self.model_runner.adaptive_verification:
+            self.model_runner.profile_adaptive_verification()
+
+
+class AgSpecWorker(_Crowded, forcing_v2.AgSpecWorker):
+    def _begin_serving(self) -> None:
+        """Not before `time_steps`."""
+
+    def time_steps(self) -> None:
+        """Runs the self-check, for its timings alone."""
+        from agspec_adapters.vllm.self_check.reference import Reference
+
+        Reference.fault = lambda *_: ""  # type: ignore[method-assign]
+        Reference.proposal = lambda *_: []  # type: ignore[method-assign]
+        super()._begin_serving()
