@@ -29,7 +29,7 @@ CASES = {
     "allowed_token_ids": {"allowed_token_ids": LETTERS},
     "bad_words": {"allowed_token_ids": LETTERS[:2], "bad_words": ["aaa", "bbb", "abab"]},
     "min_tokens": {"allowed_token_ids": [64, 65, tiny_models.END_TOKEN], "ignore_eos": False, "min_tokens": 12},
-    "stop": {"allowed_token_ids": LETTERS[:3], "repetition_penalty": 3, "frequency_penalty": 2, "stop": ["ab", "ba"]},
+    "stop": {"allowed_token_ids": LETTERS[:2], "frequency_penalty": 2, "stop": ["ab", "ba"], "min_tokens": 5},
     "stop_token_ids": {
         "allowed_token_ids": LETTERS[:9],
         "frequency_penalty": 2,
@@ -137,6 +137,7 @@ def drafting(texts, shape):
 def test_the_response_is_plain_vllms(engine, plain, stubs, name):
     expected = plain[name]
     assert expected != plain["usual"]
+    assert expected["ends"][0][1] == "stop" or not name.startswith("stop")
     texts = [[*text, *[64] * 8] for text in expected["texts"]]
     for shape in (right, ragged_and_partly_wrong, None):
         eventually(lambda: not engine.call(engines.is_connected))

@@ -51,10 +51,18 @@ def traces(llm):
     }
 
 
+def long_starts(llm):
+    """By the cache's block sizes, for a model with a very long context."""
+    from agspec_adapters.vllm.self_check.seats import _long_starts
+
+    return [_long_starts(sizes, 262_000)[0] for sizes in ([16], [16, 528], [4224], [528, 262_144])]
+
+
 def test_it_leaves_nothing_behind_and_its_timings_set_the_first_price(folder, model):
     with drafts.real_sidecar(folder, cost=None) as sidecar, engines.running(model[0], sidecar.socket) as engine:
         setup, status = engine.call(engines.setup_of), sidecar.status()
         assert not any(engine.call(traces).values()), engine.call(traces)
+        assert engine.call(long_starts) == [1996, 1580, 4220, 1580]
     assert setup.self_check.startswith("passed (")
     assert 100 < int(setup.self_check.split("(")[1].split()[0]) < 500
     assert (status.requests, status.indexed_tokens, list(status.tallies), status.decode_seconds) == (0, 0, [], 0)

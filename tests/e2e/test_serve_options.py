@@ -70,8 +70,6 @@ def test_data_parallel_engines_share_a_sidecar_and_its_sessions(folder, model, m
 def test_ranks_that_share_experts_keep_their_graphs_and_idle_cheaply(folder, monkeypatch, attention):
     engines.allow_two_ranks(monkeypatch)
     arguments, prompts = tiny_models.arguments(folder, "moe"), [PROMPT, [9, 8, 7, 50]]
-    with engines.running(arguments) as engine:
-        expected = engine.generate(prompts, max_tokens=LENGTH, ignore_eos=True)
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "auto")
     monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
     log, flags = (
@@ -79,8 +77,8 @@ def test_ranks_that_share_experts_keep_their_graphs_and_idle_cheaply(folder, mon
         ("--data-parallel-size", "2", "--api-server-count", "1", "--spec-tokens", "7"),
     )
 
-    def on_rank(rank, session):
-        return complete(server, session, {"X-data-parallel-rank": str(rank)}, prompts[rank])
+    def on_rank(rank, session, off="0"):
+        return complete(server, session, {"X-data-parallel-rank": str(rank), "X-AgSpec-Off": off}, prompts[rank])
 
     with (
         servers.serving_tiny(folder, arguments, *flags, AGSPEC_TEST_ATTENTION=attention) as server,
@@ -88,6 +86,8 @@ def test_ranks_that_share_experts_keep_their_graphs_and_idle_cheaply(folder, mon
         Session(server.sidecar.socket) as stranger,
         ThreadPoolExecutor(2) as pool,
     ):
+        expected = [on_rank(rank, session, off="1") for rank in (0, 1)]  # Sharded random weights are another model.
+        assert server.sidecar.accepted() == 0
         log.take()
         assert on_rank(0, session) == expected[0]
         assert min(step.padded for step in log.take().idle) == 1

@@ -4,6 +4,7 @@ import torch
 from vllm import _cpu_ops
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
 
 from rig.patching import wraps
@@ -19,6 +20,14 @@ def _gdn_prefill(*args, checkpoint_offsets=None, checkpoint_slots=None, **kwargs
 
 
 _cpu_ops.chunk_gated_delta_rule_cpu = _gdn_prefill
+
+
+@wraps(CPUWorker, "load_model")
+def _(load, self, **options):
+    load(self, **options)
+    for layer in self.get_model().modules():
+        if hasattr(layer, "_checkpoint_alignment"):
+            layer._checkpoint_alignment = None  # vLLM then splits the prompt instead.
 
 
 @wraps(AutoRegressiveSpeculator, "_run_multi_step_decode")

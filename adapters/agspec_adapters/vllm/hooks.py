@@ -3,6 +3,7 @@
 Checked only on a release that is newer than any tested, and then before any weights load.
 """
 
+import ast
 import functools
 import inspect
 import pkgutil
@@ -98,10 +99,8 @@ def _changes_in(name: str, members: str) -> Iterator[str]:
 
 @functools.cache
 def _instance_attributes(owner: Any) -> set[str]:
-    found: set[str] = set()
-    for base in owner.__mro__ if isinstance(owner, type) else ():
-        if base.__module__.startswith("vllm."):
-            found.update(
-                inspect.get_annotations(base), re.findall(r"self\.(\w+)\b[^=\n(]*=(?!=)", inspect.getsource(base))
-            )
-    return found
+    """Those that vLLM's classes among its bases declare or assign."""
+    bases = [base for base in getattr(owner, "__mro__", ()) if base.__module__.startswith("vllm.")]
+    nodes = (node for base in bases for node in ast.walk(ast.parse(inspect.getsource(base))))
+    assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    return assigned.union(*map(inspect.get_annotations, bases))

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu_worker import _min_across_ranks
 _MAX_SEATS = 64
 # Attention kernels split a long context, and some go wrong only on one that they do not split.
 _SHORT_CONTEXT, _LONG_CONTEXT = 16, 2000
+_LONGEST_BLOCK = 8192
 _STAGGER = 8  # Requests start at that many positions, so that a step's tokens vary and load many experts.
 _SPARE = _STAGGER + 4
 
@@ -77,7 +78,7 @@ def lay_out(runner: Any) -> Seats:
         return Seat(f"_agspec_check_{name}", text, text.start + offset, blocks, samples)
 
     for_short = sum(block_counts(_SHORT_CONTEXT))
-    starts = _long_starts(max(group.block_size for group in groups), max_len - span)
+    starts = _long_starts([group.block_size for group in groups], max_len - span)
     long_start = next((start for start in starts if for_short + sum(block_counts(start)) <= capacity), None)
     long = [seat("long", text(long_start, 0))] if long_start else []
     most_at_once = min(_MAX_SEATS, runner.max_num_reqs, runner.max_num_tokens // (1 + extra))
@@ -91,10 +92,12 @@ def lay_out(runner: Any) -> Seats:
     return Seats(short, long, sampled, most_at_once, longest, next(ids))
 
 
-def _long_starts(block_size: int, most: int) -> list[int]:
+def _long_starts(block_sizes: list[int], most: int) -> list[int]:
     """The best first. Each is just before a block's end, which a recurrent state must then be carried across."""
-    ends = range(block_size, min(most, max(_LONG_CONTEXT, block_size)) + 1, block_size)
-    return [end - 4 for end in reversed(ends) if end > 2 * _SHORT_CONTEXT] or [most] * (most > 2 * _SHORT_CONTEXT)
+    # Without prefix caching, a state's one block is as long as the longest sequence.
+    size = max((each for each in block_sizes if each <= min(most, _LONGEST_BLOCK)), default=_SHORT_CONTEXT)
+    ends = range(size, min(most, max(_LONG_CONTEXT, size)) + 1, size)
+    return [end - 4 for end in reversed(ends) if end > 2 * _SHORT_CONTEXT]
 
 
 def _source(runner: Any) -> list[int]:
