@@ -13,7 +13,7 @@ from harness import BIN, drafts, engines, eventually, tiny_models
 from harness.drafts import ragged_and_partly_wrong, right
 from harness.sidecars import Scripted, Stubs
 
-pytestmark = [pytest.mark.vllm, pytest.mark.v2, pytest.mark.short]
+pytestmark = [pytest.mark.vllm, pytest.mark.v2]
 
 LIMITS = {"max_num_batched_tokens": 96, "block_size": 32, "num_gpu_blocks_override": 11}
 TEXT = [(7 * n * n + n) % 251 for n in range(300)]

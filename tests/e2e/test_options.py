@@ -150,11 +150,10 @@ def test_the_response_is_plain_vllms(engine, plain, stubs, name):
         assert found == expected | {"logprobs": pytest.approx(expected["logprobs"], abs=1e-3)}
         if shape is right:
             own = {start.request_id for start in sidecar.starts if sidecar.requests[start.request_id][:5] == PROMPT}
-            rows = (row for step in sidecar.steps for row in zip(step.request_ids, step.token_counts, strict=True))
-            longest = max(count for request, count in rows if request in own)
+            rows = (row for step in sidecar.steps for row in zip(step.request_ids, step.verified_lens, strict=True))
             is_drafted = engines.uses_v2_runner() or name not in UNDRAFTED_ON_V1
             assert (Counter(engine.counts()) - before)["accepted"] > 0 or not is_drafted
-            assert (longest > 2) == is_drafted
+            assert any(verified for request, verified in rows if request in own) == is_drafted
 
 
 def test_beam_search_with_allowed_tokens(engine, plain):

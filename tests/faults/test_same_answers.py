@@ -40,6 +40,7 @@ CASES = {
 if engines.uses_v2_runner():
     # Too slow in Triton's interpreter. test_engine.py has one schema there, and test_sampling.py has n > 1.
     del CASES["16 schemas"], CASES["n > 1"]
+    ENGINE |= {"max_num_seqs": 2, "max_num_batched_tokens": 512}  # Warm-up goes to the limits.
 
 
 def answers(llm, prompts, params):

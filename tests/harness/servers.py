@@ -56,7 +56,9 @@ class Server:
             --load-format dummy --dtype float32 --kv-cache-memory-bytes {1 << 28}
             --enable-auto-tool-choice --tool-call-parser hermes
         """
-        if not uses_v2_runner():
+        if uses_v2_runner():
+            own_flags += "--max-num-seqs 4 --max-num-batched-tokens 512"  # The rig warms up at the limits, slowly.
+        else:
             own_flags += "--enforce-eager --worker-cls harness.scripted_worker.ScriptedWorker"
         path = ":".join(filter(None, [os.environ.get("PYTHONPATH"), f"{ROOT}/tests:{ROOT}/benchmarks"]))
         ours = {"PYTHONPATH": path, "AGSPEC_TEST_SCRIPT": str(self._script)}
@@ -85,7 +87,7 @@ def serving_tiny(folder, arguments, *flags, **variables):
     """`arguments` are from `tiny_models`."""
     Path(arguments["model"], "chat_template.jinja").write_text(CHAT_TEMPLATE)
     own = ["--load-format", "random", "--worker-extension-cls", arguments["worker_extension_cls"]]
-    own += ["--max-num-seqs", "4", "--max-model-len", "512", "--agspec-cost", "light"]
+    own += ["--max-model-len", "512", "--agspec-cost", "light"]
     return serving(folder, *own, *flags, model=arguments["model"], **variables)
 
 
