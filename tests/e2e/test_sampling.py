@@ -12,7 +12,6 @@ from harness.sidecars import Scripted, Stubs
 pytestmark = [pytest.mark.vllm, pytest.mark.v2]  # 0.32's CPU build gets no drafts for sampled requests.
 
 # Dummy weights are so small that every logit is about 0, so a bias sets each position's distribution.
-# Four tokens keep the sampler fast in Triton's interpreter.
 SHARES = {0: 0.5, 1: 0.3, 2: 0.15, 3: 0.05}
 CHI_SQUARE_LIMIT = 16.3  # Three degrees of freedom, p = 0.001.
 
@@ -20,7 +19,7 @@ CHI_SQUARE_LIMIT = 16.3  # Three degrees of freedom, p = 0.001.
 def test_a_drafted_token_is_sampled_as_often_as_the_model_would(folder):
     stubs = Stubs(folder)
     arguments = {
-        "model": str(stand_in.write_model(folder / "model", vocab_size=len(SHARES))),
+        "model": str(stand_in.write_model(folder / "model", vocab_size=128)),
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "max_model_len": 128,
@@ -31,7 +30,7 @@ def test_a_drafted_token_is_sampled_as_often_as_the_model_would(folder):
         Scripted(lambda tokens, limit: [1, 1][:limit]).serving(stubs.engine_socket),
         engines.running(arguments, stubs.socket) as engine,
     ):
-        bias = {token: math.log(share) for token, share in SHARES.items()}
+        bias = {token: 30 + math.log(share) for token, share in SHARES.items()}
         outputs = engine.generate([[0]] * 4, n=4, temperature=1, logit_bias=bias, max_tokens=48, ignore_eos=True)
         counts = engine.counts()
 

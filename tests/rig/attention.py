@@ -49,13 +49,14 @@ def _(build, self, common_prefix_len, common_attn_metadata, **options):
 
 
 @wraps(cpu_attn.CPUAttentionBackendImpl, "forward")
-def _(forward, self, layer, query, key, value, cache, metadata, *args, **kwargs):
-    if metadata is not None:  # This kernel's plan is in no static buffer, so it is made again from those.
-        requests, common = len(_query_lens(metadata, not _TAKES_ANY)), copy.copy(metadata.common)
-        common.num_reqs, common.block_table_tensor = requests, metadata.block_table
-        common.query_start_loc, common.seq_lens = metadata.query_start_loc[: requests + 1], metadata.seq_lens[:requests]
-        metadata = _build(metadata.builder, 0, common)
-    return forward(self, layer, query, key, value, cache, metadata, *args, **kwargs)
+def _(forward, self, layer, query, key, value, cache, metadata, output, *args, **kwargs):
+    if metadata is None:  # Memory profiling. A GPU's back ends leave no NaN for the sampler.
+        return output.fill_(0)
+    # This kernel's plan is in no static buffer, so it is made again from those.
+    requests, common = len(_query_lens(metadata, not _TAKES_ANY)), copy.copy(metadata.common)
+    common.num_reqs, common.block_table_tensor = requests, metadata.block_table
+    common.query_start_loc, common.seq_lens = metadata.query_start_loc[: requests + 1], metadata.seq_lens[:requests]
+    return forward(self, layer, query, key, value, cache, _build(metadata.builder, 0, common), output, *args, **kwargs)
 
 
 class MLABuilder(MLACommonMetadataBuilder):
