@@ -2,6 +2,7 @@
 
 import torch
 from vllm import _cpu_ops
+from vllm.lora.ops.torch_ops import lora_ops
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -35,3 +36,12 @@ def _(decode, self, *args):
     """Its kernel does not check where it stores, on a GPU or here."""
     assert args[-1] <= self.draft_tokens.shape[1], f"{args[-1]} drafted tokens would overrun the drafter's buffer"
     return decode(self, *args)
+
+
+def _without_padding(multiply, inputs, weights, outputs, adapters, *args):
+    """A GPU's LoRA kernels skip the rows that pad a step to its graph."""
+    multiply(inputs[: len(adapters)], weights, outputs[: len(adapters)], adapters, *args)
+
+
+for name in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice"):
+    wraps(lora_ops, name)(_without_padding)
