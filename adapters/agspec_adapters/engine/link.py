@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 _MAX_REST_STEPS = 256
 # After this many answers without any draft, ever fewer steps ask, so that having nothing to copy is free.
 _DRY_ANSWERS, _MAX_DRY_REST_STEPS = 48, 15
+_FLUSH_S = 0.25
 _ROWS_PER_TIMEOUT = 128  # A larger batch gets longer, as its forward pass takes longer too.
 
 
@@ -85,6 +87,9 @@ class Link:
         self._unreported_late_steps = 0
         self._dry_answers = 0  # In a row.
         self._rest_steps = 0
+        self._lock = threading.Lock()  # Between the engine's thread and `_flush_while_idle`.
+        self._closed = threading.Event()
+        threading.Thread(target=self._flush_while_idle, name="agspec-flush", daemon=True).start()
 
     @property
     def is_resting(self) -> bool:
@@ -94,10 +99,11 @@ class Link:
     @property
     def can_ask(self) -> bool:
         """Whether `send` would reach a sidecar that is keeping up."""
-        self._follow_connector()
-        if self._flight:
-            self._receive(0)
-        return bool(self._connection) and not self._flight and not self._rest_steps
+        with self._lock:
+            self._follow_connector()
+            if self._flight:
+                self._receive(0)
+            return bool(self._connection) and not self._flight and not self._rest_steps
 
     @property
     def merges(self) -> bool:
@@ -106,30 +112,57 @@ class Link:
 
     def add(self, key: str, tags: Tags, tokens: Sequence[int]) -> None:
         """`tokens` is the engine's own list of prompt and output, which may only grow."""
-        self._follow_connector()
-        self._requests[key] = request = _Request(tags, tokens)
-        self._start(request)
+        with self._lock:
+            self._follow_connector()
+            self._requests[key] = request = _Request(tags, tokens)
+            self._start(request)
 
     def end(self, key: str, verified_len: int) -> None:
-        """The request's last tokens go out with the next step."""
-        request = self._requests.pop(key, None)
-        if request and request.start:
-            self._ended.append((request, verified_len))
+        """The request's last tokens go out with the next step, or soon if there is none."""
+        with self._lock:
+            request = self._requests.pop(key, None)
+            if request and request.start:
+                self._ended.append((request, verified_len))
 
     def send(self, rows: Iterable[Row], draft_budget: int = 0, timing: lane.Timing = lane.NO_TIMING) -> None:
-        self._follow_connector()
-        self._awaited = False
-        if self._flight:
-            self._receive(0)  # Too late for its drafts, but it clears the way.
-        if self._rest_steps:
-            self._rest_steps -= 1
-        elif self._connection and not self._flight:
-            started = time.perf_counter()
-            self._send(self._connection, lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing), rows)
-            self.busy_s = time.perf_counter() - started
+        with self._lock:
+            self._follow_connector()
+            self._awaited = False
+            if self._flight:
+                self._receive(0)  # Too late for its drafts, but it clears the way.
+            if self._rest_steps:
+                self._rest_steps -= 1
+            elif self._connection and not self._flight:
+                started, step = (
+                    time.perf_counter(),
+                    lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing),
+                )
+                self._send(self._connection, step, rows)
+                self.busy_s = time.perf_counter() - started
 
     def collect(self) -> dict[str, list[int]]:
         """The drafts for the rows last sent, by key. Each is within its limit and the vocabulary."""
+        with self._lock:
+            return self._collect()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._connector.close()
+        with self._lock:
+            self._follow_connector()
+
+    def _flush_while_idle(self) -> None:
+        """An engine without requests takes no step that could carry the ends of the last ones."""
+        while not self._closed.wait(_FLUSH_S):
+            if self._ended and not self._requests:
+                with self._lock:
+                    self._follow_connector()
+                    if self._flight and not self._requests:
+                        self._receive(0)
+                    if self._connection and not self._flight and not self._requests:
+                        self._send(self._connection, lane.Step(next(self._numbers)), ())
+
+    def _collect(self) -> dict[str, list[int]]:
         flight, awaited, self._awaited = self._flight, self._awaited, False
         if flight is None or not awaited:
             return {}
@@ -160,10 +193,6 @@ class Link:
                     request.drafted = True
                     drafts[key] = answer.tokens[end - draft_len : end]
         return drafts
-
-    def close(self) -> None:
-        self._connector.close()
-        self._follow_connector()
 
     def _follow_connector(self) -> None:
         """A new connection knows no requests. Each starts again when it next has a row."""

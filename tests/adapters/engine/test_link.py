@@ -166,6 +166,15 @@ def test_a_frozen_sidecar_costs_one_time_out_and_loses_no_tokens(folder, start_e
         assert sidecar.steps[-1].verified_lens == [0]  # The late draft is censored, not rejected.
 
 
+def test_the_end_of_the_last_request_arrives_even_while_the_link_rests(sidecar, start_engine):
+    engine = start_engine()
+    eventually(engine.step)
+    engine.link._rest_steps = 100
+    engine.link.end("a", 0)
+    engine.link.send([])
+    eventually(lambda: sidecar.status().running_requests == 0)
+
+
 def test_an_always_slow_sidecar_is_asked_less_and_less(folder, start_engine):
     with scripted(folder) as sidecar:
         engine = start_engine(timeout_s=0.05)
