@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-import charset_normalizer
+from agspec_proto import files
 
 T = TypeVar("T")
 
@@ -47,10 +47,10 @@ def read_text(path: Path) -> str:
                 raise FileError(path, TOO_LARGE)
     except (OSError, EOFError, zlib.error) as error:
         raise FileError(path, getattr(error, "strerror", None) or f"damaged gzip data: {error}") from error
-    match = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=100).best()
-    if match is None:
-        raise FileError(path, "not UTF-8 or UTF-16 text; save it as UTF-8")
-    return str(match).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text, is_unicode = files.decode(data)
+    if not is_unicode:
+        raise FileError(path, files.NOT_UNICODE)
+    return text.replace("\r", "\n")
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
-import charset_normalizer
-
+from agspec_proto import files
 from agspec_proto.values import PATHS, Kind
 
 if sys.version_info >= (3, 11):
@@ -150,10 +149,10 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise SettingError(f"{path}: {error.strerror}") from error
-    match = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=100).best()
-    if match is None:
-        raise SettingError(f"{path}: not UTF-8 or UTF-16 text; save it as UTF-8")
-    return str(match).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text, is_unicode = files.decode(data)
+    if not is_unicode:
+        raise SettingError(f"{path}: {files.NOT_UNICODE}")
+    return text.replace("\r", "\n")
 
 
 def _as_text(setting: Setting[object], value: object) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from agspec_proto import endpoints
+from agspec_proto.machine import available_memory
 from agspec_proto.setting_sources import Reader, Setting, Sources, read_text
 from agspec_proto.values import ADDRESS, COST, PATH, PATHS, SIZE, SWITCH, TEXT, choice, number, whole_number
 
@@ -39,7 +40,13 @@ class Settings(Sources):
         TEXT, "", CLIENT, "That token itself, if there is no `token-file`. Only as a variable.", is_key=False
     )
     metrics = Setting(ADDRESS, None, SIDECAR, "Serves Prometheus metrics.")
-    group = Setting(TEXT, "", CLIENT, "A secret of 16 to 256 characters. Sessions with the same one share their text.")
+    group = Setting(TEXT, "", CLIENT, "A random secret. Sessions with the same one share their text.")
+    servers = Setting(
+        TEXT, "", CLIENT, "Your model servers' public host names, between commas. Only your servers get a secret."
+    )
+    one_team = Setting(
+        SWITCH, False, SIDECAR | PLUGIN, "All callers may read each other's text, so typed ids and group names join."
+    )
 
     watch = Setting(PATHS, (), SIDECAR, "A folder in which opened files are followed. May be repeated.")
     tokenizer = Setting(TEXT, None, SIDECAR, "A hub model, a folder, a file, or `tekken`.", "the engine's")
@@ -73,7 +80,13 @@ class Settings(Sources):
     )
     state = Setting(PATH, None, SIDECAR, "For `paper`: keeps what it learned.", "NAME.state.json, beside the socket")
 
-    max_memory = Setting(SIZE, 16 << 30, SIDECAR, "For the sidecar's process.")
+    max_memory = Setting(
+        SIZE,
+        None,
+        SIDECAR,
+        "For the sidecar's process.",
+        "16GiB, or half of the container's or machine's memory if less",
+    )
     max_session_memory = Setting(SIZE, 1 << 30, SIDECAR, "For one session or group.")
     max_file_size = Setting(SIZE, endpoints.MAX_EVENT_CHARS, SIDECAR, "For one file or tool output, in characters.")
     max_sessions = Setting(whole_number(1), 20_000, SIDECAR, "Live at once.")
@@ -105,9 +118,13 @@ class Settings(Sources):
     )
 
     @property
+    def memory_bytes(self) -> int:
+        return self.max_memory or min(16 << 30, available_memory() // 2)
+
+    @property
     def share_bytes(self) -> int:
         """Zero: sessions are isolated."""
-        return (self.share_memory or min(256 << 20, self.max_memory // 8)) if self.share else 0
+        return (self.share_memory or min(256 << 20, self.memory_bytes // 8)) if self.share else 0
 
     @property
     def engine_address(self) -> Path:

@@ -20,7 +20,7 @@ class Limits:
         return cls(
             settings.max_file_size,
             settings.max_session_memory,
-            settings.max_memory,
+            settings.memory_bytes,
             settings.max_sessions,
             settings.idle_seconds,
         )

@@ -5,9 +5,8 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-import charset_normalizer
-
 from agspec_core.text.screening import reason_to_skip
+from agspec_proto import files
 
 MAX_FILE_BYTES = 1 << 20  # Every save is read whole.
 
@@ -35,9 +34,7 @@ def read_text(path: Path, roots: Sequence[Path]) -> str:
         os.close(place)
     if len(data) > MAX_FILE_BYTES:
         raise SkippedError("oversized")
-    if (match := charset_normalizer.from_bytes(data).best()) is None:
-        raise SkippedError("binary")
-    text = str(match).replace("\r\n", "\n")
+    text = files.decode(data).text
     if reason := reason_to_skip(str(real), text):
         raise SkippedError(reason)
     return text
