@@ -9,6 +9,7 @@ from agspec_core.corpora.workspace import Workspace
 from agspec_core.text import diffs
 from agspec_core.text.forms import Form, ascii_spellings, render
 from agspec_core.text.screening import reason_to_skip
+from agspec_core.text.shell import diffs_working_tree
 from agspec_core.text.tokenizer import Tokenizer, digest
 from agspec_core.text.views import File, shown_in
 
@@ -58,13 +59,17 @@ class Corpora:
                 self.add_file(file.path, file.text, forms)
             files += shown.files
             if shown.other:
-                self._add_other(shown.other, forms)
+                self._add_other(shown.other, forms, command)
         return files
 
-    def _add_other(self, text: str, forms: Sequence[Form]) -> None:
+    def _add_other(self, text: str, forms: Sequence[Form], command: str) -> None:
         changes = diffs.changes_in(text)
+        is_applied = bool(changes) and _is_applied(changes, text, command)
         for change in changes:
-            self._add_change(change, forms)
+            if is_applied:
+                self._add_change(change, forms)
+            elif change.path and not reason_to_skip(change.path, ""):
+                self.add_file("", "".join(hunk.new for hunk in change.hunks), forms)
         if reason := reason_to_skip("", text):
             self._skipped[reason] += 1
         elif not any(reason_to_skip(change.path or change.old_path or "", "") for change in changes):
@@ -88,3 +93,12 @@ class Corpora:
                 self.add_file(path, updated, forms, replaces=True)
         elif change.hunks:
             self.add_file(path, "".join(hunk.new for hunk in change.hunks), forms)
+
+
+def _is_applied(changes: Sequence[diffs.Change], text: str, command: str) -> bool:
+    """Whether a diff shows the files as they are now, rather than another branch, a history or a patch to review."""
+    paths = {change.path or change.old_path or "" for change in changes}
+    if len(paths) < len(changes):
+        return False
+    # An editing tool reports what it did without a command, and without git's headers.
+    return diffs_working_tree(command, paths) if command else "diff --git " not in text

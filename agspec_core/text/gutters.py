@@ -20,7 +20,7 @@ _HASH = re.compile(rf"\w{{1,12}}(?= ?[{_BARS}:\]\t]|$)")
 _CLOSING = re.compile(r"(?:</[\w-]+>|\$| ?[|│])$")
 _PATH = r"[^\s:]{1,200}\.\w{1,8}"
 _PATH_PREFIX = re.compile(rf"({_PATH})[:-]")
-_TAG = re.compile(r" *[\[<(]?([\w./-]{0,200}(?:#\w{1,8})?) *(?=([^\w ]))")
+_TAG = re.compile(r" *(?! )[\[<(]?([\w./-]{0,200}(?:#\w{1,8})?) *(?=([^\w ]))")
 
 
 @dataclass(frozen=True)

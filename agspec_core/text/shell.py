@@ -1,10 +1,13 @@
-"""Tells from a shell command whether its output is a file's text."""
+"""Tells from a shell command whether its output is a file's text, or its changes."""
 
 import re
 import shlex
+from collections.abc import Collection
 
 _LINE_RANGES = re.compile(r"(\d+(,(\d+|\$|\+\d+))?p;?\s*)+")
 _COUNT = re.compile(r"-n|-n?\+?\d+|\+?\d+|--lines=\+?\d+")
+_GIT = re.compile(r"\bgit(?: +(?:-[Cc] +\S+|--\S+))* +([\w-]+)([^;&|>\n]*)")
+_GIT_HISTORY = {"show", "log", "stash", "format-patch", "diff-tree", "range-diff", "whatchanged", "reflog"}
 _MAX_COMMAND_CHARS = 1000
 
 
@@ -32,6 +35,30 @@ def viewed_path(command: str) -> str | None:
             stages[-1].append(word)
     paths, *later = map(_operands, stages)
     return paths[0] if paths and len(paths) == 1 and all(operands == [] for operands in later) else None
+
+
+def diffs_working_tree(command: str, paths: Collection[str]) -> bool:
+    """Whether the new side of what `command` printed about these files is what is on the disk."""
+    # A script may come first.
+    calls = _GIT.findall(command[-_MAX_COMMAND_CHARS:].replace("2>", ">"))
+    diffs = [rest.partition(" -- ")[0].split() for name, rest in calls if name == "diff"]
+
+    def has_two_revisions(words: list[str]) -> bool:
+        operands = (word.strip("'\"") for word in words if not word.startswith("-"))
+        revisions = [word for word in operands if not any(_overlap(word.removeprefix("./"), path) for path in paths)]
+        is_range = any(".." in word.replace("../", "") or "^!" in word for word in revisions)
+        return is_range or len(revisions) > 1 or not {"-R", "--no-index"}.isdisjoint(words)
+
+    return bool(diffs) and _GIT_HISTORY.isdisjoint(name for name, _ in calls) and not any(map(has_two_revisions, diffs))
+
+
+def _overlap(word: str, path: str) -> bool:
+    return (
+        word == "."
+        or f"{path}/".startswith(f"{word.rstrip('/')}/")
+        or word.endswith(f"/{path}")
+        or path.endswith(f"/{word}")
+    )
 
 
 def _operands(stage: list[str]) -> list[str] | None:

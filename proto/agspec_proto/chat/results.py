@@ -1,7 +1,7 @@
 """Finds the tool results in a conversation, each with what its call says about it."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ _PREAMBLE = re.compile(
     r"(?:(?:Chunk ID|Exit code|Wall time|Process|Original token|Total output).*\n){1,9}Output:\n|OBSERVATION:\n"
 )
 _EXIT_CODE = re.compile(r"(?:Exit code:|exited with code|<returncode>) ?(-?\d)")
+_PASTED = ":"  # A command that does nothing, so that a diff in a user's turn is not taken for an edit.
 _OUTPUT_KEYS = ("output", "output_head", "output_tail")
 
 
@@ -55,24 +56,30 @@ class ResultReader:
 
     def __init__(self) -> None:
         self._reply: Turn | None = None
+        self._calls: defaultdict[str, list[Call]] = defaultdict(list)  # The reply's, by id.
+        self._commands: list[str] | None = None
 
     def is_result(self, turn: Turn) -> bool:
         return bool(turn.text) and (turn.role == "tool" or (turn.role == "user" and self._reply is not None))
 
     def read(self, turn: Turn) -> list[Result]:
         if turn.role == "assistant":
-            self._reply = turn
+            self._reply, self._calls, self._commands = turn, defaultdict(list), None
+            for call in turn.calls:
+                self._calls[call.id].append(call)
         return list(_results(turn, *self._cause(turn))) if self.is_result(turn) else []
 
     def _cause(self, turn: Turn) -> tuple[str, dict[str, Any]]:
         """The name and the arguments of the call that the turn answers."""
         calls = self._reply.calls if self._reply else []
-        matching = [call for call in calls if call.id == turn.answers]
+        matching = self._calls[turn.answers]
         if not matching and len(calls) == 1 and turn.role == "tool":
             matching = calls
         if len(matching) == 1:
             return matching[0].name, arguments_of(matching[0])
-        fenced = _FENCED_COMMAND.findall(self._reply.text) if self._reply and not calls else []
+        if self._commands is None:
+            self._commands = _FENCED_COMMAND.findall(self._reply.text) if self._reply and not calls else []
+        fenced = self._commands
         is_output = turn.role == "tool" or "<returncode>" in turn.text[:1000]  # A person may answer a command too.
         return "", {"command": fenced[0]} if len(fenced) == 1 and is_output else {}
 
@@ -92,6 +99,11 @@ def writes_diffs(tools: Sequence[str], turns: Iterable[Turn]) -> bool:
     return any(name.endswith("apply_patch") for name in tools) or any(map(holds_diff, written))
 
 
+def failing(command: str) -> str:
+    """For a command that failed: one that succeeds. What it printed is then no file's text, and no tool's edit."""
+    return f"! {command}"
+
+
 def holds_diff(text: str) -> bool:
     return ("@@" in text or "*** " in text) and bool(_DIFF.search(text))
 
@@ -104,9 +116,10 @@ def _results(turn: Turn, tool: str, arguments: dict[str, Any]) -> Iterator[Resul
     path = next((text_of(arguments[key]) for key in _PATH_KEYS if key in arguments), "")
     reads = command == "view" or _READING_TOOL.search(tool)
     texts, failed = _printed(turn.text)
+    command = command or ("" if turn.role == "tool" else _PASTED)
     for text in filter(None, texts):
         if failed or turn.failed:
-            yield Result(text)
+            yield Result(text, failing(command))
         else:
             yield Result(text, path=path) if reads and path else Result(text, command)
     # Codex's result does not repeat the patch, which is what keeps our copy of the file current.

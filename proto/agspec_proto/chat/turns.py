@@ -32,10 +32,11 @@ class Turn:
     """For a tool's result, the id of its call."""
     failed: bool = False
 
-    def join(self, more: "Turn") -> None:
-        self.text += more.text
-        self.reasoning += more.reasoning
-        self.calls += more.calls
+    def join(self, *parts: "Turn") -> "Turn":
+        self.text += "".join(part.text for part in parts)
+        self.reasoning += "".join(part.reasoning for part in parts)
+        self.calls += (call for part in parts for call in part.calls)
+        return self
 
 
 def conversations_of(body: dict[str, Any]) -> list[list[Turn]]:
@@ -50,19 +51,19 @@ def conversations_of(body: dict[str, Any]) -> list[list[Turn]]:
 
 
 def turns_of(items: Iterable[Any]) -> list[Turn]:
-    turns: list[Turn] = []
+    turns: list[list[Turn]] = []  # The parts of each.
     for number, item in enumerate(items, 1):
         try:
             for turn in turns_in(item):
                 # Responses spreads one reply over several items, which only it gives a type and no usage.
                 is_part = item.get("type") and "usage" not in item and "output" not in item
-                if is_part and turns and turn.role == turns[-1].role == "assistant":
-                    turns[-1].join(turn)
+                if is_part and turns and turn.role == turns[-1][0].role == "assistant":
+                    turns[-1].append(turn)
                 else:
-                    turns.append(turn)
+                    turns.append([turn])
         except MessageError as error:
             raise MessageError(f"message {number}: {error}") from error
-    return turns
+    return [first.join(*rest) if rest else first for first, *rest in turns]
 
 
 def turns_in(item: Any, default_role: str = "") -> Iterator[Turn]:
@@ -84,11 +85,8 @@ def turns_in(item: Any, default_role: str = "") -> Iterator[Turn]:
 
 
 def reply_in(items: Iterable[Any]) -> Turn:
-    reply = Turn("assistant")
-    for turn in (turn for item in items for turn in turns_in(item, "assistant")):
-        if turn.role == "assistant":
-            reply.join(turn)
-    return reply
+    turns = (turn for item in items for turn in turns_in(item, "assistant"))
+    return Turn("assistant").join(*(turn for turn in turns if turn.role == "assistant"))
 
 
 def tool_names(body: dict[str, Any]) -> list[str]:

@@ -23,11 +23,11 @@ CAT = [
         ({"messages": ASK + CAT}, [Result(SOURCE, "cat a.py")]),
         (
             {"messages": [*ASK, CAT[0], CAT[1] | {"content": json.dumps({"returncode": 1, "output": "no"})}]},
-            [Result("no")],
+            [Result("no", "! cat a.py")],
         ),
         (
             {"messages": [*ASK, {"role": "assistant", "content": "ls"}, {"role": "user", "content": "a.py"}]},
-            [Result("a.py")],
+            [Result("a.py", ":")],
         ),
         (
             {
@@ -83,7 +83,7 @@ def test_the_head_and_tail_of_a_long_output_are_results(cut):
 
 
 def test_a_user_turn_is_a_result_also_where_there_are_tool_calls():
-    assert NewResults().take(turns_of([*ASK, CAT[0], {"role": "user", "content": SOURCE}])) == [Result(SOURCE)]
+    assert NewResults().take(turns_of([*ASK, CAT[0], {"role": "user", "content": SOURCE}])) == [Result(SOURCE, ":")]
 
 
 def test_a_result_is_new_once_but_a_second_equal_one_is_new_too():

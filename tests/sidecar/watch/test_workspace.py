@@ -153,6 +153,8 @@ JAPANESE = "# この関数はファイルの大きさを調べて、結果を呼
     [
         (GERMAN, "utf-8", "\r\n"),
         (GERMAN, "utf-8-sig", "\n"),
+        ("BOX = '┌─┬┐│├┼┤└┴┘═║╒╓╔╕╖╗' + '░▒▓█' * 9\n\tsize = 1", "utf-8", "\n"),
+        ("ACCENTS = 'ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÐÑÒÓÔÕÖØÙÚÛÜÝÞß'\n\tsize = 1", "utf-8", "\n"),
         (GERMAN, "utf-16", "\r\n"),
         (GERMAN, "cp1252", "\n"),
         (JAPANESE, "shift_jis", "\n"),
@@ -183,6 +185,21 @@ def test_a_diff_updates_the_file_that_is_held(session, colour, diff):
     assert colour() == "blue"
     session.tool_output("--- a/b.py\n+++ /dev/null\n@@ -1 +0,0 @@\n-x\n")
     assert colour() is None
+
+
+@pytest.mark.parametrize(
+    ("command", "now"),
+    [
+        *((each, "blue") for each in ("git diff", "cd x && git --no-pager diff HEAD -- b.py", "git diff main b.py")),
+        *((each, "red") for each in ("git diff main..other", "git diff main other", "git diff -R", "git show 4f2a")),
+        *((each, "red") for each in ("git stash show -p", "git log -p", "cat fix.patch", "gh pr diff 7", "")),
+    ],
+)
+def test_only_a_diff_of_the_working_tree_replaces_the_file(session, colour, command, now):
+    session.edit_file("b.py", version("red"))
+    diff = "diff --git a/b.py b/b.py\n--- a/b.py\n+++ b/b.py\n@@ -9 +9 @@\n-    return red\n+    return blue\n"
+    session.tool_output(diff, command=command)
+    assert colour() == now
 
 
 def test_a_diff_of_an_unknown_file_is_indexed_as_that_file(session, colour):
