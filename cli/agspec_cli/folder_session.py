@@ -1,6 +1,6 @@
 """The helper process of `agspec wrap`: keeps a session on the working folder for as long as the command runs.
 
-A command that turns out to be a scaffold ends the session early, by deleting the file $AGSPEC_FOLDER_LEASE.
+A command that turns out to be a scaffold ends the session early, by writing to the file $AGSPEC_FOLDER_LEASE.
 """
 
 import contextlib
@@ -96,11 +96,17 @@ def is_running(pid: int) -> bool:
     return False
 
 
+def _is_given_up(lease: Path) -> bool:
+    with contextlib.suppress(OSError):  # A cleaner of temporary files may have taken it.
+        return lease.stat().st_size > 0
+    return False
+
+
 def main(pid: int, lease: Path) -> None:
     with _GivenSession() as session:
         ended = threading.Event()
         threading.Thread(target=_follow_folder, args=(session, ended), daemon=True).start()
-        while is_running(pid) and lease.exists():
+        while is_running(pid) and not _is_given_up(lease):
             time.sleep(0.2)
         ended.set()
         with contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ import grpc
 import typer
 
 from agspec_adapters import scaffolds
-from agspec_adapters.scaffolds.run import is_self_hosted
+from agspec_adapters.scaffolds.destination import is_own
 from agspec_cli import options
 from agspec_cli.processes import python_module
 from agspec_proto import endpoints, tags
@@ -27,7 +27,7 @@ from agspec_proto.settings import Settings
 _SCAFFOLDS = ("mini", "mini-extra", "mini-swe-agent", "sweagent", "aider")
 
 
-@options.with_settings("config", "socket", "tcp", "tls-ca", "token-file", "group")
+@options.with_settings("config", "socket", "tcp", "tls-ca", "token-file", "group", "servers")
 def wrap(settings: Settings, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
     """Run an unmodified agent with its adapter, or any other command with a session on this folder."""
     environment = settings.child_environment()
@@ -42,7 +42,7 @@ def wrap(settings: Settings, command: Annotated[list[str], typer.Argument(metava
         _say(f"{command[0]}: command not found, or not executable")
         raise typer.Exit(127)
     try:
-        _prepare(command, environment, address)
+        _prepare(command, environment, address, settings)
     except Exception as error:
         _say(f"could not set up ({error}); running the command without it")
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -54,7 +54,9 @@ def wrap(settings: Settings, command: Annotated[list[str], typer.Argument(metava
         raise typer.Exit(126) from None
 
 
-def _prepare(command: list[str], environment: dict[str, str], address: Path | endpoints.Remote) -> None:
+def _prepare(
+    command: list[str], environment: dict[str, str], address: Path | endpoints.Remote, settings: Settings
+) -> None:
     inherited = dict(environment)
     startup = str(Path(scaffolds.__file__).with_name("startup"))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, environment.get("PYTHONPATH")]))
@@ -66,16 +68,15 @@ def _prepare(command: list[str], environment: dict[str, str], address: Path | en
 
     secret = environment["AGSPEC_SECRET"] = secrets.token_hex(16)
     ways = ["$AGSPEC_SECRET, for a header X-AgSpec-Secret"]
-    # A vendor's own API must get neither: it would refuse the project.
-    if environment.get("ANTHROPIC_BASE_URL"):
+    urls = {name: url for name in ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL") if (url := environment.get(name))}
+    own = {name for name, url in urls.items() if is_own(url, settings)}
+    for name in sorted(urls.keys() - own):
+        _say(f"calls to ${name} are not tagged; if that is your server, pass its host name as --servers")
+    if "ANTHROPIC_BASE_URL" in own:
         headers = [environment.get("ANTHROPIC_CUSTOM_HEADERS"), f"X-AgSpec-Secret: {secret}"]
         environment["ANTHROPIC_CUSTOM_HEADERS"] = "\n".join(filter(None, headers))
         ways.append("$ANTHROPIC_CUSTOM_HEADERS")
-    if (
-        (url := environment.get("OPENAI_BASE_URL"))
-        and is_self_hosted("", url)
-        and "OPENAI_PROJECT_ID" not in environment
-    ):
+    if "OPENAI_BASE_URL" in own and "OPENAI_PROJECT_ID" not in environment:
         environment["OPENAI_PROJECT_ID"] = tags.PROJECT_PREFIX + secret
         ways.append("$OPENAI_PROJECT_ID")
     lease, environment["AGSPEC_FOLDER_LEASE"] = tempfile.mkstemp(prefix=f"agspec-{os.getpid()}-")

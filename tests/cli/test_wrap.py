@@ -63,6 +63,20 @@ def test_a_scaffold_that_the_adapter_does_not_fit_still_runs(folder):
     assert "no aider adapter" in errors
 
 
+def test_a_vendor_gets_no_secret(folder):
+    program = """
+import httpx, os
+print("ANTHROPIC_CUSTOM_HEADERS" in os.environ)
+for url in (os.environ["OPENAI_BASE_URL"], "https://api.example.org"):
+    request = httpx.Request("POST", url, headers={"OpenAI-Project": os.environ["OPENAI_PROJECT_ID"]})
+    print("openai-project" in request.headers)
+"""
+    urls = {"OPENAI_BASE_URL": "http://127.0.0.1:9", "ANTHROPIC_BASE_URL": "https://api.example.org"}
+    output, errors = wrap(folder, sys.executable, "-c", program, variables=urls).communicate(timeout=60)
+    assert output.split() == ["False", "True", "False"]
+    assert "$ANTHROPIC_BASE_URL are not tagged" in errors
+
+
 def test_any_other_command_gets_a_session_that_follows_its_folder(folder, sidecar):
     project = folder / "project"
     project.mkdir()

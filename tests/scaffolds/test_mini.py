@@ -62,6 +62,27 @@ def test_the_batch_runner_gives_each_task_a_session(project, drafter):
     check_draft(heard[4])
 
 
+def test_only_calls_to_the_users_own_server_are_tagged(folder):
+    program = """
+import json, sys
+from agspec_adapters.scaffolds.run import Run
+print(json.dumps([Run().tag_for(model, given, "main") != given for model, given in json.loads(sys.argv[1])]))
+"""
+    own = [
+        ("openai/m", {}),
+        ("hosted_vllm/m", {"api_base": "http://gpu-3:8000"}),
+        ("m", {"custom_llm_provider": "openai"}),
+    ]
+    own += [("hosted_vllm/m", {"base_url": "https://llm.example.com/v1"})]
+    vendors = [(name, {}) for name in ("claude-haiku-4-5", "anthropic/claude-haiku-4-5", "deepseek/deepseek-chat")]
+    vendors += [(name, {"api_base": "https://api.example.org/v1"}) for name in ("openai/m", "hosted_vllm/m")]
+    vendors += [("openai/m", {"fallbacks": ["anthropic/claude-haiku-4-5"]})]
+    command = [environment_of("mini") / "bin/python", "-c", program, json.dumps(own + vendors)]
+    variables = {"OPENAI_API_BASE": "http://127.0.0.1:9/v1", "AGSPEC_SERVERS": "llm.example.com"}
+    result = run(command, folder, folder / "nobody.sock", wrapped=False, **variables)
+    assert json.loads(result.stdout.splitlines()[-1]) == [True] * len(own) + [False] * len(vendors)
+
+
 def test_an_environment_that_is_not_known_to_be_thread_safe_is_never_read_from(project):
     program = """
 import types

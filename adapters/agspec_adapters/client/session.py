@@ -60,6 +60,7 @@ class Session:
         except SettingError as error:
             self._failures.add("settings file ignored", error)
             settings = Settings(use_file=False)
+        self._settings = settings
         self._group = str(group or settings.group).encode(errors="replace").decode()
         if self._group and not tags.is_secret(self._group):
             self._failures.add("group ignored", "it is a secret, and must have 16 to 256 characters")

@@ -51,7 +51,7 @@ def _tag(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     """The call gets a shallow copy of the model, since summaries use it from another thread."""
     tagged, arguments = copy.copy(model), model.extra_params or {}
     role = patches.role.get() or _coder_role.get()
-    tagged.extra_params = _run().tag_for(model.name, arguments.get("api_base"), arguments, role)
+    tagged.extra_params = _run().tag_for(model.name, arguments, role)
     return (tagged, *args), kwargs
 
 

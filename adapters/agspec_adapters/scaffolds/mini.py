@@ -33,8 +33,7 @@ class _Adapter(LitellmModel):
         self._agspec = Run()
 
     def query(self, messages: list[dict[str, Any]], **arguments: Any) -> Any:
-        # A call's arguments replace the configured ones of the same name, so tag the merged set.
-        return super().query(messages, **self._agspec.tag(self.config.model_kwargs | arguments))
+        return super().query(messages, **_tag(self, **arguments)[1])
 
     def format_observation_messages(self, *args: Any, **kwargs: Any) -> Any:
         with patches.guarded("tool output not sent"):
@@ -76,10 +75,8 @@ def _end(agent: Any, *_: Any, **__: Any) -> None:
 
 
 def _tag(model: Any, *args: Any, **arguments: Any) -> tuple[Any, Any]:
-    merged = model.config.model_kwargs | arguments
-    base_url = merged.get("api_base") or merged.get("base_url")
-    provider = f"{merged['custom_llm_provider']}/" if "custom_llm_provider" in merged else ""
-    return args, model._agspec.tag_for(provider + model.config.model_name, base_url, merged, "main")
+    """A call's arguments replace the configured ones of the same name, so this tags the merged set."""
+    return args, model._agspec.tag_for(model.config.model_name, model.config.model_kwargs | arguments, "main")
 
 
 def _observe(model: Any, message: dict[str, Any], outputs: list[dict[str, Any]], *_: Any, **__: Any) -> None:

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import os
 import posixpath
 import re
 import shlex
@@ -11,10 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-import charset_normalizer
-
 from agspec_adapters.client.session import Session
+from agspec_adapters.scaffolds import destination
 from agspec_adapters.scaffolds.patches import guarded
+from agspec_proto import files
+from agspec_proto.chat.results import failing
 
 READ_TIMEOUT_S = 10
 _MAX_FILE_BYTES = 1 << 20
@@ -33,9 +33,16 @@ class Run(Session):
         self._sent: dict[str, int] = {}  # By path, the hash of its last text.
         self._reading = threading.Lock()
 
-    def tag_for(self, model: str, base_url: str | None, arguments: Mapping[str, Any], role: str) -> dict[str, Any]:
-        """Only a self-hosted model gets tags. A vendor's API may refuse them, and has no use for the secret."""
-        return self.tag(arguments, role=role) if is_self_hosted(model, base_url) else dict(arguments)
+    def tag_for(self, model: str, arguments: Mapping[str, Any], role: str, **more: Any) -> dict[str, Any]:
+        """Tags a LiteLLM call if it goes to the user's own server. `more` are arguments that the scaffold will add."""
+        with guarded("call not tagged"):
+            urls = destination.urls_of(model, {**arguments, **{key: value for key, value in more.items() if value}})
+            foreign = [url for url in urls if not destination.is_own(url, self._settings)]
+            if not foreign:
+                return self.tag(arguments, role=role)
+            if host := urlsplit(foreign[0]).hostname:
+                self._failures.add(f"calls to {host} are not tagged", "if it is your server, name it in AGSPEC_SERVERS")
+        return dict(arguments)
 
     def whole_file(self, path: str, text: str) -> None:
         """Scaffolds show CRLF as LF."""
@@ -50,7 +57,7 @@ class Run(Session):
             self._sent.clear()
 
     def command_ran(self, command: str, output: str, *, succeeded: bool, folder: str = "") -> None:
-        self.tool_output(output, command=command if succeeded else "")
+        self.tool_output(output, command=command if succeeded else failing(command))
         for path in partly_shown(command, was_cut=len(output) > _CUT_CHARS)[:_MAX_READS] if succeeded else ():
             self.fetch(posixpath.join(folder, path))
 
@@ -65,8 +72,8 @@ class Run(Session):
         command = f"echo file: && [ -f {quoted} ] && head -c {_MAX_FILE_BYTES + 1} < {quoted} | base64; echo :end"
         with self._reading, guarded("file not read"):
             data = base64.b64decode(shell(command).rpartition("file:")[2].partition(":end")[0])
-            if 0 < len(data) <= _MAX_FILE_BYTES and (match := charset_normalizer.from_bytes(data).best()):
-                self.whole_file(path, shown_as(str(match)))
+            if 0 < len(data) <= _MAX_FILE_BYTES:
+                self.whole_file(path, shown_as(files.decode(data).text))
 
 
 def partly_shown(command: str, *, was_cut: bool) -> list[str]:
@@ -94,12 +101,3 @@ def partly_shown(command: str, *, was_cut: bool) -> list[str]:
         elif first[0] in ("cat", "nl", "head", "tail", "sed") and (selects or was_cut):
             paths.append(posixpath.join(folder, first[-1]))
     return paths
-
-
-def is_self_hosted(model: str, base_url: str | None) -> bool:
-    """`model` is named as for LiteLLM."""
-    provider = model.partition("/")[0] if "/" in model else "openai"
-    if provider == "openai":
-        base_url = base_url or os.environ.get("OPENAI_API_BASE") or os.environ.get("OPENAI_BASE_URL")
-        return bool(base_url) and urlsplit(base_url).hostname != "api.openai.com"
-    return provider in ("hosted_vllm", "litellm_proxy", "openai_like", "custom_openai")

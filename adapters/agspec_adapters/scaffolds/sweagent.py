@@ -53,7 +53,10 @@ def _tag(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any] | None:
     if (run := _attempt.get()) is None:
         return None
     config, tagged = model.config, copy.copy(model)
-    arguments = run.tag_for(config.name, config.api_base, config.completion_kwargs, patches.role.get() or "main")
+    role = patches.role.get() or "main"
+    arguments = run.tag_for(
+        config.name, config.completion_kwargs, role, api_base=config.api_base, fallbacks=config.fallbacks
+    )
     tagged.config = config.model_copy(update={"completion_kwargs": arguments})
     return (tagged, *args), kwargs
 

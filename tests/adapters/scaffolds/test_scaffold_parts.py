@@ -4,7 +4,9 @@ import subprocess
 import pytest
 
 from agspec_adapters.scaffolds import patches
-from agspec_adapters.scaffolds.run import Run, is_self_hosted, partly_shown
+from agspec_adapters.scaffolds.destination import is_own
+from agspec_adapters.scaffolds.run import Run, partly_shown
+from agspec_proto.settings import Settings
 from harness import SOURCE, eventually
 
 
@@ -27,19 +29,14 @@ def test_files_that_a_command_shows_in_part(command, paths):
 
 
 @pytest.mark.parametrize(
-    ("model", "base_url", "expected"),
+    ("host", "expected"),
     [
-        ("hosted_vllm/Qwen/Qwen3", None, True),
-        ("openai/m", "http://127.0.0.1:8000/v1", True),
-        ("openai/gpt", None, False),
-        ("gpt", "https://api.openai.com/v1", False),
-        ("anthropic/claude", None, False),
+        *((each, True) for each in ("127.0.0.1:8000", "[::1]", "10.2.3.4", "gpu-3", "vllm.ns.svc", "LLM.example.com")),
+        *((each, False) for each in ("api.example.org", "8.8.8.8", "localhost@example.org", "llm.example.com.org", "")),
     ],
 )
-def test_a_vendors_model_gets_no_tags(monkeypatch, model, base_url, expected):
-    monkeypatch.delenv("OPENAI_API_BASE", raising=False)
-    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    assert is_self_hosted(model, base_url) == expected
+def test_a_server_is_the_users_own_if_it_is_private_or_named(host, expected):
+    assert is_own(f"http://{host}/v1", Settings({"servers": "other.example.com, llm.example.com"})) == expected
 
 
 def test_the_rest_of_a_file_comes_through_the_sandbox(sidecar, folder):

@@ -5,12 +5,15 @@ It may run in any Python, with or without AgSpec, and leaves no trace in the env
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import importlib.util
 import os
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 # Each adapter is installed after a module that has already imported all that it needs.
 _ADAPTERS = {
@@ -21,7 +24,7 @@ _ADAPTERS = {
 }
 
 
-def _install(adapter: str) -> None:
+def _install(adapter: str, _: Any) -> None:
     name = f"agspec_adapters.scaffolds.{adapter}"
     try:
         module = importlib.import_module(name)
@@ -30,23 +33,48 @@ def _install(adapter: str) -> None:
         # The adapter has sessions of its own. But a Python that the command started does not speak for the command.
         lease = Path(os.environ.get("AGSPEC_FOLDER_LEASE", ""))
         if lease.name.startswith(f"agspec-{os.getpid()}-"):
-            lease.unlink(missing_ok=True)
+            with contextlib.suppress(OSError), lease.open("r+b") as file:
+                file.write(b"given up")
     except Exception as error:
         advice = f"Install AgSpec for {sys.executable}. " if "agspec_adapters" not in sys.modules else ""
         print(f"agspec: no {adapter} adapter ({error}). {advice}This costs speed only.", file=sys.stderr)
 
 
+def _keep_secret_from_others(httpx: Any) -> None:
+    """An SDK takes `wrap`'s headers from the environment even for a client that the program points elsewhere."""
+    secret, build = os.environ.get("AGSPEC_SECRET"), httpx.Request.__init__
+    urls = {"OPENAI_PROJECT_ID": "OPENAI_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS": "ANTHROPIC_BASE_URL"}
+    tagged = [url for name, url in urls.items() if secret and secret in os.environ.get(name, "")]
+    if not (hosts := {urlsplit(os.environ.get(url, "")).hostname for url in tagged}):
+        return
+
+    @functools.wraps(build)
+    def build_and_check(request: Any, *args: Any, **kwargs: Any) -> None:
+        build(request, *args, **kwargs)
+        for header in ("openai-project", "x-agspec-secret"):
+            if secret in request.headers.get(header, "") and request.url.host not in hosts:
+                del request.headers[header]
+
+    httpx.Request.__init__ = build_and_check
+
+
+_HOOKS: dict[str, Any] = {name: functools.partial(_install, adapter) for name, adapter in _ADAPTERS.items()}
+_HOOKS.update(httpx=_keep_secret_from_others, httpx2=_keep_secret_from_others)
+
+
 class _Finder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        adapter = _ADAPTERS.pop(name, None)
-        spec: Any = importlib.util.find_spec(name) if adapter else None
-        if adapter and spec and spec.loader:
+        hook = _HOOKS.pop(name, None)
+        spec: Any = importlib.util.find_spec(name) if hook else None
+        if hook:
+            _HOOKS[name] = hook  # It may only be looking.
+        if hook and spec and spec.loader:
             execute = spec.loader.exec_module
 
             def execute_and_install(module: Any) -> None:
                 execute(module)
-                if module.__name__ == name:
-                    _install(adapter)
+                if module.__name__ == name and _HOOKS.pop(name, None):
+                    hook(module)
 
             spec.loader.exec_module = execute_and_install
         return spec
