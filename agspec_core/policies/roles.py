@@ -4,4 +4,5 @@ _SPELLINGS = {"subagent": "sub-agent"}
 
 
 def role_name(spelling: str) -> str:
-    return _SPELLINGS.get(spelling, spelling)
+    """It is shown in tables and metrics, so it is one printable line."""
+    return "".join(each if each.isprintable() else "\ufffd" for each in _SPELLINGS.get(spelling, spelling))

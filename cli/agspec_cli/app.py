@@ -5,6 +5,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from agspec_cli.terminal import printable
 from agspec_proto.settings import Settings
 
 
@@ -23,7 +24,7 @@ def new_app(summary: str) -> typer.Typer:
 
 
 def fail(cause: object) -> NoReturn:
-    typer.echo(f"error: {cause}", err=True)
+    typer.echo(printable(f"error: {cause}"), err=True)
     raise typer.Exit(1)
 
 

@@ -11,6 +11,7 @@ import typer
 
 from agspec_cli.inputs import messages, progress_bar, refuse_overwrite, report_skip
 from agspec_cli.options import reporting_errors, with_settings
+from agspec_cli.terminal import printable
 from agspec_core.corpora.global_corpus import VERSION, CorpusFile, write_corpus
 from agspec_core.offline import corpus_sources
 from agspec_core.records import FileError
@@ -86,4 +87,4 @@ def info(
         "bytes_per_token": round(corpus.info.file_bytes / max(corpus.info.tokens, 1), 2),
     }
     lines = (f"{name.replace('_', ' ')}: {value}" for name, value in facts.items())
-    typer.echo(json.dumps(facts) if as_json else "\n".join(lines))
+    typer.echo(json.dumps(facts) if as_json else printable("\n".join(lines)))

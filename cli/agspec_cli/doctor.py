@@ -25,10 +25,11 @@ from agspec_adapters.vllm.releases import (
 from agspec_adapters.vllm.tool_parsers import tool_call_format
 from agspec_cli import options
 from agspec_cli.status import NoSidecarError, read_status
+from agspec_cli.terminal import printable
+from agspec_proto.joining import GROUP_ADVICE
 from agspec_proto.setting_sources import SettingError
 from agspec_proto.settings import Settings
 from agspec_proto.setups import describe
-from agspec_proto.tags import GROUP_ADVICE
 from agspec_proto.v1 import engine_pb2 as pb
 
 Finding = tuple[Literal["ok", "note", "problem"], str]
@@ -48,7 +49,7 @@ def doctor(
     problems = 0
     for level, text in _findings(settings, server):
         problems += level == "problem"
-        typer.echo(f"{level:8}{text}")
+        typer.echo(printable(f"{level:8}{text}"))
     raise typer.Exit(1 if problems else 0)
 
 

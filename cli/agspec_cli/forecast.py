@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from agspec_cli.app import fail
+from agspec_cli.terminal import Terminal
 from agspec_core.offline.replay.forecast import DRAFTER_COST, Forecast, Forecaster, parse_acceptance
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
@@ -35,7 +35,7 @@ def show(summary: str, rates: Sequence[float], forecasts: Mapping[Cost, Forecast
         by_cost = {cost.name: _figures(forecast, cost) for cost, forecast in forecasts.items()}
         typer.echo(json.dumps({"modelled": True, "acceptance": rates, "costs": by_cost}))
         return
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = Terminal(soft_wrap=True)
     gains = " and ".join(f"{forecast.gain(cost):.2f}x at cost {cost.name}" for cost, forecast in forecasts.items())
     console.print(f"Modelled, not timed: with AgSpec your drafter would decode {gains}.\n{summary}")
     table = Table("cost", "drafts", "tokens/step", "AgSpec's share", "over plain")

@@ -4,9 +4,9 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
 from rich.progress import Progress
 
+from agspec_cli.terminal import Terminal
 from agspec_core.offline import logs
 from agspec_core.offline.trajectory import Recording, tokenize
 from agspec_core.records import FileError
@@ -15,7 +15,7 @@ from agspec_core.text.tokenizer import Tokenizer, load_tokenizer
 DEFAULT_TOKENIZER = "tekken if mistral-common is installed, or else SmolLM2's"
 _FALLBACK_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-messages = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+messages = Terminal(stderr=True, soft_wrap=True)
 
 
 def refuse_overwrite(output: Path, inputs: Sequence[Path], flag: str = "--output") -> None:

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from agspec_cli import inputs, options
+from agspec_cli.terminal import Terminal
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.offline.replay.player import Player
 from agspec_core.policies.cost import LOADED
@@ -38,5 +38,5 @@ def profile(
         for role, curve in roles.items():
             names = ("all" if model == ALL else model), ("shared" if role == ALL else role)
             table.add_row(*names, f"{curve.steps:,}", f"{curve.survival[0]:.0%}", str(curve.cap))
-    Console(markup=False, emoji=False).print(table)
+    Terminal().print(table)
     typer.echo(f"Wrote {output}, for the cost {measured.cost.name}.")

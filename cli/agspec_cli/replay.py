@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from agspec_cli import forecast, inputs, options, pages, report
 from agspec_cli.app import fail
+from agspec_cli.terminal import Terminal
 from agspec_core.corpora.live import Corpus
 from agspec_core.offline.replay import peer, verdict
 from agspec_core.offline.replay.lab import DEFAULT_POLICY, LABELS, Lab
@@ -135,7 +135,7 @@ def _as_json(scores: Mapping[str, Score], cost: Cost) -> dict[str, Any]:
 
 
 def _print_tables(loads: list[verdict.Load], summary: str, scores: Mapping[str, Score], cost: Cost) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Terminal()
 
     def table(heading: str, rows: Mapping[str, Totals]) -> None:
         shown = Table(heading)

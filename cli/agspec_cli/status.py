@@ -10,13 +10,14 @@ from typing import Annotated, Any
 
 import grpc
 import typer
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from agspec_cli import options
 from agspec_cli.app import fail
+from agspec_cli.terminal import Terminal
 from agspec_core.corpora.live import Corpus
 from agspec_core.text.forms import Form
 from agspec_proto import endpoints
@@ -69,7 +70,7 @@ def status(
 ) -> None:
     """Show the gain, the sessions, the tokens a step by role and corpus, and the memory."""
     path = settings.engine_address
-    console = Console()
+    console = Terminal()
 
     def read() -> dict[str, Any]:
         try:
@@ -97,7 +98,7 @@ def drafting(
     settings: Settings,
     switch: Switch,
 ) -> None:
-    """Switch drafting off or on for the whole server, until the sidecar restarts."""
+    """Switch drafting off or on for the whole server. It stays so over a restart."""
     try:
         with engine_service(settings.engine_address) as stub:
             stub.SetDrafting(pb.SetDraftingRequest(drafting=switch is Switch.on), timeout=5)
