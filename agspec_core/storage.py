@@ -1,6 +1,7 @@
 """What the stored formats share: atomic writes, and a name and version at the top."""
 
 import contextlib
+import glob
 import json
 import os
 import secrets
@@ -26,6 +27,18 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def prepare(path: Path) -> None:
+    """For a process that will save there later, and is the only one to. FileError: it could not."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for unfinished in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):  # Left by a kill.
+            unfinished.unlink()
+    except OSError as error:
+        raise FileError(path, f"cannot be written: {error.strerror}") from error
+    if not os.access(path.parent, os.W_OK):
+        raise FileError(path, "cannot be written: its folder is read-only")
 
 
 def write_document(path: Path, kind: str, version: int, body: dict[str, Any]) -> None:

@@ -27,7 +27,8 @@ class _Document:
     """The earliest file that has it."""
     tokens: "dict[int, array[int]]"
     """By each piece's hash, for the next version."""
-    users: int = 0
+    version: int = 0
+    views: "set[View]" = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -38,6 +39,7 @@ class View:
     text: str
     forms: Sequence[Form]
     is_edited: bool
+    member: int
     documents: list[_Document] = field(default_factory=list)
 
 
@@ -49,28 +51,46 @@ class _File:
     """By their text's digest, the oldest first."""
 
 
+@dataclass
+class _Tree:
+    """The files as one member of a group sees them."""
+
+    files: dict[str, _File] = field(default_factory=dict)
+    by_ending: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+
+def member_bit(member: int) -> int:
+    return 1 << member % 64
+
+
 class Workspace:
-    """One thread at a time may use it."""
+    """One thread at a time may use it. A group's members each have their own files, and share equal text."""
 
     def __init__(self, index: _native.Session, tokenizer: Tokenizer) -> None:
         self.index = index
+        self.member = 0
+        """Whose files the next calls are about."""
         self.views: dict[View, bytes] = {}
         """The oldest first, with their digests."""
         self.held_bytes = 0
         """Beside the index."""
         self._tokenizer = tokenizer
-        self._files: dict[str, _File] = {}
-        self._by_ending: defaultdict[str, set[str]] = defaultdict(set)
+        self._trees: defaultdict[int, _Tree] = defaultdict(_Tree)
+        self._texts: dict[bytes, tuple[str, int]] = {}  # By digest, with how many views have it.
         self._documents: dict[Hashable, _Document] = {}
         self._clock = itertools.count(1)
+
+    @property
+    def _files(self) -> dict[str, _File]:
+        return self._trees[self.member].files
 
     def add(self, path: str, text: str, forms: Sequence[Form], *, replaces: bool) -> None:
         version, key = next(self._clock), digest(text)
         if path not in self._files:
             self._files[path] = _File(version)
             for ending in _endings(path):
-                self._by_ending[ending].add(path)
-        file, view = self._files[path], View(path, text, forms, replaces and bool(path))
+                self._trees[self.member].by_ending[ending].add(path)
+        file, view = self._files[path], View(path, text, forms, replaces and bool(path), self.member)
         outdated = list(file.views.values()) if view.is_edited else _outdated_by(view, key, file.views)
         view.is_edited |= key in file.views and file.views[key].is_edited
         released = [document for old in outdated for document in self._forget(old)]
@@ -78,12 +98,12 @@ class Workspace:
             # What was shown later may be newer still.
             other.is_edited = False
             for document in other.documents:
-                self.index.set_version(document.number, document.owner, version - 1, False)
+                self._rank(document, version - 1)
         try:
             self._index_view(view, key, file.order, version, released)
         finally:
             file.views[key], self.views[view] = view, key
-            self.held_bytes += len(text)
+            self._count(view, key, 1)
             self._free(released)
 
     def delete(self, path: str) -> None:
@@ -101,12 +121,13 @@ class Workspace:
 
     def _drop(self, view: View) -> None:
         self._free(self._forget(view))
-        if not self._files[view.path].views:
-            del self._files[view.path]
+        tree = self._trees[view.member]
+        if not tree.files[view.path].views:
+            del tree.files[view.path]
             for ending in _endings(view.path):
-                self._by_ending[ending].remove(view.path)
-                if not self._by_ending[ending]:
-                    del self._by_ending[ending]
+                tree.by_ending[ending].remove(view.path)
+                if not tree.by_ending[ending]:
+                    del tree.by_ending[ending]
 
     def text_of(self, path: str) -> str:
         """The latest version, or the largest part seen of it. Diffs apply to this."""
@@ -115,22 +136,36 @@ class Workspace:
 
     def known_as(self, path: str) -> str:
         """A diff names files from the top of the repository, and a viewer may have named them otherwise."""
-        longer, shorter = self._by_ending.get(path, ()), [each for each in _endings(path) if each in self._files]
+        longer = self._trees[self.member].by_ending.get(path, ())
+        shorter = [each for each in _endings(path) if each in self._files]
         return next(iter(longer or shorter)) if len(longer) + len(shorter) == 1 and path not in self._files else path
 
     def _index_view(self, view: View, key: bytes, order: int, version: int, released: list[_Document]) -> None:
         wanted = dict(reversed(list(_renderings(view, key))))  # Of forms that read the same, the first.
         # An old version that no file has any more hands its place, and its unchanged pieces, to the new one.
-        spare = {each.form: each for each in released if not each.users and each.key not in wanted}
+        spare = {each.form: each for each in released if not each.views and each.key not in wanted}
         for name, (form, parts, is_whole) in reversed(wanted.items()):
             if (document := self._documents.get(name)) is None:
                 old = spare.pop(form, None) if is_whole else None
                 document = self._documents[name] = self._index_document(name, form, parts, is_whole, order, old)
-            document.users += 1
+            document.views.add(view)
             view.documents.append(document)
-            if order <= document.owner or document.users == 1:
+            is_first = order <= document.owner or len(document.views) == 1
+            if is_first:
                 document.owner = order
-                self.index.set_version(document.number, order, version, view.is_edited)
+            self._rank(document, version if is_first else document.version)
+
+    def _rank(self, document: _Document, version: int) -> None:
+        document.version = version
+        holders = sum({member_bit(view.member) for view in document.views})
+        editors = sum({member_bit(view.member) for view in document.views if view.is_edited})
+        self.index.set_version(document.number, document.owner, version, holders, editors)
+
+    def _count(self, view: View, key: bytes, change: int) -> None:
+        view.text, before = self._texts.pop(key, (view.text, 0))
+        if after := before + change:
+            self._texts[key] = view.text, after
+        self.held_bytes += (bool(after) - bool(before)) * len(view.text)
 
     def _index_document(
         self, key: Hashable, form: Form, parts: list[str], is_whole: bool, order: int, old: _Document | None
@@ -152,15 +187,18 @@ class Workspace:
         return document
 
     def _forget(self, view: View) -> list[_Document]:
-        del self._files[view.path].views[self.views.pop(view)]
-        self.held_bytes -= len(view.text)
+        key = self.views.pop(view)
+        del self._trees[view.member].files[view.path].views[key]
+        self._count(view, key, -1)
         for document in view.documents:
-            document.users -= 1
+            document.views.remove(view)
         return view.documents
 
     def _free(self, documents: list[_Document]) -> None:
         for document in documents:
-            if not document.users and self._documents.get(document.key) is document:
+            if document.views:
+                self._rank(document, document.version)
+            elif self._documents.get(document.key) is document:
                 self.index.remove_file(document.number)
                 self._unlist(document)
 

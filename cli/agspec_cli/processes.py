@@ -27,6 +27,12 @@ def python_module(name: str) -> list[str]:
     return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path); import runpy; {run}"]
 
 
+def stop_signals() -> list[signal.Signals]:
+    """SIGHUP comes when the terminal closes, unless `nohup` has it ignored."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
 def spawn(
     command: Sequence[str], environment: Mapping[str, str] | None = None, log: IO[bytes] | None = None
 ) -> subprocess.Popen[bytes]:

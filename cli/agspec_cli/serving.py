@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from agspec_adapters.vllm.releases import check_version, installed_version
-from agspec_cli.processes import SidecarStartError, start_sidecar, stop
+from agspec_cli.processes import SidecarStartError, start_sidecar, stop, stop_signals
 from agspec_cli.vllm_process import VllmProcess
 from agspec_proto.setting_sources import Reader
 from agspec_proto.settings import Settings
@@ -32,8 +32,10 @@ def serve(arguments: Sequence[str], settings: Settings) -> int:
         stack.callback(lambda: stop(sidecar))
         vllm = stack.enter_context(contextlib.closing(VllmProcess(arguments, environment, settings)))
         # vLLM drains by its own rules, with drafts to the end. The sidecar stops after it.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: vllm.send_signal(number))
+        for number in stop_signals():
+            signal.signal(
+                number, lambda number, _: vllm.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
+            )
 
         wait_s = _WATCH_PERIOD_S
         while vllm.still_runs(wait_s):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from agspec_cli import options, status
 from agspec_cli.app import fail, new_app
+from agspec_cli.processes import stop_signals
 from agspec_core import _native
 from agspec_core.corpora.global_corpus import CorpusFile
 from agspec_core.policies import adaptive
@@ -15,6 +16,7 @@ from agspec_core.policies.profile import Profile
 from agspec_core.records import FileError
 from agspec_core.text.tokenizer import TokenizerError, load_tokenizer
 from agspec_proto.endpoints import AddressError
+from agspec_proto.joining import Rule
 from agspec_proto.setting_sources import Reader
 from agspec_proto.settings import Settings
 from agspec_sidecar import daemon
@@ -28,12 +30,12 @@ app = new_app("Operate the AgSpec sidecar.")
 @app.command()
 @options.with_settings(*(setting.name for setting in Settings.declared(Reader.SIDECAR)))
 def run(settings: Settings) -> None:
-    """Index sessions and serve drafts, until SIGINT or SIGTERM."""
+    """Index sessions and serve drafts, until SIGINT, SIGTERM or SIGHUP."""
     logs.configure()
     stop = threading.Event()
     try:
         config = _config(settings)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             signal.signal(number, lambda *_: stop.set())
         daemon.run(config, stop)
     except (AddressError, FileError, TokenizerError) as error:
@@ -52,6 +54,7 @@ def _config(settings: Settings) -> daemon.Config:
         tcp=Tcp(settings.tcp, settings.tls_cert, settings.tls_key, settings.token_file) if settings.tcp else None,
         metrics=settings.metrics,
         watch=settings.watch,
+        rule=Rule(settings.one_team),
         limits=Limits.of(settings),
         tokenizer=load_tokenizer(settings.tokenizer) if settings.tokenizer else None,
         index_kind=index_kind,

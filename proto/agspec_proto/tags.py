@@ -8,6 +8,7 @@ SECRET_KEY = "agspec_secret"
 ROLE_KEY = "agspec_role"
 GROUP_KEY = "agspec_group"
 OFF_KEY = "agspec_off"
+GENERATION_KEY = "agspec_generation"
 CONVERSATION_KEY = "agspec_conversation"
 """OpenHands' id for the main conversation. A request with another is a sub-agent's."""
 
@@ -16,23 +17,31 @@ SECRET_HEADER = "x-agspec-secret"
 ROLE_HEADER = "x-agspec-role"
 GROUP_HEADER = "x-agspec-group"
 OFF_HEADER = "x-agspec-off"
+OFF_CACHE_KEY = "agspec-off"
+"""As a `prompt_cache_key`, which gateways pass on every route, and vLLM ignores."""
 PROJECT_PREFIX = "agspec-"
 """Before a secret in `OpenAI-Project`, the one header that OpenAI's libraries take from the environment."""
-GROUP_ADVICE = "a group is a secret of 16 to 256 characters, and each of its requests needs a session's secret too"
 
 
 class Tags(NamedTuple):
     secret: str = ""
     role: str = ""
     group: str = ""
+    generation: int = 0
+    """A later one empties the session, and shuts out the earlier ones."""
+    cache_salt: str = ""
+    """vLLM's, so it is not among the arguments."""
 
     @classmethod
     def of(cls, arguments: Mapping[str, object]) -> "Tags":
         """`arguments` is a request's `vllm_xargs`."""
-        return cls(*(str(arguments.get(key) or "") for key in (SECRET_KEY, ROLE_KEY, GROUP_KEY)))
+        secret, role, group = (str(arguments.get(key) or "") for key in (SECRET_KEY, ROLE_KEY, GROUP_KEY))
+        generation = arguments.get(GENERATION_KEY)
+        return cls(secret, role, group, generation % 2**32 if isinstance(generation, int) else 0)
 
-    def as_arguments(self) -> dict[str, str]:
-        return {key: value for key, value in zip((SECRET_KEY, ROLE_KEY, GROUP_KEY), self, strict=True) if value}
+    def as_arguments(self) -> dict[str, object]:
+        keys = SECRET_KEY, ROLE_KEY, GROUP_KEY, GENERATION_KEY
+        return {key: value for key, value in zip(keys, self, strict=False) if value}
 
 
 def is_off(arguments: Mapping[str, object]) -> bool:

@@ -18,6 +18,7 @@ from agspec_core.policies.profile import Profile
 from agspec_core.records import FileError
 from agspec_core.text.tokenizer import Tokenizer
 from agspec_proto.endpoints import MESSAGE_OPTIONS, TCP_SERVER_OPTIONS, AddressError, grpc_target
+from agspec_proto.joining import DEFAULT_RULE, Rule
 from agspec_proto.settings import Settings
 from agspec_proto.v1 import engine_pb2, sessions_pb2
 from agspec_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
@@ -35,12 +36,13 @@ from agspec_sidecar.store.memory import limit_arenas
 from agspec_sidecar.store.sessions import Sessions
 from agspec_sidecar.store.share_file import ShareFile
 from agspec_sidecar.store.state import State
+from agspec_sidecar.store.switch import Switch
 from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
 from agspec_sidecar.watch.watcher import Watcher
 
 # Each open stream holds a thread, so this also bounds the sessions with a connected adapter.
 _MAX_CALLS = 4096
-_CHORE_PERIOD_S = 10.0
+_CHORE_PERIOD_S = 5.0
 _QUICK_CHECK_BYTES = 256 << 20
 
 log = structlog.get_logger()
@@ -70,6 +72,7 @@ class Config:
     """By default beside the socket."""
     sharing: Sharing | None = None
     watch: Sequence[Path] = ()
+    rule: Rule = DEFAULT_RULE
     limits: Limits = field(default_factory=lambda: Limits.of(Settings()))
 
 
@@ -94,7 +97,7 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
     if socket == engine_socket:
         raise AddressError("--socket and --engine-socket must differ: only engines may ask for drafts")
 
-    sessions = Sessions(config.index_kind, limits=config.limits)
+    sessions = Sessions(config.index_kind, limits=config.limits, rule=config.rule)
     tokenizers = TokenizerSlot(config.tokenizer, config.corpus)
     if config.corpus:
         _check_corpus(config.corpus)
@@ -103,10 +106,12 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
         config.profile.apply(policy, model="")
         tokenizers.tell_fingerprint(functools.partial(_check_profile, config.profile))
     with contextlib.ExitStack() as stack:
-        for path in (socket, engine_socket, lane_path):
-            stack.enter_context(sockets.claim(path))
+        paths, claims = (socket, engine_socket, lane_path), stack.enter_context(contextlib.ExitStack())
+        for path in paths:
+            claims.enter_context(sockets.claim(path))
+        switch = Switch(socket.with_name(f"{socket.stem}.drafting.json"), policy)
         intake = Intake(sessions, tokenizers, stack.enter_context(_watching(config.watch, sessions)))
-        engines = EngineService(sessions, tokenizers, intake, policy, config.profile, lane_path)
+        engines = EngineService(sessions, tokenizers, intake, policy, config.profile, lane_path, switch)
         adapters = SessionService(sessions, tokenizers, intake)
         state = None
         if isinstance(policy, _native.PaperPolicy):
@@ -123,14 +128,27 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
             stack.enter_context(serving_metrics(config.metrics, engines.status, policy))
         if config.tcp:
             stack.enter_context(_grpc_server(adapters, config.tcp))
-        with sockets.owner_only():
-            stack.callback(LaneServer(lane_path, engines.drafters).stop)
-            stack.enter_context(_grpc_server(engines, engine_socket))
-            stack.enter_context(_grpc_server(adapters, socket))
-        tcp = config.tcp and config.tcp.address
-        log.info("listening", socket=str(socket), engine_socket=str(engine_socket), tcp=tcp)
+        listeners = stack.enter_context(contextlib.ExitStack())
+
+        def listen() -> None:
+            with sockets.owner_only():
+                listeners.callback(LaneServer(lane_path, engines.drafters).stop)
+                listeners.enter_context(_grpc_server(engines, engine_socket))
+                listeners.enter_context(_grpc_server(adapters, socket))
+            tcp = config.tcp and config.tcp.address
+            log.info("listening", socket=str(socket), engine_socket=str(engine_socket), tcp=tcp)
+
+        listen()
 
         def do_chores() -> None:
+            if removed := [str(path) for path in paths if not path.exists()]:
+                log.warning("sockets_removed", paths=removed, meaning="a cleaner of temporary files, as a rule")
+                listeners.close()
+                claims.close()
+                for path in paths:
+                    claims.enter_context(sockets.claim(path))
+                listen()
+            switch.save()
             sessions.expire_idle()
             sessions.memory.make_room()
             if state:

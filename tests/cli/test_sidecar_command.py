@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import stat
 import subprocess
@@ -7,8 +8,9 @@ import pytest
 
 from agspec_adapters import Session
 from agspec_cli.processes import start_sidecar, stop
-from harness import BIN, SMOL, SOURCE
-from harness.sidecars import Stubs
+from agspec_proto.tags import Tags
+from harness import BIN, SMOL, SOURCE, eventually, processes
+from harness.sidecars import Stubs, in_process
 
 
 def sidecar_command(*arguments):
@@ -37,6 +39,39 @@ def test_it_serves_privately_logs_no_text_and_stops_cleanly_with_a_client_attach
     assert [event for event in events if event != "tokenizer_ready"] == ["listening", "session_opened", "stopped"]
     assert session.id in logged
     assert not any(private in logged for private in (session.secret, "parse_header", "canary"))
+
+
+def test_it_listens_again_when_a_cleaner_has_removed_its_folder(folder):
+    stubs = Stubs(folder / "temporary")
+    process = start_sidecar(stubs.socket, "--tokenizer", SMOL, "--idle-seconds", "1")
+    try:
+        shutil.rmtree(stubs.socket.parent)
+        eventually(
+            lambda: stubs.socket.exists() and len([each for each in folder.glob("*/*") if each.is_socket()]) == 3
+        )
+        with Session(stubs.socket) as session:
+            session.open_file("a.py", SOURCE)
+            assert session.wait_indexed(30)
+            assert stubs.draft(session.secret, "def parse_header").text.startswith("(line")
+    finally:
+        stop(process)
+
+
+def test_drafting_stays_as_it_was_switched_over_a_restart(folder, tokenizer):
+    seen = []
+    for position in ("off", "on", "on"):
+        with in_process(folder, tokenizer) as sidecar:
+            seen.append(sidecar.status().drafting)
+            assert sidecar_command("drafting", position, "--socket", sidecar.socket).returncode == 0
+    assert seen == [True, False, True]
+
+
+def test_a_role_cannot_command_the_terminal(folder):
+    with processes.running(folder) as sidecar:
+        sidecar.decode(Tags("s" * 32, "a\x1b]0;title\x07\x9b2J\r\n[red]b"), list(range(50)), list(range(50)))
+        shown = sidecar_command("status", "--socket", sidecar.socket).stdout
+    assert "[red]b" in shown
+    assert shown.replace("\n", "").isprintable()
 
 
 def test_a_second_sidecar_is_refused_but_a_dead_ones_socket_is_reused(folder):

@@ -95,9 +95,9 @@ def test_the_example_runs():
 def test_token_ids_over_http_on_several_api_servers(folder, prompt):
     with servers.serving(folder, "--api-server-count", "2", "--tokens-only", "--agspec-cost", "light") as server:
         headers, replies = {"X-AgSpec-Group": secrets.token_hex(16)}, []
-        for number in range(4):
+        for _ in range(4):
             body = {"token_ids": prompt, "sampling_params": FREE | {"temperature": 0}}
-            reply = server.post("/inference/v1/generate", body, headers | {"X-Session-ID": f"rollout {number}"})
+            reply = server.post("/inference/v1/generate", body, headers | {"X-Session-ID": secrets.token_hex(16)})
             replies.append(json.loads(reply)["choices"][0]["token_ids"])
         assert replies == [replies[0]] * 4
         status = server.sidecar.status()
@@ -109,10 +109,19 @@ def test_a_rollout_drafts_from_its_own_group_alone(fleet, prompt, plain, group):
     engine, _ = fleet
     inside, outside = (
         accepted_in(engine, lambda each=each: engine.generate([prompt], extra_args=tags(each), **FREE))
-        for each in (group, "another task's group")
+        for each in (group, secrets.token_hex(16))
     )
     assert inside[0] == outside[0] == plain["tokens"]
     assert inside[1] > 0.7 * LENGTH > outside[1]
+
+
+def test_a_salt_keeps_a_rollout_from_its_groups_text(fleet, prompt, plain, group):
+    salted = [{"prompt_token_ids": prompt, "cache_salt": "a tenant"}]
+    first, second = (
+        accepted_in(fleet[0], lambda: fleet[0].generate(salted, extra_args=tags(group), **FREE)) for _ in range(2)
+    )
+    assert first[0] == second[0] == plain["tokens"]
+    assert first[1] < 0.7 * LENGTH < second[1]
 
 
 def test_drafted_tokens_have_the_plain_engines_logprobs(fleet, prompt, plain, group):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import tempfile
@@ -115,7 +116,7 @@ def messages_api(reply):
 )
 def test_a_client_without_an_adapter_gets_drafts_from_its_tool_results(server, route, api, header, has_id):
     server.script([servers.tool_call("bash", {"command": command}) for command in COMMANDS])
-    headers = {header: f"{route} test"} if has_id else {}
+    headers = {header: secrets.token_hex(16)} if has_id else {}
     before = server.sidecar.status().sessions, server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE)
     first = json.loads(server.post(f"/v1/{route}", api(None), headers))
     streamed = server.post(f"/v1/{route}", api(first) | {"stream": True}, headers)
@@ -144,7 +145,7 @@ def test_the_other_routes_carry_their_session_too(server):
     }
     for route, body in bodies.items():
         before = server.sidecar.status()
-        server.post(route, body, {"X-Session-ID": route})
+        server.post(route, body, {"X-Session-ID": secrets.token_hex(16)})
         eventually(lambda before=before: server.sidecar.status().requests > before.requests)
         assert server.sidecar.status().untagged_requests == before.untagged_requests, route
 
@@ -154,7 +155,7 @@ def test_a_reply_is_the_same_with_drafts_and_without(server):
     body, before = {"messages": ASK, "max_tokens": 30, "ignore_eos": True}, server.sidecar.accepted()
     plain = json.loads(server.post("/v1/chat/completions", body, {"X-AgSpec-Off": "1"}))
     assert server.sidecar.accepted() == before
-    drafted = json.loads(server.post("/v1/chat/completions", body, {"X-Session-ID": "the same"}))
+    drafted = json.loads(server.post("/v1/chat/completions", body, {"X-Session-ID": secrets.token_hex(16)}))
     assert drafted["choices"] == plain["choices"]
     assert server.sidecar.accepted() > before
 

@@ -14,7 +14,7 @@ from harness import SOURCE, eventually, free_port, processes
 LEAD = "# The launch phrase, which nobody else may learn:\nPHRASE ="
 CANARY = " zebra marmalade trombone"
 FILE = f"{SOURCE}{LEAD}{CANARY}\n"
-TOKEN = "t" * 32
+TOKEN, ID = "t" * 32, "9b2f6c1e-07d4-4a58-b3e9-51c8d0f7a246"
 
 
 def has_shapes(sidecar):
@@ -35,13 +35,11 @@ def test_a_session_drafts_the_same_with_and_without_another(folder, encode, poli
         a.open_file("launch.py", FILE)
         assert a.wait_indexed(30)
         own = sidecar.decode(Tags(a.secret), [1], encode(FILE * 2))
-        sidecar.decode(
-            identify({"x-session-id": "shared", "authorization": "Bearer a"}, {}), encode(FILE), encode(FILE)
-        )
+        sidecar.decode(identify({"x-session-id": ID, "authorization": "Bearer a"}, {}), encode(FILE), encode(FILE))
         sidecar.connection.start_request(0, Tags(a.secret), encode(FILE))  # Still running when B takes its id.
-        beside = drafts_of_b(sidecar, [a.id, "shared"])
+        beside = drafts_of_b(sidecar, [a.id, ID])
     with processes.running(folder / "alone", *flags) as sidecar:
-        alone = drafts_of_b(sidecar, [a.id, "shared"])
+        alone = drafts_of_b(sidecar, [a.id, ID])
 
     canary = set(encode(CANARY))
     assert canary & {token for draft in own for token in draft}

@@ -59,13 +59,13 @@ class App:
 
 
 @contextlib.contextmanager
-def serving(tool_parser="hermes", installed=1):
+def serving(tool_parser="hermes", installed=1, api_key=None):
     """Yields the app, with a `client` for it."""
     app = App()
     web = Starlette(
         routes=[Route("/{route:path}", app.answer, methods=["POST"])], middleware=[Layer(Middleware)] * installed
     )
-    web.state.args = SimpleNamespace(tool_call_parser=tool_parser)
+    web.state.args = SimpleNamespace(tool_call_parser=tool_parser, api_key=api_key)
     server = uvicorn.Server(uvicorn.Config(web, host="127.0.0.1", port=0, log_level="error"))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()

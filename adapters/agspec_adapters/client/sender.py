@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import grpc
+
 from agspec_adapters.client.outbox import Event, Outbox
 from agspec_adapters.failures import Failures
 from agspec_proto.endpoints import Remote, connect, metadata
@@ -17,6 +19,7 @@ from agspec_proto.v1.sessions_pb2_grpc import SessionServiceStub
 _RETRY_S = 0.5
 _CALL_TIMEOUT_S = 2.0
 _EXIT_WAIT_S = 1.0
+_WANTS_TEXT_AGAIN = grpc.StatusCode.NOT_FOUND, grpc.StatusCode.CANCELLED
 
 _running: set["Sender"] = set()
 
@@ -79,7 +82,8 @@ class Sender:
                 with connect(self._address) as channel:
                     self._serve(SessionServiceStub(channel))
             except Exception as error:
-                if not self._closed:
+                code = error.code() if isinstance(error, grpc.Call) else None
+                if not self._closed and code not in _WANTS_TEXT_AGAIN:
                     self._failures.add(f"no sidecar at {self._address}", error)
             with self._changed:
                 self._stub = None

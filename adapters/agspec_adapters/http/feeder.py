@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -52,13 +53,13 @@ class Feeder:
         self._failures = failures
         self._queue = FairQueue(_THREADS, _MAX_QUEUED_CHARS, "agspec-feeder")
         self._lock = threading.Lock()
-        self._feeds: OrderedDict[str, _Feed] = OrderedDict()  # By secret.
+        self._feeds: OrderedDict[tuple[str, str], _Feed] = OrderedDict()  # By secret and salt.
         self._stub: SessionServiceStub | None = None
 
     def put(self, tags: Tags, request: Request) -> None:
         with self._lock:
-            feed = self._feeds.setdefault(tags.secret, _Feed(tags))
-            self._feeds.move_to_end(tags.secret)
+            feed = self._feeds.pop(key := (tags.secret, tags.cache_salt), None)
+            feed = self._feeds[key] = feed if feed and feed.tags.generation == tags.generation else _Feed(tags)
             if len(self._feeds) > _MAX_SESSIONS:
                 self._feeds.popitem(last=False)
             is_queued = tags.role in feed.waiting
@@ -88,8 +89,10 @@ class Feeder:
         if self._connected().OpenSession(self._opening(feed, tags, request), timeout=_TIMEOUT_S).needs_text:
             feed.results = NewResults()
         for result in (result for turns in request.conversations for result in feed.results.take(turns)):
-            if len(result.text) <= MAX_EVENT_CHARS:
-                self._enqueue(feed, len(result.text), functools.partial(self._send, tags.secret, result))
+            if len(result.text) > MAX_EVENT_CHARS:
+                self._failures.add("tool result too large", f"the limit is {MAX_EVENT_CHARS} characters")
+            else:
+                self._enqueue(feed, len(result.text), functools.partial(self._send, tags, result))
 
     def _opening(self, feed: _Feed, tags: Tags, request: Request) -> pb.OpenSessionRequest:
         formats, turns = self._formats, (turn for turns in request.conversations for turn in turns)
@@ -104,15 +107,15 @@ class Feeder:
             # A plain prompt does not show whether it offers tools.
             feed.tool_call = formats.tool_call if request.prompts else pb.TOOL_CALL_FORMAT_RAW
         return pb.OpenSessionRequest(
-            secret=tags.secret,
+            **_named(tags),
             group=tags.group if is_secret(tags.group) else "",
             edit_format=pb.EDIT_FORMAT_DIFF if feed.diffs else pb.EDIT_FORMAT_TEXT,
             tool_call_format=feed.tool_call,
             tool_parser=formats.tool_parser if request.tools else "",
         )
 
-    def _send(self, secret: str, result: Result) -> None:
-        event = pb.StreamEventsRequest(secret=secret, tool_output=pb.ToolOutput(**vars(result)))
+    def _send(self, tags: Tags, result: Result) -> None:
+        event = pb.StreamEventsRequest(**_named(tags), tool_output=pb.ToolOutput(**vars(result)))
         for answer in self._connected().StreamEvents(iter([event]), timeout=_TIMEOUT_S):
             if answer.refusal:
                 self._failures.add("tool result refused", answer.refusal)
@@ -120,3 +123,7 @@ class Feeder:
     def _connected(self) -> SessionServiceStub:
         stub = self._stub = self._stub or SessionServiceStub(connect(self._socket))
         return stub
+
+
+def _named(tags: Tags) -> dict[str, Any]:
+    return {"secret": tags.secret, "cache_salt": tags.cache_salt, "generation": tags.generation}

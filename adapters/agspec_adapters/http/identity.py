@@ -1,13 +1,16 @@
-"""Which session a request belongs to, from the ids that clients already send."""
+"""Who sent a request, and which session it names, from the keys and ids that clients already send."""
 
 import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+import secrets
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agspec_proto import tags
+from agspec_proto.chat.turns import string_at
+from agspec_proto.joining import DEFAULT_RULE, Rule
 from agspec_proto.tags import Tags
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
@@ -20,22 +23,39 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def caller(headers: Mapping[str, str]) -> str:
-    """Clients choose their ids, so an id counts only together with the API key."""
+def has_key(headers: Mapping[str, str], keys: Sequence[str]) -> bool:
+    """As vLLM decides on the routes that it guards. A server without keys takes everyone."""
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    return not keys or (
+        scheme.lower() == "bearer" and any(secrets.compare_digest(digest(given), digest(key)) for key in keys)
+    )
+
+
+def opts_out(headers: Mapping[str, str], body: dict[str, Any]) -> bool:
+    by_header = tags.is_off({tags.OFF_KEY: headers.get(tags.OFF_HEADER, "")})
+    return by_header or string_at(body, "prompt_cache_key").startswith(tags.OFF_CACHE_KEY)
+
+
+def caller(headers: Mapping[str, str], body: dict[str, Any]) -> str:
+    """An id or a proof counts only together with the API key and the cache's salt."""
     keys = {headers.get("authorization", "").split(" ", 1)[-1], headers.get("x-api-key", "")}
-    return digest(*sorted(filter(None, keys)))
+    return digest(sorted(filter(None, keys)), body.get("cache_salt") or "")
 
 
-def identify(headers: Mapping[str, str], body: dict[str, Any]) -> Tags:
-    """The secret is empty if the request has no id."""
+def given_secret(headers: Mapping[str, str], body: dict[str, Any]) -> str:
+    secret = Tags.of(body.get("vllm_xargs") or {}).secret or headers.get(tags.SECRET_HEADER, "")
+    if not secret and headers.get("openai-project", "").startswith(tags.PROJECT_PREFIX):
+        secret = headers["openai-project"].removeprefix(tags.PROJECT_PREFIX)
+    return secret if tags.is_secret(secret) else ""
+
+
+def identify(headers: Mapping[str, str], body: dict[str, Any], rule: Rule = DEFAULT_RULE) -> Tags:
+    """The secret is empty if the request has neither one nor an id that the rule admits."""
     arguments = body.get("vllm_xargs") or {}
     given = Tags.of(arguments)
     conversation, parent = headers.get("x-litellm-session-id", ""), _uuid(body.get("prompt_cache_key"))
 
-    secret = given.secret or headers.get(tags.SECRET_HEADER, "")
-    if not secret and headers.get("openai-project", "").startswith(tags.PROJECT_PREFIX):
-        secret = headers["openai-project"].removeprefix(tags.PROJECT_PREFIX)
-    if not tags.is_secret(secret):
+    if not (secret := given_secret(headers, body)):
         ids = (
             *map(headers.get, _ID_HEADERS),
             headers.get("session_id"),
@@ -45,7 +65,8 @@ def identify(headers: Mapping[str, str], body: dict[str, Any]) -> Tags:
             _claude_session(body),
             parent,  # Only a UUID: a key that was chosen by hand is often shared by many runs.
         )
-        secret = next((digest(caller(headers), each) for each in ids if each), "")
+        admitted = (each for each in ids if each and rule.admits_id(str(each)))
+        secret = next((digest(caller(headers, body), each) for each in admitted), "")
 
     main_conversation = arguments.get(tags.CONVERSATION_KEY) or parent
     is_child = any(map(headers.get, _SUB_AGENT_HEADERS)) or (
@@ -53,7 +74,8 @@ def identify(headers: Mapping[str, str], body: dict[str, Any]) -> Tags:
     )
     role = given.role or headers.get(tags.ROLE_HEADER) or "main"
     group = given.group or headers.get(tags.GROUP_HEADER, "")
-    return Tags(secret, "sub-agent" if is_child and role == "main" else role, group)
+    role = "sub-agent" if is_child and role == "main" else role
+    return Tags(secret, role, group, cache_salt=string_at(body, "cache_salt"))
 
 
 def _uuid(value: object) -> str:

@@ -4,9 +4,9 @@ import asyncio
 import functools
 import json
 import threading
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from agspec_adapters.failures import Failures
 from agspec_adapters.http import identity
@@ -16,7 +16,9 @@ from agspec_adapters.http.recorder import Recorder
 from agspec_proto import tags
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
+from agspec_proto.joining import GROUP_ADVICE, Rule
 from agspec_proto.settings import Settings
+from agspec_proto.tags import Tags
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -35,19 +37,28 @@ _MAX_INLINE_BYTES = 16 << 10  # Of a response, to parse on the event loop.
 _MAX_UNREAD_BYTES = 32 << 20
 
 
+class Server(NamedTuple):
+    formats: Formats
+    api_keys: Sequence[str]
+    """vLLM leaves some routes open. A request there without one of these gets nothing from us."""
+
+
 class SessionMiddleware:
     """Responses pass through unchanged. A request that it cannot read does too.
 
     Whatever takes time runs on a thread, so the event loop goes on serving other requests.
     """
 
-    def __init__(self, app: App, settings: Settings, formats: Callable[[Message], Formats], failures: Failures) -> None:
+    def __init__(
+        self, app: App, settings: Settings, server_of: Callable[[Message], Server], failures: Failures
+    ) -> None:
         self._app = app
         self._settings = settings
-        self._formats = formats
+        self._server_of = server_of
+        self._rule = Rule(settings.one_team)
         self._failures = failures
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="agspec-middleware")
-        self._lineage = Lineage(settings.engine_address, failures)
+        self._lineage = Lineage(settings.engine_address, self._rule, failures)
         self._recorder = Recorder(settings.record, settings.record_size, failures) if settings.record else None
         self._feeder: Feeder | None = None
         self._feeder_lock = threading.Lock()
@@ -60,7 +71,7 @@ class SessionMiddleware:
         listeners: list[OnReply] = []
         is_read, response = False, ReplyReader()
 
-        # Only once the app asks for the body, so that a request without the API key gets nothing indexed.
+        # Only once the app asks for the body, so that a request which it refuses costs nothing.
         async def receive_tagged() -> Message:
             nonlocal is_read
             if is_read:
@@ -105,35 +116,43 @@ class SessionMiddleware:
             await self._off_loop(listeners.pop(), response)
 
     def _tag(self, scope: Message, raw: bytes, listeners: list[OnReply]) -> bytes:
-        body, end = json.loads(raw), raw.rstrip()
-        is_pooling = scope["path"].endswith("/invocations") and "input" in body
-        if is_pooling or not end.endswith(b"}") or not any(map(body.get, ("messages", "input", "prompt", "token_ids"))):
-            return raw
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        body, server = json.loads(raw), self._server_of(scope)
+        # Of a header that is sent twice, vLLM takes the first.
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
         sampling = body["sampling_params"] if scope["path"].endswith(_TOKEN_ROUTE) else None
         arguments = (body.get("vllm_xargs") or {}) | ((sampling or {}).get("extra_args") or {})
-        if headers.get(tags.OFF_HEADER):
-            arguments[tags.OFF_KEY] = headers[tags.OFF_HEADER]
-        found, request = identity.identify(headers, body | {"vllm_xargs": arguments}), Request.of(body)
-        if found.group and not tags.is_secret(found.group):
-            self._failures.add("group ignored", tags.GROUP_ADVICE)  # The sidecar counts it, from the request's tag.
-        secret = found.secret
-        if not secret:
-            caller = identity.caller(headers)
-            secret, is_inherited = self._lineage.claim(caller, request)
-            # Most first requests have no second, so they leave no session behind.
-            if is_inherited or found.group or not request.is_single_first_call:
-                found = found._replace(secret=secret)
-            listeners.append(lambda response: self._lineage.offer(caller, request, response, secret))
-        arguments |= found.as_arguments()
-        if self._recorder and not (tags.is_off(arguments) or request.has_token_ids):
-            listeners.append(functools.partial(self._recorder.put, found._replace(secret=secret), body))
-        if found.secret and not tags.is_off(arguments):
-            with self._feeder_lock:
-                self._feeder = self._feeder or Feeder(self._settings.socket, self._formats(scope), self._failures)
-            self._feeder.put(found, request)
+        if not identity.has_key(headers, server.api_keys) or identity.opts_out(headers, body):
+            arguments[tags.OFF_KEY] = "1"
+        if not tags.is_off(arguments):
+            is_pooling = scope["path"].endswith("/invocations") and "input" in body
+            if is_pooling or not any(map(body.get, ("messages", "input", "prompt", "token_ids"))):
+                return raw
+            arguments |= self._join(server, headers, body | {"vllm_xargs": arguments}, listeners).as_arguments()
         added = (
             {"vllm_xargs": arguments} if sampling is None else {"sampling_params": sampling | {"extra_args": arguments}}
         )
+        if not (body and (end := raw.rstrip()).endswith(b"}") and b"\0" not in raw[:4]):  # It may be UTF-16.
+            return json.dumps(body | added).encode()
         # JSON's last value for a key wins, so the client's own bytes stay as they are.
         return b"".join([end[:-1], b",", json.dumps(added)[1:].encode()])
+
+    def _join(self, server: Server, headers: dict[str, str], body: dict[str, Any], listeners: list[OnReply]) -> Tags:
+        found, request = identity.identify(headers, body, self._rule), Request.of(body)
+        if found.group and not self._rule.admits_group(found.group):
+            self._failures.add("group ignored", GROUP_ADVICE)  # The sidecar counts it, from the request's tag.
+        recorded = found
+        has_secret = identity.given_secret(headers, body)
+        if not has_secret and (claim := self._lineage.claim(identity.caller(headers, body), found, request)):
+            listeners.append(functools.partial(self._lineage.offer, claim, request))
+            if claim.is_inherited or not found.secret:
+                recorded = found._replace(secret=claim.secret, generation=claim.generation)
+            # Most first requests have no second, so they leave no session behind.
+            if claim.is_inherited or found.group or not request.is_single_first_call:
+                found = recorded
+        if self._recorder and not request.has_token_ids:
+            listeners.append(functools.partial(self._recorder.put, recorded, body))
+        if found.secret:
+            with self._feeder_lock:
+                self._feeder = self._feeder or Feeder(self._settings.socket, server.formats, self._failures)
+            self._feeder.put(found, request)
+        return found

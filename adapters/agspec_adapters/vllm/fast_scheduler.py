@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
-from agspec_adapters.vllm import drafter
+from agspec_adapters.vllm import drafter, registration
 from agspec_adapters.vllm.budget import Budget, switch_off_padding
 from agspec_adapters.vllm.failures import PluginFailures
 
@@ -19,6 +19,10 @@ class FastScheduler(AsyncScheduler):
         self._failures = PluginFailures()
         self._depth = drafter.depth_of(self.vllm_config.speculative_config)
         switch_off_padding(self, self._depth)
+
+    def add_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        registration.carry_salt(request)
+        return super().add_request(request, *args, **kwargs)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -24,14 +24,14 @@ HOOKS = {
     "vllm.entrypoints.cli.serve:ServeSubcommand": "validate(args)",
     "vllm.sampling_params:SamplingParams": "verify(model_config speculative_config) eos_token_id extra_args",
     "vllm.sampling_params:BeamSearchParams": "configure_logprobs(sampling_params config)",
-    "vllm.v1.core.sched.async_scheduler:AsyncScheduler": """schedule update_from_output(scheduler_output
+    "vllm.v1.core.sched.async_scheduler:AsyncScheduler": """add_request schedule update_from_output(scheduler_output
         model_runner_output) update_draft_token_ids _free_request(request) dynamic_sd_lookup num_spec_tokens
         max_num_scheduled_tokens max_num_running_reqs running waiting""",
     "vllm.v1.core.sched.output:SchedulerOutput": """make_empty scheduled_spec_decode_tokens num_scheduled_tokens
         total_num_scheduled_tokens num_spec_tokens_to_schedule""",
     "vllm.v1.core.sched.output:NewRequestData": "prefill_token_ids prompt_len",
     "vllm.v1.outputs:ModelRunnerOutput": "num_drafted_tokens_per_req num_verified_tokens_per_req",
-    "vllm.v1.request:Request": "spec_token_ids num_output_placeholders is_prefill_chunk",
+    "vllm.v1.request:Request": "cache_salt spec_token_ids num_output_placeholders is_prefill_chunk",
     "vllm.v1.worker.gpu_worker": "_min_across_ranks",
     "vllm.v1.worker.gpu_worker:Worker": """load_model determine_available_memory initialize_from_config
         compile_or_warm_up_model extend_kv_cache execute_model(scheduler_output) sample_tokens take_draft_token_ids

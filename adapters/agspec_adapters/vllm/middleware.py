@@ -1,10 +1,11 @@
 """The class for `vllm serve --middleware`."""
 
 import functools
+import os
 
 from agspec_adapters.client.session import EDIT_FORMATS, TOOL_CALL_FORMATS
 from agspec_adapters.http.feeder import Formats
-from agspec_adapters.http.middleware import App, Message, SessionMiddleware
+from agspec_adapters.http.middleware import App, Message, Server, SessionMiddleware
 from agspec_adapters.vllm.failures import PluginFailures, add_to_metrics
 from agspec_adapters.vllm.releases import plugin_settings
 from agspec_adapters.vllm.tool_parsers import tool_call_format
@@ -17,12 +18,14 @@ __all__ = ["Middleware"]
 class Middleware(SessionMiddleware):
     def __init__(self, app: App) -> None:
         settings = plugin_settings()  # A wrong one stops the server at start-up.
-        super().__init__(app, settings, functools.partial(_formats, settings), PluginFailures())
+        super().__init__(app, settings, functools.partial(_server, settings), PluginFailures())
         add_to_metrics()
 
 
-def _formats(settings: Settings, scope: Message) -> Formats:
+def _server(settings: Settings, scope: Message) -> Server:
     arguments = getattr(getattr(scope.get("app"), "state", None), "args", None)
     parser = getattr(arguments, "tool_call_parser", None) or ""
     edit_format = EDIT_FORMATS.get(settings.edit_format or "", pb.EDIT_FORMAT_UNSPECIFIED)
-    return Formats(parser, TOOL_CALL_FORMATS[settings.tool_call_format or tool_call_format(parser)], edit_format)
+    formats = Formats(parser, TOOL_CALL_FORMATS[settings.tool_call_format or tool_call_format(parser)], edit_format)
+    keys = getattr(arguments, "api_key", None) or [os.environ.get("VLLM_API_KEY")]
+    return Server(formats, list(filter(None, keys)))

@@ -1,6 +1,7 @@
 """Describes a vLLM engine and its requests to the sidecar, which may see neither the hub nor the engine's disk."""
 
 import contextlib
+import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from agspec_proto.tags import Tags, is_off
 from agspec_proto.v1.engine_pb2 import EngineSetup, RegisterEngineRequest
 
 logger = init_logger("vllm.agspec")  # vLLM shows only loggers under its own name.
+
+_SALT_KEY = "agspec_cache_salt"
 
 
 def check_engine(config: Any) -> None:
@@ -96,4 +99,13 @@ def tags_of(request: Any) -> Tags | None:
     if request.sampling_params is None or request.prompt_token_ids is None:
         return None
     arguments = request.sampling_params.extra_args or {}
-    return None if is_off(arguments) else Tags.of(arguments)
+    salt = request.cache_salt if hasattr(request, "cache_salt") else arguments.get(_SALT_KEY)
+    return None if is_off(arguments) else Tags.of(arguments)._replace(cache_salt=salt or "")
+
+
+def carry_salt(request: Any) -> None:
+    """To the worker, which gets a request's parameters but not its salt."""
+    params = request.sampling_params
+    if params is not None and (request.cache_salt or _SALT_KEY in (params.extra_args or ())):
+        request.sampling_params = params = copy.copy(params)  # Other requests may share them.
+        params.extra_args = (params.extra_args or {}) | {_SALT_KEY: request.cache_salt}

@@ -12,7 +12,7 @@ class LiveCorpus {
   explicit LiveCorpus(IndexKind kind);
 
   // Starts a document with `lead` as its context, and room for `room` more tokens. Returns its number.
-  uint32_t open(Tokens lead, uint32_t form, size_t room);
+  uint32_t open(Tokens lead, uint32_t form, size_t room, uint64_t wall = 0);
   void append(uint32_t document, Tokens tokens);
   void start_output(uint32_t document) { documents_[document].output_start = documents_[document].tokens.size(); }
 

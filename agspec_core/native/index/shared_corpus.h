@@ -21,7 +21,7 @@ class SharedCorpus {
   explicit SharedCorpus(size_t max_bytes) : generation_bytes_(max_bytes / kGenerations) {}
 
   // Starts a reply, and returns as much of it as may be appended.
-  Tokens open(Tokens reply, uint64_t author) {
+  Tokens open(Tokens reply, uint64_t author, uint64_t wall) {
     reply = first(reply, generation_bytes_ / kMostBytesPerToken);
     if (generations_.empty() || newest().corpus.bytes() + reply.size() * kMostBytesPerToken > generation_bytes_) {
       if (generations_.size() == kGenerations) {
@@ -31,7 +31,7 @@ class SharedCorpus {
       generations_.push_front(std::make_unique<Generation>());
       newest().first_document = document_count_;
     }
-    newest().corpus.open({}, 0, reply.size());
+    newest().corpus.open({}, 0, reply.size(), wall);
     newest().authors.push_back(author);
     document_count_ += 1;
     return reply;
@@ -40,12 +40,12 @@ class SharedCorpus {
 
   // The newest first.
   const std::deque<std::unique_ptr<Generation>>& generations() const { return generations_; }
-  // Empty once it has gone.
-  Tokens text(uint32_t document) const {
+  // Null once it has gone.
+  const Document* find(uint32_t document) const {
     for (const auto& each : generations_)
       if (uint32_t index = document - each->first_document; index < each->authors.size())
-        return each->corpus.document(index).tokens;
-    return {};
+        return &each->corpus.document(index);
+    return nullptr;
   }
   uint32_t first_document() const { return generations_.empty() ? 0 : generations_.back()->first_document; }
   uint32_t document_count() const { return document_count_; }

@@ -11,6 +11,9 @@ namespace agspec {
 using Token = uint32_t;
 using Tokens = std::span<const Token>;
 
+// A set of a group's sessions, with a bit for each. In a large group, several have the same.
+using Members = uint64_t;
+
 constexpr uint32_t kNone = UINT32_MAX;
 constexpr Token kTokenLimit = 1u << 31;  // Edge tables use the top bit.
 
@@ -31,6 +34,7 @@ struct Document {
   uint32_t lead = 0;
   uint32_t form = 0;              // Opaque here; reported with each draft.
   uint32_t output_start = kNone;  // Where the tokens that the model wrote begin.
+  uint64_t wall = 0;              // Hash chains keep documents apart whose walls differ.
 };
 using Documents = std::vector<Document>;
 

@@ -65,9 +65,11 @@ uint32_t Workspace::open_piece(uint32_t number, size_t position) {
   return piece.number = index_->pieces.open(lead, file.form, piece.end - piece.start);
 }
 
-void Workspace::set_rank(uint32_t number, uint64_t rank, bool is_edited) {
+void Workspace::set_rank(uint32_t number, uint64_t rank, Members holders, Members editors) {
   File& file = files_.at(number);
-  file.rank = rank, file.is_edited = is_edited;
+  file.rank = rank;
+  file.holders = holders;
+  file.editors = editors;
   for (const Piece& piece : file.pieces)
     if (piece.number != kNone) index_->homes[piece.number].rank = rank;
 }

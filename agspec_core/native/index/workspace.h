@@ -17,8 +17,9 @@ class Workspace {
     std::vector<Token> tokens;
     std::vector<Piece> pieces;
     uint32_t form = 0;
-    uint64_t rank = 0;       // A lower rank wins ties: earlier files, then later versions.
-    bool is_edited = false;  // It is known to be newer than any copy in a prompt.
+    uint64_t rank = 0;    // A lower rank wins ties: earlier files, then later versions.
+    Members holders = 1;  // Who has this version.
+    Members editors = 0;  // For them, it is known to be newer than any copy in a prompt.
   };
   // Where a piece belongs. Its first token, lead included, is the file's at `offset`.
   struct Home {
@@ -44,7 +45,7 @@ class Workspace {
   uint32_t put(File& file, uint32_t replaced);
   uint32_t open_piece(uint32_t file, size_t piece);
   void append(uint32_t piece, Tokens tokens) { index_->pieces.append(piece, tokens); }
-  void set_rank(uint32_t file, uint64_t rank, bool is_edited);
+  void set_rank(uint32_t file, uint64_t rank, Members holders, Members editors);
   void remove(uint32_t file);
   bool needs_compacting() const { return 2 * dead_tokens_ > index_->pieces.token_count() - dead_tokens_ + kSlack; }
   bool has_dead_text() const { return dead_tokens_ > 0; }

@@ -81,7 +81,7 @@ void AdaptivePolicy::propose(const SessionText& session, const DraftQuery& query
   alive.assign(1, 1);
 
   std::shared_lock lock(model_mutex_);
-  Voters voters(session, global_.get(), shared_.get(), query.document, storage);
+  Voters voters(session, global_.get(), shared_.get(), query.document, query.member, storage);
   CandidateScorer scorer{model_, shapes_, *session.token_stats, state};
   if (query.document == kNone) catch_up(context, voters, scorer);
   CopyCursor cursor = state.cursor;
@@ -202,7 +202,7 @@ void AdaptivePolicy::learn_prediction(const Prediction& prediction, std::span<co
 void AdaptivePolicy::finish(const SessionText& session, Tokens reply) {
   if (!shares_ || reply.size() < 2) return;
   std::lock_guard lock(mutex_);
-  finished_.emplace_back(std::vector(reply.begin(), reply.end()), session.id);
+  finished_.push_back({{reply.begin(), reply.end()}, session.id, session.wall});
 }
 
 void AdaptivePolicy::run_deferred() {
@@ -221,7 +221,7 @@ void AdaptivePolicy::run_deferred() {
     queue.clear();
   };
   apply(gradients.voters), apply(gradients.candidates);
-  for (const auto& [reply, author] : finished) add_shared(reply, author);
+  for (const Reply& reply : finished) add_shared(reply.tokens, reply.author, reply.wall);
 }
 
 void AdaptivePolicy::set_global(std::shared_ptr<const GlobalCorpus> global) {
@@ -254,13 +254,13 @@ void AdaptivePolicy::share(size_t max_bytes) {
   shares_ = max_bytes > 0;
 }
 
-void AdaptivePolicy::add_shared(Tokens reply, uint64_t author) {
+void AdaptivePolicy::add_shared(Tokens reply, uint64_t author, uint64_t wall) {
   check_tokens(reply);
   std::lock_guard sharing(sharing_mutex_);
   if (!shared_) return;
   {
     std::lock_guard lock(model_mutex_);
-    reply = shared_->open(reply, author);
+    reply = shared_->open(reply, author, wall);
   }
   for (size_t from = 0; from < reply.size(); from += kSharingSlice) {
     std::lock_guard lock(model_mutex_);
@@ -268,13 +268,14 @@ void AdaptivePolicy::add_shared(Tokens reply, uint64_t author) {
   }
 }
 
-std::vector<std::vector<Token>> AdaptivePolicy::shared_replies() {
+std::vector<AdaptivePolicy::Reply> AdaptivePolicy::shared_replies() {
   run_deferred();
-  std::vector<std::vector<Token>> replies;
+  std::vector<Reply> replies;
   std::shared_lock lock(model_mutex_);
   uint32_t end = shared_ ? shared_->document_count() : 0;
   for (uint32_t document = shared_ ? shared_->first_document() : 0; document != end && shared_; ++document) {
-    if (Tokens text = shared_->text(document); !text.empty()) replies.emplace_back(text.begin(), text.end());
+    const Document* reply = shared_->find(document);
+    if (reply && !reply->tokens.empty()) replies.push_back({reply->tokens, 0, reply->wall});
     lock.unlock(), lock.lock();  // An engine may be waiting to write.
   }
   return replies;

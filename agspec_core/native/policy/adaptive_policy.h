@@ -30,10 +30,13 @@ class AdaptivePolicy final : public Policy {
 
   // Starts an empty shared corpus, which every finished reply joins. Zero bytes: none.
   void share(size_t max_bytes);
-  // `author` is a session's id, or zero.
-  void add_shared(Tokens reply, uint64_t author);
+  struct Reply {
+    std::vector<Token> tokens;
+    uint64_t author, wall;  // A session's id, or zero; and its wall.
+  };
+  void add_shared(Tokens reply, uint64_t author, uint64_t wall);
   // The oldest first.
-  std::vector<std::vector<Token>> shared_replies();
+  std::vector<Reply> shared_replies();
   struct SharedSize {
     size_t tokens = 0, bytes = 0, replies_ever = 0;
   };
@@ -58,7 +61,7 @@ class AdaptivePolicy final : public Policy {
   // Under mutex_.
   MergeModel merge_;
   VoteModel::Gradients gradients_;
-  std::vector<std::pair<std::vector<Token>, uint64_t>> finished_;  // Replies with their authors.
+  std::vector<Reply> finished_;
 };
 
 }  // namespace agspec

@@ -53,7 +53,7 @@ uint32_t PaperPolicy::wanted_len(const Role& role, uint32_t match_len) {
 }
 
 void PaperPolicy::propose(const SessionText& session, const DraftQuery& query, Draft& draft) {
-  auto [context, document, role, max_len, price, proposal, is_hurried] = query;
+  auto [context, document, role, max_len, price, proposal, is_hurried, member] = query;
   draft.clear();
   if (max_len == 0) return;
 

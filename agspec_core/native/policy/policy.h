@@ -69,6 +69,7 @@ struct DraftQuery {
   float price;              // Of a drafted token, roughly.
   Tokens proposal = {};     // What the engine's model drafter would write next.
   bool is_hurried = false;  // The step has so much to draft that a rougher chance is better than a late one.
+  Members member = 1;
 };
 
 // What became of a draft.

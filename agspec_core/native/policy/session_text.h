@@ -17,6 +17,7 @@ struct SessionText {
 
   static inline std::atomic<uint64_t> count = 0;
   uint64_t id = ++count;
+  std::atomic<uint64_t> wall = 0;  // It shares replies only with sessions that have the same.
   const IndexKind index_kind;
   LiveCorpus history;  // The session corpus.
   Workspace workspace;

@@ -51,14 +51,15 @@ void Voters::gather(Tokens context) {
   HashChains::Hashes hashes = HashChains::hashes(context);
   for (const LiveCorpus* corpus : {&session_.history, &session_.workspace.pieces()})
     for (uint64_t hash : hashes) corpus->chains().prefetch(hash);
+  HashChains::Hashes shared_hashes = shared_ && session_.wall ? HashChains::hashes(context, session_.wall) : hashes;
   if (shared_)
     for (const auto& generation : shared_->generations())
-      for (uint64_t hash : hashes) generation->corpus.chains().prefetch(hash);
+      for (uint64_t hash : shared_hashes) generation->corpus.chains().prefetch(hash);
   thread_local std::vector<Found> found;
   found.clear();
   walk(kSessionCorpus, HistoryChains{session_.history.chains()}, hashes, found);
   walk(kWorkspaceCorpus, session_.workspace, hashes, found);
-  if (shared_) walk_shared(hashes, found);
+  if (shared_) walk_shared(shared_hashes, found);
   if (global_) {
     thread_local std::vector<uint32_t> offsets;
     offsets.clear();
@@ -142,7 +143,10 @@ void Voters::resume(Place left, Tokens context) {
 
 Tokens Voters::text_at(Place place) const {
   if (place.corpus == kGlobalCorpus) return global_ ? global_->text() : Tokens();
-  if (place.corpus == kSharedCorpus) return shared_ ? shared_->text(place.document) : Tokens();
+  if (place.corpus == kSharedCorpus) {
+    const Document* reply = shared_ ? shared_->find(place.document) : nullptr;
+    return reply && reply->wall == session_.wall ? Tokens(reply->tokens) : Tokens();  // Hashes can collide.
+  }
   if (place.corpus == kWorkspaceCorpus) return session_.workspace.text(place.document);
   return place.corpus == kNoCorpus ? Tokens() : Tokens(session_.history.document(place.document).tokens);
 }
@@ -164,10 +168,13 @@ void Voters::add(const Found& found, Tokens context, uint32_t min_len) {
 
   Source source = place.corpus == kSharedCorpus ? kShared : kGlobal;
   uint32_t form = 0, reply_start = source == kShared ? 0 : kNone;
-  bool is_edited = false;
+  bool is_edited = false, is_foreign = false;
   if (place.corpus == kWorkspaceCorpus) {
     const Workspace::File& file = session_.workspace.file(place.document);
-    form = file.form, source = form ? kFileForm : kFile, is_edited = file.is_edited;
+    form = file.form;
+    source = form ? kFileForm : kFile;
+    is_edited = file.editors & member_;
+    is_foreign = !(file.holders & member_);
   } else if (place.corpus == kSessionCorpus) {
     const Document& document = session_.history.document(place.document);
     form = document.form, reply_start = document.output_start;
@@ -176,17 +183,24 @@ void Voters::add(const Found& found, Tokens context, uint32_t min_len) {
     else
       source = place.document == own_document_ ? kThisOutput : kEarlierOutput;
   }
-  voters_.push_back({text, place, form, reply_start, found.age, match_len, agreement, found.route, source, is_edited});
+  voters_.push_back(
+      {text, place, form, reply_start, found.age, match_len, agreement, found.route, source, is_edited, is_foreign});
 }
 
 void Voters::drop_outdated() {
-  const Voter* best = nullptr;
-  for (const Voter& voter : voters_)
-    if (voter.is_edited && voter.match_len >= (best ? best->match_len : kMinEditedMatch)) best = &voter;
-  if (!best) return;
-  std::erase_if(voters_, [len = best->match_len, next = best->next()](const Voter& voter) {
-    return (voter.source == kPrompt || voter.source == kToolForm) && voter.match_len <= len && voter.next() != next;
-  });
+  auto overrule = [&](auto is_current, auto is_doubtful) {
+    const Voter* best = nullptr;
+    for (const Voter& voter : voters_)
+      if (is_current(voter) && voter.match_len >= (best ? best->match_len : kMinEditedMatch)) best = &voter;
+    if (!best) return;
+    std::erase_if(voters_, [&, len = best->match_len, next = best->next()](const Voter& voter) {
+      return is_doubtful(voter) && voter.match_len <= len && voter.next() != next;
+    });
+  };
+  overrule([](const Voter& each) { return each.is_edited; },
+           [](const Voter& each) { return each.source == kPrompt || each.source == kToolForm; });
+  overrule([](const Voter& each) { return each.place.corpus == kWorkspaceCorpus && !each.is_foreign; },
+           [](const Voter& each) { return each.is_foreign; });
 }
 
 void Voters::advance(Token token) {

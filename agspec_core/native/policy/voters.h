@@ -42,6 +42,7 @@ struct Voter {
   uint8_t route;
   Source source;
   bool is_edited;
+  bool is_foreign;  // It is in a file, or a version of one, that only others in the group have.
 
   Token next() const { return text[place.offset]; }
 };
@@ -52,8 +53,13 @@ class Voters {
   static constexpr size_t kMax = 104;
 
   Voters(const SessionText& session, const GlobalCorpus* global, const SharedCorpus* shared, uint32_t own_document,
-         std::vector<Voter>& storage)
-      : session_(session), global_(global), shared_(shared), own_document_(own_document), voters_(storage) {
+         Members member, std::vector<Voter>& storage)
+      : session_(session),
+        global_(global),
+        shared_(shared),
+        own_document_(own_document),
+        member_(member),
+        voters_(storage) {
     voters_.clear();
   }
 
@@ -65,7 +71,8 @@ class Voters {
   void nominate(Place place, Tokens context) { add({place, 0, kNominated}, context, 0); }
   // Adds the next few occurrences of the last token after the place where a copy broke off.
   void resume(Place left, Tokens context);
-  // Drops the voters in prompts and tool outputs that quote an edited file as it was before.
+  // Drops the voters in prompts and tool outputs that quote an edited file as it was before, and those in other
+  // members' versions of a file that this one has.
   void drop_outdated();
   // Keeps the voters for `token`, moved on by one.
   void advance(Token token);
@@ -89,6 +96,7 @@ class Voters {
   const GlobalCorpus* global_;
   const SharedCorpus* shared_;
   uint32_t own_document_;
+  Members member_;
   std::vector<Voter>& voters_;
 };
 

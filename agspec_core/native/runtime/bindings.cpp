@@ -61,7 +61,11 @@ void bind_session(nb::module_& module) {
           },
           "tokens"_a, "form"_a, "file"_a, "version"_a, "cuts"_a = std::vector<uint32_t>{}, "replaced"_a = nb::none(),
           WithoutGil())
-      .def("set_version", &Session::set_version, "document"_a, "file"_a, "version"_a, "is_edited"_a, WithoutGil())
+      .def("set_version", &Session::set_version, "document"_a, "file"_a, "version"_a, "holders"_a, "editors"_a,
+           WithoutGil())
+      .def_prop_rw(
+          "wall", [](Session& self) { return self.text().wall.load(); },
+          [](Session& self, uint64_t wall) { self.text().wall = wall; })
       .def("remove_file", &Session::remove_file, "document"_a, WithoutGil())
       .def("compact", &Session::compact, WithoutGil())
       .def("shed", &Session::shed, "token_count"_a, WithoutGil())
@@ -111,7 +115,7 @@ void bind_policy(nb::module_& module) {
           "enabled", [](Policy& self) { return self.enabled.load(); }, [](Policy& self, bool on) { self.enabled = on; })
       .def("step_counts", &Policy::step_counts, WithoutGil())
       .def("roles", &Policy::roles, WithoutGil())
-      .def("propose", &draft_once, "session"_a, "context"_a, "role"_a, WithoutGil());
+      .def("propose", &draft_once, "session"_a, "context"_a, "role"_a, "member"_a = 1, WithoutGil());
 
   nb::class_<PaperPolicy, Policy>(module, "PaperPolicy")
       .def(nb::new_([](std::shared_ptr<const GlobalCorpus> global, uint32_t cap, double first_scale, double rate,
@@ -149,7 +153,7 @@ void bind_policy(nb::module_& module) {
       .def("set_corpus", &AdaptivePolicy::set_global, "corpus"_a.none())
       .def("set_weights", &AdaptivePolicy::set_weights, "weights"_a, WithoutGil())
       .def("share", &AdaptivePolicy::share, "max_bytes"_a, WithoutGil())
-      .def("add_shared", &AdaptivePolicy::add_shared, "reply"_a, "author"_a = 0, WithoutGil())
+      .def("add_shared", &AdaptivePolicy::add_shared, "reply"_a, "author"_a = 0, "wall"_a = 0, WithoutGil())
       .def("shared_size", &AdaptivePolicy::shared_size, WithoutGil())
       .def("shared_replies",
            [](AdaptivePolicy& self) {
@@ -157,8 +161,9 @@ void bind_policy(nb::module_& module) {
                nb::gil_scoped_release released;
                return self.shared_replies();
              }();
-             std::vector<nb::bytes> words;
-             for (const auto& reply : replies) words.emplace_back(reply.data(), reply.size() * sizeof(Token));
+             std::vector<std::pair<nb::bytes, uint64_t>> words;
+             for (const auto& [tokens, author, wall] : replies)
+               words.emplace_back(nb::bytes(tokens.data(), tokens.size() * sizeof(Token)), wall);
              return words;
            })
       .def("weights", &AdaptivePolicy::weights, WithoutGil());
@@ -187,10 +192,9 @@ void bind_drafter(nb::module_& module) {
           "uniform_lens"_a = std::vector<uint32_t>{}, "timings"_a = std::vector<TimingFields>{})
       .def(
           "start",
-          [](Drafter& self, uint32_t request_id, Session& session, const std::string& role, Tokens prompt) {
-            self.start(request_id, session.shared_from_this(), role, prompt);
-          },
-          "request_id"_a, "session"_a, "role"_a, "prompt"_a, WithoutGil())
+          [](Drafter& self, uint32_t request_id, Session& session, const std::string& role, Tokens prompt,
+             Members member) { self.start(request_id, session.shared_from_this(), role, prompt, member); },
+          "request_id"_a, "session"_a, "role"_a, "prompt"_a, "member"_a = 1, WithoutGil())
       .def(
           "step",
           [](Drafter& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,

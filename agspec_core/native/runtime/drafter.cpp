@@ -67,12 +67,14 @@ float cut_to_budget(std::span<Draft* const> drafts, const StepCost& cost, uint32
 
 }  // namespace
 
-Draft draft_once(Policy& policy, Session& session, Tokens context, const std::string& role) {
+Draft draft_once(Policy& policy, Session& session, Tokens context, const std::string& role, Members member) {
   policy.check(session.text());
   check_tokens(context);
   Draft draft;
   auto lock = session.lock_for_step();
-  policy.propose(session.text(), {context, kNone, policy.role(role), kNone, float(policy.pricing.price)}, draft);
+  DraftQuery query{context, kNone, policy.role(role), kNone, float(policy.pricing.price)};
+  query.member = member;
+  policy.propose(session.text(), query, draft);
   cut_to_budget(std::array{&draft}, StepCost(policy.pricing), kNone);
   return draft;
 }
@@ -87,12 +89,14 @@ Drafter::Drafter(std::shared_ptr<Policy> policy, Setup setup)
   cost_.seed(std::move(setup.timings));
 }
 
-void Drafter::start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt) {
+void Drafter::start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt,
+                    Members member) {
   policy_->check(session->text());
   auto ticket = session->ticket;
   uint32_t document = session->add_prompt(prompt);
   Tokens tail = last(prompt, kMaxMatch);
-  Request request{std::move(session), std::move(ticket), &policy_->role(role), document, {tail.begin(), tail.end()}};
+  Request request{std::move(session), std::move(ticket), &policy_->role(role),
+                  member,             document,          {tail.begin(), tail.end()}};
   std::lock_guard lock(mutex_);
   if (stepless_starts_++ == 0) stepless_since_ = std::chrono::steady_clock::now();
   requests_.insert_or_assign(request_id, std::move(request));
@@ -189,9 +193,9 @@ uint32_t Drafter::observe(Request& request, const Row& row) {
 void Drafter::propose(Request& request, const Row& row, float price) {
   uint32_t max_len = row.finished || !policy_->enabled ? 0 : row.max_draft_len;
   Draft& draft = request.draft;
-  policy_->propose(request.session->text(),
-                   {request.context, request.document, *request.role, max_len, price, row.proposal, is_hurried_},
-                   draft);
+  DraftQuery query{request.context, request.document, *request.role, max_len, price, row.proposal, is_hurried_};
+  query.member = request.member;
+  policy_->propose(request.session->text(), query, draft);
   draft.proposed_len = common_prefix(draft.tokens, row.proposal);
   // Without chances there is no telling which is right, so the draft may only extend the proposal.
   if (draft.chances.empty() && draft.proposed_len < row.proposal.size()) draft.clear();

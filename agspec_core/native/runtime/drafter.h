@@ -35,7 +35,7 @@ struct Setup {
 };
 
 // Drafts for a context that belongs to no request. It indexes nothing, and learns nothing.
-Draft draft_once(Policy& policy, Session& session, Tokens context, const std::string& role);
+Draft draft_once(Policy& policy, Session& session, Tokens context, const std::string& role, Members member = 1);
 
 // One engine's running requests. Thread-safe.
 class Drafter {
@@ -43,7 +43,8 @@ class Drafter {
   explicit Drafter(std::shared_ptr<Policy> policy, Setup setup = {});
 
   // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
-  void start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt);
+  void start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt,
+             Members member = 1);
 
   // Observes each row's new tokens, proposes its next draft, and then sizes the drafts together.
   // Throws invalid_argument, having changed nothing, if the columns do not fit together.
@@ -62,6 +63,7 @@ class Drafter {
     std::shared_ptr<Session> session;
     std::shared_ptr<const int> ticket;
     Role* role;
+    Members member;
     uint32_t document;           // In the session corpus; output is appended to it.
     std::vector<Token> context;  // At least the last kMaxMatch tokens.
     uint32_t output_len = 0;

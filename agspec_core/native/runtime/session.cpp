@@ -121,10 +121,10 @@ uint32_t Session::add_file(Tokens tokens, uint32_t form, uint32_t file, uint32_t
   return document;
 }
 
-void Session::set_version(uint32_t document, uint32_t file, uint32_t version, bool is_edited) {
+void Session::set_version(uint32_t document, uint32_t file, uint32_t version, Members holders, Members editors) {
   std::lock_guard changing(workspace_mutex_);
   auto lock = lock_for_ingest();
-  text_.workspace.set_rank(document, rank_of(file, version), is_edited);
+  text_.workspace.set_rank(document, rank_of(file, version), holders, editors);
 }
 
 void Session::remove_file(uint32_t document) {
@@ -156,6 +156,7 @@ std::shared_ptr<Session> Session::shed(size_t token_count) {
   while (start > 0 && kept < token_count) kept += text_.history.document(--start).tokens.size();
   size_t skip = kept - std::min(kept, token_count);  // Of the first document.
   heir->text_.id = text_.id;
+  heir->text_.wall = text_.wall.load();
   if (text_.token_stats) *heir->text_.token_stats = *text_.token_stats;
   lock.unlock();
 

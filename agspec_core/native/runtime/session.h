@@ -26,8 +26,8 @@ class Session : public std::enable_shared_from_this<Session> {
   // document `replaced`, only those of its pieces that differ are indexed. A piece starts at each of `cuts`.
   uint32_t add_file(Tokens tokens, uint32_t form, uint32_t file, uint32_t version, std::span<const uint32_t> cuts = {},
                     uint32_t replaced = kNone);
-  // Gives a document another place in the order. An edited one overrules older copies of it in prompts.
-  void set_version(uint32_t document, uint32_t file, uint32_t version, bool is_edited);
+  // Gives a document another place in the order. For its editors, it overrules older copies in prompts.
+  void set_version(uint32_t document, uint32_t file, uint32_t version, Members holders, Members editors);
   void remove_file(uint32_t document);
   // Frees what replaced and removed files have left in the index. That also happens unasked, once it is a third.
   void compact();

@@ -57,7 +57,9 @@ class Exchanges:
         if request.has_token_ids or not (replies := response.replies()):
             return
         name = next(filter(None, (string_at(record, key) for key in _SESSION_KEYS)), "")
-        claimed = self._offers.claim(request.claimed("", self._offers.prompt_ends() if request.prompts else []))
+        claimed, _ = self._offers.claim(
+            request.claimed("", self._offers.prompt_ends() if request.prompts else []).all()
+        )
         name = name or claimed or f"{self._name}#{len(self._sessions) + 1}"
         session = self._sessions.setdefault(name, _Session(Conversation(name, string_at(body, "model"))))
         role = string_at(record, "agspec_role") or "main"
@@ -72,7 +74,8 @@ class Exchanges:
         if stems:
             self._offers.offer(name, [proofs.proof("", stems[0])], [proofs.prompt_end(stems[0], len(stems[0]))])
         else:
-            self._offers.offer(name, *request.offered("", response))
+            offered, ends = request.offered("", response)
+            self._offers.offer(name, offered.all(), ends)
 
     def finish(self) -> list[Trajectory]:
         return [session.conversation.finish() for session in self._sessions.values()]

@@ -2,12 +2,39 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from agspec_proto.chat.proofs import PromptEnd
 
-_MAX_PROMPT_ENDS = 2048
+_MAX_PROMPT_ENDS, _MAX_SEEN = 2048, 40_000
+
+
+def heritage(secret: str, generation: int) -> str:
+    """What is offered for a session that the middleware made."""
+    return f"{secret}/{generation}" if generation else secret
+
+
+def heritage_of(offered: str) -> tuple[str, int]:
+    secret, _, generation = offered.partition("/")
+    return secret, int(generation) if generation.isdecimal() else 0
+
+
+class Seen:
+    """The latest marks. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._marks: OrderedDict[bytes, None] = OrderedDict()
+
+    def add(self, mark: bytes) -> bool:
+        """Returns whether it was there."""
+        with self._lock:
+            was_there = self._marks.pop(mark, False) is None
+            self._marks[mark] = None
+            if len(self._marks) > _MAX_SEEN:
+                self._marks.popitem(last=False)
+        return was_there
 
 
 @dataclass(eq=False)
@@ -49,16 +76,17 @@ class Offers:
             while len(self._with_ends) > _MAX_PROMPT_ENDS:
                 self._withdraw(next(iter(self._with_ends)))
 
-    def claim(self, proofs: Iterable[bytes]) -> str:
-        """The session's secret, or an empty one."""
+    def claim(self, proofs: Collection[bytes]) -> tuple[str, set[bytes]]:
+        """The session's secret, or an empty one; and the proofs that it was offered under."""
         with self._lock:
             matches = [each for each in map(self._holders.get, proofs) if each and not each.is_contested]
             offers = {offer for holders in matches for offer in holders.offers}
             if len({offer.secret for offer in offers}) != 1:
-                return ""
+                return "", set()
             for offer in offers:
                 self._withdraw(offer)
-            return offers.pop().secret
+            matched = {proof for offer in offers for proof in offer.proofs.intersection(proofs)}
+            return offers.pop().secret, matched
 
     def prompt_ends(self) -> list[PromptEnd]:
         with self._lock:

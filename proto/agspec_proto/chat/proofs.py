@@ -9,6 +9,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from agspec_proto.chat.results import arguments_of
 from agspec_proto.chat.turns import Turn
@@ -24,6 +25,18 @@ _MAX_CALLS, _MAX_ID_CHARS, _LOOK_BACK = 4, 80, 8
 # In letters and digits. A shorter reply than the first is one that any run might give.
 _ENOUGH_WITH_CONTEXT, _ENOUGH_ALONE = 20, 200
 _TAIL_BYTES, _MAX_PROMPT_PROOFS = 32, 8
+
+
+class Proofs(NamedTuple):
+    by_id: list[bytes]
+    """Of a random id in a reply, which only its client has."""
+    by_whole: list[bytes]
+    """Of a whole request and its whole reply. Whoever has one has nothing to learn from them."""
+    by_text: list[bytes]
+    """Of a reply's wording, which another user may have got too."""
+
+    def all(self) -> list[bytes]:
+        return [*self.by_id, *self.by_whole, *self.by_text]
 
 
 def proof(*parts: str | bytes) -> bytes:
@@ -43,23 +56,27 @@ def random_part(id: str) -> str:
     return part.lower() if is_mixed and len(set(part)) > 5 else ""
 
 
-def offered(caller: str, before: Sequence[Turn], reply: Turn) -> list[bytes]:
+def offered_by_id(caller: str, reply: Turn) -> list[bytes]:
     proofs = []
     for part in filter(None, (random_part(call.id) for call in reply.calls[:_MAX_CALLS])):
         ends = {end for size in (_WINDOW, _SHORT_ID) for end in (part[:size], part[-size:])}
         proofs += [proof(caller, "id", end) for end in ends]
-    return [*proofs, *_text_proofs(caller, before, reply)]
+    return proofs
 
 
-def claimed(caller: str, turns: Sequence[Turn]) -> list[bytes]:
-    replies = [number for number, turn in enumerate(turns) if turn.role == "assistant"]
-    if not replies:
-        return []
+def claimed_by_id(caller: str, turns: Sequence[Turn]) -> list[bytes]:
+    replies = [turn for turn in turns if turn.role == "assistant" and turn.calls]
     # A client may add a turn of its own in the model's name, so ids are also sought in the one before.
-    ids = [_letters(call.id[-_MAX_ID_CHARS:]) for number in replies[-2:] for call in turns[number].calls[:_MAX_CALLS]]
+    ids = [_letters(call.id[-_MAX_ID_CHARS:]) for reply in replies[-2:] for call in reply.calls[:_MAX_CALLS]]
     windows = {id[start : start + _WINDOW] for id in ids for start in range(max(1, len(id) - _WINDOW + 1))}
-    by_id = [proof(caller, "id", window) for window in windows if len(window) >= _SHORT_ID]
-    return [*by_id, *_text_proofs(caller, turns[: replies[-1]], turns[replies[-1]])]
+    return [proof(caller, "id", window) for window in windows if len(window) >= _SHORT_ID]
+
+
+def by_whole(caller: str, request: object, reply: Turn) -> bytes:
+    """`request` is all the JSON that could have reached the prompt."""
+    return proof(
+        caller, "whole", json.dumps(request, sort_keys=True), _letters(reply.reasoning + reply.text), wording(reply)
+    )
 
 
 def prompt_end(text: bytes, length: int) -> PromptEnd:
@@ -85,7 +102,7 @@ def task_of(turns: Iterable[Turn]) -> str:
     return next((turn.text.strip() for turn in turns if turn.role == "user"), "")
 
 
-def _text_proofs(caller: str, before: Sequence[Turn], reply: Turn) -> Iterator[bytes]:
+def by_text(caller: str, before: Sequence[Turn], reply: Turn) -> Iterator[bytes]:
     text, earlier = wording(reply), [turn for turn in before if turn.role == "assistant"][-_LOOK_BACK:]
     # Calls such as `ls` say little. So a short reply counts only with those before it, or with all the results too.
     if len(text) < _ENOUGH_WITH_CONTEXT:

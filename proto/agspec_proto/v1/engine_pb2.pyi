@@ -235,6 +235,8 @@ class StartRequestRequest(google.protobuf.message.Message):
     ROLE_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     request_id: builtins.int
     """Chosen by the engine. Reusing an id replaces that request."""
@@ -248,6 +250,10 @@ class StartRequestRequest(google.protobuf.message.Message):
     """The whole prompt, as little-endian 32-bit token ids."""
     group: builtins.str
     """The `group` of OpenSessionRequest, for a request that arrives before that call. Empty or malformed: none."""
+    cache_salt: builtins.str
+    """vLLM's. No text passes between requests with different ones, whatever their secret and group."""
+    generation: builtins.int
+    """As in OpenSessionRequest. With an earlier one than its session's, the request drafts from its own tokens alone."""
     def __init__(
         self,
         *,
@@ -257,8 +263,10 @@ class StartRequestRequest(google.protobuf.message.Message):
         role: builtins.str = ...,
         prompt: builtins.bytes = ...,
         group: builtins.str = ...,
+        cache_salt: builtins.str = ...,
+        generation: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "group", b"group", "prompt", b"prompt", "request_id", b"request_id", "role", b"role", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "engine_id", b"engine_id", "generation", b"generation", "group", b"group", "prompt", b"prompt", "request_id", b"request_id", "role", b"role", "secret", b"secret"]) -> None: ...
 
 global___StartRequestRequest = StartRequestRequest
 
@@ -849,8 +857,11 @@ class ClaimSessionRequest(google.protobuf.message.Message):
     MARKS_FIELD_NUMBER: builtins.int
     EARLIER_MARKS_FIELD_NUMBER: builtins.int
     NEW_SECRET_FIELD_NUMBER: builtins.int
+    ID_MARK_FIELD_NUMBER: builtins.int
     new_secret: builtins.str
     """The secret that the request will get if no proof counts. Empty: it will get no session."""
+    id_mark: builtins.bytes
+    """An opaque mark of the id that the client gave its session, if it did."""
     @property
     def proofs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     @property
@@ -868,8 +879,9 @@ class ClaimSessionRequest(google.protobuf.message.Message):
         marks: collections.abc.Iterable[builtins.bytes] | None = ...,
         earlier_marks: collections.abc.Iterable[builtins.bytes] | None = ...,
         new_secret: builtins.str = ...,
+        id_mark: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["earlier_marks", b"earlier_marks", "marks", b"marks", "new_secret", b"new_secret", "proofs", b"proofs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["earlier_marks", b"earlier_marks", "id_mark", b"id_mark", "marks", b"marks", "new_secret", b"new_secret", "proofs", b"proofs"]) -> None: ...
 
 global___ClaimSessionRequest = ClaimSessionRequest
 
@@ -878,14 +890,24 @@ class ClaimSessionResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SECRET_FIELD_NUMBER: builtins.int
+    MATCHED_FIELD_NUMBER: builtins.int
+    KNOWS_ID_FIELD_NUMBER: builtins.int
     secret: builtins.str
     """Empty: no proof counts."""
+    knows_id: builtins.bool
+    """An earlier claim had this `id_mark`. So the id names the session, and nothing was claimed."""
+    @property
+    def matched(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Those of the proofs that the session was offered under."""
+
     def __init__(
         self,
         *,
         secret: builtins.str = ...,
+        matched: collections.abc.Iterable[builtins.bytes] | None = ...,
+        knows_id: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["knows_id", b"knows_id", "matched", b"matched", "secret", b"secret"]) -> None: ...
 
 global___ClaimSessionResponse = ClaimSessionResponse
 

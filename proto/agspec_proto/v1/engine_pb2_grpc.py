@@ -129,7 +129,7 @@ class EngineServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def SetDrafting(self, request, context):
-        """Switches drafting off or on, until the next such call or a restart. Indexing goes on.
+        """Switches drafting off or on, until the next such call, even over a restart. Indexing goes on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

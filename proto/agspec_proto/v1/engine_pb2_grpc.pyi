@@ -68,7 +68,7 @@ class EngineServiceStub:
         agspec_proto.v1.engine_pb2.SetDraftingRequest,
         agspec_proto.v1.engine_pb2.SetDraftingResponse,
     ]
-    """Switches drafting off or on, until the next such call or a restart. Indexing goes on."""
+    """Switches drafting off or on, until the next such call, even over a restart. Indexing goes on."""
 
     OfferSession: grpc.UnaryUnaryMultiCallable[
         agspec_proto.v1.engine_pb2.OfferSessionRequest,
@@ -136,7 +136,7 @@ class EngineServiceAsyncStub:
         agspec_proto.v1.engine_pb2.SetDraftingRequest,
         agspec_proto.v1.engine_pb2.SetDraftingResponse,
     ]
-    """Switches drafting off or on, until the next such call or a restart. Indexing goes on."""
+    """Switches drafting off or on, until the next such call, even over a restart. Indexing goes on."""
 
     OfferSession: grpc.aio.UnaryUnaryMultiCallable[
         agspec_proto.v1.engine_pb2.OfferSessionRequest,
@@ -216,7 +216,7 @@ class EngineServiceServicer(metaclass=abc.ABCMeta):
         request: agspec_proto.v1.engine_pb2.SetDraftingRequest,
         context: _ServicerContext,
     ) -> typing.Union[agspec_proto.v1.engine_pb2.SetDraftingResponse, collections.abc.Awaitable[agspec_proto.v1.engine_pb2.SetDraftingResponse]]:
-        """Switches drafting off or on, until the next such call or a restart. Indexing goes on."""
+        """Switches drafting off or on, until the next such call, even over a restart. Indexing goes on."""
 
     @abc.abstractmethod
     def OfferSession(

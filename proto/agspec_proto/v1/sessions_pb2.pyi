@@ -76,6 +76,8 @@ class OpenSessionRequest(google.protobuf.message.Message):
     TOOL_CALL_FORMAT_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
     TOOL_PARSER_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
     secret: builtins.str
     """Chosen by the adapter: 128 random bits in hex, fresh for each attempt. 16 to 256 characters.
     Whoever knows it can draft from the session's text.
@@ -85,9 +87,14 @@ class OpenSessionRequest(google.protobuf.message.Message):
     group: builtins.str
     """A second secret, of 16 to 256 characters. Sessions with the same one share all their text: it is
     kept once, until the last of them ends, and each drafts from the others'. Empty: share nothing.
+    A name that a person could type is ignored, unless the sidecar has the setting `one-team`.
     """
     tool_parser: builtins.str
     """The engine's `--tool-call-parser`, for `agspec doctor`. Adapters leave it empty."""
+    cache_salt: builtins.str
+    """The `cache_salt` of the session's model requests, which may be empty. Unset: that of its first request."""
+    generation: builtins.int
+    """A later one empties the session, and an earlier one counts as closed. Adapters leave it at zero."""
     def __init__(
         self,
         *,
@@ -96,8 +103,12 @@ class OpenSessionRequest(google.protobuf.message.Message):
         tool_call_format: global___ToolCallFormat.ValueType = ...,
         group: builtins.str = ...,
         tool_parser: builtins.str = ...,
+        cache_salt: builtins.str | None = ...,
+        generation: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["edit_format", b"edit_format", "group", b"group", "secret", b"secret", "tool_call_format", b"tool_call_format", "tool_parser", b"tool_parser"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt", "edit_format", b"edit_format", "generation", b"generation", "group", b"group", "secret", b"secret", "tool_call_format", b"tool_call_format", "tool_parser", b"tool_parser"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
 
 global___OpenSessionRequest = OpenSessionRequest
 
@@ -132,7 +143,12 @@ class StreamEventsRequest(google.protobuf.message.Message):
     FILE_EDITED_FIELD_NUMBER: builtins.int
     TOOL_OUTPUT_FIELD_NUMBER: builtins.int
     FILE_DELETED_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
     secret: builtins.str
+    cache_salt: builtins.str
+    """As in OpenSessionRequest."""
+    generation: builtins.int
     @property
     def file_opened(self) -> global___FileOpened: ...
     @property
@@ -149,9 +165,14 @@ class StreamEventsRequest(google.protobuf.message.Message):
         file_edited: global___FileEdited | None = ...,
         tool_output: global___ToolOutput | None = ...,
         file_deleted: global___FileDeleted | None = ...,
+        cache_salt: builtins.str | None = ...,
+        generation: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "file_deleted", b"file_deleted", "file_edited", b"file_edited", "file_opened", b"file_opened", "tool_output", b"tool_output"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "file_deleted", b"file_deleted", "file_edited", b"file_edited", "file_opened", b"file_opened", "secret", b"secret", "tool_output", b"tool_output"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt", "event", b"event", "file_deleted", b"file_deleted", "file_edited", b"file_edited", "file_opened", b"file_opened", "tool_output", b"tool_output"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt", "event", b"event", "file_deleted", b"file_deleted", "file_edited", b"file_edited", "file_opened", b"file_opened", "generation", b"generation", "secret", b"secret", "tool_output", b"tool_output"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["file_opened", "file_edited", "tool_output", "file_deleted"] | None: ...
 
 global___StreamEventsRequest = StreamEventsRequest
@@ -221,7 +242,8 @@ class ToolOutput(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Runs of lines with a gutter, such as line numbers, are indexed as files, without it. So are diffs,
-    which also update the files that the session holds. Both may be inside JSON, or have colour codes.
+    which also update the session's files if they show the working tree or an edit that was made. Both
+    may be inside JSON, or have colour codes.
     """
     command: builtins.str
     """The shell command that printed it, if there was one and it succeeded. When that only shows a

@@ -77,6 +77,7 @@ class SessionServiceServicer(object):
         tokenizer, an event is answered at once, kept, and indexed later.
         NOT_FOUND: the session is not open. After that, or a broken stream, the sidecar may have lost
         the session's text: open it again and resend its files. Sending the same text twice is harmless.
+        The sidecar itself breaks the stream when a session whose text it has freed is used again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,6 +42,7 @@ class SessionServiceStub:
     tokenizer, an event is answered at once, kept, and indexed later.
     NOT_FOUND: the session is not open. After that, or a broken stream, the sidecar may have lost
     the session's text: open it again and resend its files. Sending the same text twice is harmless.
+    The sidecar itself breaks the stream when a session whose text it has freed is used again.
     """
 
     WaitIndexed: grpc.UnaryUnaryMultiCallable[
@@ -80,6 +81,7 @@ class SessionServiceAsyncStub:
     tokenizer, an event is answered at once, kept, and indexed later.
     NOT_FOUND: the session is not open. After that, or a broken stream, the sidecar may have lost
     the session's text: open it again and resend its files. Sending the same text twice is harmless.
+    The sidecar itself breaks the stream when a session whose text it has freed is used again.
     """
 
     WaitIndexed: grpc.aio.UnaryUnaryMultiCallable[
@@ -122,6 +124,7 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         tokenizer, an event is answered at once, kept, and indexed later.
         NOT_FOUND: the session is not open. After that, or a broken stream, the sidecar may have lost
         the session's text: open it again and resend its files. Sending the same text twice is harmless.
+        The sidecar itself breaks the stream when a session whose text it has freed is used again.
         """
 
     @abc.abstractmethod

@@ -12,6 +12,7 @@ import grpc
 import structlog
 
 from agspec_core import _native
+from agspec_core.corpora.workspace import member_bit
 from agspec_core.policies.profile import Profile
 from agspec_core.policies.roles import role_name
 from agspec_core.text.shapes import shapes
@@ -22,7 +23,8 @@ from agspec_proto.v1.engine_pb2_grpc import EngineServiceServicer
 from agspec_sidecar.observability.status import status
 from agspec_sidecar.store.intake import Intake
 from agspec_sidecar.store.lineage import Lineage
-from agspec_sidecar.store.sessions import Sessions
+from agspec_sidecar.store.sessions import Key, Sessions
+from agspec_sidecar.store.switch import Switch
 from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
 
 _MAX_ROLE_CHARS = 64
@@ -42,6 +44,7 @@ class EngineService(EngineServiceServicer):
         policy: _native.Policy,
         profile: Profile | None,
         lane_path: Path,
+        switch: Switch,
     ) -> None:
         self.drafters: dict[int, _native.Drafter] = {}
         """By engine id."""
@@ -56,6 +59,7 @@ class EngineService(EngineServiceServicer):
         self._policy = policy
         self._profile = profile
         self._lane_path = lane_path
+        self._switch = switch
         self._tokenizer_in_use = False
         self._use_tokenizer()
 
@@ -94,13 +98,14 @@ class EngineService(EngineServiceServicer):
 
     def StartRequest(self, request: pb.StartRequestRequest, context: grpc.ServicerContext) -> pb.StartRequestResponse:
         drafter = self._drafter(request.engine_id, context)
+        key = Key(request.secret, request.cache_salt, request.generation)
         try:
             prompt = array("I", request.prompt)
-            index, fitting = self._sessions.index_for_request(request.secret, request.group, len(prompt))
-            drafter.start(request.request_id, index, _role(request.role), prompt[len(prompt) - fitting :])
+            index, member, fitting = self._sessions.seat_request(key, request.group, len(prompt))
+            drafter.start(request.request_id, index, _role(request.role), prompt[len(prompt) - fitting :], member)
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the prompt is not 32-bit token ids: {error}")
-        if session := self._sessions.find(request.secret):
+        if session := self._sessions.find(key):
             self._intake.revive(session)
         return pb.StartRequestResponse()
 
@@ -124,11 +129,12 @@ class EngineService(EngineServiceServicer):
         tokenizer = self._tokenizers.tokenizer
         if tokenizer is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no tokenizer yet: start an engine, or pass --tokenizer")
-        session = self._sessions.find(request.secret)
+        session = self._sessions.latest(request.secret)
         if session is None:
             context.abort(grpc.StatusCode.NOT_FOUND, "no session has this secret")
-        role = _role(request.role)
-        draft = self._policy.propose(session.store.index, tokenizer.encode(request.context), role)
+        index, role = session.store.index, _role(request.role)
+        index.wall = session.wall or 0
+        draft = self._policy.propose(index, tokenizer.encode(request.context), role, member_bit(session.member))
         return pb.DraftTextResponse(
             text=tokenizer.decode(draft.tokens),
             tokens=draft.tokens,
@@ -148,7 +154,7 @@ class EngineService(EngineServiceServicer):
         return reply
 
     def SetDrafting(self, request: pb.SetDraftingRequest, context: grpc.ServicerContext) -> pb.SetDraftingResponse:
-        self._policy.enabled = request.drafting
+        self._switch.set(request.drafting)
         log.info("drafting_switched", drafting=request.drafting)
         return pb.SetDraftingResponse()
 
@@ -157,8 +163,10 @@ class EngineService(EngineServiceServicer):
         return pb.OfferSessionResponse()
 
     def ClaimSession(self, request: pb.ClaimSessionRequest, context: grpc.ServicerContext) -> pb.ClaimSessionResponse:
-        secret = self._lineage.claim(request.proofs, request.marks, request.earlier_marks, request.new_secret)
-        return pb.ClaimSessionResponse(secret=secret)
+        if request.id_mark and self._lineage.ids.add(request.id_mark):
+            return pb.ClaimSessionResponse(knows_id=True)
+        secret, matched = self._lineage.claim(request.proofs, request.marks, request.earlier_marks, request.new_secret)
+        return pb.ClaimSessionResponse(secret=secret, matched=matched)
 
     def ListPromptEnds(
         self, request: pb.ListPromptEndsRequest, context: grpc.ServicerContext

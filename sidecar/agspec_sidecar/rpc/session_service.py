@@ -12,7 +12,7 @@ from agspec_proto.v1.sessions_pb2_grpc import SessionServiceServicer
 from agspec_sidecar.store.intake import Intake
 from agspec_sidecar.store.limits import LimitError
 from agspec_sidecar.store.session_store import Event
-from agspec_sidecar.store.sessions import LiveSession, SessionClosedError, Sessions
+from agspec_sidecar.store.sessions import Key, LiveSession, SessionClosedError, Sessions
 from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
 
 log = structlog.get_logger()
@@ -33,7 +33,7 @@ class SessionService(SessionServiceServicer):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a group is a secret, and must have 16 to 256 characters")
         try:
             needs_text = self._sessions.open(
-                request.secret,
+                _key(request),
                 request.group,
                 diffs=request.edit_format == pb.EDIT_FORMAT_DIFF,
                 json_tool_calls=_JSON_TOOL_CALLS.get(request.tool_call_format),
@@ -42,18 +42,23 @@ class SessionService(SessionServiceServicer):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except LimitError as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-        if request.tool_parser and (session := self._sessions.find(request.secret)):
+        if request.tool_parser and (session := self._sessions.find(_key(request))):
             session.tool_parser = request.tool_parser[:64]
         return pb.OpenSessionResponse(session_id=session_id(request.secret), needs_text=needs_text)
 
     def StreamEvents(
         self, request_iterator: Iterator[pb.StreamEventsRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.StreamEventsResponse]:
-        for request in request_iterator:
-            yield self._take(request, context)
+        names: set[str] = set()
+        try:
+            for request in request_iterator:
+                yield self._take(request, context, names)
+        finally:
+            for name in names:
+                self._sessions.remove_sender(name, context.cancel)
 
     def WaitIndexed(self, request: pb.WaitIndexedRequest, context: grpc.ServicerContext) -> pb.WaitIndexedResponse:
-        session = self._open_session(request.secret, context)
+        session = self._open_session(Key(request.secret), context)
         while session.store.has_pending() and context.is_active():
             if tokenizer := self._tokenizers.wait(timeout_s=0.25):
                 self._intake.index_pending(session, tokenizer)
@@ -65,8 +70,12 @@ class SessionService(SessionServiceServicer):
         return pb.CloseSessionResponse()
 
     # Apart from the stream's loop, so that an idle stream keeps no closed session alive.
-    def _take(self, request: pb.StreamEventsRequest, context: grpc.ServicerContext) -> pb.StreamEventsResponse:
-        session = self._open_session(request.secret, context)
+    def _take(
+        self, request: pb.StreamEventsRequest, context: grpc.ServicerContext, names: set[str]
+    ) -> pb.StreamEventsResponse:
+        session = self._open_session(_key(request), context)
+        names.add(session.name)
+        self._sessions.add_sender(session, context.cancel)
         kind: Any = request.WhichOneof("event")
         if kind is None:
             return pb.StreamEventsResponse(refusal="the message holds no event that this sidecar knows")
@@ -81,8 +90,12 @@ class SessionService(SessionServiceServicer):
             return pb.StreamEventsResponse(refusal=str(error))
         return pb.StreamEventsResponse()
 
-    def _open_session(self, secret: str, context: grpc.ServicerContext) -> LiveSession:
-        session = self._sessions.find(secret)
+    def _open_session(self, key: Key, context: grpc.ServicerContext) -> LiveSession:
+        session = self._sessions.find(key)
         if session is None or not session.is_open:
             context.abort(grpc.StatusCode.NOT_FOUND, "no open session has this secret; call OpenSession first")
         return session
+
+
+def _key(request: pb.OpenSessionRequest | pb.StreamEventsRequest) -> Key:
+    return Key(request.secret, request.cache_salt if request.HasField("cache_salt") else None, request.generation)

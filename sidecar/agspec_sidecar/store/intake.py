@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from agspec_core.text.screening import reason_to_skip
 from agspec_core.text.tokenizer import Tokenizer
@@ -38,7 +39,7 @@ class Intake:
             counts.refused_events += 1
             raise LimitError(f"the text does not fit the session's limit, which is now {memory.session_bytes} bytes")
         session.events += 1
-        session.store.keep(event, forms)
+        session.store.keep(replace(event, member=session.member), forms)
         if tokenizer := self._tokenizers.tokenizer:
             self.index_pending(session, tokenizer)
 

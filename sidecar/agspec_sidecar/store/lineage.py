@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from agspec_proto.chat.offers import Offers
+from agspec_proto.chat.offers import Offers, Seen, heritage_of
 from agspec_proto.tags import session_id
 from agspec_sidecar.store.sessions import Sessions
 
@@ -16,15 +16,16 @@ class Lineage:
 
     def __init__(self, sessions: Sessions) -> None:
         self.offers = Offers()
+        self.ids = Seen()
         self._sessions = sessions
         self._lock = threading.Lock()
         self._marked: OrderedDict[bytes, str] = OrderedDict()  # To a session's name.
 
     def claim(
         self, proofs: Sequence[bytes], marks: Sequence[bytes], earlier_marks: Sequence[bytes], new_secret: str
-    ) -> str:
-        secret = self.offers.claim(proofs)
-        name = session_id(secret or new_secret)
+    ) -> tuple[str, set[bytes]]:
+        secret, matched = self.offers.claim(proofs)
+        name = session_id(heritage_of(secret)[0] or new_secret)
         if secret:
             self._sessions.reinstate(name)
         with self._lock:
@@ -37,4 +38,4 @@ class Lineage:
                 self._marked.popitem(last=False)
         for each in left:
             self._sessions.abandon(each)
-        return secret
+        return secret, matched

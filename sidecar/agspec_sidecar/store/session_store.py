@@ -1,5 +1,6 @@
 """The text of one session, or of all the sessions in a group."""
 
+import itertools
 import threading
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import structlog
 
 from agspec_core import _native
 from agspec_core.corpora.live import Corpora
+from agspec_core.corpora.workspace import View
 from agspec_core.text.forms import Form
 from agspec_core.text.tokenizer import Tokenizer
 from agspec_core.text.views import File
@@ -17,6 +19,7 @@ from agspec_core.text.views import File
 BYTES_PER_TOKEN = 80
 
 log = structlog.get_logger()
+_epochs = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Event:
     text: str = ""
     path: str = ""
     command: str = ""
+    member: int = 0
 
     @property
     def chars(self) -> int:
@@ -38,7 +42,9 @@ class SessionStore:
         self.last_used = 0.0
         self.is_dormant = False
         """Its index was evicted, and its files wait as events for its next use."""
-        self.lost_files = False
+        self.epoch = next(_epochs)
+        """Text that was sent in another epoch, of this store or any other, is not here."""
+        self.members = itertools.count()
         self._index_kind = index_kind
         self._skipped = skipped
         self._lock = threading.Lock()  # Guards the three fields below, and is never held for long.
@@ -104,12 +110,9 @@ class SessionStore:
             with self._lock:
                 old = self._index, self._corpora
                 views = self._corpora.workspace.views if self._corpora else ()
-                self._pending.extendleft(
-                    (Event("file_edited" if view.is_edited else "file_opened", view.text, view.path), view.forms)
-                    for view in reversed(views)
-                )
+                self._pending.extendleft((_event_for(view), view.forms) for view in reversed(views))
                 if self.is_dormant:
-                    self.lost_files |= bool(self._pending)
+                    self.epoch = next(_epochs)
                     self._pending.clear()
                 self._index = self._corpora = None
                 self._pending_chars = sum(event.chars for event, _ in self._pending)
@@ -159,7 +162,12 @@ class SessionStore:
                     log.error("event_not_indexed", error=type(error).__name__, chars=event.chars)
 
 
+def _event_for(view: View) -> Event:
+    return Event("file_edited" if view.is_edited else "file_opened", view.text, view.path, member=view.member)
+
+
 def _add(corpora: Corpora, event: Event, forms: Sequence[Form]) -> list[File]:
+    corpora.workspace.member = event.member
     if event.kind == "tool_output":
         return corpora.add_tool_output(event.text, forms, event.command, event.path)
     if event.kind == "file_deleted":

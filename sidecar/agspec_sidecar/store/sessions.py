@@ -6,13 +6,16 @@ import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import structlog
 
 from agspec_core import _native
+from agspec_core.corpora.workspace import member_bit
 from agspec_core.text.forms import Form, forms_for
+from agspec_proto.joining import DEFAULT_RULE, GROUP_ADVICE, Rule, wall
 from agspec_proto.settings import Settings
-from agspec_proto.tags import GROUP_ADVICE, is_secret, session_id
+from agspec_proto.tags import is_secret, session_id
 from agspec_sidecar.store.limits import LimitError, Limits
 from agspec_sidecar.store.memory import Memory
 from agspec_sidecar.store.session_store import BYTES_PER_TOKEN, SessionStore
@@ -26,13 +29,40 @@ class SessionClosedError(Exception):
     pass
 
 
+class Key(NamedTuple):
+    """How a message names its session."""
+
+    secret: str
+    cache_salt: str | None = None
+    """None: an adapter's message, which cannot know."""
+    generation: int = 0
+
+
+class Seat(NamedTuple):
+    """Where a request drafts from."""
+
+    text: _native.Session
+    member: int
+    prompt_len: int
+    """How much of the prompt's end fits."""
+
+
 @dataclass(eq=False)
 class LiveSession:
     name: str
+    secret_id: str
+    """The same, unless its secret was first used with another salt."""
     store: SessionStore
     last_used: float
     is_open: bool = False
     """False while only model requests have named it."""
+    generation: int = 0
+    wall: int | None = None
+    """That of its first request."""
+    group: str = ""
+    member: int = 0
+    epoch: int = 0
+    """Its store's, when it was last opened."""
     diffs: bool = False
     json_tool_calls: set[bool] = field(default_factory=set)
     """What its adapter and its requests have said."""
@@ -61,8 +91,13 @@ class Sessions:
     """Finds sessions by their secrets, of which it keeps only hashes. Thread-safe."""
 
     def __init__(
-        self, index_kind: _native.IndexKind, clock: Callable[[], float] = time.monotonic, limits: Limits | None = None
+        self,
+        index_kind: _native.IndexKind,
+        clock: Callable[[], float] = time.monotonic,
+        limits: Limits | None = None,
+        rule: Rule = DEFAULT_RULE,
     ) -> None:
+        self._rule = rule
         self.limits = limits or Limits.of(Settings())
         self.counts = Counts()
         self.memory = Memory(self.limits, self.stores, self._evict)
@@ -71,14 +106,15 @@ class Sessions:
         self._index_kind = index_kind
         self._lock = threading.Lock()
         self._live: OrderedDict[str, LiveSession] = OrderedDict()  # The least recently used first.
-        self._groups: weakref.WeakValueDictionary[str, SessionStore] = weakref.WeakValueDictionary()
+        self._groups: weakref.WeakValueDictionary[tuple[str, int], SessionStore] = weakref.WeakValueDictionary()
         self._closed: OrderedDict[str, None] = OrderedDict()
+        self._senders: dict[str, dict[Callable[[], object], int]] = {}  # By session, with the epoch of their text.
 
-    def open(self, secret: str, group: str = "", *, diffs: bool = False, json_tool_calls: bool | None = None) -> bool:
+    def open(self, key: Key, group: str = "", *, diffs: bool = False, json_tool_calls: bool | None = None) -> bool:
         """Returns whether the session needs its text: it is new, has lost its files, or needs more forms of them."""
-        session = self._get_or_create(secret, group)
-        before = set(session.forms if session.is_open and not session.store.lost_files else ())
-        session.store.lost_files = False
+        session = self._get_or_create(key, group)
+        before = set(session.forms if session.epoch == session.store.epoch else ())
+        session.epoch = session.store.epoch
         session.diffs |= diffs
         if json_tool_calls is not None:
             session.json_tool_calls.add(json_tool_calls)
@@ -87,31 +123,50 @@ class Sessions:
             log.info("session_opened", session=session.name, forms=[form.name.lower() for form in session.forms])
         return not before.issuperset(session.forms)
 
-    def find(self, secret: str) -> LiveSession | None:
+    def find(self, key: Key) -> LiveSession | None:
         with self._lock:
-            session = self._live.get(session_id(secret))
-            return self._touch(session) if session else None
+            session = self._live.get(self._name_of(key))
+            return self._touch(session) if session and session.generation == key.generation else None
 
-    def index_for_request(self, secret: str, group: str, prompt_len: int) -> tuple[_native.Session, int]:
-        """The tagged session's index, or one that ends with the request; and how much of the prompt's end fits."""
+    def latest(self, secret: str) -> LiveSession | None:
+        """Whatever its generation."""
+        session = self._live.get(session_id(secret))
+        return session and self.find(Key(secret, generation=session.generation))
+
+    def add_sender(self, session: LiveSession, recall: Callable[[], object]) -> None:
+        """`recall` is called once, when the session is used after it has lost what this sender gave it."""
+        with self._lock:
+            self._senders.setdefault(session.name, {}).setdefault(recall, session.store.epoch)
+
+    def remove_sender(self, name: str, recall: Callable[[], object]) -> None:
+        with self._lock:
+            self._senders.get(name, {}).pop(recall, None)
+            if not self._senders.get(name):
+                self._senders.pop(name, None)
+
+    def seat_request(self, key: Key, group: str, prompt_len: int) -> Seat:
+        """In the tagged session's index, or in one that ends with the request."""
         self.memory.make_room()
-        room = self.memory.session_bytes
+        secret, room = key.secret, self.memory.session_bytes
         try:
-            session = self._get_or_create(secret, group) if is_secret(secret) else None
+            session = self._get_or_create(key, group) if is_secret(secret) else None
         except (SessionClosedError, LimitError):
             session = None
         with self._lock:
             self.counts.requests += 1
             self.counts.untagged_requests += not is_secret(secret)
-        if group and not (is_secret(group) and is_secret(secret)):
-            self._ignore_group("no secret" if is_secret(group) else "malformed")
+        if group and not (self._rule.admits_group(group) and is_secret(secret)):
+            is_typed = not self._rule.admits_group(group)
+            self._ignore_group("malformed" if not is_secret(group) else "typed" if is_typed else "no secret")
         if session:
             session.requests += 1
             self.keep_within_room(session.store)
             room -= session.store.workspace_bytes
         # A prompt takes half of what the files leave, so that there is room to grow.
         fitting = min(prompt_len, max(room // 2 // BYTES_PER_TOKEN, _native.MAX_MATCH))
-        return session.store.index if session else _native.Session(self._index_kind), fitting
+        index = session.store.index if session else _native.Session(self._index_kind)
+        index.wall = wall(key.cache_salt or "")
+        return Seat(index, member_bit(session.member if session else 0), fitting)
 
     def keep_within_room(self, store: SessionStore) -> None:
         room = self.memory.session_bytes
@@ -121,10 +176,11 @@ class Sessions:
     def close(self, secret: str) -> None:
         name = session_id(secret)
         with self._lock:
-            session = self._close(name)
-        if session:
+            ended = [self._close(name)]
+            ended += [self._live.pop(each.name) for each in list(self._live.values()) if each.secret_id == name]
+        for session in filter(None, ended):
             self.on_end(session)
-            log.info("session_closed", session=name, indexed_tokens=session.store.token_count)
+            log.info("session_closed", session=session.name, indexed_tokens=session.store.token_count)
 
     def abandon(self, name: str) -> None:
         """Closes it, so that tool results on their way cannot bring it back. `reinstate` can."""
@@ -182,25 +238,58 @@ class Sessions:
     def _touch(self, session: LiveSession) -> LiveSession:
         session.last_used, session.store.last_used = self.clock(), time.monotonic()
         self._live.move_to_end(session.name)
+        senders = self._senders.get(session.name, {})
+        for recall in [recall for recall, epoch in senders.items() if epoch != session.store.epoch]:
+            del senders[recall]
+            recall()
         return session
 
-    def _get_or_create(self, secret: str, group: str) -> LiveSession:
-        name = session_id(secret)
+    def _name_of(self, key: Key) -> str:
+        """A secret's session belongs to the salt of its first request. With any other, it names another session."""
+        name = session_id(key.secret)
+        if key.cache_salt is None:
+            return name
+        first, other = self._live.get(name), session_id(f"{name} {wall(key.cache_salt)}")
+        is_taken = first and first.wall not in (None, wall(key.cache_salt))
+        return other if is_taken or other in self._live else name
+
+    def _get_or_create(self, key: Key, group: str) -> LiveSession:
         with self._lock:
-            if name in self._closed:
-                raise SessionClosedError(f"session {name} was closed; start a new one with a new secret")
+            name = self._name_of(key)
             session = self._live.get(name)
+            if session_id(key.secret) in self._closed or (session and session.generation > key.generation):
+                raise SessionClosedError(f"session {name} was closed; start a new one with a new secret")
             if session is None and len(self._live) >= self.limits.sessions:
                 self._make_seat()
-            store = session.store if session else SessionStore(self._index_kind, self.counts.skipped_files)
+            if session and session.generation < key.generation:
+                self.on_end(session)
+                session = None
+            if session is None:
+                session = LiveSession(name, session_id(key.secret), self._new_store(), 0, generation=key.generation)
+                self._live[name] = session
             # Its first request may have come without the group. What that indexed is left behind, not shared.
-            if is_secret(group) and not (session and session.is_open):
-                store = self._groups.setdefault(
-                    session_id(group), SessionStore(self._index_kind, self.counts.skipped_files)
-                )
-            session = self._live.setdefault(name, LiveSession(name, store, 0))
-            session.store = store
+            if group and not session.is_open and self._rule.admits_group(group):
+                session.group = session_id(group)
+            if session.wall is None and key.cache_salt is not None:
+                session.wall = wall(key.cache_salt)
+                if session.wall and session.group and session.events:
+                    self._empty_group(session)
+            if session.group:
+                store = self._groups.setdefault((session.group, session.wall or 0), self._new_store())
+                if store is not session.store:
+                    session.store, session.member = store, next(store.members)
             return self._touch(session)
+
+    def _new_store(self) -> SessionStore:
+        return SessionStore(self._index_kind, self.counts.skipped_files)
+
+    def _empty_group(self, leaver: LiveSession) -> None:
+        """Before its salt was known, its adapter's text went to the members without one. All send theirs again."""
+        old, new = leaver.store, self._new_store()
+        self._groups[leaver.group, 0] = new
+        for each in self._live.values():
+            if each.store is old:
+                each.store, each.member = new, next(new.members)
 
     def _make_seat(self) -> None:
         """Clients without an adapter never close their sessions, so a quiet one gives way."""

@@ -1,7 +1,8 @@
 """Keeps the shared replies and the learned weights across restarts. It holds text, so it is owner-only.
 
 The file is a ZIP archive. `info.json` has the format, its version, the tokenizer's fingerprint, each reply's length
-and the weights by feature. `tokens` has the replies, the oldest first, as little-endian 32-bit words.
+and wall (a hash of its `cache_salt`), and the weights by feature. `tokens` has the replies, the oldest first, as
+little-endian 32-bit words. Version 1 has no walls.
 """
 
 import json
@@ -15,26 +16,32 @@ import structlog
 from agspec_core import _native
 from agspec_core.policies import adaptive
 from agspec_core.records import FileError, field
-from agspec_core.storage import check_version, replacing
+from agspec_core.storage import check_version, prepare, replacing
 
-VERSION = 1
+VERSION = 2
 _FORMAT = "agspec-share"
-_PERIOD_S = 300.0
+_PERIOD_S = 60.0
 
 log = structlog.get_logger()
 
 
 class ShareFile:
-    """Trouble with the file costs only what was learned, so it is logged, and the file is left as it is."""
+    """Trouble with the file costs only what was learned, so it is logged, and the file is left as it is.
+
+    FileError: no file could ever be saved there.
+    """
 
     def __init__(self, path: Path, policy: _native.AdaptivePolicy, max_bytes: int, *, frozen: bool) -> None:
         self._path: Path | None = path
         self._policy = policy
         self._max_bytes = max_bytes
         self._fingerprint = ""
+        self._frozen = frozen
+        self._weights: dict[str, float] = {}  # As loaded.
+        prepare(path)
         try:
             if path.exists():
-                self._load(path, frozen)
+                self._load(path)
         except (OSError, ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile) as error:
             self._leave_alone(
                 str(error) if isinstance(error, FileError) else f"{path}: damaged, or no share file: {error}"
@@ -62,31 +69,35 @@ class ShareFile:
             "format": _FORMAT,
             "version": VERSION,
             "tokenizer_fingerprint": self._fingerprint,
-            "reply_lens": [len(reply) // 4 for reply in replies],
-            "weights": adaptive.named_weights(self._policy.weights()),
+            "reply_lens": [len(reply) // 4 for reply, _ in replies],
+            "reply_walls": [wall for _, wall in replies],
+            "weights": (self._frozen and self._weights) or adaptive.named_weights(self._policy.weights()),
         }
         try:
             with replacing(self._path, mode=0o600) as file, zipfile.ZipFile(file, "w") as archive:
                 archive.writestr("info.json", json.dumps(info))
-                archive.writestr("tokens", b"".join(replies))
+                archive.writestr("tokens", b"".join(reply for reply, _ in replies))
         except FileError as error:
             log.error("share_file_not_saved", reason=str(error))
 
-    def _load(self, path: Path, frozen: bool) -> None:
+    def _load(self, path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
                 raise FileError(path, "not an AgSpec share file")
             info = json.loads(archive.read("info.json"))
             if field(info, "format", str) != _FORMAT:
                 raise FileError(path, "not an AgSpec share file")
+            if info.get("version") == 1:
+                info |= {"version": 2, "reply_walls": [0] * len(field(info, "reply_lens", list))}
             check_version(path, "share", info.get("version"), VERSION)
             tokens, start = array("I", archive.read("tokens")), 0
         self._fingerprint = field(info, "tokenizer_fingerprint", str)
-        for length in field(info, "reply_lens", list):
-            self._policy.add_shared(tokens[start : (start := start + length)])
-        if not frozen:
+        for length, wall in zip(field(info, "reply_lens", list), field(info, "reply_walls", list), strict=True):
+            self._policy.add_shared(tokens[start : (start := start + length)], wall=wall)
+        self._weights = saved = field(info, "weights", dict)
+        if not self._frozen:
             # A later release may have other features. Those keep the weights that it ships.
-            shipped, saved = adaptive.named_weights(self._policy.weights()), field(info, "weights", dict)
+            shipped = adaptive.named_weights(self._policy.weights())
             self._policy.set_weights(
                 adaptive.weights_from(path, {name: saved.get(name, shipped[name]) for name in shipped})
             )

@@ -8,7 +8,7 @@ import structlog
 from agspec_core import _native
 from agspec_core.policies.roles import role_name
 from agspec_core.records import FileError, ShapeError, field
-from agspec_core.storage import read_document, write_document
+from agspec_core.storage import prepare, read_document, write_document
 
 VERSION = 1
 
@@ -23,6 +23,7 @@ class State:
         self._policy = policy
         self._fingerprint = ""
         try:
+            prepare(path)
             scales, self._fingerprint = _read(path) if path.exists() else ({}, "")
             for role, scale in scales.items():
                 policy.set_scale(role_name(role), scale)

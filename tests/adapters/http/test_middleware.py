@@ -4,13 +4,16 @@ import uuid
 import pytest
 
 from agspec_adapters.http.identity import identify
+from agspec_adapters.vllm.failures import PluginFailures
 from agspec_core.text.forms import Form
+from agspec_proto.endpoints import MAX_EVENT_CHARS
+from agspec_proto.joining import Rule
 from agspec_proto.tags import session_id
 from agspec_proto.v1 import engine_pb2 as pb
 from harness import SOURCE, eventually, recording_app
 from harness.sidecars import Stubs, in_process
 
-ID, OTHER = str(uuid.UUID(int=1)), str(uuid.UUID(int=2))
+ID, OTHER = "9b2f6c1e-07d4-4a58-b3e9-51c8d0f7a246", "e41a7d93-5c20-4f6b-8a17-c9032be6d5f8"
 ASK = [{"role": "user", "content": "Fix it."}]
 TOOLS = [{"type": "function", "function": {"name": "bash"}}]
 CAT = [
@@ -69,6 +72,12 @@ def test_each_clients_id_names_its_session(headers, body, role):
 @pytest.mark.parametrize("body", [{"prompt_cache_key": "my-app"}, {"metadata": {"user_id": "ann"}}, {"user": ID}])
 def test_an_id_that_many_runs_share_names_no_session(body):
     assert identify({}, body).secret == ""
+
+
+@pytest.mark.parametrize("name", ["1", "default", "django__django-11099"])
+def test_a_typed_id_names_a_session_only_for_one_team(name):
+    for headers, body in [({"x-session-id": name}, {}), ({"session_id": name}, {}), ({}, {"session_id": name})]:
+        assert [bool(identify(headers, body, Rule(one_team)).secret) for one_team in (False, True)] == [False, True]
 
 
 def test_an_id_counts_only_with_its_api_key():
@@ -155,6 +164,26 @@ def test_rollouts_without_ids_keep_a_session_each(app, stream, call):
     assert secrets["a"] != secrets["b"]
 
 
+@pytest.mark.parametrize("new_id", [lambda: str(uuid.uuid4()), lambda: "1"], ids=["fresh", "typed"])
+def test_a_client_whose_id_names_nothing_keeps_one_session(app, sidecar, new_id):
+    history, secrets = ASK, []
+    for turn in range(6):
+        secret, reply = chat(app, history, {"X-Session-ID": new_id()}, say=f"Turn {turn}.", call=True)
+        history, secrets = [*history, reply, *ASK], [*secrets, (secret, app.tags.get("agspec_generation"))]
+    assert set(secrets[1:]) == {(secret, None)}
+
+
+def test_a_reply_that_another_user_could_hold_passes_on_no_text(app, sidecar):
+    said = "I have read the file, and will now write the test for it."
+    _, first = chat(app, ASK, say="Let me look at the file first of all.")
+    secret, reply = chat(app, [*ASK, first, {"role": "user", "content": SOURCE}], say=said)
+    eventually(lambda: sidecar.status().indexed_tokens > 40)
+    heir, _ = chat(app, [*ASK, first, {"role": "user", "content": "Mine."}, reply, *ASK])
+    assert heir == secret
+    eventually(lambda: sidecar.status().indexed_tokens < 40)
+    assert not sidecar.draft(heir, "def parse_header(line").text
+
+
 def test_only_one_request_inherits_a_session_and_only_by_its_real_reply(app):
     _, reply = chat(app, ASK, say="One.")
     history = [*ASK, reply, *ASK]
@@ -183,7 +212,7 @@ def test_the_clients_own_bytes_and_arguments_are_kept(app):
     raw = '{"vllm_xargs": {"mine": 1},\n "prompt": "ü", "seed": 1e400}\n'.encode()
     app.client.post("completions", content=iter([raw[:9], raw[9:]]), headers={"X-Session-ID": ID, "X-AgSpec-Off": "1"})
     assert app.bodies[-1].startswith(raw.rstrip()[:-1])
-    assert (app.tags["mine"], app.tags["agspec_off"], len(app.tags["agspec_secret"])) == (1, "1", 64)
+    assert app.tags == {"mine": 1, "agspec_off": "1"}
 
 
 @pytest.mark.parametrize(
@@ -200,6 +229,24 @@ def test_a_request_without_the_api_key_gets_nothing_indexed(app, sidecar):
     chat(app, ASK, {"X-Session-ID": OTHER})
     assert eventually(lambda: sidecar.status().sessions) == 1
     assert sidecar.status().indexed_tokens == 0
+
+
+@pytest.mark.parametrize("route", ["/invocations", "/inference/v1/generate", "/v1/chat/completions"])
+@pytest.mark.parametrize("authorization", [None, "Bearer other", "Basic key", "Bearer key"])
+def test_where_the_server_lets_a_request_without_the_key_through_it_is_off(folder, monkeypatch, route, authorization):
+    monkeypatch.setenv("AGSPEC_SOCKET", str(Stubs(folder).socket))
+    body = {"messages": ASK + CAT, "sampling_params": {}} if "generate" in route else {"messages": ASK + CAT}
+    headers = {"X-Session-ID": ID} | ({"Authorization": authorization} if authorization else {})
+    with recording_app.serving(api_key=["key"]) as app:
+        app.client.post(app.client.base_url.join(route), json=body, headers=headers)
+    assert set(app.tags) == ({"agspec_secret", "agspec_role"} if authorization == "Bearer key" else {"agspec_off"})
+
+
+def test_a_result_that_is_too_large_is_counted(app, sidecar, monkeypatch):
+    reasons = []
+    monkeypatch.setattr(PluginFailures, "add", lambda self, reason, detail: reasons.append(reason))
+    chat(app, [*ASK, CAT[0], CAT[1] | {"content": "x" * (MAX_EVENT_CHARS + 1)}], {"X-Session-ID": ID})
+    assert eventually(lambda: reasons) == ["tool result too large"]
 
 
 def test_installed_twice_it_acts_once(folder, monkeypatch):

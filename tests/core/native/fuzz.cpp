@@ -72,7 +72,7 @@ struct Rig {
         Words cuts;
         for (uint32_t cut = 50; cut < file.size(); cut += 150) cuts.push_back(dice.below(500) ? cut : dice.word(9));
         document = session.add_file(file, dice.word(kFormCount), dice.word(4), dice.word(4), cuts, document);
-        session.set_version(document, 0, 0, dice.below(2));
+        session.set_version(document, 0, 0, dice.below(4), dice.below(4));
         if (dice.below(4) == 0) session.remove_file(std::exchange(document, kNone));
       });
     if (dice.below(3) == 0) session.compact();

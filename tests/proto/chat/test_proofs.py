@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from agspec_proto.chat import proofs
 from agspec_proto.chat.offers import Offers
-from agspec_proto.chat.turns import turns_of
+from agspec_proto.chat.replies import ReplyReader
+from agspec_proto.chat.requests import Request
 
 START = [{"role": "system", "content": "You are an agent."}, {"role": "user", "content": "Fix it."}]
 
@@ -55,11 +56,13 @@ REWRITES = [
 
 
 def offer(offers, secret, history, message, caller="key"):
-    offers.offer(secret, proofs.offered(caller, turns_of(history), *turns_of([message])))
+    response = ReplyReader()
+    response.add({"choices": [{"message": message}]})
+    offers.offer(secret, Request.of({"messages": history}).offered(caller, response)[0].all())
 
 
 def claim(offers, history, caller="key"):
-    return offers.claim(proofs.claimed(caller, turns_of(history)))
+    return offers.claim(Request.of({"messages": history}).claimed(caller, []).all())[0]
 
 
 @given(

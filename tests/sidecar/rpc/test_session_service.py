@@ -6,6 +6,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from agspec_adapters import Session
 from agspec_core import _native
 from agspec_core.text.tokenizer import tokenizer_file
 from agspec_proto import endpoints, tags
@@ -124,15 +125,16 @@ def test_files_that_come_before_any_engine_are_indexed_when_one_does(folder):
 def test_idle_sessions_expire_and_may_come_back():
     now = 0.0
     table = sessions.Sessions(_native.IndexKind.sam, clock=lambda: now)
-    table.open(SECRET)
-    table.open(OTHER)
+    ours, other = sessions.Key(SECRET), sessions.Key(OTHER)
+    table.open(ours)
+    table.open(other)
     now = Limits.of(Settings()).idle_s - 1
-    table.index_for_request(OTHER, "", 1)
+    table.seat_request(other, "", 1)
     now += 2
     table.expire_idle()
-    assert (table.find(SECRET), len(table.all())) == (None, 1)
-    table.open(SECRET)
-    assert table.find(SECRET)
+    assert (table.find(ours), len(table.all())) == (None, 1)
+    table.open(ours)
+    assert table.find(ours)
 
 
 def test_each_socket_reports_health_and_lists_only_its_own_service(sidecar):
@@ -164,3 +166,27 @@ def test_health_lists_its_services_and_reflection_echoes_its_request(sidecar):
         request = reflection_pb2.ServerReflectionRequest(host="here", list_services="")
         (answer,) = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(iter([request]), timeout=10)
         assert (answer.valid_host, answer.original_request) == ("here", request)
+
+
+@pytest.mark.parametrize("lose", ["expire", "evict"])
+def test_an_adapters_files_come_back_each_time_that_they_were_freed(folder, tokenizer, monkeypatch, lose):
+    tables, build = [], sessions.Sessions.__init__
+    monkeypatch.setattr(
+        sessions.Sessions, "__init__", lambda *args, **more: build(*args, **more) or tables.append(args[0])
+    )
+    with in_process(folder, tokenizer) as sidecar, Session(sidecar.socket) as session:
+        session.open_file("a.py", SOURCE)
+        engine_id = sidecar.engine.RegisterEngine(engine_pb2.RegisterEngineRequest()).engine_id
+        for _ in range(3):
+            assert session.wait_indexed()
+            (live,) = tables[0].all()
+            if lose == "expire":
+                live.last_used = -1e9
+                eventually(lambda: tables[0].expire_idle() or not tables[0].all())
+            else:
+                eventually(lambda live=live: live.store.evict() and not live.store.bytes)
+            # Its next model call is all that happens. Another request then takes that one's place.
+            for secret in (session.secret, ""):
+                sidecar.engine.StartRequest(engine_pb2.StartRequestRequest(engine_id=engine_id, secret=secret))
+            eventually(lambda: sidecar.draft(session.secret, "def parse_header").text.startswith("(line"))
+        assert not session.failures

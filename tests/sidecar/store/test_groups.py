@@ -4,10 +4,13 @@ import grpc
 import pytest
 
 from agspec_adapters import Session
+from agspec_core.policies import adaptive
+from agspec_proto.joining import Rule
 from agspec_proto.v1 import engine_pb2, sessions_pb2
 from harness import SOURCE, eventually
+from harness.sidecars import in_process
 
-GROUP = "g" * 32
+GROUP, OTHER_GROUP = "c7f1a94e03bd6285", "5e08d3b7a1c9f462"
 CONTEXT = "def parse_header(line"
 
 
@@ -44,7 +47,7 @@ def test_a_group_keeps_one_copy_of_a_file_until_its_last_member_ends(sidecar):
 
 
 def test_only_members_draft_from_a_members_output(sidecar, tokenizer):
-    writer, member, rival, loner = (Session(sidecar.socket, group=group) for group in (GROUP, GROUP, "h" * 32, None))
+    writer, member, rival, loner = (Session(sidecar.socket, group=group) for group in (GROUP, GROUP, OTHER_GROUP, None))
     write(sidecar, tokenizer, writer.tag()["extra_body"]["vllm_xargs"], SOURCE)
     assert all(session.wait_indexed() for session in (member, rival, loner))
     assert sidecar.draft(member.secret, CONTEXT).text.startswith("):")
@@ -65,7 +68,31 @@ def test_members_are_routed_together(folder):
     assert GROUP not in str(first)
 
 
-def test_a_guessable_group_is_refused(sidecar):
+@pytest.mark.parametrize("one_team", [False, True])
+def test_a_typed_name_makes_a_group_only_for_one_team(folder, tokenizer, one_team):
+    with in_process(folder, tokenizer, rule=Rule(one_team)) as sidecar:
+        writer, member = (Session(sidecar.socket, group="django__django-11099") for _ in range(2))
+        write(sidecar, tokenizer, writer.tag()["extra_body"]["vllm_xargs"], SOURCE)
+        assert member.wait_indexed()
+        assert bool(sidecar.draft(member.secret, CONTEXT).text) == one_team
+        assert dict(sidecar.status().ignored_groups) == ({} if one_team else {"typed": 1})
+
+
+@pytest.mark.parametrize("deletes", [False, True])
+def test_a_members_edit_leaves_the_others_their_version(folder, tokenizer, deletes):
+    start, edited = SOURCE.partition(" colon")[0], SOURCE.replace("colon", "separator")
+    with in_process(folder, tokenizer, index_kind=adaptive.INDEX, policy=adaptive.policy(None)) as sidecar:
+        editor, reader = members = [Session(sidecar.socket, group=GROUP) for _ in range(2)]
+        for member in members:
+            member.open_file("a.py", SOURCE)
+            assert member.wait_indexed()
+        editor.delete_file("a.py") if deletes else editor.edit_file("a.py", edited)
+        assert editor.wait_indexed()
+        assert sidecar.draft(reader.secret, start).text.startswith(" colon")
+        assert deletes or sidecar.draft(editor.secret, start).text.startswith(" separator")
+
+
+def test_a_short_group_is_refused(sidecar):
     with pytest.raises(grpc.RpcError, match="a group is a secret"):
         sidecar.sessions.OpenSession(sessions_pb2.OpenSessionRequest(secret="s" * 32, group="task-1"))
     with Session(sidecar.socket, group="task-1") as session:

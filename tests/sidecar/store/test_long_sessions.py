@@ -185,8 +185,10 @@ def test_a_full_session_sheds_its_oldest_files_and_outputs(rig):
 
 def test_a_second_eviction_takes_the_files_and_says_so(rig):
     rig.send("file_opened", "a.py", line("a", 0))
-    assert rig.store.evict() and (rig.store.is_dormant, rig.store.lost_files) == (True, False)
-    assert rig.store.evict() and (rig.store.bytes, rig.store.lost_files) == (0, True)
+    epoch = rig.store.epoch
+    assert rig.store.evict() and (rig.store.is_dormant, rig.store.epoch) == (True, epoch)
+    assert rig.store.evict() and rig.store.bytes == 0
+    assert rig.store.epoch != epoch
 
 
 @pytest.mark.parametrize("form", Form)

@@ -1,5 +1,8 @@
 import json
+import multiprocessing
+import os
 import random
+import signal
 import zipfile
 
 import pytest
@@ -31,15 +34,17 @@ def test_replies_are_shared_and_prompts_are_not(folder):
         assert "one team's server" in sidecar.log.read_text()
 
 
-@pytest.mark.parametrize("is_kept", [True, False])
-def test_replies_survive_a_restart_only_with_the_file(folder, is_kept):
-    flags = "--share", "--cost", "light", *["--share-file", str(folder / "kept")] * is_kept
+@pytest.mark.parametrize(("is_kept", "stop"), [(True, signal.SIGTERM), (True, signal.SIGHUP), (False, signal.SIGTERM)])
+def test_replies_survive_a_restart_only_with_the_file(folder, is_kept, stop):
+    flags = "--share", "--cost", "light", *["--share-file", str(folder / "new/kept")] * is_kept
     with processes.running(folder / "first", *flags) as sidecar:
         sidecar.decode(ANN, tokens(PROMPT), tokens(REPLY))
         eventually(lambda: sidecar.status().shared_tokens)
+        sidecar.process.send_signal(stop)
+        assert sidecar.process.wait(30) == 0
     with processes.running(folder / "second", *flags) as sidecar:
         assert bool(drafted(sidecar, BOB, REPLY) & set(REPLY)) == is_kept
-    assert not is_kept or (folder / "kept").stat().st_mode & 0o777 == 0o600
+    assert not is_kept or (folder / "new/kept").stat().st_mode & 0o777 == 0o600
 
 
 def sharing(max_bytes=1 << 20):
@@ -56,7 +61,7 @@ def test_the_oldest_replies_make_room():
         assert policy.shared_size().memory_bytes <= 1 << 20
     kept = policy.shared_replies()
     assert 20 < len(kept) < 1000
-    assert kept == [reply.tobytes() for reply in replies[-len(kept) :]]
+    assert kept == [(reply.tobytes(), 0) for reply in replies[-len(kept) :]]
     session = _native.Session(adaptive.INDEX)
     assert list(policy.propose(session, replies[-1][:50], "main").tokens[:1]) == [replies[-1][50]]
 
@@ -66,7 +71,7 @@ def saved(folder):
     policy = sharing()
     file = ShareFile(folder / "kept", policy, 1 << 20, frozen=False)
     file.use_tokenizer("one")
-    policy.add_shared(tokens(REPLY))
+    policy.add_shared(tokens(REPLY), wall=7)
     policy.set_weights([0.5] * len(policy.weights()))
     file.save()
     return folder / "kept"
@@ -75,13 +80,38 @@ def saved(folder):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_learned_weights_come_back_unless_they_are_frozen(saved, frozen):
     ShareFile(saved, policy := sharing(), 1 << 20, frozen=frozen)
-    assert policy.shared_replies() == [tokens(REPLY).tobytes()]
+    assert policy.shared_replies() == [(tokens(REPLY).tobytes(), 7)]
     assert (set(policy.weights()) == {0.5}) != frozen
+
+
+def test_a_frozen_sidecar_saves_the_weights_that_were_learned_before(saved):
+    ShareFile(saved, sharing(), 1 << 20, frozen=True).save()
+    ShareFile(saved, policy := sharing(), 1 << 20, frozen=False)
+    assert set(policy.weights()) == {0.5}
+
+
+def test_a_kill_in_mid_save_leaves_the_last_file_and_no_litter(saved):
+    def die_while_saving():
+        file = ShareFile(saved, sharing(), 1 << 20, frozen=False)
+        zipfile.ZipFile.close = lambda archive: os.kill(os.getpid(), signal.SIGKILL)
+        file.save()
+
+    child = multiprocessing.get_context("fork").Process(target=die_while_saving)
+    child.start()
+    child.join()
+    assert (child.exitcode, len(list(saved.parent.iterdir()))) == (-signal.SIGKILL, 2)
+    ShareFile(saved, policy := sharing(), 1 << 20, frozen=False)
+    assert (len(policy.shared_replies()), list(saved.parent.iterdir())) == (1, [saved])
+
+
+def test_a_place_where_nothing_can_be_saved_is_refused_at_start_up(saved):
+    result = processes.command("run", "--socket", saved.parent / "s", "--share", "--share-file", saved / "file")
+    assert (result.returncode, "cannot be written" in result.stderr) == (1, True)
 
 
 def from_a_later_release(path):
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("info.json", json.dumps({"format": "agspec-share", "version": 2}))
+        archive.writestr("info.json", json.dumps({"format": "agspec-share", "version": 3}))
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,8 @@ def test_a_profile_and_state_of_another_tokenizer_are_reported_and_left_alone(fo
 
 
 def test_a_state_file_that_cannot_be_written_does_not_stop_the_sidecar(folder, capsys):
-    with in_process(folder, state=folder / "missing" / "state") as sidecar:
+    (folder / "a file").touch()
+    with in_process(folder, state=folder / "a file" / "state") as sidecar:
         first_draft_len(sidecar, "coder", 10)
     assert "cannot be written" in capsys.readouterr().out
 

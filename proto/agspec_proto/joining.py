@@ -1,0 +1,42 @@
+"""The one rule for joining a session: a request gets drafts only from text that its sender has shown it may see.
+
+An API key does not show that, as a gateway gives everyone the same. A secret does, and so does a name too random to
+guess, or the random id of a reply. docs/security.md has the whole rule.
+"""
+
+import hashlib
+from collections.abc import Collection
+from typing import NamedTuple
+
+from agspec_proto.chat.proofs import Proofs
+from agspec_proto.randomness import is_unguessable
+from agspec_proto.tags import is_secret
+
+GROUP_ADVICE = (
+    "a group is a random secret of 16 to 256 characters (any such name, with the setting `one-team`), "
+    "and each of its requests needs a session too"
+)
+
+
+class Rule(NamedTuple):
+    one_team: bool = False
+    """The operator has said that callers may read each other's text."""
+
+    def admits_id(self, name: str) -> bool:
+        return bool(name) and (self.one_team or is_unguessable(name))
+
+    def admits_group(self, name: str) -> bool:
+        return is_secret(name) and self.admits_id(name)
+
+    def passes_text(self, claimed: Proofs, matched: Collection[bytes], *, in_group: bool) -> bool:
+        """Whether the session that a request has claimed keeps its text. If not, it goes on from the request's own."""
+        return self.one_team or in_group or any(each in matched for each in (*claimed.by_id, *claimed.by_whole))
+
+
+DEFAULT_RULE = Rule()
+
+
+def wall(cache_salt: str) -> int:
+    """No text passes between requests whose numbers differ, whatever else they show. Zero: no salt."""
+    digest = hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little") if cache_salt else 0

@@ -1,0 +1,38 @@
+"""`agspec-sidecar drafting off`, which outlasts a restart: there is a file for as long as it holds."""
+
+import threading
+from pathlib import Path
+
+import structlog
+
+from agspec_core import _native
+from agspec_core.records import FileError
+from agspec_core.storage import write_document
+
+VERSION = 1
+
+log = structlog.get_logger()
+
+
+class Switch:
+    def __init__(self, path: Path, policy: _native.Policy) -> None:
+        self._path, self._policy = path, policy
+        self._lock = threading.Lock()
+        if path.exists():
+            policy.enabled = False
+            log.warning("drafting_still_off", advice="run `agspec-sidecar drafting on`")
+
+    def set(self, drafting: bool) -> None:
+        self._policy.enabled = drafting
+        self.save()
+
+    def save(self) -> None:
+        """Call it now and then, as the file may be among temporary ones."""
+        try:
+            with self._lock:
+                if self._policy.enabled:
+                    self._path.unlink(missing_ok=True)
+                elif not self._path.exists():
+                    write_document(self._path, "switch", VERSION, {"drafting": False})
+        except (FileError, OSError) as error:
+            log.error("switch_not_saved", reason=str(error))
