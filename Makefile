@@ -54,7 +54,7 @@ test-quick: $(VENV)/.agspec
 test-install: $(VENV)/.agspec
 	$(BIN)/pytest -m install $(ARGS)
 
-test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands clis)
+test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands clis) $(BUILD)/gateway/.scaffold
 	$(BIN)/pytest tests/scaffolds $(ARGS)
 
 test-faults: $(VENV)/.agspec $(VENV)/.vllm $(BUILD)/asan/fuzz $(BUILD)/tsan/fuzz $(BUILD)/haproxy/.installed
@@ -209,9 +209,10 @@ $(BUILD)/mini/.scaffold: PACKAGES = mini-swe-agent==2.4.6
 # The protobuf that aider's browser extra pins.
 $(BUILD)/aider/.scaffold: PACKAGES = aider-chat==0.86.2 protobuf==6.33.5
 $(BUILD)/openhands/.scaffold: PACKAGES = $(patsubst %,openhands-%==1.58.2,sdk tools agent-server)
+$(BUILD)/gateway/.scaffold: PACKAGES = 'litellm[proxy]==1.108.22'
 $(BUILD)/openhands/.scaffold: PYTHON = $(OPENHANDS_PYTHON)
 
-$(patsubst %,$(BUILD)/%/.scaffold,mini aider openhands): | $(VENV)/.tools
+$(patsubst %,$(BUILD)/%/.scaffold,mini aider openhands gateway): | $(VENV)/.tools
 	$(PYTHON) -m venv --clear $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) $(PACKAGES)
 	$(@D)/bin/pip freeze > $(@D)/pins.txt
