@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,12 +10,15 @@ import pytest
 
 from agspec_adapters import Session
 from agspec_core.corpora.global_corpus import CorpusFile
+from agspec_core.offline import logs
+from agspec_core.policies import adaptive
 from agspec_core.policies.paper import PaperSettings
 from agspec_core.policies.profile import Profile
 from agspec_proto.settings import ALL, Settings
 from agspec_proto.v1 import engine_pb2
+from agspec_sidecar.store.share_file import ShareFile
 from agspec_sidecar.store.state import State
-from harness import ROOT, processes, surface
+from harness import ROOT, SOURCE, processes, surface
 
 RELEASES = sorted(path.parent for path in ROOT.glob("tests/release/*/surface.txt"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -57,6 +61,22 @@ def test_a_profile_and_a_state_open_whole(release):
     State(release / "state.json", policy)
     assert {name: role.scale for name, role in policy.roles().items()} == scales
     assert scales["coder"] != PaperSettings().first_scale
+
+
+def test_a_share_file_of_version_1_opens_whole_and_is_saved_whole(folder):
+    path = Path(shutil.copy(ROOT / "tests/release/61343f1/replies.share", folder))
+    with zipfile.ZipFile(path) as archive:
+        tokens, weights = archive.read("tokens"), json.loads(archive.read("info.json"))["weights"]
+    for _ in range(2):
+        (policy := adaptive.policy(None)).share(1 << 20)
+        ShareFile(path, policy, 1 << 20, frozen=False).save()
+        assert policy.shared_replies() == [(tokens, 0)]
+        assert adaptive.named_weights(policy.weights()) == pytest.approx(weights)
+
+
+def test_a_record_of_version_1_opens_whole():
+    (trajectory,) = logs.read(ROOT / "tests/release/61343f1/record.jsonl")
+    assert [call.output for call in trajectory.calls] == [SOURCE]
 
 
 def test_the_first_releases_settings_file_opens_whole():
