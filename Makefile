@@ -15,7 +15,6 @@ TYPESCRIPT := examples/typescript
 BUF := $(TYPESCRIPT)/node_modules/.bin/buf
 PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 
-RELEASE := 963ddc5
 # The GPU path of vLLM `latest` or `0.35`, without a GPU.
 rig = PYTHONPATH=$(abspath $(BUILD)/vllm-$1) TRITON_INTERPRET=1 OMP_NUM_THREADS=1
 e2e = $(patsubst %,tests/e2e/test_%.py,$1)
@@ -79,7 +78,7 @@ format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-test-vllm-latest test-vllm-0.35: test-vllm-%: $(VENV)/.agspec $(BUILD)/vllm-%/.installed $(BUILD)/release/.installed
+test-vllm-latest test-vllm-0.35: test-vllm-%: $(VENV)/.agspec $(BUILD)/vllm-%/.installed
 	$(call rig,$*) $(BIN)/pytest $(ENGINE_TESTS) $(ARGS)
 
 # The releases that RL frameworks pin. They need an older torch, and take turns in one environment.
@@ -195,13 +194,6 @@ $(VENV)/.peer: $(VENV)/.vllm
 
 $(BUILD)/vllm-latest/.installed $(BUILD)/vllm-0.35/.installed: $(BUILD)/%/.installed: requirements/%.txt scripts/assemble_rig.py $(VENV)/.vllm
 	$(BIN)/python scripts/assemble_rig.py $< $(@D)
-	@touch $@
-
-# The last release, in an environment of its own.
-$(BUILD)/release/.installed: | $(VENV)/.tools
-	$(PYTHON) -m venv --clear $(@D)
-	mkdir $(@D)/source && git archive $(RELEASE) | tar -x -C $(@D)/source
-	$(BIN)/uv pip install --quiet --python $(@D) $(@D)/source
 	@touch $@
 
 # Each scaffold gets an environment of its own, and then AgSpec, as it does for users.

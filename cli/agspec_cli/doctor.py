@@ -118,7 +118,7 @@ def _check_engine(status: pb.GetStatusResponse) -> Iterator[Finding]:
     for step in steps_down:
         yield "problem", f"the engine serves correctly, but has stepped down: {step}; vLLM's log has the details"
     if status.engine_refusal:
-        yield "problem", f"wrong tokenizer: {status.engine_refusal}"
+        yield "problem", status.engine_refusal
     elif not status.engines:
         yield "problem", "no engine uses this sidecar; start vLLM with `agspec serve`, with the same AGSPEC_SOCKET"
     elif not status.has_tokenizer and not steps_down:

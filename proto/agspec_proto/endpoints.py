@@ -22,12 +22,15 @@ _CHANNEL_OPTIONS = [
     # With a shared pool, a new channel would inherit an old one's back-off.
     ("grpc.use_local_subchannel_pool", 1),
 ]
-# A peer that vanishes sends nothing, and a NAT forgets a quiet connection. An older sidecar allows a ping in 5 minutes.
-_KEEPALIVE = [("grpc.keepalive_timeout_ms", 20_000), ("grpc.http2.max_pings_without_data", 0)]
-_TCP_CHANNEL_OPTIONS = [*_CHANNEL_OPTIONS, *_KEEPALIVE, ("grpc.keepalive_time_ms", 310_000)]
+# A peer that vanishes sends nothing, and a NAT forgets a quiet connection.
+_KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_TCP_CHANNEL_OPTIONS = [*_CHANNEL_OPTIONS, *_KEEPALIVE]
 TCP_SERVER_OPTIONS = [
     *_KEEPALIVE,
-    ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 ]

@@ -3,9 +3,8 @@
 The engine connects and sends its id as 8 bytes. After that, both sides send frames of 32-bit words
 in the host's byte order. A frame starts with the number of words that follow.
 
-    step:   step, rows, late, budget, the five fields of StepTiming, the six columns of StepRequest, its tokens,
-            and only for a sidecar that merges, optionally: link_micros, drafter_accepted_tokens, proposal_lens,
-            proposals
+    step:   step, rows, late, budget, link_micros, drafter_accepted_tokens, the five fields of StepTiming, then the
+            seven columns of StepRequest, its tokens, then its proposals
     drafts: step, rows, lost, then the four columns of StepResponse, its lost ids, then its tokens
 
 The sidecar closes the connection on a malformed frame. Its end is `sidecar/native/lane.cpp`.
@@ -16,7 +15,9 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-VERSION = 2
+VERSION = 3
+"""Of this framing, and of all else that only the plugin and the sidecar agree on."""
+MISMATCH = "the plugin and the sidecar are from different releases of AgSpec; install one for both, and restart both"
 GREETING = struct.Struct("=Q")
 MAX_FRAME_WORDS = 1 << 24
 _WORD = struct.Struct("=I")
@@ -76,6 +77,8 @@ def encode_step(step: Step) -> bytes:
         len(step.request_ids),
         step.late_steps,
         step.draft_budget,
+        step.link_micros,
+        step.drafter_accepted_tokens,
         *step.timing,
         *step.request_ids,
         *step.offsets,
@@ -83,11 +86,10 @@ def encode_step(step: Step) -> bytes:
         *step.verified_lens,
         *step.max_draft_lens,
         *step.finished,
+        *(step.proposal_lens or [0] * len(step.request_ids)),
         *step.tokens,
+        *step.proposals,
     ]
-    if step.request_ids and (step.link_micros or step.proposal_lens):
-        proposal_lens = step.proposal_lens or [0] * len(step.request_ids)
-        words += [step.link_micros, step.drafter_accepted_tokens, *proposal_lens, *step.proposals]
     words[0] = len(words) - 1
     return array("I", words).tobytes()
 

@@ -58,23 +58,27 @@ bool send_all(int socket, std::span<const std::byte> bytes) {
 }
 
 Step decode(Column frame) {
-  constexpr size_t kHeader = 9;
-  if (frame.size() < kHeader || size_t{frame[1]} * 6 > frame.size() - kHeader)
+  constexpr size_t kHeader = 11, kColumns = 7;
+  if (frame.size() < kHeader || frame[1] * kColumns > frame.size() - kHeader)
     throw std::invalid_argument("a step frame is too short for its rows");
   size_t rows = frame[1];
   auto column = [&](size_t index) { return frame.subspan(kHeader + index * rows, rows); };
-  Column rest = frame.subspan(kHeader + 6 * rows), counts = column(2);
+  Column rest = frame.subspan(kHeader + kColumns * rows), counts = column(2);
   Tokens tokens = first(rest, std::accumulate(counts.begin(), counts.end(), size_t{0}));
-  Step step{column(0), column(1), counts,
-            column(3), column(4), column(5),
-            tokens,    frame[3],  {frame[4], frame[5], frame[6], frame[7], frame[8]},
-            frame[2]};
-  if (rest = rest.subspan(tokens.size()); rest.empty()) return step;
-  if (rest.size() < 2 + rows || rows == 0) throw std::invalid_argument("a step frame has words after its tokens");
-  step.link_micros = rest[0], step.drafter_accepted_tokens = rest[1];
-  step.proposal_lens = rest.subspan(2, rows);
-  step.proposals = rest.subspan(2 + rows);
-  return step;
+  return {.request_ids = column(0),
+          .offsets = column(1),
+          .token_counts = counts,
+          .verified_lens = column(3),
+          .max_draft_lens = column(4),
+          .finished = column(5),
+          .tokens = tokens,
+          .draft_budget = frame[3],
+          .timing = {frame[6], frame[7], frame[8], frame[9], frame[10]},
+          .late_steps = frame[2],
+          .proposal_lens = column(6),
+          .proposals = rest.subspan(tokens.size()),
+          .drafter_accepted_tokens = frame[5],
+          .link_micros = frame[4]};
 }
 
 void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {

@@ -136,31 +136,3 @@ def test_the_rust_front_end_serves_tagged_requests(folder, model):
         assert [complete(server, session) for _ in range(2)] == [expected] * 2
         eventually(lambda: server.sidecar.accepted() > 20)
     assert "the Rust front end takes no middleware" in server.log.read_text()
-
-
-def test_the_plugin_works_with_the_last_releases_sidecar(folder, model):
-    release = Path(os.environ.get("AGSPEC_TEST_BUILD", ".build"), "release")
-    if not release.exists():
-        pytest.skip("`make test-vllm-latest` builds it")
-    arguments, expected = model
-    socket = folder / "sidecar.sock"
-    command = [release / "bin" / "agspec-sidecar", "run", "--socket", socket, "--cost", "light"]
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": ""}, cwd=folder) as sidecar:
-        try:
-            eventually(socket.exists)
-            with engines.running(arguments, socket) as engine, Session(socket) as session:
-                params = {
-                    "max_tokens": LENGTH,
-                    "ignore_eos": True,
-                    "extra_args": session.tag()["extra_body"]["vllm_xargs"],
-                }
-                assert [engine.generate([PROMPT], **params) for _ in range(2)] == [[expected]] * 2
-                assert engine.call(engines.is_fast)
-                assert engine.call(transport_of) == "FastLane"
-                assert engine.counts()["accepted"] > 20
-        finally:
-            sidecar.terminate()
-
-
-def transport_of(llm):
-    return engines.with_link(llm, lambda link: type(link._connection.transport).__name__)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from agspec_proto import endpoints
+from agspec_proto import endpoints, lane
 from agspec_proto.v1 import engine_pb2, engine_pb2_grpc, sessions_pb2_grpc
 from agspec_sidecar import daemon
 
@@ -47,8 +47,8 @@ def in_process(folder, tokenizer=None, **options):
 class Scripted(engine_pb2_grpc.EngineServiceServicer):
     """`draft(tokens so far, longest allowed)` gives each draft, and `spoil(response)` may ruin a step."""
 
-    def __init__(self, draft, spoil=None, lane_path="", merges=True):
-        self.merges = merges
+    def __init__(self, draft, spoil=None, lane_path="", lane_version=lane.VERSION):
+        self.lane_version = lane_version
         self.draft = draft
         self.spoil = spoil
         self.lane_path = lane_path
@@ -59,7 +59,7 @@ class Scripted(engine_pb2_grpc.EngineServiceServicer):
         self.gate.set()
 
     def RegisterEngine(self, request, context):
-        return engine_pb2.RegisterEngineResponse(engine_id=1, lane_path=self.lane_path, merges=self.merges)
+        return engine_pb2.RegisterEngineResponse(engine_id=1, lane_path=self.lane_path, lane_version=self.lane_version)
 
     def StartRequest(self, request, context):
         self.requests[request.request_id] = array("I", request.prompt).tolist()

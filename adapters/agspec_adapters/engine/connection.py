@@ -16,6 +16,10 @@ from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 _CALL_TIMEOUT_S = 30.0  # Enough to load a tokenizer, or to index a prompt of a million tokens.
 
 
+class EngineRefusedError(Exception):
+    """The sidecar runs, but cannot serve this engine."""
+
+
 class Connection:
     """Opening it and `start_request` block, so they belong off the engine's loop."""
 
@@ -24,7 +28,8 @@ class Connection:
             self._stub = EngineServiceStub(cleanup.enter_context(connect(socket)))
             registered = self._stub.RegisterEngine(registration, timeout=_CALL_TIMEOUT_S)
             self._engine_id = registered.engine_id
-            self.merges = registered.merges
+            if registered.lane_version != lane.VERSION:
+                raise EngineRefusedError(f"the sidecar at {socket} does not fit: {lane.MISMATCH}")
             self._stream = GrpcStream(self._stub, self._engine_id)
             cleanup.callback(self._stream.close)
             self._stream.send(lane.Step(step=0))  # Takes the lease.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from agspec_adapters.engine.connection import Connection
+from agspec_adapters.engine.connection import Connection, EngineRefusedError
 from agspec_adapters.failures import Failures
 from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
@@ -19,10 +19,6 @@ _SENDERS = 4
 _RETRY_S = 0.25
 _REFUSED_RETRY_S = 5.0  # A registration carries the whole tokenizer.
 _BAD_PROMPT_CODES = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
-
-
-class EngineRefusedError(Exception):
-    """The sidecar runs, but cannot serve this engine."""
 
 
 class StartState(enum.Enum):
@@ -78,6 +74,8 @@ class Connector:
     def _connect(self) -> None:
         try:
             self.connection = Connection(self._socket, self._registration, self._failures)
+        except EngineRefusedError:
+            raise
         except Exception as error:
             if isinstance(error, grpc.Call) and error.code() == grpc.StatusCode.FAILED_PRECONDITION:
                 raise EngineRefusedError(f"the sidecar at {self._socket} says: {error.details()}") from None

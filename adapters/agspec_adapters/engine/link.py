@@ -105,11 +105,6 @@ class Link:
                 self._receive(0)
             return bool(self._connection) and not self._flight and not self._rest_steps
 
-    @property
-    def merges(self) -> bool:
-        """Whether the drafts take account of the rows' proposals."""
-        return bool(self._connection and self._connection.merges)
-
     def add(self, key: str, tags: Tags, tokens: Sequence[int]) -> None:
         """`tokens` is the engine's own list of prompt and output, which may only grow."""
         with self._lock:
@@ -133,10 +128,8 @@ class Link:
             if self._rest_steps:
                 self._rest_steps -= 1
             elif self._connection and not self._flight:
-                started, step = (
-                    time.perf_counter(),
-                    lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing),
-                )
+                started = time.perf_counter()
+                step = lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing)
                 self._send(self._connection, step, rows)
                 self.busy_s = time.perf_counter() - started
 
@@ -236,13 +229,11 @@ class Link:
         if not step.request_ids:
             return
         step.late_steps, self._unreported_late_steps = self._unreported_late_steps, 0
-        if connection.merges:  # An older sidecar refuses a frame that has it.
-            step.link_micros = min(round(self.busy_s * 1e6), step.timing.micros)
-        if connection.merges and (self.drafter_accepted_tokens or any(proposals)):
-            step.drafter_accepted_tokens = self.drafter_accepted_tokens
+        step.link_micros = min(round(self.busy_s * 1e6), step.timing.micros)
+        step.drafter_accepted_tokens, self.drafter_accepted_tokens = self.drafter_accepted_tokens, 0
+        if any(proposals):
             step.proposal_lens = [*map(len, proposals), *[0] * (len(step.request_ids) - len(proposals))]
             step.proposals = list(itertools.chain(*proposals))
-        self.drafter_accepted_tokens = 0
         try:
             connection.transport.send(step)
         except (OSError, ValueError) as error:

@@ -112,8 +112,6 @@ class Pipeline:
             for key, tokens in answers.items():
                 self._requests[key].late_draft = tokens
             return None
-        if proposed and not self.link.merges:  # Such a sidecar's draft is safe only where it extends the proposal.
-            answers = {key: draft for key, draft in answers.items() if draft[: len(proposed[key])] == proposed[key]}
         drafts = {key: draft for key, draft in proposed.items() if draft} | answers
         for key in drafts.keys() & self._requests.keys():
             request = self._requests[key]

@@ -66,12 +66,12 @@ class EngineService(EngineServiceServicer):
     def RegisterEngine(
         self, request: pb.RegisterEngineRequest, context: grpc.ServicerContext
     ) -> pb.RegisterEngineResponse:
+        if request.lane_version not in (0, lane.VERSION):
+            self._refuse(lane.MISMATCH, context)
         try:
             self._tokenizers.learn(request)
         except TokenizerError as error:
-            self._refusal = str(error)
-            log.error("engine_refused", reason=str(error))
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+            self._refuse(f"wrong tokenizer: {error}", context)
         self._refusal = ""
         self._use_tokenizer()
         if self._profile:
@@ -91,10 +91,9 @@ class EngineService(EngineServiceServicer):
         if request.HasField("setup"):
             self._setups[engine_id] = _shown(request.setup)
         self._unleased[engine_id] = None
-        has_lane = request.lane_version == lane.VERSION
-        log.info("engine_registered", engine=f"{engine_id:016x}", fast_lane=has_lane)
-        lane_path = str(self._lane_path) if has_lane else ""
-        return pb.RegisterEngineResponse(engine_id=engine_id, lane_path=lane_path, merges=True)
+        lane_path = str(self._lane_path) if request.lane_version else ""
+        log.info("engine_registered", engine=f"{engine_id:016x}", fast_lane=bool(lane_path))
+        return pb.RegisterEngineResponse(engine_id=engine_id, lane_path=lane_path, merges=True, lane_version=lane.VERSION)
 
     def StartRequest(self, request: pb.StartRequestRequest, context: grpc.ServicerContext) -> pb.StartRequestResponse:
         drafter = self._drafter(request.engine_id, context)
@@ -172,6 +171,11 @@ class EngineService(EngineServiceServicer):
         self, request: pb.ListPromptEndsRequest, context: grpc.ServicerContext
     ) -> pb.ListPromptEndsResponse:
         return pb.ListPromptEndsResponse(prompt_ends=self._lineage.offers.prompt_ends())
+
+    def _refuse(self, reason: str, context: grpc.ServicerContext) -> None:
+        self._refusal = reason
+        log.error("engine_refused", reason=reason)
+        context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
 
     def _drafter(self, engine_id: int, context: grpc.ServicerContext) -> _native.Drafter:
         drafter = self.drafters.get(engine_id)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from agspec_adapters.engine.connector import EngineRefusedError
+from agspec_adapters.engine.connection import EngineRefusedError
 from agspec_adapters.engine.link import Link, Row
 from agspec_adapters.failures import Failures
 from agspec_proto import lane
@@ -67,13 +67,17 @@ def test_drafts_arrive_and_verdicts_go_back(sidecar, start_engine):
     assert not engine.link.failures.counts
 
 
-@pytest.mark.parametrize(("merges", "link_micros"), [(True, 1), (False, 0)])
-def test_the_links_share_of_a_step_goes_only_to_a_sidecar_that_can_read_it(folder, start_engine, merges, link_micros):
-    with scripted(folder, merges=merges) as sidecar:
+def test_a_sidecar_of_another_release_is_refused_at_start_up(folder, start_engine):
+    with scripted(folder, lane_version=0), pytest.raises(EngineRefusedError, match="different releases"):
+        start_engine()
+
+
+def test_the_links_time_is_reported_as_at_most_the_steps(folder, start_engine):
+    with scripted(folder) as sidecar:
         engine = start_engine()
         eventually(engine.step)
         engine.step(lane.Timing(micros=1, requests=1))
-        assert sidecar.steps[-1].link_micros == link_micros
+        assert sidecar.steps[-1].link_micros == 1
 
 
 def test_a_request_that_ends_at_once_still_leaves_its_tokens(sidecar, start_engine, tokenizer):

@@ -63,9 +63,9 @@ class Engine:
 def start(folder):
     with contextlib.ExitStack() as stack:
 
-        def engine(draft, timeout_s=10, drafter=None, merges=True, **options):
+        def engine(draft, timeout_s=10, drafter=None, **options):
             socket = Stubs(folder).engine_socket
-            sidecar = draft and stack.enter_context(Scripted(draft, merges=merges).serving(socket))
+            sidecar = draft and stack.enter_context(Scripted(draft).serving(socket))
             link = Link(
                 socket, RegisterEngineRequest(), vocab_size=9999, timeout_s=timeout_s, failures=Failures(logging.root)
             )
@@ -183,12 +183,3 @@ def test_a_sidecar_that_does_worse_than_the_drafter_is_soon_passed_over(start):
     assert engine.waits_in(40) <= 5
     assert engine.last["a"] >= 10 + 3 * 34
     assert sum(step.drafter_accepted_tokens for step in engine.sidecar.steps) > 60
-
-
-@pytest.mark.parametrize(("drafter", "length"), [(two_right, 3), (lambda last: [last + 1], 8)])
-def test_a_sidecar_that_cannot_merge_may_only_extend(start, drafter, length):
-    engine = start(counting, drafter=drafter, merges=False)
-    engine.add("a", 10)
-    engine.step()
-    assert len(engine.step()["a"]) == length
-    assert not engine.sidecar.steps[-1].proposals

@@ -136,8 +136,9 @@ void lane(Dice& dice) {
   drafter.start(0, rig.sessions[0], "", Words{0, 1, 0, 1, 0, 1});
   Words stream;
   for (uint32_t offset = 0; offset < 10; ++offset) {
-    Words frame = {16, offset, 1, 0, 0, 900, 1, 1, 1, 9, 0, offset, 1, 0, 9, 0, offset % 2};
-    if (offset % 3 == 0) frame.insert(frame.end(), {90, 1, 2, 0, 1}), frame[0] += 5;  // With a proposal.
+    uint32_t proposed = offset % 3;
+    Words frame = {19 + proposed, offset, 1, 0, 0, 90, 1, 900, 1, 1, 1, 9, 0, offset, 1, 0, 9, 0, proposed, offset % 2};
+    frame.resize(frame.size() + proposed, 1);
     if (dice.below(5) == 0) frame[dice.below(frame.size())] = dice.below(3) ? dice.below(20) : dice.engine();
     stream.insert(stream.end(), frame.begin(), frame.end());
   }

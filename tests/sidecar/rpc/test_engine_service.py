@@ -91,8 +91,10 @@ def test_the_fast_lane_and_the_stream_give_identical_drafts(folder, learned):
     assert any(answer.lost_request_ids for answer in answers[FastLane])
 
 
-def test_an_unknown_lane_version_gets_the_stream(sidecar):
-    assert isinstance(connect(sidecar, lane.VERSION + 1).transport, GrpcStream)
+def test_a_plugin_of_another_release_is_refused(sidecar):
+    with pytest.raises(grpc.RpcError, match="different releases"):
+        connect(sidecar, lane.VERSION - 1)
+    assert sidecar.status().engine_refusal == lane.MISMATCH
 
 
 def test_a_step_larger_than_the_sockets_buffer_goes_through(sidecar):
@@ -104,7 +106,7 @@ def test_a_step_larger_than_the_sockets_buffer_goes_through(sidecar):
 
 
 @pytest.mark.parametrize(
-    "words", [[2**32 - 1], [1, 7], [9, 7, 2**31, *[0] * 7], [16, 7, 1, *[0] * 7, 1, 0, 5, 0, 8, 0, 3]]
+    "words", [[2**32 - 1], [1, 7], [11, 7, 2**31, *[0] * 9], [19, 7, 1, *[0] * 9, 1, 0, 5, 0, 8, 0, 0, 3]]
 )
 def test_a_malformed_frame_closes_only_that_lane(sidecar, words):
     healthy = connect(sidecar)
