@@ -1,5 +1,71 @@
-"""The public names of the adapter for aider."""
+"""aider 0.86: run it under `agspec wrap`, or call `install` before building a coder.
 
-from agspec_adapters.scaffolds.aider import install
+aider has no hooks, so this wraps its methods. The session is the process: coders come and go.
+"""
+
+import copy
+import functools
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from aider import commands, history, io, linter, models, repo
+from aider.coders import architect_coder, base_coder
+
+from agspec_adapters.scaffolds import patches
+from agspec_adapters.scaffolds.run import Run
 
 __all__ = ["install"]
+
+_DIFF_FORMATS = ("udiff", "udiff-simple", "patch")
+_coder_role: ContextVar[str] = ContextVar("agspec_coder_role", default="main")
+
+
+@functools.cache
+def install() -> None:
+    """Give this process a session, from its first model call."""
+    patches.before(base_coder.Coder, "send", _send_files)
+    patches.before(models.Model, "send_completion", _tag)
+    patches.after(io.InputOutput, "write_text", _file_written)
+    patches.after(linter.Linter, "lint", _linted)
+    for module in (commands, base_coder):
+        patches.after(module, "run_cmd", _command_ran)
+    patches.as_role(architect_coder.ArchitectCoder, "reply_completed", "editor")
+    patches.as_role(history.ChatSummary, "summarize_all", "condenser")
+    patches.as_role(repo.GitRepo, "get_commit_message", "commit")
+
+
+@functools.cache
+def _run() -> Run:
+    return Run(tool_call_format="raw")
+
+
+def _send_files(coder: Any, *_: Any, **__: Any) -> None:
+    _coder_role.set("architect" if coder.edit_format == "architect" else "main")
+    if coder.edit_format in _DIFF_FORMATS:
+        _run().use_diffs()
+    for path in sorted({*coder.abs_fnames, *coder.abs_read_only_fnames}):
+        if not io.is_image_file(path) and (text := coder.io.read_text(path, silent=True)):
+            _run().whole_file(path, text)
+
+
+def _tag(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """The call gets a shallow copy of the model, since summaries use it from another thread."""
+    tagged, arguments = copy.copy(model), model.extra_params or {}
+    role = patches.role.get() or _coder_role.get()
+    tagged.extra_params = _run().tag_for(model.name, arguments, role)
+    return (tagged, *args), kwargs
+
+
+def _file_written(_: None, output: Any, filename: Any, content: str, *__: Any, **___: Any) -> None:
+    if not output.dry_run and Path(filename).name != ".gitignore":
+        _run().whole_file(str(filename), content)
+
+
+def _linted(errors: str | None, *_: Any, **__: Any) -> None:
+    if errors:
+        _run().tool_output(errors)
+
+
+def _command_ran(result: tuple[int, str], command: str, *_: Any, **__: Any) -> None:
+    _run().command_ran(command, result[1] or "", succeeded=result[0] == 0)

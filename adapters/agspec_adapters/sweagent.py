@@ -1,5 +1,77 @@
-"""The public names of the adapter for SWE-agent."""
+"""SWE-agent 1.1: run it under `agspec wrap`, or call `install` before building an agent.
 
-from agspec_adapters.scaffolds.sweagent import install
+No flag loads a hook, the batch runner builds its agents itself, and retries skip `on_run_start`. So
+this wraps the agent's own methods. Each attempt runs on one thread, with its reviewer after it.
+"""
+
+import asyncio
+import copy
+import functools
+import shlex
+from contextvars import ContextVar
+from typing import Any
+
+from sweagent.agent import agents, models, reviewer
+from swerex.runtime.abstract import Command
+
+from agspec_adapters.scaffolds import patches
+from agspec_adapters.scaffolds.run import READ_TIMEOUT_S, Run
 
 __all__ = ["install"]
+
+_attempt: ContextVar[Run | None] = ContextVar("agspec_attempt", default=None)
+
+
+@functools.cache
+def install() -> None:
+    """Give every attempt in this process a session."""
+    patches.after(agents.DefaultAgent, "setup", _start)
+    patches.after(agents.DefaultAgent, "handle_action", _observe)
+    patches.before(models.LiteLLMModel, "_single_query", _tag)
+    for agent in (agents.DefaultAgent, agents.RetryAgent):
+        patches.at_end(agent, "run", _end)
+    patches.as_role(reviewer.Reviewer, "review", "reviewer")
+    patches.as_role(reviewer.Chooser, "choose", "reviewer")
+
+
+def _start(_: None, agent: Any, *__: Any, **___: Any) -> None:
+    def shell(command: str) -> str:
+        # Not the agent's own shell session, which may be busy.
+        running = agent._env.deployment.runtime.execute(Command(command=command, shell=True, timeout=READ_TIMEOUT_S))
+        return str(asyncio.run(running).stdout)
+
+    _end()
+    _attempt.set(Run(shell))
+
+
+def _end(*_: Any, **__: Any) -> None:
+    if run := _attempt.get():
+        run.close()
+        _attempt.set(None)
+
+
+def _tag(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any] | None:
+    """The call gets a shallow copy of the model, so that no saved configuration holds the secret."""
+    if (run := _attempt.get()) is None:
+        return None
+    config, tagged = model.config, copy.copy(model)
+    role = patches.role.get() or "main"
+    arguments = run.tag_for(
+        config.name, config.completion_kwargs, role, api_base=config.api_base, fallbacks=config.fallbacks
+    )
+    tagged.config = config.model_copy(update={"completion_kwargs": arguments})
+    return (tagged, *args), kwargs
+
+
+def _observe(step: Any, *_: Any, **__: Any) -> None:
+    if (run := _attempt.get()) is None or step.done:
+        return
+    state = step.state or {}
+    run.command_ran(step.action, step.observation, succeeded=True, folder=state.get("working_dir", ""))
+    if step.action.startswith("str_replace_editor "):
+        lexer = shlex.shlex(step.action, posix=True)
+        lexer.whitespace_split = True
+        path = [lexer.get_token() for _ in range(3)][2]
+        run.fetch(path or "", str.expandtabs)  # As this editor shows and matches text.
+    elif state.get("open_file", "n/a") != "n/a" and "[File: " in step.observation:
+        run.fetch(state["open_file"])

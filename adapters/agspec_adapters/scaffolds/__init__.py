@@ -1,1 +1,1 @@
-"""One adapter for each agent, and what they share. Their public paths are `agspec_adapters.NAME`."""
+"""What the adapters for mini-swe-agent, SWE-agent, OpenHands and aider have in common. Private."""

@@ -25,7 +25,7 @@ _ADAPTERS = {
 
 
 def _install(adapter: str, _: Any) -> None:
-    name = f"agspec_adapters.scaffolds.{adapter}"
+    name = f"agspec_adapters.{adapter}"
     try:
         module = importlib.import_module(name)
         if hasattr(module, "install"):  # Otherwise the program itself is importing the adapter.
