@@ -56,6 +56,7 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 
 def check_version(path: Path, kind: str, found: object, known: int) -> None:
-    if found != known:
+    """Earlier versions pass, for their reader to upgrade."""
+    if found not in range(1, known + 1):
         advice = "upgrade AgSpec" if isinstance(found, int) and found > known else "the file is damaged"
         raise FileError(path, f"{kind} format version {found!r}, but this release reads version {known}; {advice}")

@@ -7,7 +7,7 @@ from agspec_proto.settings import Settings
 print("| Setting | Value | Default | Read by | Meaning |\n| --- | --- | --- | --- | --- |")
 for setting in Settings.declared():
     cells = (
-        " or ".join(f"`{name}`" for name in setting.names),
+        f"`{setting.name}`",
         setting.kind.name.replace("|", ", "),
         shown_default(setting) or ("off" if setting.default is False else "none"),
         ", ".join(name.lower() for name, reader in Reader.__members__.items() if reader & setting.readers),

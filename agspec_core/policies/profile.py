@@ -7,11 +7,11 @@ from typing import Any
 
 from agspec_core import _native
 from agspec_core.policies.cost import Cost, parse_cost
-from agspec_core.policies.roles import role_name
+from agspec_core.policies.roles import from_version_1
 from agspec_core.records import FileError, ShapeError, field
 from agspec_core.storage import read_document, write_document
 
-VERSION = 1
+VERSION = 2
 ALL = "*"
 """In place of a model or a role: all of them together."""
 
@@ -48,9 +48,7 @@ class Profile:
         return self.curves.get(model) or self.curves[names.get(_bare(model), ALL)]
 
     def apply(self, policy: _native.Policy, model: str) -> None:
-        # Of two spellings of a role, the one with more steps behind it counts.
-        curves = sorted(self.curves_for(model).items(), key=lambda each: each[1].steps)
-        caps = {role_name(role): curve.cap for role, curve in curves}
+        caps = {role: curve.cap for role, curve in self.curves_for(model).items()}
         policy.set_caps(caps.pop(ALL), caps)
 
     def write(self, path: Path) -> None:
@@ -65,6 +63,8 @@ class Profile:
         try:
             models = field(document, "models", dict)
             curves = {model: _curves(field(models, model, dict)) for model in [ALL, *models]}
+            if document["version"] == 1:
+                curves = {model: _upgraded(roles) for model, roles in curves.items()}
             break_even = field(document, "break_even", float)
             if not 0 < break_even < 1:
                 raise ShapeError("'break_even' must lie between 0 and 1")
@@ -83,6 +83,11 @@ def _curves(roles: dict[str, Any]) -> dict[str, Curve]:
             raise ShapeError(f"the cap of role {role!r} must be from 1 to {_native.MAX_MATCH}, not {cap}")
         curves[role] = Curve(cap, field(record, "steps", int, 0), tuple(field(record, "survival", list, [])))
     return curves
+
+
+def _upgraded(curves: dict[str, Curve]) -> dict[str, Curve]:
+    """Of two spellings of a role, the one with more steps behind it counts."""
+    return {from_version_1(role): curve for role, curve in sorted(curves.items(), key=lambda each: each[1].steps)}
 
 
 def _bare(model: str) -> str:

@@ -101,7 +101,7 @@ def _flag(key: str, setting: Setting[Any], default: str | None) -> inspect.Param
     is_switch = setting.kind is values.SWITCH
     option = typer.Option(
         False if is_switch else None,
-        *(f"--{name}" for name in setting.names),
+        f"--{setting.name}",
         help=f"{setting.meaning} Or set {variable(setting.name)}.",
         metavar=None if is_switch else setting.kind.name,
         show_default=(shown_default(setting) if default is None else default) or False,

@@ -84,7 +84,7 @@ def replay(
                 file.write(report.page(loads, summary, scores, cost, lab.profile(cost), loaded).encode())
 
     if as_json:
-        setting = {"index": index.name, "engine": index.name, "sessions": len(recordings), "share": settings.share}
+        setting = {"index": index.name, "sessions": len(recordings), "share": settings.share}
         by_load = {"loads": [vars(load) | {"gain": load.gain} for load in loads]} if loads else {}
         typer.echo(json.dumps(_as_json(scores, cost) | setting | by_load))
     else:

@@ -41,7 +41,6 @@ class Setting(Generic[T]):
     readers: Reader
     meaning: str
     shown_default: str = ""
-    old_name: str = ""
     is_key: bool = True
     """False if it has no place in the file."""
     name: str = field(init=False)
@@ -51,10 +50,6 @@ class Setting(Generic[T]):
 
     def __get__(self, sources: "Sources", owner: type) -> T:
         return self.read(sources)
-
-    @property
-    def names(self) -> list[str]:
-        return [self.name, *filter(None, [self.old_name])]
 
     def read(self, sources: "Sources") -> T:
         if self.name not in sources.given:
@@ -79,9 +74,8 @@ class Sources:
             if text:
                 self.given[self.named(name).name] = text, f"--{name}"
         for setting in self.declared():
-            for name in map(variable, setting.names):
-                if text := os.environ.get(name):
-                    self.given.setdefault(setting.name, (text, name))
+            if text := os.environ.get(name := variable(setting.name)):
+                self.given.setdefault(setting.name, (text, name))
         if (file := self.given.pop("config", None)) and use_file:
             self._read_file(Path(file[0]))
 
@@ -92,7 +86,7 @@ class Sources:
 
     @classmethod
     def named(cls, name: str) -> Setting[object]:
-        known = {each: setting for setting in cls.declared() for each in setting.names}
+        known = {setting.name: setting for setting in cls.declared()}
         if (found := known.get(name.replace("_", "-"))) is None:
             close = difflib.get_close_matches(name.replace("_", "-"), known, 1)
             raise SettingError(f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
@@ -101,7 +95,7 @@ class Sources:
     @classmethod
     def misspelt_variables(cls) -> list[str]:
         """A message for each. Only near misses count, since Kubernetes and users make AGSPEC_* names of their own."""
-        names = ["secret", *(name for setting in cls.declared() for name in setting.names)]
+        names = ["secret", *(setting.name for setting in cls.declared())]
         known = [variable(name).removeprefix("AGSPEC_") for name in names]
         given = (name.removeprefix("AGSPEC_") for name in os.environ if name.startswith("AGSPEC_"))
         return [
@@ -132,6 +126,8 @@ class Sources:
                     f"settings format version {version!r}, but this release reads version {FILE_VERSION}; "
                     + ("upgrade AgSpec" if is_newer else "the file is damaged")
                 )
+            if "engine" in document:  # Stored files may have the name that `index` had at 963ddc5.
+                document.setdefault("index", document.pop("engine"))
             for key, value in document.items():
                 setting = self.named(key)
                 if text := _as_text(setting, value):

@@ -76,7 +76,7 @@ class Settings(Sources):
     freeze_weights = Setting(SWITCH, False, SIDECAR, "Learn nothing that sessions share.")
     profile = Setting(PATH, None, SIDECAR, "For `paper`: caps for each model and role, from `agspec profile`.")
     index = Setting(
-        choice("sam", "suffix"), None, SIDECAR, "For `paper`: a suffix automaton or a suffix tree.", "sam", "engine"
+        choice("sam", "suffix"), None, SIDECAR, "For `paper`: a suffix automaton or a suffix tree.", "sam"
     )
     state = Setting(PATH, None, SIDECAR, "For `paper`: keeps what it learned.", "NAME.state.json, beside the socket")
 

@@ -35,9 +35,8 @@ def test_json_is_one_object_whose_figures_fit_together(cost, per_token, longest)
     assert figures["speedup"] == figures["tokens"] / (figures["steps"] + per_token * figures["drafted"]) > 1.5
     assert 0 < figures["longest_draft"] <= longest
     assert figures["corpora"]["global"]["accepted"] > 0
-    for flag in ("--index", "--engine"):
-        on_tree = json.loads(agspec(f"{command} {flag} suffix").stdout)
-        assert (on_tree["index"], on_tree["steps"]) == ("suffix", figures["steps"])
+    on_tree = json.loads(agspec(f"{command} --index suffix").stdout)
+    assert (on_tree["index"], on_tree["steps"]) == ("suffix", figures["steps"])
 
 
 def test_a_drafters_gain_is_forecast_from_the_rates_that_vllm_logs():
@@ -122,7 +121,7 @@ def test_what_the_commands_build_is_what_the_sidecar_serves(folder):
     (folder / "agspec-profile.json").write_text(json.dumps(document))
 
     stubs = Stubs(folder)
-    flags = f"--tokenizer {SMOL} --engine suffix --corpus agspec.corpus --profile agspec-profile.json"
+    flags = f"--tokenizer {SMOL} --index suffix --corpus agspec.corpus --profile agspec-profile.json"
     sidecar = start_sidecar(stubs.socket, *flags.split())
     try:
         with Session(stubs.socket) as session:

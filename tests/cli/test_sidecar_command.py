@@ -104,7 +104,7 @@ def test_a_second_sidecar_is_refused_but_a_dead_ones_socket_is_reused(folder):
         ("run --socket {0}/s --tokenizer {0}/notes.txt", "not a valid tokenizer.json"),
         ("run --socket {0}/s --corpus {0}/notes.txt", "not an AgSpec corpus"),
         ("run --socket {0}/s --profile {0}/notes.txt", "notes.txt:1: invalid JSON"),
-        ("run --socket {}/s --policy adaptive --engine suffix", "are for --policy paper"),
+        ("run --socket {}/s --policy adaptive --index suffix", "are for --policy paper"),
         ("status --socket {}/s", "no sidecar answers"),
     ],
 )

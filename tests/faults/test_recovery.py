@@ -65,10 +65,3 @@ def test_status_says_why_drafts_have_stopped(folder, limit, late, reason):
             sidecar.connection.transport.receive(30)
         stopped = sidecar.status().drafts_stopped
         assert (reason in stopped, bool(stopped)) == (True, bool(reason))
-
-
-def test_both_spellings_of_a_sub_agent_are_one_role(folder):
-    with processes.running(folder) as sidecar:
-        for role in ("subagent", "sub-agent"):
-            sidecar.decode(Tags(role=role), [1], [2, 3])
-        assert {tally.role for tally in sidecar.status().tallies} == {"sub-agent"}

@@ -38,8 +38,9 @@ def settings():
     from agspec_proto.settings import Settings
 
     for setting in Settings.declared():
-        yield from (f"variable {variable(name)}" for name in setting.names)
-        yield from (f"key {name}" for name in setting.names if setting.is_key)
+        yield f"variable {variable(setting.name)}"
+        if setting.is_key:
+            yield f"key {setting.name}"
 
 
 def tags():

@@ -24,11 +24,9 @@ def test_the_plugin_reads_the_file_however_it_was_saved(file, encoding):
     assert (settings.step_timeout_ms, settings.allow_untested_vllm) == (25, True)
 
 
-def test_the_old_name_of_index_works_in_every_place(file, monkeypatch):
+def test_a_stored_file_may_still_call_the_index_engine(file):
     file.write_text('engine = "suffix"')
     assert Settings().index == "suffix"
-    monkeypatch.setenv("AGSPEC_ENGINE", "sam")
-    assert (Settings().index, Settings({"engine": "suffix"}).index) == ("sam", "suffix")
 
 
 def test_a_child_gets_the_same_values_without_the_file(file, monkeypatch):

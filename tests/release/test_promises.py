@@ -21,6 +21,11 @@ from agspec_sidecar.store.state import State
 from harness import ROOT, SOURCE, processes, surface
 
 RELEASES = sorted(path.parent for path in ROOT.glob("tests/release/*/surface.txt"))
+# Each has its upgrade step in CHANGELOG.md.
+WITHDRAWN = {
+    *(f"flag {command} --engine VALUE" for command in ("agspec profile", "agspec replay", "agspec-sidecar run")),
+    *("variable AGSPEC_ENGINE", "key engine", "json replay engine"),
+}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -29,7 +34,7 @@ def test_everything_that_a_release_offered_is_still_offered(folder):
     assert {line.split()[0] for line in promised} == {
         *("command", "flag", "variable", "key", "tag", "python", "json", "metric")
     }
-    assert promised - surface.promises(folder) == set()
+    assert promised - surface.promises(folder) == WITHDRAWN
 
 
 @each_release

@@ -87,9 +87,9 @@ class ShareFile:
             info = json.loads(archive.read("info.json"))
             if field(info, "format", str) != _FORMAT:
                 raise FileError(path, "not an AgSpec share file")
-            if info.get("version") == 1:
-                info |= {"version": 2, "reply_walls": [0] * len(field(info, "reply_lens", list))}
             check_version(path, "share", info.get("version"), VERSION)
+            if info["version"] == 1:
+                info["reply_walls"] = [0] * len(field(info, "reply_lens", list))
             tokens, start = array("I", archive.read("tokens")), 0
         self._fingerprint = field(info, "tokenizer_fingerprint", str)
         for length, wall in zip(field(info, "reply_lens", list), field(info, "reply_walls", list), strict=True):

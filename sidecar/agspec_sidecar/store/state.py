@@ -6,11 +6,11 @@ from pathlib import Path
 import structlog
 
 from agspec_core import _native
-from agspec_core.policies.roles import role_name
+from agspec_core.policies.roles import from_version_1, role_name
 from agspec_core.records import FileError, ShapeError, field
 from agspec_core.storage import prepare, read_document, write_document
 
-VERSION = 1
+VERSION = 2
 
 log = structlog.get_logger()
 
@@ -65,4 +65,6 @@ def _read(path: Path) -> tuple[dict[str, float], str]:
     for role, scale in scales.items():
         if not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise FileError(path, f"the scale of role {role!r} must be a number above 0")
+    if document["version"] == 1:
+        scales = {from_version_1(role): scale for role, scale in scales.items()}
     return scales, fingerprint

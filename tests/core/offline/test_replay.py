@@ -163,7 +163,7 @@ class TestProfile:
         assert Profile.read(path) == profile
         good = json.loads(path.read_text())
         for change, message in [
-            ({"version": 2}, "upgrade AgSpec"),
+            ({"version": 3}, "upgrade AgSpec"),
             ({"format": "agspec-state"}, "not an AgSpec profile"),
             ({"models": {"*": {"*": {"cap": 0}}}}, "must be from 1"),
             ({"models": {}}, "'\\*' is missing"),

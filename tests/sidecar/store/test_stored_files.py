@@ -12,6 +12,7 @@ from agspec_core.policies.paper import PaperSettings
 from agspec_core.policies.profile import ALL, Curve, Profile
 from agspec_core.text.tokenizer import fingerprint, load_tokenizer, tokenizer_file
 from agspec_proto.v1 import engine_pb2 as pb
+from agspec_sidecar.store.state import State
 from harness import SMOL, SOURCE
 from harness.sidecars import in_process
 
@@ -72,7 +73,7 @@ def test_learned_scales_survive_a_restart(folder):
             first_draft_len(sidecar, "coder", 1, then_accept=1)
         learned = first_draft_len(sidecar, "coder", 10)
     assert learned > 12
-    assert json.loads((folder / "sidecar.state.json").read_text())["version"] == 1
+    assert json.loads((folder / "sidecar.state.json").read_text())["version"] == 2
     with in_process(folder) as sidecar:
         assert (first_draft_len(sidecar, "coder", 10), first_draft_len(sidecar, "other", 10)) == (learned, 10)
 
@@ -81,7 +82,7 @@ def test_learned_scales_survive_a_restart(folder):
     ("text", "reason"),
     [
         ('{"format": "agspec-state", "vers', "invalid JSON"),
-        ('{"format": "agspec-state", "version": 2, "scales": {}}', "upgrade AgSpec"),
+        ('{"format": "agspec-state", "version": 3, "scales": {}}', "upgrade AgSpec"),
         ('{"format": "agspec-state", "version": 1, "scales": {"coder": NaN}}', "a number above 0"),
     ],
 )
@@ -116,7 +117,12 @@ def test_a_state_file_that_cannot_be_written_does_not_stop_the_sidecar(folder, c
     assert "cannot be written" in capsys.readouterr().out
 
 
-def test_a_stored_cap_for_subagent_holds_under_either_spelling(folder, tokenizer):
-    profile = Profile(LOADED, 0.1, {ALL: {ALL: Curve(20, 0, ()), "subagent": Curve(3, 0, ())}})
-    with in_process(folder, tokenizer, profile=profile) as sidecar:
-        assert [first_draft_len(sidecar, role, 30) for role in ("subagent", "sub-agent", "main")] == [3, 3, 20]
+@pytest.mark.parametrize(("version", "role"), [(1, "sub-agent"), (2, "subagent")])
+def test_files_of_version_1_get_todays_name_for_a_sub_agent(folder, version, role):
+    Profile(LOADED, 0.1, {ALL: {ALL: Curve(20, 0, ()), "subagent": Curve(3, 0, ())}}).write(path := folder / "profile")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": version}))
+    assert {name: curve.cap for name, curve in Profile.read(path).curves[ALL].items()} == {ALL: 20, role: 3}
+
+    path.write_text(json.dumps({"format": "agspec-state", "version": version, "scales": {"subagent": 2.5}}))
+    State(path, policy := PaperSettings().policy())
+    assert {name: each.scale for name, each in policy.roles().items()} == {role: 2.5}
