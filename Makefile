@@ -13,6 +13,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --no-warn-conf
 NATIVE := CMakeLists.txt $(wildcard agspec_core/native/*/* sidecar/native/*)
 TYPESCRIPT := examples/typescript
 BUF := $(TYPESCRIPT)/node_modules/.bin/buf
+CLANG_FORMAT := clang-format-22 $(filter %.cpp %.h,$(NATIVE)) tests/core/native/fuzz.cpp
 PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 
 # The GPU path of vLLM `latest` or `0.35`, without a GPU.
@@ -62,9 +63,10 @@ test-faults: $(VENV)/.agspec $(VENV)/.vllm $(BUILD)/asan/fuzz $(BUILD)/tsan/fuzz
 test-slow: $(VENV)/.agspec $(VENV)/.vllm
 	$(BIN)/pytest -m slow tests/e2e $(ARGS)
 
-lint: $(VENV)/.agspec $(BUILD)/protoc/.installed $(BUF)
+lint: $(VENV)/.agspec $(BUILD)/tools/.installed $(BUILD)/protoc/.installed $(BUF)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(CLANG_FORMAT) --dry-run --Werror
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BUF) lint proto
@@ -74,7 +76,8 @@ lint: $(VENV)/.agspec $(BUILD)/protoc/.installed $(BUF)
 	for stub in $(STUBS); do diff $(BUILD)/stubs/$$stub $$stub || exit 1; done
 	diff -r -x '*.proto' -x __init__.py -x __pycache__ $(BUILD)/stubs/agspec_proto/v1 proto/agspec_proto/v1
 
-format: $(VENV)/.tools
+format: $(BUILD)/tools/.installed
+	$(CLANG_FORMAT) -i
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
@@ -225,9 +228,9 @@ $(BUF): $(TYPESCRIPT)/package-lock.json | $(BUILD)/tools/.installed
 $(TYPESCRIPT)/dist/client.js: $(BUF) $(PROTOS) $(TYPESCRIPT)/client.ts
 	cd $(TYPESCRIPT) && npm run --silent generate
 
-$(BUILD)/tools/.installed: TOOLS = grpcurl npm
+$(BUILD)/tools/.installed: TOOLS = grpcurl npm clang-format-22
 $(BUILD)/numa/.installed: TOOLS = libnuma
-$(BUILD)/tools/.installed $(BUILD)/numa/.installed: | $(VENV)/.tools
+$(BUILD)/tools/.installed $(BUILD)/numa/.installed: scripts/fetch_tools.py | $(VENV)/.tools
 	$(BIN)/python scripts/fetch_tools.py $(@D) $(TOOLS)
 	@touch $@
 

@@ -71,11 +71,11 @@ def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def field(record: Any, key: str, kind: type[T], default: T | None = None) -> T:
+def field(entry: Any, key: str, kind: type[T], default: T | None = None) -> T:
     """`record[key]`, checked. Null counts as absent, which is an error unless there is a default."""
-    if not isinstance(record, dict):
-        raise ShapeError(f"expected an object with {key!r}, but found {_json_name(record)}")
-    value = record.get(key)
+    if not isinstance(entry, dict):
+        raise ShapeError(f"expected an object with {key!r}, but found {_json_name(entry)}")
+    value = entry.get(key)
     if value is None:
         if default is None:
             raise ShapeError(f"{key!r} is missing")

@@ -27,11 +27,11 @@ def measure(folder: Path, *, tuning: bool, same_mistake: float) -> dict[str, flo
     history = workloads.history(folder)
     if tuning:
         half = max(1, min(_SESSIONS, len(history) // 2))
-        recordings, history = history[:half], history[half:]
+        episodes, history = history[:half], history[half:]
     else:
         sessions = list(logs.read(folder / "eval.jsonl.gz"))[:_SESSIONS]
-        recordings = [tokenize(each, workloads.tokenizer()) for each in sessions]
-    lab = Lab(Player(workloads.tokenizer()), recordings, history)
+        episodes = [tokenize(each, workloads.tokenizer()) for each in sessions]
+    lab = Lab(Player(workloads.tokenizer()), episodes, history)
     forecaster = Forecaster(lab, max(map(len, CURVES.values())), same_mistake)
     return {
         f"{name}, {load}": forecaster.forecast(curve, cost).gain(cost)

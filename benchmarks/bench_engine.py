@@ -14,20 +14,20 @@ from agspec_cli.bench import report, stand_in
 from agspec_cli.bench.command import find_model
 from agspec_cli.bench.methods import METHODS
 from agspec_cli.bench.race import Race, RaceError
-from agspec_core.offline.trajectory import Recording
+from agspec_core.offline.trajectory import Episode
 from agspec_core.records import FileError
 
 
-def shuffled(recording: Recording, token_count: int) -> Recording:
+def shuffled(episode: Episode, token_count: int) -> Episode:
     """One call that writes the session's tokens in random order: short matches abound, and none goes on."""
-    tokens = [token for call in recording.calls for token in call.output]
+    tokens = [token for call in episode.calls for token in call.output]
     output = array("I", random.Random(0).sample(tokens, min(token_count, len(tokens))))
-    first = recording.calls[0]
-    return replace(recording, calls=(replace(first, thread=first.prompt[-64:], prompt_len=64, output=output),))
+    first = episode.calls[0]
+    return replace(episode, calls=(replace(first, thread=first.prompt[-64:], prompt_len=64, output=output),))
 
 
 def bench(options: argparse.Namespace) -> None:
-    recordings, history = workloads.pooled(options.workload, workloads.tokenizer())
+    episodes, history = workloads.pooled(options.workload, workloads.tokenizer())
     history = [] if options.no_history else history
     model = find_model(options.model)
     chosen = options.methods or (["plain", "suffix", "suffix-best"] if model.gpu else None)
@@ -40,7 +40,7 @@ def bench(options: argparse.Namespace) -> None:
     heats = []
     for sessions in options.sessions or ([1, 16] if model.gpu else [1, 8]):
         tokens = options.tokens or race.tokens_for(sessions)
-        pool = [shuffled(each, tokens) for each in recordings] if options.nothing_to_copy else recordings
+        pool = [shuffled(each, tokens) for each in episodes] if options.nothing_to_copy else episodes
         heats.append(replace(race.prepare(pool, sessions * options.waves, tokens), sessions=sessions))
     for heat in heats:
         race.run(heat)

@@ -1,4 +1,4 @@
-"""How long the middleware keeps vLLM's event loop from its other requests, for a long history and a long reply."""
+"""How long the middleware keeps vLLM's event loop from its other requests, for a long conversation and a long reply."""
 
 import argparse
 import asyncio
@@ -15,13 +15,13 @@ from agspec_adapters.http.middleware import Message, Receive, Send
 from agspec_adapters.vllm.middleware import Middleware
 from bench_step import library
 
-HISTORY_TOKENS, RESULT_CHARS, REPLY_CHUNKS, REPEATS = 128_000, 4000, 32_000, 5
+CONVERSATION_TOKENS, RESULT_CHARS, REPLY_CHUNKS, REPEATS = 128_000, 4000, 32_000, 5
 
 
-def history() -> list[dict[str, Any]]:
+def conversation() -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = [{"role": "user", "content": "Read the library."}]
     texts, tokens = iter(library("*.py")), 0
-    while tokens < HISTORY_TOKENS:
+    while tokens < CONVERSATION_TOKENS:
         text, name = next(texts)[:RESULT_CHARS], f"call{len(messages)}"
         call = {"id": name, "function": {"name": "bash", "arguments": json.dumps({"command": f"cat {name}.py"})}}
         messages.append({"role": "assistant", "tool_calls": [call]})
@@ -66,7 +66,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with contextlib.ExitStack() as stack:
         os.environ["AGSPEC_SOCKET"] = str(steppers.Sidecar(stack, []).socket)
-        cases = {"history": (history(), 1), "reply": (history()[:1], REPLY_CHUNKS)}
+        cases = {"conversation": (conversation(), 1), "reply": (conversation()[:1], REPLY_CHUNKS)}
         print(json.dumps({name: asyncio.run(stalls(*case)) for name, case in cases.items()}))
 
 

@@ -30,24 +30,24 @@ def ceiling(lab: Lab) -> list[float]:
     """Always takes the best occurrence of the last token, and drafts exactly what will be accepted."""
     lookup = fixed_length(PaperSettings(), 1).policy(lab.corpus)
     steps, drafted = dict.fromkeys(COSTS, 0), dict.fromkeys(COSTS, 0)
-    for recording in lab.recordings:
-        for call, session in lab.player.indexed_calls(recording, Sources()):
-            drafter = _native.Drafter(lookup)
-            drafter.start(0, session, "", call.prompt)
+    for episode in lab.episodes:
+        for call, index in lab.player.indexed_calls(episode, Sources()):
+            batch = _native.Batch(lookup)
+            batch.start(0, index, "", call.prompt)
             output, known = call.output, 0
             positions = dict.fromkeys(COSTS, 1)
             while known < len(output):
                 position = min(positions.values())
                 row: dict[str, Any] = {"request_ids": [0], "verified_lens": [0], "max_draft_lens": [0], "finished": [0]}
-                drafter.step(**row, offsets=[known], token_counts=[position - known], tokens=output[known:position])
+                batch.step(**row, offsets=[known], token_counts=[position - known], tokens=output[known:position])
                 known = position
                 # A match needs a token after it, so `length` tokens can be copied if the text one
                 # shorter matches whole and goes on with the last, or the text itself matches whole.
                 length, limit = 0, min(LIGHT.max_draft_len, len(output) - position - 1)
                 while length < limit:
                     text = output[position - 1 : position + length + 1]
-                    if lookup.propose(session, text, "").match_len < len(text):
-                        found = lookup.propose(session, text[:-1], "")
+                    if lookup.propose(index, text, "").match_len < len(text):
+                        found = lookup.propose(index, text[:-1], "")
                         length += found.match_len == len(text) - 1 and found.tokens == [text[-1]]
                         break
                     length += 1
@@ -55,21 +55,21 @@ def ceiling(lab: Lab) -> list[float]:
                     steps[cost] += 1  # For the step that ended here.
                     drafted[cost] += min(length, cost.max_draft_len)
                     positions[cost] = min(len(output), position + min(length, cost.max_draft_len) + 1)
-    tokens = sum(recording.token_count for recording in lab.recordings)
+    tokens = sum(episode.token_count for episode in lab.episodes)
     return [tokens / (steps[cost] + cost.per_token * drafted[cost]) for cost in COSTS]
 
 
 def sharing(lab: Lab) -> Lab:
-    return Lab(lab.player, lab.recordings, lab.history, share_bytes=Settings({"share": "1"}).share_bytes)
+    return Lab(lab.player, lab.episodes, lab.history, share_bytes=Settings({"share": "1"}).share_bytes)
 
 
 def measure(folder: Path) -> tuple[int, Speedups]:
     lab = workloads.lab(folder)
-    on_tree = Lab(replace(lab.player, index_kind=_native.IndexKind.suffix), lab.recordings, lab.history)
+    on_tree = Lab(replace(lab.player, index_kind=_native.IndexKind.suffix), lab.episodes, lab.history)
     settings = [setting.within(cost) for cost in COSTS for setting in peer.CANDIDATES]
-    peers = peer.replay(lab.recordings, lab.history, settings, lambda tokens: None)
-    fresh = Lab(lab.player, lab.recordings)
-    fresh_peers = peer.replay(lab.recordings, (), settings, lambda tokens: None)
+    peers = peer.replay(lab.episodes, lab.history, settings, lambda tokens: None)
+    fresh = Lab(lab.player, lab.episodes)
+    fresh_peers = peer.replay(lab.episodes, (), settings, lambda tokens: None)
 
     def scores(cost: Cost) -> dict[str, Score]:
         return {
@@ -89,7 +89,7 @@ def measure(folder: Path) -> tuple[int, Speedups]:
     for cost in COSTS:
         for column, score in scores(cost).items():
             speedups.setdefault(column, []).append(score.totals().speedup(cost))
-    return sum(recording.token_count for recording in lab.recordings), speedups | {"ceiling": ceiling(lab)}
+    return sum(episode.token_count for episode in lab.episodes), speedups | {"ceiling": ceiling(lab)}
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ from agspec_cli.bench.race import calls_within
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core.corpora.global_corpus import write_corpus
 from agspec_core.offline.replay.score import NO_DRAFT, Step, verify
-from agspec_core.offline.trajectory import Recording, TokenizedCall
+from agspec_core.offline.trajectory import Episode, TokenizedCall
 from agspec_proto import endpoints, lane
 from agspec_proto.tags import Tags
 from agspec_proto.v1 import engine_pb2
@@ -41,7 +41,7 @@ SPELLS = 10
 @dataclass
 class Agent:
     number: int
-    recording: Recording
+    episode: Episode
     opening: pb.OpenSessionRequest
     calls: Iterator[TokenizedCall]
     ready: Future[list[int] | None] = field(default_factory=Future)
@@ -68,23 +68,23 @@ class Soak:
         registration = engine_pb2.RegisterEngineRequest(lane_version=lane.VERSION)
         self._engine = Connection(endpoints.engine_socket(socket), registration, Failures(logging.getLogger()))
 
-    def run(self, recordings: Sequence[Recording], count: int, at_once: int) -> list[Spell]:
+    def run(self, episodes: Sequence[Episode], count: int, at_once: int) -> list[Spell]:
         openings = [
             pb.OpenSessionRequest(
                 edit_format=EDIT_FORMATS[each.trajectory.edit_format],
                 tool_call_format=TOOL_CALL_FORMATS[each.trajectory.tool_call_format],
             )
-            for each in recordings
+            for each in episodes
         ]
         spells, agents, started = [Spell() for _ in range(SPELLS)], dict[int, Agent](), 0
         while started < count or agents:
             while started < count and len(agents) < at_once:
-                recording, opening = (
-                    recordings[started % len(recordings)],
+                episode, opening = (
+                    episodes[started % len(episodes)],
                     pb.OpenSessionRequest(secret=secrets.token_hex(16)),
                 )
-                opening.MergeFrom(openings[started % len(recordings)])
-                agent = agents[started] = Agent(started, recording, opening, iter(recording.calls))
+                opening.MergeFrom(openings[started % len(episodes)])
+                agent = agents[started] = Agent(started, episode, opening, iter(episode.calls))
                 agent.ready = self._pool.submit(self._next_call, agent)
                 started += 1
             ready = [agent for agent in agents.values() if agent.ready.done()]
@@ -111,7 +111,7 @@ class Soak:
         for event in events:
             event.secret = secret
         try:
-            if call is agent.recording.calls[0]:
+            if call is agent.episode.calls[0]:
                 self._sessions.OpenSession(agent.opening, timeout=60)
             list(self._sessions.StreamEvents(iter(events), timeout=60) if events else ())
             self._engine.start_request(agent.number, Tags(secret, call.call.role), call.prompt)
@@ -147,8 +147,8 @@ class Soak:
                 agent.ready = self._pool.submit(self._next_call, agent)
 
 
-def first_calls(recording: Recording, tokens: int) -> Recording:
-    return Recording(recording.trajectory, recording.calls[: max(1, calls_within(recording, tokens))])
+def first_calls(episode: Episode, tokens: int) -> Episode:
+    return Episode(episode.trajectory, episode.calls[: max(1, calls_within(episode, tokens))])
 
 
 def main() -> None:
@@ -160,9 +160,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=3000, help="a session ends before it writes more")
     parser.add_argument("--share", action="store_true")
     options = parser.parse_args()
-    evals = (each for folder in options.workloads for each in workloads.recordings(folder / "eval.jsonl.gz"))
-    recordings = [first_calls(each, options.tokens) for each in evals]
-    random.Random(0).shuffle(recordings)
+    evals = (each for folder in options.workloads for each in workloads.episodes(folder / "eval.jsonl.gz"))
+    episodes = [first_calls(each, options.tokens) for each in evals]
+    random.Random(0).shuffle(episodes)
 
     budget = options.budget_mib << 20
     with tempfile.TemporaryDirectory(prefix="agspec-") as name, ThreadPoolExecutor(2) as pool:
@@ -176,7 +176,7 @@ def main() -> None:
             sidecar = start_sidecar(folder / "s", *flags, *["--share"] * options.share, log=log)
         try:
             soak = Soak(folder / "s", sidecar.pid, pool)
-            spells = [spell for spell in soak.run(recordings, options.sessions, options.at_once) if spell.steps]
+            spells = [spell for spell in soak.run(episodes, options.sessions, options.at_once) if spell.steps]
             with endpoints.connect(endpoints.engine_socket(folder / "s")) as channel:
                 status = EngineServiceStub(channel).GetStatus(engine_pb2.GetStatusRequest())
         finally:

@@ -27,14 +27,14 @@ from agspec_cli.bench.methods import POLICIES, Model
 from agspec_cli.bench.race import Race, RaceError
 from agspec_cli.bench.runs import Entrant, RunError
 from agspec_core.offline.replay.forecast import Forecaster
-from agspec_core.offline.trajectory import Recording
+from agspec_core.offline.trajectory import Episode
 from agspec_core.records import FileError
 from agspec_core.text.tokenizer import Caching, load_tokenizer
 
 ACCEPTANCE = (0.84, 0.66, 0.49)  # Of the forced drafter, as in `make bench-drafter`.
 TOKENS = {1: 2500, 16: 800, 64: 300}  # For each session, by sessions at once.
 CACHE_TOKENS, MAX_LEN = 500_000, 32_768
-START_SHARE = 0.55  # Of the time. An engine or a test that needs more is given up.
+START_FRACTION = 0.55  # Of the time. An engine or a test that needs more is given up.
 
 
 class Contest(NamedTuple):
@@ -70,18 +70,18 @@ def crowded(model: Model, folder: Path, seats: int) -> Model:
 
 
 def jobs_of(
-    race: Race, contest: Contest, recordings: Sequence[Recording], options: argparse.Namespace, folder: Path
+    race: Race, contest: Contest, episodes: Sequence[Episode], options: argparse.Namespace, folder: Path
 ) -> dict[int, list[Job]]:
     """By load, ours first."""
     jobs: dict[int, list[Job]] = {}
     flags: list[str] = []
     for sessions in sorted(options.sessions)[: len(contest.targets)]:
-        lab = race.prepare(recordings, sessions, options.tokens or TOKENS.get(sessions)).lab
+        lab = race.prepare(episodes, sessions, options.tokens or TOKENS.get(sessions)).lab
         flags = flags or race.sidecar_flags(lab, POLICIES[contest.ours], folder)
-        job = Job(race.model, contest.ours, sessions, lab.recordings, race.history, flags)
+        job = Job(race.model, contest.ours, sessions, lab.episodes, race.history, flags)
         if contest.ours.endswith("drafter"):
             calls = Forecaster(lab, len(ACCEPTANCE)).proposals(ACCEPTANCE)
-            job = replace(job, proposals=[list(itertools.islice(calls, len(each.calls))) for each in lab.recordings])
+            job = replace(job, proposals=[list(itertools.islice(calls, len(each.calls))) for each in lab.episodes])
         rivals = contest.rivals if race.model.gpu else contest.rivals[:1]
         jobs[sessions] = [job, *(replace(job, method=rival, sidecar_flags=()) for rival in rivals)]
     return jobs
@@ -95,8 +95,8 @@ class Day:
         self.failed: list[str] = []
         self._started, self._seconds = time.monotonic(), 60 * minutes
 
-    def left_s(self, share: float = 1) -> float:
-        return max(0, share * self._seconds - (time.monotonic() - self._started))
+    def left_s(self, fraction: float = 1) -> float:
+        return max(0, fraction * self._seconds - (time.monotonic() - self._started))
 
     def say(self, line: str) -> None:
         print(f"{time.monotonic() - self._started:4.0f} s  {line}", flush=True)
@@ -122,7 +122,7 @@ def run_tests(day: Day, folder: Path) -> None:
     for name, (process, log) in tests.items():
         with day.trying(name):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(day.left_s(START_SHARE))
+                process.wait(day.left_s(START_FRACTION))
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
             if process.wait():
@@ -139,7 +139,7 @@ def run_contests(day: Day, contests: Sequence[tuple[Contest, dict[int, list[Job]
         started, ready = [], []
         for name, entrant in entrants.items():
             with day.trying(f"starting {name}"):
-                entrant.wait(day.left_s(START_SHARE))
+                entrant.wait(day.left_s(START_FRACTION))
                 started.append(name)
         for name in started:
             with day.trying(f"warming up {name}"):
@@ -164,9 +164,9 @@ def race(options: argparse.Namespace, folder: Path) -> Day:
     day = Day(options.minutes)
     model = crowded(find_model(options.model), folder, max(options.sessions))
     tokenizer = Caching(load_tokenizer("tekken" if model.name in stand_in.MODELS else model.name))
-    recordings, history = workloads.pooled(options.workload, tokenizer)
+    episodes, history = workloads.pooled(options.workload, tokenizer)
     race = Race(model, tokenizer, history, (), day.say)
-    contests = [(contest, jobs_of(race, contest, recordings, options, folder)) for contest in CONTESTS]
+    contests = [(contest, jobs_of(race, contest, episodes, options, folder)) for contest in CONTESTS]
     for together in [contests] if model.gpu else [[contest] for contest in contests]:
         run_contests(day, together, folder if model.gpu else None)
     print(json.dumps({"model": model.name, "device": model.gpu or "cpu", **day.ratios, "failed": day.failed}))

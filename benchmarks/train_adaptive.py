@@ -13,7 +13,7 @@ from agspec_core import _native
 from agspec_core.offline.replay import profiler
 from agspec_core.offline.replay.player import Player, Sources
 from agspec_core.offline.replay.score import Score
-from agspec_core.offline.trajectory import Recording
+from agspec_core.offline.trajectory import Episode
 from agspec_core.policies import adaptive
 from agspec_core.policies.cost import Cost
 from agspec_core.text.shapes import shapes
@@ -26,19 +26,19 @@ WITHOUT_SHAPES = 0.1  # As for an engine that runs without a tokenizer.
 SHARE_BYTES = 1 << 30
 
 
-def set_up(policy: _native.AdaptivePolicy, others: Sequence[Recording], chance: random.Random) -> None:
+def set_up(policy: _native.AdaptivePolicy, others: Sequence[Episode], chance: random.Random) -> None:
     """Divides the workload's other sessions between the two corpora."""
     (in_global, in_shared), *_ = chance.choices(list(SET_UPS), list(SET_UPS.values()))
     others = chance.sample(others, len(others))
     split = round(in_global * len(others))
     policy.set_corpus(profiler.corpus_of(others[:split]) if split else None)
     policy.share(SHARE_BYTES if in_shared else 0)
-    for recording in others[split:] if in_shared else ():
-        for call in recording.calls:
+    for episode in others[split:] if in_shared else ():
+        for call in episode.calls:
             policy.add_shared(call.output)
 
 
-def train(histories: Sequence[Sequence[Recording]]) -> _native.AdaptivePolicy:
+def train(histories: Sequence[Sequence[Episode]]) -> _native.AdaptivePolicy:
     sessions = [(each, [other for other in history if other is not each]) for history in histories for each in history]
     player, policy, chance = (
         Player(workloads.tokenizer(), adaptive.INDEX),
@@ -48,10 +48,10 @@ def train(histories: Sequence[Sequence[Recording]]) -> _native.AdaptivePolicy:
     for epoch in range(1, EPOCHS + 1):
         chance.shuffle(sessions)
         calls = []
-        for recording, others in sessions:
+        for episode, others in sessions:
             set_up(policy, others, chance)
             policy.set_shapes(*(([], []) if chance.random() < WITHOUT_SHAPES else shapes(player.tokenizer)))
-            calls += player.play(recording, policy, Sources())
+            calls += player.play(episode, policy, Sources())
         print(f"epoch {epoch}: {Score(calls).totals().speedup(COST):.3f} modelled", flush=True)
     return policy
 

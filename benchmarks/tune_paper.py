@@ -50,13 +50,13 @@ class History:
     def _play(self, settings: PaperSettings, profile: Profile | None) -> Score:
         calls = []
         scales: dict[str, float] = {}
-        for recording, corpus in self._folds:
+        for episode, corpus in self._folds:
             policy = settings.policy(corpus)
             for role, scale in scales.items():
                 policy.set_scale(role, scale)
             if profile:
-                profile.apply(policy, recording.trajectory.model)
-            calls += self._player.play(recording, policy, Sources())
+                profile.apply(policy, episode.trajectory.model)
+            calls += self._player.play(episode, policy, Sources())
             scales = {name: role.scale for name, role in policy.roles().items()}
         return Score(calls)
 

@@ -14,7 +14,7 @@ from agspec_core import _native
 from agspec_core.offline import logs
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.offline.replay.player import Player
-from agspec_core.offline.trajectory import Recording, tokenize
+from agspec_core.offline.trajectory import Episode, tokenize
 from agspec_core.text.tokenizer import Caching, Tokenizer, load_tokenizer
 
 T = TypeVar("T")
@@ -33,24 +33,24 @@ def tokenizer() -> Tokenizer:
     return Caching(load_tokenizer("tekken"))
 
 
-def recordings(path: Path, using: Tokenizer | None = None) -> list[Recording]:
+def episodes(path: Path, using: Tokenizer | None = None) -> list[Episode]:
     return [tokenize(trajectory, using or tokenizer()) for trajectory in logs.read(path)]
 
 
-def history(folder: Path, using: Tokenizer | None = None) -> list[Recording]:
+def history(folder: Path, using: Tokenizer | None = None) -> list[Episode]:
     path = folder / "history.jsonl.gz"
-    return recordings(path, using) if path.exists() else []
+    return episodes(path, using) if path.exists() else []
 
 
-def pooled(paths: Sequence[Path], using: Tokenizer) -> tuple[list[Recording], list[Recording]]:
+def pooled(paths: Sequence[Path], using: Tokenizer) -> tuple[list[Episode], list[Episode]]:
     """The sessions of several workloads or files in turn, and all their histories."""
-    pools = [recordings(path / "eval.jsonl.gz" if path.is_dir() else path, using) for path in paths]
+    pools = [episodes(path / "eval.jsonl.gz" if path.is_dir() else path, using) for path in paths]
     past = [each for path in paths if path.is_dir() for each in history(path, using)]
     return list(filter(None, itertools.chain(*itertools.zip_longest(*pools)))), past
 
 
 def lab(folder: Path, index_kind: _native.IndexKind = _native.IndexKind.sam) -> Lab:
-    return Lab(Player(tokenizer(), index_kind), recordings(folder / "eval.jsonl.gz"), history(folder))
+    return Lab(Player(tokenizer(), index_kind), episodes(folder / "eval.jsonl.gz"), history(folder))
 
 
 def for_each(function: Callable[[Path], T], workloads: Sequence[Path]) -> dict[str, T]:

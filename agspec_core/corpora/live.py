@@ -24,13 +24,13 @@ class Corpus(IntEnum):
     SHARED = 4
 
 
-class Corpora:
+class Indexer:
     """Feeds one session's index. One thread at a time may add text, while any number draft.
 
     `skipped` counts the files that are left out, by reason.
     """
 
-    def __init__(self, index: _native.Session, tokenizer: Tokenizer, skipped: Counter[str] | None = None) -> None:
+    def __init__(self, index: _native.LiveIndex, tokenizer: Tokenizer, skipped: Counter[str] | None = None) -> None:
         self.workspace = Workspace(index, tokenizer)
         self._tokenizer = tokenizer
         self._skipped: Counter[str] = Counter() if skipped is None else skipped
@@ -46,8 +46,8 @@ class Corpora:
     def delete_file(self, path: str) -> None:
         self.workspace.delete(path)
 
-    def move_to(self, index: _native.Session) -> None:
-        """For the session that `shed` returns. It may lack any tool output, so each is indexed if it comes again."""
+    def move_to(self, index: _native.LiveIndex) -> None:
+        """For the index that `shed` returns. It may lack any tool output, so each is indexed if it comes again."""
         self.workspace.index = index
         self._outputs.clear()
 

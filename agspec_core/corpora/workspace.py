@@ -12,7 +12,7 @@ from agspec_core.text.forms import Form, ascii_spellings, render, render_piece
 from agspec_core.text.tokenizer import Tokenizer, digest
 
 _MAX_VIEWS = 32  # Of one file.
-_COVERED = 0.8  # A view with this share of an earlier one's lines is a later version of it.
+_COVERED = 0.8  # A view with this fraction of an earlier one's lines is a later version of it.
 _MAX_DEPTH = 16  # Of the folders by which two names of one file are matched.
 
 
@@ -66,7 +66,7 @@ def member_bit(member: int) -> int:
 class Workspace:
     """One thread at a time may use it. A group's members each have their own files, and share equal text."""
 
-    def __init__(self, index: _native.Session, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: _native.LiveIndex, tokenizer: Tokenizer) -> None:
         self.index = index
         self.member = 0
         """Whose files the next calls are about."""
@@ -110,9 +110,9 @@ class Workspace:
         for view in list(self._files[path].views.values()) if path in self._files else ():
             self._drop(view)
 
-    def keep_latest(self, share: float) -> None:
-        """Drops the oldest views until that share of the text is left. The newest always stays."""
-        excess = (1 - share) * sum(len(view.text) for view in self.views)
+    def keep_latest(self, fraction: float) -> None:
+        """Drops the oldest views until that fraction of the text is left. The newest always stays."""
+        excess = (1 - fraction) * sum(len(view.text) for view in self.views)
         for view in list(self.views)[:-1]:
             if excess > 0:
                 excess -= len(view.text)

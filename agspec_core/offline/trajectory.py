@@ -108,7 +108,9 @@ class TokenizedCall:
 
 
 @dataclass(frozen=True)
-class Recording:
+class Episode:
+    """A trajectory as tokens."""
+
     trajectory: Trajectory
     calls: tuple[TokenizedCall, ...]
 
@@ -117,7 +119,7 @@ class Recording:
         return sum(len(call.output) for call in self.calls)
 
 
-def tokenize(trajectory: Trajectory, tokenizer: Tokenizer) -> Recording:
+def tokenize(trajectory: Trajectory, tokenizer: Tokenizer) -> Episode:
     """No chat template is applied: a prompt is its messages' tokens, end to end."""
     threads: dict[str, array[int]] = {}
     calls = []
@@ -131,4 +133,4 @@ def tokenize(trajectory: Trajectory, tokenizer: Tokenizer) -> Recording:
         output.append(tokenizer.end_token)
         calls.append(TokenizedCall(call, thread, len(thread), output))
         thread += output
-    return Recording(trajectory, tuple(calls))
+    return Episode(trajectory, tuple(calls))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Cost:
     per_token: float
-    """As a share of one decoding step."""
+    """As a fraction of one decoding step."""
     max_draft_len: int
 
     @property

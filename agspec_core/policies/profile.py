@@ -21,7 +21,7 @@ class Curve:
     cap: int
     steps: int
     survival: tuple[float, ...]
-    """Entry k - 1 is the share of steps in which at least k retrieved tokens agreed."""
+    """Entry k - 1 is the fraction of steps in which at least k retrieved tokens agreed."""
 
     @classmethod
     def of(cls, lengths: Counter[int], max_len: int, break_even: float) -> "Curve":
@@ -29,8 +29,8 @@ class Curve:
         survival = [
             sum(n for length, n in lengths.items() if length >= k) / max(steps, 1) for k in range(1, max_len + 1)
         ]
-        cap = max(1, sum(share >= break_even for share in survival))
-        return cls(cap, steps, tuple(round(share, 4) for share in survival))
+        cap = max(1, sum(fraction >= break_even for fraction in survival))
+        return cls(cap, steps, tuple(round(fraction, 4) for fraction in survival))
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,11 @@ class Profile:
 def _curves(roles: dict[str, Any]) -> dict[str, Curve]:
     curves = {}
     for role in [ALL, *roles]:
-        record = field(roles, role, dict)
-        cap = field(record, "cap", int)
+        entry = field(roles, role, dict)
+        cap = field(entry, "cap", int)
         if not 1 <= cap <= _native.MAX_MATCH:
             raise ShapeError(f"the cap of role {role!r} must be from 1 to {_native.MAX_MATCH}, not {cap}")
-        curves[role] = Curve(cap, field(record, "steps", int, 0), tuple(field(record, "survival", list, [])))
+        curves[role] = Curve(cap, field(entry, "steps", int, 0), tuple(field(entry, "survival", list, [])))
     return curves
 
 

@@ -22,7 +22,7 @@ _FIRST_BYTES = 2 << 20
 _MIN_FILE_BYTES = 256  # What each counts as, which bounds their number.
 _MAX_NEW_FILES = 2000
 _POLL_S, _WATCHED_POLL_S = 1.0, 30.0  # Even a watched folder may run out of watches later.
-_POLL_SHARE = 20  # Polling takes at most one part in this many of a core.
+_POLL_FRACTION = 20  # Polling takes at most one part in this many of a core.
 _MESSAGES = 3  # The command's stderr.
 
 
@@ -59,7 +59,7 @@ class _Folder:
                 self._follow(self._folder / each.name)
                 room -= max(each.size, _MIN_FILE_BYTES)
         took = 0.0
-        while not ended.wait(max(_WATCHED_POLL_S if self._is_watched else _POLL_S, _POLL_SHARE * took)):
+        while not ended.wait(max(_WATCHED_POLL_S if self._is_watched else _POLL_S, _POLL_FRACTION * took)):
             start, before, known = time.monotonic(), known, folder_files.listing(self._folder, _say)
             self._watcher.notice(self._folder / each.name for each in set(before) ^ set(known))
             took = time.monotonic() - start

@@ -40,8 +40,8 @@ def show(summary: str, rates: Sequence[float], forecasts: Mapping[Cost, Forecast
     console.print(f"Modelled, not timed: with AgSpec your drafter would decode {gains}.\n{summary}")
     table = Table("cost", "drafts", "tokens/step", "AgSpec's share", "over plain")
     for cost, forecast in forecasts.items():
-        share = f"{forecast.retrieval_accepted / max(1, forecast.merged.accepted):.0%}"
-        for name, totals, ours in (("drafter", forecast.alone, ""), ("with AgSpec", forecast.merged, share)):
+        fraction = f"{forecast.retrieval_accepted / max(1, forecast.merged.accepted):.0%}"
+        for name, totals, ours in (("drafter", forecast.alone, ""), ("with AgSpec", forecast.merged, fraction)):
             table.add_row(cost.name, name, f"{totals.accept_len:.2f}", ours, f"{forecast.speedup(totals, cost):.2f}x")
     console.print(table)
     console.print(

@@ -8,7 +8,7 @@ from rich.progress import Progress
 
 from agspec_cli.terminal import Terminal
 from agspec_core.offline import logs
-from agspec_core.offline.trajectory import Recording, tokenize
+from agspec_core.offline.trajectory import Episode, tokenize
 from agspec_core.records import FileError
 from agspec_core.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -38,5 +38,5 @@ def tokenizer_or_default(name: str | None) -> tuple[str, Tokenizer]:
     return name, load_tokenizer(name)
 
 
-def recordings(paths: Sequence[Path], tokenizer: Tokenizer) -> list[Recording]:
+def episodes(paths: Sequence[Path], tokenizer: Tokenizer) -> list[Episode]:
     return [tokenize(trajectory, tokenizer) for trajectory in logs.load(paths, report_skip)]

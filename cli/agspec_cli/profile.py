@@ -27,10 +27,10 @@ def profile(
     with options.reporting_errors(), inputs.progress_bar() as progress:
         inputs.refuse_overwrite(output, logs)
         _, loaded = inputs.tokenizer_or_default(settings.tokenizer)
-        recordings = inputs.recordings(logs, loaded)
-        task = progress.add_task("Profiling", total=sum(recording.token_count for recording in recordings))
+        episodes = inputs.episodes(logs, loaded)
+        task = progress.add_task("Profiling", total=sum(episode.token_count for episode in episodes))
         player = Player(loaded, options.index_of(settings), lambda tokens: progress.advance(task, tokens))
-        measured = Lab(player, recordings).profile(options.cost_of(settings) or LOADED)
+        measured = Lab(player, episodes).profile(options.cost_of(settings) or LOADED)
         replace(measured, tokenizer_fingerprint=fingerprint(loaded)).write(output)
 
     table = Table("model", "role", "steps", "first token agrees", "cap")

@@ -54,22 +54,22 @@ def replay(
         if html:
             inputs.refuse_overwrite(html, [*logs, *history], "--html")
         tokenizer_name, loaded = inputs.tokenizer_or_default(settings.tokenizer)
-        recordings = inputs.recordings(logs, loaded)
-        past = inputs.recordings(history, loaded) if history else []
-        if {each.trajectory.calls for each in recordings} & {each.trajectory.calls for each in past}:
+        episodes = inputs.episodes(logs, loaded)
+        past = inputs.episodes(history, loaded) if history else []
+        if {each.trajectory.calls for each in episodes} & {each.trajectory.calls for each in past}:
             inputs.messages.print("warning: some sessions are also in the history, which inflates every figure")
 
-        tokens = sum(each.token_count for each in recordings)
+        tokens = sum(each.token_count for each in episodes)
         total = forecast.PASSES * tokens if acceptance else len(names) * tokens + sum(each.token_count for each in past)
         task = progress.add_task("Replaying", total=total + verdict.PASSES * tokens * bool(has_verdict))
         lab = Lab(
             Player(Caching(loaded), index, lambda done: progress.advance(task, done)),
-            recordings,
+            episodes,
             past,
             share_bytes=settings.share_bytes,
         )
-        calls = sum(len(each.calls) for each in recordings)
-        summary = f"{len(recordings)} sessions, {calls:,} calls, {tokens:,} tokens ({tokenizer_name})"
+        calls = sum(len(each.calls) for each in episodes)
+        summary = f"{len(episodes)} sessions, {calls:,} calls, {tokens:,} tokens ({tokenizer_name})"
         summary += f", {len(past)} sessions of history"
         if acceptance:
             forecasts = forecast.run(lab, acceptance, cost)
@@ -84,7 +84,7 @@ def replay(
                 file.write(report.page(loads, summary, scores, cost, lab.profile(cost), loaded).encode())
 
     if as_json:
-        setting = {"index": index.name, "sessions": len(recordings), "share": settings.share}
+        setting = {"index": index.name, "sessions": len(episodes), "share": settings.share}
         by_load = {"loads": [vars(load) | {"gain": load.gain} for load in loads]} if loads else {}
         typer.echo(json.dumps(_as_json(scores, cost) | setting | by_load))
     else:

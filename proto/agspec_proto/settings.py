@@ -63,7 +63,7 @@ class Settings(Sources):
         COST,
         None,
         SIDECAR,
-        "What verifying one token costs, as a share of a step. `light` is 0.01, and `loaded` 0.1.",
+        "What verifying one token costs, as a fraction of a step. `light` is 0.01, and `loaded` 0.1.",
         shown_default="fitted to the engine; for `paper`, its profile's or loaded",
     )
     cap = Setting(
@@ -75,9 +75,7 @@ class Settings(Sources):
     )
     freeze_weights = Setting(SWITCH, False, SIDECAR, "Learn nothing that sessions share.")
     profile = Setting(PATH, None, SIDECAR, "For `paper`: caps for each model and role, from `agspec profile`.")
-    index = Setting(
-        choice("sam", "suffix"), None, SIDECAR, "For `paper`: a suffix automaton or a suffix tree.", "sam"
-    )
+    index = Setting(choice("sam", "suffix"), None, SIDECAR, "For `paper`: a suffix automaton or a suffix tree.", "sam")
     state = Setting(PATH, None, SIDECAR, "For `paper`: keeps what it learned.", "NAME.state.json, beside the socket")
 
     max_memory = Setting(

@@ -132,7 +132,7 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
 
         def listen() -> None:
             with sockets.owner_only():
-                listeners.callback(LaneServer(lane_path, engines.drafters).stop)
+                listeners.callback(LaneServer(lane_path, engines.batches).stop)
                 listeners.enter_context(_grpc_server(engines, engine_socket))
                 listeners.enter_context(_grpc_server(adapters, socket))
             tcp = config.tcp and config.tcp.address

@@ -92,15 +92,15 @@ void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {
 
 }  // namespace
 
-void serve_lane(Drafter& drafter, int socket) {
+void serve_lane(Batch& batch, int socket) {
   FrameReader reader(socket);
   Drafts drafts;
   std::vector<uint32_t> reply;
   for (Column frame; reader.read(frame);) {
-    drafter.step(decode(frame), drafts);
+    batch.step(decode(frame), drafts);
     encode(frame[0], drafts, reply);
     if (!send_all(socket, std::as_bytes(std::span(reply)))) return;
-    drafter.run_deferred();
+    batch.run_deferred();
   }
 }
 

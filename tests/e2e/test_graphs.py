@@ -58,7 +58,7 @@ def sometimes_none(truth, chance):
 
 
 def check_replays(found, kind):
-    share = steps.replayed_share(found.model, "PIECEWISE" if kind == "piecewise" else "FULL")
+    share = steps.replayed_fraction(found.model, "PIECEWISE" if kind == "piecewise" else "FULL")
     print(f"{share:.0%} of {sum(step.decodes for step in found.model)} decode steps replayed a {kind} graph")
     assert share >= 0.95
 
@@ -118,7 +118,7 @@ def test_a_drafter_proposes_what_it_does_alone_without_graphs(
     found = log.take()
     check_replays(found, kind)
     if kind != "piecewise":
-        assert steps.replayed_share(found.drafter, "FULL") >= 0.95
+        assert steps.replayed_fraction(found.drafter, "FULL") >= 0.95
     proposed = proposals_by_text(found)
     shared = sorted(proposed.keys() & alone.keys())
     assert len(shared) > 60
@@ -206,7 +206,7 @@ def test_neither_warm_up_nor_drafts_go_beyond_the_largest_graph(folder, models, 
         assert engine.generate(PROMPTS, **FREE) == expected
     found = log.take()
     assert max(step.tokens for step in found.model if step.decodes) == 24
-    assert steps.replayed_share(found.model, "FULL") == 1
+    assert steps.replayed_fraction(found.model, "FULL") == 1
     assert 21 in {step.draft_budget for step in sidecar.steps}
 
 

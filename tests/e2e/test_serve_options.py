@@ -1,7 +1,6 @@
 """`agspec serve` with vLLM's other front ends, and with flags that it must see through."""
 
 import json
-import os
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -94,7 +93,7 @@ def test_ranks_that_share_experts_keep_their_graphs_and_idle_cheaply(folder, mon
         # Only one of the two has anything to copy.
         assert list(pool.map(on_rank, (0, 1), (session, stranger))) == expected
         assert server.sidecar.accepted() > 15
-    assert steps.replayed_share(log.take().model, "FULL") >= 0.9  # But for the step beside the other's prompt.
+    assert steps.replayed_fraction(log.take().model, "FULL") >= 0.9  # But for the step beside the other's prompt.
 
 
 @pytest.mark.parametrize("method", [None, "mtp", "dflash"])

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from agspec_adapters.http import identity
 from agspec_adapters.scaffolds.run import partly_shown
 from agspec_core import _native
-from agspec_core.corpora.live import Corpora
+from agspec_core.corpora.live import Indexer
 from agspec_core.offline import logs
 from agspec_core.offline.corpus_sources import secret_in
 from agspec_core.policies import adaptive
@@ -50,7 +50,7 @@ fragments = st.lists(st.sampled_from(FRAGMENTS), max_size=3).map("".join)
 
 
 def tool_output(text, command="", path=""):
-    corpora = Corpora(_native.Session(adaptive.INDEX), BYTES)
+    corpora = Indexer(_native.LiveIndex(adaptive.INDEX), BYTES)
     corpora.add_file("a.py", text, [Form.RAW], replaces=True)
     corpora.add_tool_output(text, [Form.RAW, Form.ESCAPED_MINUS], command, path)
 

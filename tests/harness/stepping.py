@@ -18,8 +18,8 @@ class Rig:
     def __init__(self, index_kind=_native.IndexKind.sam, corpus=None, **settings):
         self.settings = PaperSettings(**settings)
         self.policy = self.settings.policy(corpus_in_memory(map(tokens, corpus)) if corpus else None)
-        self.drafter = _native.Drafter(self.policy)
-        self.session = _native.Session(index_kind)
+        self.batch = _native.Batch(self.policy)
+        self.session = _native.LiveIndex(index_kind)
         self.offsets = {}
         self._ids = itertools.count()
         self._files = itertools.count()
@@ -29,12 +29,12 @@ class Rig:
 
     def start(self, prompt, role="main", session=None):
         request = next(self._ids)
-        self.drafter.start(request, session or self.session, role, tokens(prompt))
+        self.batch.start(request, session or self.session, role, tokens(prompt))
         self.offsets[request] = 0
         return request
 
     def step(self, request, written, verified=0, limit=128, finished=False):
-        drafts = self.drafter.step(
+        drafts = self.batch.step(
             request_ids=[request],
             offsets=[self.offsets[request]],
             token_counts=[len(written)],

@@ -23,7 +23,7 @@ class Log:
         return found
 
 
-def replayed_share(steps, mode):
+def replayed_fraction(steps, mode):
     """Of the steps that only decode."""
     decoding = [step for step in steps if step.decodes]
     assert len(decoding) >= 10

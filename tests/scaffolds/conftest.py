@@ -7,7 +7,7 @@ from harness.sidecars import Stubs
 
 
 @pytest.fixture(params=["alive", "dead"])
-def drafter(request, folder):
+def sidecar(request, folder):
     """A sidecar process with the default policy. A dead one has left its socket behind."""
     stubs = Stubs(folder / "sockets")
     process = start_sidecar(stubs.socket, "--tokenizer", "tekken")

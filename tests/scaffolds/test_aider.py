@@ -16,7 +16,7 @@ UDIFF = f"```diff\n--- a.py\n+++ a.py\n@@ ... @@\n{render(SOURCE, Form.MINUS)}{A
 FLAGS = "--model hosted_vllm/m --yes-always --no-stream --no-check-update --no-show-model-warnings --no-auto-lint"
 
 
-def aider(folder, drafter, script, *flags):
+def aider(folder, sidecar, script, *flags):
     (folder / "a.py").write_text(SOURCE)
     for arguments in (
         "init -q",
@@ -27,24 +27,24 @@ def aider(folder, drafter, script, *flags):
     ):
         subprocess.run(["git", *arguments.split()], cwd=folder, check=True)
     command = [environment_of("aider") / "bin/aider", *FLAGS.split(), "--map-tokens=0", "-m", "edit", "a.py", *flags]
-    with model_server.serving(script, drafter.stubs) as (url, heard):
-        run(command, folder, drafter.socket, HOSTED_VLLM_API_BASE=url)
+    with model_server.serving(script, sidecar.stubs) as (url, heard):
+        run(command, folder, sidecar.socket, HOSTED_VLLM_API_BASE=url)
     assert (folder / "a.py").read_text() == EDITED
     return heard
 
 
-def test_the_architect_the_editor_and_the_commit_share_a_session(folder, drafter):
+def test_the_architect_the_editor_and_the_commit_share_a_session(folder, sidecar):
     script = [Line("Change the message."), Line(REPLACE, probe=START), Line("Change a message")]
-    heard = aider(folder, drafter, script, "--architect", "--editor-edit-format", "editor-diff")
+    heard = aider(folder, sidecar, script, "--architect", "--editor-edit-format", "editor-diff")
     assert len(check_tags(heard, ["architect", "editor", "commit"])) == 1
-    if drafter.stubs:
+    if sidecar.stubs:
         check_draft(heard[1], pb.FORM_RAW, f" ValueError{REST}")
 
 
-@pytest.mark.parametrize("drafter", ["alive"], indirect=True)
+@pytest.mark.parametrize("sidecar", ["alive"], indirect=True)
 @pytest.mark.parametrize("form", [Form.SPACE, Form.MINUS])
-def test_a_udiff_is_drafted_from_the_prefixed_forms(folder, drafter, form):
+def test_a_udiff_is_drafted_from_the_prefixed_forms(folder, sidecar, form):
     start, _, rest = render(SOURCE, form).partition(" ValueError")
-    heard = aider(folder, drafter, [Line(UDIFF, probe=start)], "--edit-format", "udiff", "--no-auto-commits")
+    heard = aider(folder, sidecar, [Line(UDIFF, probe=start)], "--edit-format", "udiff", "--no-auto-commits")
     check_tags(heard, ["main"])
     check_draft(heard[0], form, f" ValueError{rest}")

@@ -38,26 +38,26 @@ def project(folder):
     return folder
 
 
-def test_mini_drafts_its_edit_from_lines_that_it_never_saw(project, drafter):
+def test_mini_drafts_its_edit_from_lines_that_it_never_saw(project, sidecar):
     command = [environment_of("mini") / "bin/mini", "-m", "hosted_vllm/m", "-t", "edit", "-y", "--exit-immediately"]
-    with model_server.serving(SCRIPT, drafter.stubs) as (url, heard):
-        result = run([*command, "-o", "run.json"], project, drafter.socket, HOSTED_VLLM_API_BASE=url)
+    with model_server.serving(SCRIPT, sidecar.stubs) as (url, heard):
+        result = run([*command, "-o", "run.json"], project, sidecar.socket, HOSTED_VLLM_API_BASE=url)
     (secret,) = check_tags(heard, ["main"] * 3)
     trajectory = (project / "run.json").read_text()
     assert json.loads(trajectory)["info"]["exit_status"] == "Submitted"
     assert secret not in trajectory
     assert (project / "new.py").read_text() == EDITED
     assert SOURCE.splitlines()[0] not in json.dumps(heard[1].body)
-    assert ("no sidecar answers" in result.stderr) == (drafter.stubs is None)
-    if drafter.stubs:
+    assert ("no sidecar answers" in result.stderr) == (sidecar.stubs is None)
+    if sidecar.stubs:
         check_draft(heard[1])
-        eventually(lambda: drafter.stubs.status().sessions == 0)
+        eventually(lambda: sidecar.stubs.status().sessions == 0)
 
 
-@pytest.mark.parametrize("drafter", ["alive"], indirect=True)
-def test_the_batch_runner_gives_each_task_a_session(project, drafter):
-    with model_server.serving(SCRIPT * 2, drafter.stubs) as (url, heard):
-        run([environment_of("mini") / "bin/python", "-c", BATCH], project, drafter.socket, HOSTED_VLLM_API_BASE=url)
+@pytest.mark.parametrize("sidecar", ["alive"], indirect=True)
+def test_the_batch_runner_gives_each_task_a_session(project, sidecar):
+    with model_server.serving(SCRIPT * 2, sidecar.stubs) as (url, heard):
+        run([environment_of("mini") / "bin/python", "-c", BATCH], project, sidecar.socket, HOSTED_VLLM_API_BASE=url)
     assert len(check_tags(heard, ["main"] * 6)) == 2
     check_draft(heard[4])
 

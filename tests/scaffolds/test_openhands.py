@@ -66,22 +66,22 @@ def agent_server(folder):
 
 
 @pytest.mark.parametrize("workspace", ["local", "remote"])
-def test_roles_are_tagged_and_an_edit_is_drafted_from_lines_never_seen(folder, project, drafter, workspace):
+def test_roles_are_tagged_and_an_edit_is_drafted_from_lines_never_seen(folder, project, sidecar, workspace):
     delegate = Line("Ask.", "task", {"prompt": "Say hello.", "subagent_type": "general-purpose"})
     script = [*view_and_edit(project / "big.py"), delegate, Line("Hello."), Line("Done."), Line("A summary.")]
     with contextlib.ExitStack() as stack:
-        url, heard = stack.enter_context(model_server.serving(script, drafter.stubs, is_aside=is_title))
+        url, heard = stack.enter_context(model_server.serving(script, sidecar.stubs, is_aside=is_title))
         server = [stack.enter_context(agent_server(folder))] if workspace == "remote" else []
-        run([python(), PROGRAM, "openai/condensed", url, project, *server], folder, drafter.socket)
+        run([python(), PROGRAM, "openai/condensed", url, project, *server], folder, sidecar.socket)
     assert EDITED in (project / "big.py").read_text()
     assert "parse_header" not in str(heard[1].body)
     if server:  # The sandbox cannot tag a sub-agent, so the middleware does.
         heard[3].tags["agspec_role"] = identify(heard[3].headers, heard[3].body).role
         assert identify(heard[0].headers, heard[0].body).role == "main"
     assert len(check_tags(heard, ["main", "main", "main", "sub-agent", "main", "condenser"])) == 1
-    if drafter.stubs:
+    if sidecar.stubs:
         check_draft(heard[1])
-        eventually(lambda: drafter.stubs.status().sessions == 0)
+        eventually(lambda: sidecar.stubs.status().sessions == 0)
 
 
 def is_title(body):

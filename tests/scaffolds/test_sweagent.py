@@ -38,7 +38,7 @@ def source(folder):
     return folder / "source"
 
 
-def test_each_attempt_of_a_batch_is_a_session_that_its_reviewer_shares(folder, source, drafter):
+def test_each_attempt_of_a_batch_is_a_session_that_its_reviewer_shares(folder, source, sidecar):
     files = [folder / f"{name}.txt" for name in ("one", "two")]
     script = []
     for path in files:
@@ -59,7 +59,7 @@ def test_each_attempt_of_a_batch_is_a_session_that_its_reviewer_shares(folder, s
         for path in files
     ]
     (folder / "tasks.json").write_text(json.dumps(tasks))
-    with model_server.serving(script, drafter.stubs) as (url, heard):
+    with model_server.serving(script, sidecar.stubs) as (url, heard):
         limits = {"per_instance_cost_limit": 0, "total_cost_limit": 0}
         model = {"name": "openai/m", "api_base": url, "api_key": "none", **limits}
         bundles = [{"path": f"tools/{name}"} for name in ("registry", "edit_anthropic")]
@@ -71,7 +71,7 @@ def test_each_attempt_of_a_batch_is_a_session_that_its_reviewer_shares(folder, s
         (folder / "config.yaml").write_text(json.dumps({"agent": retry}))
         flags = "--config config.yaml --instances.type expert_file --instances.path tasks.json --output_dir out"
         command = [PYTHON.with_name("sweagent"), "run-batch", *flags.split(), "--raise_exceptions", "true"]
-        run(command, folder, drafter.socket, PYTHONPATH=str(source), PATH=f"{PYTHON.parent}:{os.environ['PATH']}")
+        run(command, folder, sidecar.socket, PYTHONPATH=str(source), PATH=f"{PYTHON.parent}:{os.environ['PATH']}")
 
     secrets = check_tags(heard, ["main", "main", "main", "reviewer"] * 2)
     assert len(secrets) == 2
@@ -79,7 +79,7 @@ def test_each_attempt_of_a_batch_is_a_session_that_its_reviewer_shares(folder, s
     saved = "".join(path.read_text() for path in (folder / "out").rglob("*") if path.suffix in (".traj", ".yaml"))
     assert "Edit." in saved
     assert not any(secret in saved for secret in secrets)
-    if drafter.stubs:
+    if sidecar.stubs:
         for request in (heard[1], heard[5]):
             check_draft(request, engine_pb2.FORM_RAW, f" ValueError{REST}")
-        eventually(lambda: drafter.stubs.status().sessions == 0)
+        eventually(lambda: sidecar.stubs.status().sessions == 0)

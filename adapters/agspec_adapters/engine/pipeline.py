@@ -22,7 +22,7 @@ Output = Callable[[], Iterable[tuple[str, list[int]]]]
 Proposals = Callable[[], Mapping[str, list[int]]]
 """Waits for the model drafter, and gives its tokens for each request that has room."""
 WaitCost = Callable[[int, float], float]
-"""The share of a step that a wait takes, by the step's requests and the seconds that the sidecar's answer took."""
+"""The fraction of a step that a wait takes, by the step's requests and the seconds that the sidecar's answer took."""
 
 _NEW_REQUEST_CREDIT, _MAX_CREDIT = 0.8, 2.0  # In steps.
 
@@ -78,7 +78,7 @@ class Pipeline:
             self._end(key)
         self._requests[key] = request = _Request(list(tokens), stop_tokens, max_len, self._launches)
         self.link.add(key, tags, request.tokens)
-        # Its drafts could save only its own share of the batch's steps.
+        # Its drafts could save only its own fraction of the batch's steps.
         self._credit = max(self._credit, _NEW_REQUEST_CREDIT / len(self._requests))
 
     def remove(self, keys: Iterable[str]) -> None:

@@ -26,9 +26,9 @@ class FastScheduler(AsyncScheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            self._share_room()
+            self._divide_room()
         except Exception as error:
-            self._failures.add("room for drafts not shared", error)
+            self._failures.add("room for drafts not divided", error)
         step = super().schedule(*args, **kwargs)
         try:
             self._budget.step_planned(step.total_num_scheduled_tokens)
@@ -46,12 +46,12 @@ class FastScheduler(AsyncScheduler):
         self._budget.request_ended()
         return super()._free_request(request, *args, **kwargs)
 
-    def _share_room(self) -> None:
+    def _divide_room(self) -> None:
         """Empty room takes from the step's budget as a draft does, so it too gets only what prompts leave.
 
         A model drafter keeps the room that it would have without AgSpec.
         """
         if decoding := [request for request in self.running if request.spec_token_ids]:
-            share = min(self._budget.for_drafts() // len(decoding), self.num_spec_tokens)
+            portion = min(self._budget.for_drafts() // len(decoding), self.num_spec_tokens)
             for request in decoding:
-                request.spec_token_ids = [-1] * max(share, min(len(request.spec_token_ids), self._depth))
+                request.spec_token_ids = [-1] * max(portion, min(len(request.spec_token_ids), self._depth))

@@ -10,8 +10,8 @@ from agspec_adapters.vllm import releases
 _RUNNING_REQUESTS = 32
 _STEPS_IN_FLIGHT = 2
 _USUAL_DEVICE_BYTES = 80 << 30  # For a driver process that has no GPU of its own.
-_WORKING_SHARE = 0.1  # Of vLLM's memory: activations and graphs.
-_UNKNOWN_WEIGHTS_SHARE = 0.6
+_WORKING_FRACTION = 0.1  # Of vLLM's memory: activations and graphs.
+_UNKNOWN_WEIGHTS_FRACTION = 0.6
 _VERIFIER_CHUNK_BYTES = 1 << 30  # Of its copy of the logits in float32.
 
 
@@ -24,13 +24,13 @@ def cache_bytes(config: Any) -> float:
     device = _USUAL_DEVICE_BYTES
     with contextlib.suppress(Exception):
         device = current_platform.get_device_total_memory()
-    share = getattr(cache, "resolved_gpu_memory_utilization", None) or cache.gpu_memory_utilization
-    budget: float = device * share
+    fraction = getattr(cache, "resolved_gpu_memory_utilization", None) or cache.gpu_memory_utilization
+    budget: float = device * fraction
     weights: float = _weights_bytes(config.model_config) / config.parallel_config.tensor_parallel_size
     # Weights that seem not to fit are spread over experts' devices, or quantised as they load.
-    if not 0 < weights < budget * (1 - _WORKING_SHARE):
-        weights = budget * _UNKNOWN_WEIGHTS_SHARE
-    return budget * (1 - _WORKING_SHARE) - weights
+    if not 0 < weights < budget * (1 - _WORKING_FRACTION):
+        weights = budget * _UNKNOWN_WEIGHTS_FRACTION
+    return budget * (1 - _WORKING_FRACTION) - weights
 
 
 def width_costs(config: Any, widths: Iterable[int]) -> dict[int, float]:

@@ -13,7 +13,7 @@ MIN_WIDTH = 4
 MAX_HYBRID_WIDTH = 15
 _MAX_MLA_WIDTH = 15
 _BLIND_WIDTH = 7  # It fits LoRA and ReplaySSM at vLLM's defaults.
-_CACHE_SHARE = 0.1
+_CACHE_FRACTION = 0.1
 # `vllm.LLM` takes these in forms that EngineArgs does not, and none bears on the width.
 _NOT_INSPECTED = {
     *("compilation_config", "structured_outputs_config", "profiler_config", "pooler_config", "kv_transfer_config"),
@@ -57,12 +57,12 @@ def _preferences(config: Any) -> Iterator[Width]:
         yield Width(MAX_HYBRID_WIDTH, "a hybrid model's fused kernels take no more")
     if config.model_config.use_mla:
         yield Width(_MAX_MLA_WIDTH, "MLA's kernels pay for each drafted token at every position of the context")
-    allowed = _CACHE_SHARE * memory.cache_bytes(config)
+    allowed = _CACHE_FRACTION * memory.cache_bytes(config)
     costs = memory.width_costs(config, range(MIN_WIDTH, MAX_DRAFT_LEN + 1))
     if fitting := [width for width, cost in costs.items() if cost <= allowed]:
-        yield Width(max(fitting), f"more would take over {_CACHE_SHARE:.0%} of the cache's memory")
+        yield Width(max(fitting), f"more would take over {_CACHE_FRACTION:.0%} of the cache's memory")
     else:
-        yield Width(MIN_WIDTH, f"the least, although it takes over {_CACHE_SHARE:.0%} of the cache's memory")
+        yield Width(MIN_WIDTH, f"the least, although it takes over {_CACHE_FRACTION:.0%} of the cache's memory")
 
 
 def _gdn_replay_limit(least: int) -> Width:

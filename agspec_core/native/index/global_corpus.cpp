@@ -10,7 +10,10 @@ GlobalCorpus::Best GlobalCorpus::search(Tokens context) const {
     size_t middle = low + (high - low) / 2;
     Tokens text = before(middle);
     uint32_t len = common_suffix(text, context, 0);
-    if (len > best_len) best_len = len, best = middle;
+    if (len > best_len) {
+      best_len = len;
+      best = middle;
+    }
     if (len < context.size() && (len == text.size() || from_end(text, len) < from_end(context, len)))
       low = middle + 1;
     else
@@ -23,7 +26,10 @@ void GlobalCorpus::nearest(Tokens context, uint32_t count, std::vector<uint32_t>
   context = last(context, kMaxMatch);
   auto [start, len] = search(context);
   size_t end = start + 1;  // The ranks from start to end are taken.
-  if (len > 0) offsets.push_back(order_[start]), --count;
+  if (len > 0) {
+    offsets.push_back(order_[start]);
+    --count;
+  }
   while (len > 0 && count > 0) {
     size_t below = run_len(start, -1, context.last(len)), above = run_len(end - 1, 1, context.last(len));
     size_t samples = std::min<size_t>(below + above, count);
@@ -31,7 +37,9 @@ void GlobalCorpus::nearest(Tokens context, uint32_t count, std::vector<uint32_t>
       size_t index = sample * (below + above) / samples;
       offsets.push_back(order_[index < below ? start - 1 - index : end + index - below]);
     }
-    count -= samples, start -= below, end += above;
+    count -= samples;
+    start -= below;
+    end += above;
     len = std::min(len - 1, std::max(start > 0 ? common_suffix(before(start - 1), context, 0) : 0,
                                      end < order_.size() ? common_suffix(before(end), context, 0) : 0));
   }

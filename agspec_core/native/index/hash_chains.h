@@ -114,7 +114,7 @@ class HashChains final : public Index {
         if (slot.key != 0) shard.slots[probe(shard, slot.key)] = slot;
     }
     Slot& slot = shard.slots[probe(shard, hash)];
-    shard.count += slot.key == 0;
+    if (slot.key == 0) ++shard.count;
     slot.key = static_cast<uint32_t>(hash);
     return slot.entry;
   }

@@ -37,7 +37,8 @@ MappingGuard::MappingGuard(std::span<const std::byte> mapping) {
   static std::once_flag installed;
   std::call_once(installed, [] {
     struct sigaction action = {};
-    action.sa_sigaction = on_bus_error, action.sa_flags = SA_SIGINFO;
+    action.sa_sigaction = on_bus_error;
+    action.sa_flags = SA_SIGINFO;
     sigaction(SIGBUS, &action, &earlier_handler);
   });
   for (slot_ = 0; slot_ < guarded.size(); ++slot_)
@@ -48,6 +49,9 @@ MappingGuard::MappingGuard(std::span<const std::byte> mapping) {
   throw std::runtime_error("too many corpus files are open");
 }
 
-MappingGuard::~MappingGuard() { guarded[slot_].size = 0, guarded[slot_].start = 0; }
+MappingGuard::~MappingGuard() {
+  guarded[slot_].size = 0;
+  guarded[slot_].start = 0;
+}
 
 }  // namespace agspec

@@ -19,7 +19,7 @@ class SeenGrams {
       Shard& shard = shards_[hash >> kShardShift];
       if (4 * (shard.count + 1) > 3 * shard.slots.size()) grow(shard);
       uint32_t& slot = shard.slots[probe(shard, fingerprint(hash))];
-      shard.count += slot == 0;
+      if (slot == 0) ++shard.count;
       slot = fingerprint(hash);
     });
   }

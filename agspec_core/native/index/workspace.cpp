@@ -35,17 +35,23 @@ Workspace::File Workspace::prepare(Tokens tokens, std::span<const uint32_t> cuts
     piece.hash = lead_of(piece);
     for (Token token : tokens.first(piece.end).subspan(piece.start - lead_of(piece)))
       piece.hash = mix(piece.hash, token);
-    if (auto same = indexed.find(piece.hash); same != indexed.end()) piece.number = same->second, indexed.erase(same);
+    if (auto same = indexed.find(piece.hash); same != indexed.end()) {
+      piece.number = same->second;
+      indexed.erase(same);
+    }
     file.pieces.push_back(piece);
   }
   return file;
 }
 
 uint32_t Workspace::put(File& file, uint32_t replaced) {
-  if (replaced == kNone && free_files_.empty())
-    replaced = static_cast<uint32_t>(files_.size()), files_.emplace_back();
-  else if (replaced == kNone)
-    replaced = free_files_.back(), free_files_.pop_back();
+  if (replaced == kNone && free_files_.empty()) {
+    replaced = static_cast<uint32_t>(files_.size());
+    files_.emplace_back();
+  } else if (replaced == kNone) {
+    replaced = free_files_.back();
+    free_files_.pop_back();
+  }
   for (const Piece& piece : files_[replaced].pieces) retire(piece, DocumentStatus::kOutdated);
   for (const Piece& piece : file.pieces) {
     if (piece.number == kNone) continue;
@@ -107,8 +113,10 @@ std::unique_ptr<Workspace::Index> Workspace::compacted() const {
 
 void Workspace::adopt(std::unique_ptr<Index>& index) {
   std::vector<uint32_t> numbers;
-  for (uint32_t count = 0; const Home& home : index_->homes)
-    numbers.push_back(count), count += home.status == DocumentStatus::kCurrent;
+  for (uint32_t count = 0; const Home& home : index_->homes) {
+    numbers.push_back(count);
+    if (home.status == DocumentStatus::kCurrent) ++count;
+  }
   for (File& file : files_)
     for (Piece& piece : file.pieces)
       if (piece.number != kNone) piece.number = numbers[piece.number];

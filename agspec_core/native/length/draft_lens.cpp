@@ -6,7 +6,7 @@ namespace agspec {
 namespace {
 
 constexpr float kTypicalChance = 0.45f, kMaxChance = 0.97f;  // For tokens past the prediction.
-constexpr int kLanes = 4;  // A single running minimum would not vectorise.
+constexpr int kLanes = 4;                                    // A single running minimum would not vectorise.
 
 // Some more tokens of one draft.
 struct Offer {
@@ -52,10 +52,13 @@ void estimate_savings(std::span<const float> alive, size_t draft_len, bool goes_
   for (size_t len = 0; len <= draft_len; ++len) savings.push_back(time_left[1] - time_left[len + 1]);
 }
 
-float share_budget(std::span<const Savings* const> drafts, const StepCost& cost, uint32_t budget, std::vector<uint32_t>& lens) {
+float divide_budget(std::span<const Savings* const> drafts, const StepCost& cost, uint32_t budget,
+                    std::vector<uint32_t>& lens) {
   thread_local std::vector<Offer> offers;
   thread_local std::vector<uint32_t> taken;  // A row for each token, the best first.
-  offers.clear(), taken.clear(), lens.assign(drafts.size(), 0);
+  offers.clear();
+  taken.clear();
+  lens.assign(drafts.size(), 0);
   for (uint32_t row = 0; row < drafts.size(); ++row) add_offers(*drafts[row], cost.entry_price(), row, offers);
   std::ranges::stable_sort(offers, std::greater{}, &Offer::saving_per_token);
 
@@ -70,7 +73,11 @@ float share_budget(std::span<const Savings* const> drafts, const StepCost& cost,
       if (taken.size() == budget) break;
       profit += savings[len + 1] - savings[len] - cost.price_after(taken.size()) - (len == 0 ? cost.entry_price() : 0);
       taken.push_back(offer.row);
-      if (profit > best_profit) best_profit = profit, best_count = taken.size(), forgone = 0;
+      if (profit > best_profit) {
+        best_profit = profit;
+        best_count = taken.size();
+        forgone = 0;
+      }
     }
     if (lens[offer.row] < offer.end) break;
   }

@@ -19,8 +19,8 @@ void estimate_savings(std::span<const float> alive, size_t draft_len, bool goes_
 
 // Sets `lens` to the lengths that save the batch most time, with at most `budget` tokens in all.
 // Returns what the best token left out would have saved, or 0.
-float share_budget(std::span<const Savings* const> drafts, const StepCost& cost, uint32_t budget,
-                   std::vector<uint32_t>& lens);
+float divide_budget(std::span<const Savings* const> drafts, const StepCost& cost, uint32_t budget,
+                    std::vector<uint32_t>& lens);
 
 // For an engine that pads each of its `requests` drafts to one of `lens`, which ascend: the one that saves most time.
 uint32_t best_uniform_len(std::span<const Savings* const> drafts, uint32_t requests, const StepCost& cost,

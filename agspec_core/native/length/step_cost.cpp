@@ -15,10 +15,10 @@ constexpr double kConstantWalk = 0.01;  // A step, relative to its time. It abso
 constexpr double kAlwaysTrusted = 16, kTrustDecay = 0.002;
 constexpr double kMeanRate = 0.02;
 constexpr double kMaxSurprise = 2;  // In standard deviations. A pause says little about the price.
-constexpr double kMinNoise = 1e-4, kMinTime = 0.05, kMinSavedShare = 0.15;
-constexpr double kPaceChange = 2;       // The factor by which timings must miss, several times in a row.
-constexpr double kMinTrialShare = 0.2;  // Of a step. A smaller cost is lost in the noise of one timing.
-constexpr double kPause = 4, kMaxPauseShare = 0.15;
+constexpr double kMinNoise = 1e-4, kMinTime = 0.05, kMinSavedFraction = 0.15;
+constexpr double kPaceChange = 2;          // The factor by which timings must miss, several times in a row.
+constexpr double kMinTrialFraction = 0.2;  // Of a step. A smaller cost is lost in the noise of one timing.
+constexpr double kPause = 4, kMaxPauseFraction = 0.15;
 constexpr uint32_t kMaxDoubtInterval = 1 << 14;
 constexpr uint32_t kMinBareInterval = 32, kMaxBareInterval = 512;
 constexpr uint32_t kBareSteps = 3;  // In a row, as the first after drafts is slower than plain decoding.
@@ -28,7 +28,10 @@ constexpr uint32_t kMinPatience = 12, kMaxPatience = 192, kTrialTokens = 2;  // 
 }  // namespace
 
 StepCost::StepCost(Pricing pricing, std::vector<uint32_t> graph_sizes)
-    : pricing_(pricing), graph_sizes_(std::move(graph_sizes)), patience_(kMinPatience), bare_interval_(kMinBareInterval) {
+    : pricing_(pricing),
+      graph_sizes_(std::move(graph_sizes)),
+      patience_(kMinPatience),
+      bare_interval_(kMinBareInterval) {
   std::ranges::sort(graph_sizes_);
 }
 
@@ -39,12 +42,12 @@ double StepCost::padded(double tokens) const {
 
 // In a large batch, no single request or token is much of a step.
 double StepCost::prior_variance(size_t term, double requests) {
-  double share = std::min(0.1, 0.3 / requests);
+  double fraction = std::min(0.1, 0.3 / requests);
   bool is_for_batch = term == kContext || term == kStaysBare || term == kAnyDraft;
   double deviation = term == kConstant   ? 0.5
                      : is_for_batch      ? 0.1
-                     : term < kFirstKnot ? share
-                                         : std::min(0.015, share / 3);
+                     : term < kFirstKnot ? fraction
+                                         : std::min(0.015, fraction / 3);
   return deviation * deviation;
 }
 
@@ -53,9 +56,9 @@ StepCost::Terms StepCost::terms(const Timing& batch) const {
   Terms terms = {1,
                  requests,
                  batch.context_tokens / kContextUnit,
-                 1.0 * (drafted == 0 && !batch.follows_drafts),
+                 drafted == 0 && !batch.follows_drafts ? 1.0 : 0.0,
                  std::min(drafted, 1.0),
-                 1.0 * batch.drafting_requests,
+                 double(batch.drafting_requests),
                  tokens - requests,
                  graph_sizes_.empty() ? 0 : drafted};
   for (size_t k = 0; k < kKnots.size(); ++k) terms[kFirstKnot + k] = std::max(0.0, tokens - kKnots[k]);
@@ -126,10 +129,10 @@ bool StepCost::contradicts(const Timing& timing) {
   if (timing.micros == 0) return false;
 
   double taken = timing.micros / unit_micros_, predicted = std::max(time(timing), kMinTime);
-  int direction = (taken > predicted * kPaceChange) - (taken < predicted / kPaceChange);
+  int direction = taken > predicted * kPaceChange ? 1 : taken < predicted / kPaceChange ? -1 : 0;
   surprises_ = direction * surprises_ > 0 ? surprises_ + direction : direction;
   double bare = bare_time(timing), extra = predicted - bare;
-  bool was_too_dear = was_trial && extra > kMinTrialShare * bare && taken - bare < extra / kPaceChange;
+  bool was_too_dear = was_trial && extra > kMinTrialFraction * bare && taken - bare < extra / kPaceChange;
   // Steps that seemed to cost that much are now avoided, so only a new fit can show if they were just compiling.
   bool is_in_doubt = steps_to_doubt_ > 0 && --steps_to_doubt_ == 0 && mean_drafted_ > timing.requests;
   if (is_in_doubt) doubt_interval_ = std::min(4 * doubt_interval_, kMaxDoubtInterval);
@@ -138,13 +141,15 @@ bool StepCost::contradicts(const Timing& timing) {
 
 void StepCost::forget() {
   first_timings_.clear();
-  means_ = {}, covariances_ = {};
-  unit_micros_ = mean_drafted_ = most_drafted_ = pause_share_ = 0;
+  means_ = {};
+  covariances_ = {};
+  unit_micros_ = mean_drafted_ = most_drafted_ = pause_fraction_ = 0;
   saved_time_ = request_time_ = 1;
   noise_ = kFirstNoise;
   surprises_ = dry_steps_ = steps_to_doubt_ = 0;
   patience_ = kMinPatience;
-  wet_steps_ = bare_steps_left_ = 0, bare_interval_ = kMinBareInterval;
+  wet_steps_ = bare_steps_left_ = 0;
+  bare_interval_ = kMinBareInterval;
 }
 
 void StepCost::seed(std::vector<Timing> timings) {
@@ -164,10 +169,16 @@ void StepCost::observe(Timing timing, uint32_t link_micros) {
   timing.follows_drafts = batch_.drafted_tokens > 0;
   batch_ = timing;
   if (timing.micros > 0) link_micros_ += rate * (std::min(link_micros, timing.micros) - link_micros_);
-  bare_steps_left_ -= bare_steps_left_ > 0;
-  wet_steps_ = timing.drafted_tokens > 0 ? wet_steps_ + (timing.micros > 0) : 0;
-  if (has_prices() && wet_steps_ >= bare_interval_)
-    wet_steps_ = 0, bare_steps_left_ = kBareSteps, bare_interval_ = std::min(2 * bare_interval_, kMaxBareInterval);
+  if (bare_steps_left_ > 0) --bare_steps_left_;
+  if (timing.drafted_tokens == 0)
+    wet_steps_ = 0;
+  else if (timing.micros > 0)
+    ++wet_steps_;
+  if (has_prices() && wet_steps_ >= bare_interval_) {
+    wet_steps_ = 0;
+    bare_steps_left_ = kBareSteps;
+    bare_interval_ = std::min(2 * bare_interval_, kMaxBareInterval);
+  }
   if (unit_micros_ > 0 && contradicts(timing)) forget();
   if (timing.micros > 0 && unit_micros_ > 0) {
     fit(timing);
@@ -184,7 +195,7 @@ void StepCost::observe(Timing timing, uint32_t link_micros) {
   double saved = whole - std::max(0.0, slope(timing.requests + drafted) + unpadded_time()) * drafted;
   saved = std::min(saved, bare_time(timing));  // Or the overhead of drafting would make drafts look worth more.
   mean_drafted_ += rate * (drafted - mean_drafted_);
-  saved_time_ += rate * (std::max(saved, kMinSavedShare * whole) - saved_time_);
+  saved_time_ += rate * (std::max(saved, kMinSavedFraction * whole) - saved_time_);
   request_time_ = saved_time_ / timing.requests;
 }
 
@@ -198,8 +209,8 @@ void StepCost::start() {
 void StepCost::fit(const Timing& timing) {
   // While they are rare, such steps are pauses. If they go on, they are what drafts cost.
   bool is_pause = timing.micros / unit_micros_ > kPause * std::max(time(timing), bare_time(timing));
-  pause_share_ += kMeanRate * (is_pause - pause_share_);
-  if (is_pause && pause_share_ < kMaxPauseShare) return;
+  pause_fraction_ += kMeanRate * (is_pause - pause_fraction_);
+  if (is_pause && pause_fraction_ < kMaxPauseFraction) return;
   if (is_pause) steps_to_doubt_ = doubt_interval_;
 
   most_drafted_ = std::max<double>(timing.drafted_tokens, most_drafted_ * (1 - kTrustDecay));

@@ -8,7 +8,7 @@
 
 namespace agspec {
 
-// What verifying a drafted token costs, as a share of one request's step.
+// What verifying a drafted token costs, as a fraction of one request's step.
 struct Pricing {
   double price = 0;
   bool fitted = false;  // If so, `price` serves only until the engine has reported some timings.
@@ -103,7 +103,7 @@ class StepCost {
   std::array<Terms, kTermCount> covariances_{};
   double noise_ = kFirstNoise;  // The variance of a timing, relative to its square.
   Timing batch_;
-  double mean_drafted_ = 0, most_drafted_ = 0, pause_share_ = 0, link_micros_ = 0;
+  double mean_drafted_ = 0, most_drafted_ = 0, pause_fraction_ = 0, link_micros_ = 0;
   int surprises_ = 0;                  // Timings in a row that were far slower (above 0) or faster than predicted.
   uint32_t dry_steps_ = 0, patience_;  // Steps since one with drafts was timed, and how many may pass before a trial.
   uint32_t wet_steps_ = 0, bare_interval_;  // Steps since one without drafts, and how many may pass.

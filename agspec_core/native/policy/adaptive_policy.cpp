@@ -21,7 +21,7 @@ MergeModel::Evidence evidence_of(const Prediction& prediction, size_t depth) {
   return {MergeModel::kDisagree, at, prediction.winner().chance, candidate ? candidate->chance : 0};
 }
 
-void record_rename(RequestState& state, const Prediction& prediction, Token truth) {
+void note_rename(RequestState& state, const Prediction& prediction, Token truth) {
   Rename& rename = state.rename_of(prediction.majority);
   bool known = rename.from == prediction.majority;
   if (prediction.majority != truth && prediction.majority_len >= kRenameMatch)
@@ -40,7 +40,8 @@ bool copy_on(std::span<const Voter> voters, float least, size_t longest, Draft& 
     alive.push_back(alive.back() * chance);
     if (alive.back() < least) break;
     if (draft.tokens.size() == longest) return true;
-    draft.tokens.push_back(token), draft.chances.push_back(chance);
+    draft.tokens.push_back(token);
+    draft.chances.push_back(chance);
   }
   return false;
 }
@@ -55,22 +56,22 @@ void catch_up(Tokens context, Voters& voters, const CandidateScorer& scorer) {
     state.hit_rate += kHitRate * ((prediction.winner().token == context[len]) - state.hit_rate);
     state.cursor.follow(prediction, context[len]);
     voters.advance(context[len]);
-    state.votes.clear(), state.predictions.clear();
+    state.forget_predictions();
   }
 }
 
 }  // namespace
 
-void AdaptivePolicy::check(const SessionText& session) const {
-  if (session.index_kind != IndexKind::kHashChains)
+void AdaptivePolicy::check(const LiveText& live_text) const {
+  if (live_text.index_kind != IndexKind::kHashChains)
     throw std::invalid_argument("the adaptive policy needs its own index");
 }
 
-void AdaptivePolicy::propose(const SessionText& session, const DraftQuery& query, Draft& draft) {
+void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query, Draft& draft) {
   draft.clear();
   if (!draft.state) draft.state = std::make_shared<RequestState>();
   auto& state = static_cast<RequestState&>(*draft.state);
-  state.votes.clear(), state.predictions.clear();
+  state.forget_predictions();
   if (query.context.empty() || query.max_len == 0 || query.price >= 1) return;
 
   thread_local std::vector<Token> text;  // The context, then the draft.
@@ -81,13 +82,13 @@ void AdaptivePolicy::propose(const SessionText& session, const DraftQuery& query
   alive.assign(1, 1);
 
   std::shared_lock lock(model_mutex_);
-  Voters voters(session, global_.get(), shared_.get(), query.document, query.member, storage);
-  CandidateScorer scorer{model_, shapes_, *session.token_stats, state};
+  Voters voters(live_text, global_.get(), shared_.get(), query.document, query.member, storage);
+  CandidateScorer scorer{model_, shapes_, *live_text.token_stats, state};
   if (query.document == kNone) catch_up(context, voters, scorer);
   CopyCursor cursor = state.cursor;
   Tokens proposal = query.proposal;  // What is left of it, while the draft follows it.
   // Given no draft, the engine would verify the whole proposal. So its first token is drafted at any price.
-  size_t shortest = !proposal.empty();
+  size_t shortest = proposal.empty() ? 0 : 1;
   size_t longest = std::min<size_t>(query.max_len, std::max<size_t>(query.role.cap, proposal.size()));
   bool goes_on = false;
   for (uint32_t match_len = 0;;) {
@@ -115,7 +116,8 @@ void AdaptivePolicy::propose(const SessionText& session, const DraftQuery& query
     if (!is_proposed && draft.corpus == kNoCorpus) {
       const Voter& any = voters.all().front();  // A rename has no place of its own.
       draft.corpus = candidate->place.corpus == kNoCorpus ? any.place.corpus : candidate->place.corpus;
-      draft.match_len = candidate->match_len, draft.form = candidate->form;
+      draft.match_len = candidate->match_len;
+      draft.form = candidate->form;
     }
     draft.tokens.push_back(prediction.chosen);
     draft.chances.push_back(chance);
@@ -145,8 +147,8 @@ float AdaptivePolicy::choose(Prediction& prediction, Tokens proposal, size_t dep
 }
 
 // Each written token that followed what a prediction assumed tells whether it was right, verified or not.
-void AdaptivePolicy::learn(SessionText& session, Role&, const Draft& draft, const Verification& verification) {
-  for (Token truth : verification.written) session.token_stats->wrote(truth);
+void AdaptivePolicy::learn(LiveText& live_text, Role&, const Draft& draft, const Verification& verification) {
+  for (Token truth : verification.written) live_text.token_stats->wrote(truth);
   if (!draft.state) return;
 
   auto& state = static_cast<RequestState&>(*draft.state);
@@ -164,10 +166,10 @@ void AdaptivePolicy::learn(SessionText& session, Role&, const Draft& draft, cons
       }
       if (!prediction.is_empty()) {
         learn_prediction(prediction, std::span(state.votes).first(prediction.votes_end).subspan(votes_start), truth,
-                         *session.token_stats, gradients);
+                         *live_text.token_stats, gradients);
         votes_start = prediction.votes_end;
         state.hit_rate += kHitRate * ((prediction.winner().token == truth) - state.hit_rate);
-        record_rename(state, prediction, truth);
+        note_rename(state, prediction, truth);
         if (const Prediction::Candidate* right = prediction.find(truth); right && right->match_len >= kRenameMatch)
           state.affinities.copied(right->place, state.cursor.written);
       }
@@ -178,31 +180,38 @@ void AdaptivePolicy::learn(SessionText& session, Role&, const Draft& draft, cons
     }
     for (Place& place : state.substitutions) ++place.offset;
   }
-  auto hand_over = [](auto& from, auto& to) { to.insert(to.end(), from.begin(), from.end()), from.clear(); };
+  auto hand_over = [](auto& from, auto& to) {
+    to.insert(to.end(), from.begin(), from.end());
+    from.clear();
+  };
   std::lock_guard lock(mutex_);
-  hand_over(gradients.voters, gradients_.voters), hand_over(gradients.candidates, gradients_.candidates);
+  hand_over(gradients.voters, gradients_.voters);
+  hand_over(gradients.candidates, gradients_.candidates);
 }
 
 void AdaptivePolicy::learn_prediction(const Prediction& prediction, std::span<const Prediction::Vote> votes,
                                       Token truth, TokenStats& token_stats, VoteModel::Gradients& gradients) const {
-  auto record = [&](auto& queue, const auto& inputs, float gradient) {
+  auto enqueue = [&](auto& queue, const auto& inputs, float gradient) {
     if (model_.learns() && std::abs(gradient) > VoteModel::kMinGradient) queue.emplace_back(inputs, gradient);
   };
   float total = 1, right = 0;
-  for (const Prediction::Vote& vote : votes) total += vote.weight, right += vote.token == truth ? vote.weight : 0;
+  for (const Prediction::Vote& vote : votes) {
+    total += vote.weight;
+    if (vote.token == truth) right += vote.weight;
+  }
   for (const Prediction::Vote& vote : votes)
-    record(gradients.voters, vote.features, vote.weight / total - (vote.token == truth ? vote.weight / right : 0));
+    enqueue(gradients.voters, vote.features, vote.weight / total - (vote.token == truth ? vote.weight / right : 0));
   for (const Prediction::Candidate& each : std::span(prediction.candidates).first(prediction.finalist_count)) {
     float error = each.chance - (each.token == truth);
-    record(gradients.candidates, each.inputs, error);
+    enqueue(gradients.candidates, each.inputs, error);
     token_stats.adjust(each.slots, -kBiasRate * error);
   }
 }
 
-void AdaptivePolicy::finish(const SessionText& session, Tokens reply) {
+void AdaptivePolicy::finish(const LiveText& live_text, Tokens reply) {
   if (!shares_ || reply.size() < 2) return;
   std::lock_guard lock(mutex_);
-  finished_.push_back({{reply.begin(), reply.end()}, session.id, session.wall});
+  finished_.push_back({{reply.begin(), reply.end()}, live_text.id, live_text.wall});
 }
 
 void AdaptivePolicy::run_deferred() {
@@ -210,7 +219,8 @@ void AdaptivePolicy::run_deferred() {
   decltype(finished_) finished;
   {
     std::lock_guard lock(mutex_);
-    std::swap(gradients, gradients_), std::swap(finished, finished_);
+    std::swap(gradients, gradients_);
+    std::swap(finished, finished_);
   }
   auto apply = [&](auto& queue) {
     for (size_t start = 0; start < queue.size(); start += kLearningSlice) {
@@ -220,7 +230,8 @@ void AdaptivePolicy::run_deferred() {
     }
     queue.clear();
   };
-  apply(gradients.voters), apply(gradients.candidates);
+  apply(gradients.voters);
+  apply(gradients.candidates);
   for (const Reply& reply : finished) add_shared(reply.tokens, reply.author, reply.wall);
 }
 
@@ -276,7 +287,8 @@ std::vector<AdaptivePolicy::Reply> AdaptivePolicy::shared_replies() {
   for (uint32_t document = shared_ ? shared_->first_document() : 0; document != end && shared_; ++document) {
     const Document* reply = shared_->find(document);
     if (reply && !reply->tokens.empty()) replies.push_back({reply->tokens, 0, reply->wall});
-    lock.unlock(), lock.lock();  // An engine may be waiting to write.
+    lock.unlock();  // An engine may be waiting to write.
+    lock.lock();
   }
   return replies;
 }

@@ -18,9 +18,9 @@ class AdaptivePolicy final : public Policy {
   AdaptivePolicy(std::shared_ptr<const GlobalCorpus> global, uint32_t cap, Pricing pricing, VoteModel model)
       : Policy(cap, 1, pricing), global_(std::move(global)), model_(std::move(model)), merge_(model_.learns()) {}
 
-  void check(const SessionText& session) const override;
-  void propose(const SessionText& session, const DraftQuery& query, Draft& draft) override;
-  void finish(const SessionText& session, Tokens reply) override;
+  void check(const LiveText& live_text) const override;
+  void propose(const LiveText& live_text, const DraftQuery& query, Draft& draft) override;
+  void finish(const LiveText& live_text, Tokens reply) override;
   void run_deferred() override;
 
   void set_global(std::shared_ptr<const GlobalCorpus> global);
@@ -45,7 +45,7 @@ class AdaptivePolicy final : public Policy {
  private:
   // Sets the prediction's `chosen` token, between the winner and the first of `proposal`, and returns its chance.
   float choose(Prediction& prediction, Tokens proposal, size_t depth);
-  void learn(SessionText& session, Role& role, const Draft& draft, const Verification& verification) override;
+  void learn(LiveText& live_text, Role& role, const Draft& draft, const Verification& verification) override;
   void learn_prediction(const Prediction& prediction, std::span<const Prediction::Vote> votes, Token truth,
                         TokenStats& token_stats, VoteModel::Gradients& gradients) const;
 

@@ -7,10 +7,12 @@
 namespace agspec {
 namespace {
 
-constexpr float kFinalistShare = 0.05f;  // Of the leading token's weight.
+constexpr float kFinalistFraction = 0.05f;  // Of the leading token's weight.
 
 uint8_t small(size_t value) { return static_cast<uint8_t>(value); }
 uint8_t pair(uint32_t group, uint8_t sixteen) { return small(group * 16 + sixteen); }
+// One of `count` buckets, or of as many more if the flag is set.
+uint8_t flagged(size_t bucket, size_t count, bool flag) { return small(flag ? count + bucket : bucket); }
 uint8_t log_bucket(uint32_t value, uint32_t top) { return std::min<uint32_t>(std::bit_width(value), top); }
 uint8_t odds_bucket(float log_odds) { return static_cast<uint8_t>(std::clamp(log_odds * 1.5f + 6, 0.f, 15.f)); }
 
@@ -66,11 +68,11 @@ uint8_t reply_place(const Voter& voter, uint32_t written) {
   if (voter.place.offset < voter.reply_start) return voter.match_len >= written;
   uint32_t offset = voter.place.offset - voter.reply_start,
            apart = std::max(offset, written) - std::min(offset, written);
-  return 2 + log_bucket(apart, 6) + 7 * (written < 24);
+  return 2 + flagged(log_bucket(apart, 6), 7, written < 24);
 }
 
 // The votes for one token.
-struct Share {
+struct Support {
   Token token;
   float weight;
   const Voter* leader;  // The heaviest. Null if only a rename speaks for the token.
@@ -85,45 +87,56 @@ class VoteCount {
       : scorer_(scorer), shapes_(scorer.shapes), context_(context), cursor_(cursor) {}
 
   void add(const Voter& voter) {
-    Share& share = share_of(voter.next());
+    Support& support = support_of(voter.next());
     bool side = voter.source >= kGlobal;
-    float weight = cast(share, features_of(voter, share.voters_by_side[side]++));
-    share.longest_by_side[side] = std::max(share.longest_by_side[side], voter.match_len);
-    share.voters += 1, voter_count_ += 1;
-    share.sources |= 1u << voter.source;
-    share.longest = std::max(share.longest, voter.match_len);
-    if (weight > share.leader_weight) share.leader = &voter, share.leader_weight = weight;
+    float weight = cast(support, features_of(voter, support.voters_by_side[side]++));
+    support.longest_by_side[side] = std::max(support.longest_by_side[side], voter.match_len);
+    support.voters += 1;
+    voter_count_ += 1;
+    support.sources |= 1u << voter.source;
+    support.longest = std::max(support.longest, voter.match_len);
+    if (weight > support.leader_weight) {
+      support.leader = &voter;
+      support.leader_weight = weight;
+    }
   }
 
   void close(Prediction& prediction) {
-    Share majority = *std::ranges::max_element(shares_.data(), shares_.data() + size_, {}, &Share::weight);
-    prediction.majority = majority.token, prediction.majority_len = majority.longest;
+    Support majority = *std::ranges::max_element(supports_.data(), supports_.data() + size_, {}, &Support::weight);
+    prediction.majority = majority.token;
+    prediction.majority_len = majority.longest;
     add_rename(majority);
     prediction.votes_end = scorer_.state.votes.size();
 
-    shares_[size_] = {};  // The runner-up of a unanimous vote.
+    supports_[size_] = {};  // The runner-up of a unanimous vote.
     size_t leading = std::min(Prediction::kCandidates, size_);
-    std::ranges::partial_sort(shares_.data(), shares_.data() + leading, shares_.data() + size_, std::greater{},
-                              &Share::weight);
+    std::ranges::partial_sort(supports_.data(), supports_.data() + leading, supports_.data() + size_, std::greater{},
+                              &Support::weight);
     float rest = total_;
     prediction.finalist_count = 0;
     for (size_t i = 0; i < leading; ++i) {
       Prediction::Candidate& candidate = prediction.candidates[i];
-      candidate.token = shares_[i].token;
-      if (const Voter* leader = shares_[i].leader)
-        candidate.place = leader->place, candidate.match_len = leader->match_len, candidate.form = leader->form;
-      if (shares_[i].weight >= kFinalistShare * shares_[0].weight)
-        prediction.finalist_count += 1, rest -= shares_[i].weight;
+      candidate.token = supports_[i].token;
+      if (const Voter* leader = supports_[i].leader) {
+        candidate.place = leader->place;
+        candidate.match_len = leader->match_len;
+        candidate.form = leader->form;
+      }
+      if (supports_[i].weight >= kFinalistFraction * supports_[0].weight) {
+        prediction.finalist_count += 1;
+        rest -= supports_[i].weight;
+      }
     }
 
     auto finalists = std::span(prediction.candidates).first(prediction.finalist_count);
     float total = 1;
     for (size_t i = 0; i < finalists.size(); ++i) {
       Prediction::Candidate& each = finalists[i];
-      each.inputs = describe(i, shares_[i].leader ? *shares_[i].leader : *majority.leader, std::max(rest, 1.f));
+      each.inputs = describe(i, supports_[i].leader ? *supports_[i].leader : *majority.leader, std::max(rest, 1.f));
       each.slots = TokenStats::slots(context_, each.token);
       float log_odds = scorer_.model.log_odds(each.inputs) + scorer_.token_stats.bias(each.slots);
-      total += each.chance = std::exp(std::clamp(log_odds, -20.f, 20.f));
+      each.chance = std::exp(std::clamp(log_odds, -20.f, 20.f));
+      total += each.chance;
     }
     for (Prediction::Candidate& each : finalists) each.chance /= total;
     prediction.winner_index =
@@ -131,17 +144,18 @@ class VoteCount {
   }
 
  private:
-  Share& share_of(Token token) {
-    Share* share = std::ranges::find(shares_.data(), shares_.data() + size_, token, &Share::token);
-    if (share == shares_.data() + size_) shares_[size_++] = {token, 0, nullptr, 0, 0, 0, 0, 0, {}, {}};
-    return *share;
+  Support& support_of(Token token) {
+    Support* support = std::ranges::find(supports_.data(), supports_.data() + size_, token, &Support::token);
+    if (support == supports_.data() + size_) supports_[size_++] = {token, 0, nullptr, 0, 0, 0, 0, 0, {}, {}};
+    return *support;
   }
 
   // Returns the vote's weight.
-  float cast(Share& share, const VoteModel::VoterInputs& features) {
+  float cast(Support& support, const VoteModel::VoterInputs& features) {
     float weight = scorer_.model.weight(features);
-    scorer_.state.votes.push_back({share.token, weight, features});
-    total_ += weight, share.weight += weight;
+    scorer_.state.votes.push_back({support.token, weight, features});
+    total_ += weight;
+    support.weight += weight;
     return weight;
   }
 
@@ -156,19 +170,19 @@ class VoteCount {
         .extra_agreement_by_len = pair(extra_agreement(voter), len),
         .near_agreement_by_len = pair(near_agreement(voter), len),
         .kind_agreement_by_len = pair(likeness(voter, context_, shapes_), len),
-        .cursor_distance_by_len = pair(relation(voter, cursor_) + 7 * (cursor_.drift > 3), len),
+        .cursor_distance_by_len = pair(flagged(relation(voter, cursor_), 7, cursor_.drift > 3), len),
         .len_by_staleness = pair(len / 2, staleness(scorer_.token_stats, voter.next())),
         .token_kind_by_len = pair(shapes_.kind(voter.next()), len),
-        .last_kind_by_source = pair(shapes_.kind(context_.back()), small(voter.source + 8 * (len > 2))),
+        .last_kind_by_source = pair(shapes_.kind(context_.back()), flagged(voter.source, 8, len > 2)),
         .affinity_by_len = pair(affinity, len),
         .affinity_by_source = pair(voter.source, affinity),
         .reply_place_by_source = pair(voter.source, reply_place(voter, cursor_.written)),
-        .crowd_by_len = pair(log_bucket(crowd, 7) + 8 * (voter.source >= kGlobal), len),
+        .crowd_by_len = pair(flagged(log_bucket(crowd, 7), 8, voter.source >= kGlobal), len),
     });
   }
 
   // A rename is no occurrence. It gets buckets of the two source features that no real source has.
-  void add_rename(const Share& majority) {
+  void add_rename(const Support& majority) {
     const Rename& rename = scorer_.state.rename_of(majority.token);
     if (rename.from != majority.token) return;
     uint32_t repeats = std::min(rename.repeats, 3u);
@@ -177,55 +191,55 @@ class VoteCount {
     features[offsetof(VoterFeatures, source_by_len)] = pair(kSourceCount + repeats, len_bucket(majority.longest));
     features[offsetof(VoterFeatures, source_by_age)] =
         pair(kSourceCount, log_bucket(cursor_.written - rename.written_at, 15));
-    Share& share = share_of(rename.to);
-    cast(share, features);
-    share.renamed = 1 + repeats;
+    Support& support = support_of(rename.to);
+    cast(support, features);
+    support.renamed = 1 + repeats;
   }
 
   VoteModel::CandidateInputs describe(size_t rank, const Voter& leader, float rest) const {
-    const Share &share = shares_[rank], &rival = shares_[rank == 0];
-    auto from = [&](Source a, Source b) { return (share.sources >> a | share.sources >> b) & 1; };
+    const Support &support = supports_[rank], &rival = supports_[rank == 0 ? 1 : 0];
+    auto from = [&](Source a, Source b) { return (support.sources >> a | support.sources >> b) & 1; };
     size_t column = 0, letters = 0;  // A match of words says more than one of signs.
     while (column < std::min<size_t>(context_.size(), 64) && !shapes_.ends_line(from_end(context_, column))) ++column;
-    for (Token token : last(context_, std::min(share.longest, 12u)))
+    for (Token token : last(context_, std::min(support.longest, 12u)))
       letters += shapes_.is_word(token) ? shapes_.size(token) : 0;
     Tokens ahead = leader.text.subspan(leader.place.offset);
     CandidateFeatures features{
-        .odds_against_all = odds_bucket(std::log(share.weight / std::max(total_ - share.weight, 1.f))),
-        .odds_against_rival = rival.weight > 0 ? odds_bucket(std::log(share.weight / rival.weight) - 1) : small(15),
-        .longest_match = len_bucket(share.longest),
+        .odds_against_all = odds_bucket(std::log(support.weight / std::max(total_ - support.weight, 1.f))),
+        .odds_against_rival = rival.weight > 0 ? odds_bucket(std::log(support.weight / rival.weight) - 1) : small(15),
+        .longest_match = len_bucket(support.longest),
         .rival_longest_match = len_bucket(rival.longest),
-        .voters_for = len_bucket(share.voters),
-        .voters_against = len_bucket(voter_count_ - share.voters),
+        .voters_for = len_bucket(support.voters),
+        .voters_against = len_bucket(voter_count_ - support.voters),
         .distinct_tokens = len_bucket(size_),
-        .rename_repeats = small(share.renamed),
-        .leader_source = small(leader.source + 8 * (rank > 0)),
+        .rename_repeats = small(support.renamed),
+        .leader_source = flagged(leader.source, 8, rank > 0),
         .all_sources = small(from(kPrompt, kToolForm) | from(kEarlierOutput, kThisOutput) << 1 |
                              from(kFile, kFileForm) << 2 | from(kGlobal, kShared) << 3),
         .leader_age = log_bucket(leader.age / 2, 15),
-        .leader_extra_agreement = small(extra_agreement(leader) + 6 * (scorer_.state.predictions.size() > 1)),
-        .leader_cursor_distance = small(relation(leader, cursor_) + 7 * (cursor_.drift > 0)),
+        .leader_extra_agreement = flagged(extra_agreement(leader), 6, scorer_.state.predictions.size() > 1),
+        .leader_cursor_distance = flagged(relation(leader, cursor_), 7, cursor_.drift > 0),
         .leader_tokens_left = len_bucket(ahead.size()),
-        .staleness = staleness(scorer_.token_stats, share.token),
+        .staleness = staleness(scorer_.token_stats, support.token),
         .next_staleness = staleness(scorer_.token_stats, ahead.size() > 1 ? ahead[1] : kNone),
         .last_outcomes = small(cursor_.outcomes & 15),
         .recent_hits = small(std::popcount(cursor_.outcomes) * 15 / 32),
         .request_hit_rate = static_cast<uint8_t>(scorer_.state.hit_rate * 15.9f),
         .output_len = log_bucket(cursor_.written, 15),
-        .token_kind = shapes_.kind(share.token),
-        .token_size = shapes_.size(share.token),
+        .token_kind = shapes_.kind(support.token),
+        .token_size = shapes_.size(support.token),
         .last_kind = shapes_.kind(context_.back()),
         .last_size = shapes_.size(context_.back()),
         .second_last_kind = shapes_.kind(context_.size() > 1 ? from_end(context_, 1) : kNone),
         .column = len_bucket(column),
         .matched_letters = len_bucket(letters / 2),
         .leader_affinity = scorer_.state.affinities.bucket(leader.place, cursor_.written),
-        .own_voters = len_bucket(share.voters_by_side[0]),
-        .other_voters = len_bucket(share.voters_by_side[1]),
-        .own_longest_match = len_bucket(share.longest_by_side[0]),
-        .other_longest_match = len_bucket(share.longest_by_side[1]),
-        .weight = odds_bucket(std::log(share.weight)),
-        .leader_share = small(15 * share.leader_weight / share.weight),
+        .own_voters = len_bucket(support.voters_by_side[0]),
+        .other_voters = len_bucket(support.voters_by_side[1]),
+        .own_longest_match = len_bucket(support.longest_by_side[0]),
+        .other_longest_match = len_bucket(support.longest_by_side[1]),
+        .weight = odds_bucket(std::log(support.weight)),
+        .leader_share = small(15 * support.leader_weight / support.weight),
         .next_kind = shapes_.kind(ahead.size() > 1 ? ahead[1] : kNone),
         .rival_kind = rival.weight > 0 ? shapes_.kind(rival.token) : small(0),
         .rival_source = small(rival.leader ? 1 + rival.leader->source : 0),
@@ -236,14 +250,15 @@ class VoteCount {
         .cursor_drift = small(cursor_.anchor.corpus == kNoCorpus ? 15 : log_bucket(cursor_.drift, 14)),
         .leader_route = leader.route,
     };
-    return {std::bit_cast<VoteModel::CandidateBuckets>(features), std::clamp(std::log(share.weight / rest), -8.f, 8.f)};
+    return {std::bit_cast<VoteModel::CandidateBuckets>(features),
+            std::clamp(std::log(support.weight / rest), -8.f, 8.f)};
   }
 
   const CandidateScorer& scorer_;
   const TokenShapes& shapes_;
   Tokens context_;
   const CopyCursor& cursor_;
-  std::array<Share, Voters::kMax + 2> shares_;
+  std::array<Support, Voters::kMax + 2> supports_;
   size_t size_ = 0, voter_count_ = 0;
   float total_ = 1;
 };

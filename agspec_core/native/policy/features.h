@@ -57,7 +57,7 @@ namespace agspec {
   X(column)                                                              \
   X(matched_letters)                                                     \
   X(leader_affinity)                                                     \
-  X(own_voters)   /* From the session's corpora, */                      \
+  X(own_voters)   /* From the live_text's corpora, */                    \
   X(other_voters) /* and from the global and shared ones. */             \
   X(own_longest_match)                                                   \
   X(other_longest_match)                                                 \

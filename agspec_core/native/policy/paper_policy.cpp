@@ -31,8 +31,10 @@ const Candidate& largest_group(std::span<const Candidate> candidates) {
   uint32_t best_size = 0, size = 0;
   for (size_t i = 0; i < votes.size(); ++i) {
     size = i > 0 && votes[i].first == votes[i - 1].first ? size + 1 : 1;
-    if (size > best_size || (size == best_size && votes[i].second->place > best->place))
-      best = votes[i].second, best_size = size;
+    if (size > best_size || (size == best_size && votes[i].second->place > best->place)) {
+      best = votes[i].second;
+      best_size = size;
+    }
   }
   return *best;
 }
@@ -42,8 +44,8 @@ const Candidate& largest_group(std::span<const Candidate> candidates) {
 PaperPolicy::PaperPolicy(Settings settings, std::shared_ptr<const GlobalCorpus> global)
     : Policy(settings.cap, settings.first_scale), settings_(settings), global_(std::move(global)) {}
 
-void PaperPolicy::check(const SessionText& session) const {
-  if (session.index_kind == IndexKind::kHashChains)
+void PaperPolicy::check(const LiveText& live_text) const {
+  if (live_text.index_kind == IndexKind::kHashChains)
     throw std::invalid_argument("the paper's policy needs a suffix index");
 }
 
@@ -52,7 +54,7 @@ uint32_t PaperPolicy::wanted_len(const Role& role, uint32_t match_len) {
   return static_cast<uint32_t>(std::clamp<double>(std::floor(role.scale * match_len + 0.5), 1, role.cap));
 }
 
-void PaperPolicy::propose(const SessionText& session, const DraftQuery& query, Draft& draft) {
+void PaperPolicy::propose(const LiveText& live_text, const DraftQuery& query, Draft& draft) {
   auto [context, document, role, max_len, price, proposal, is_hurried, member] = query;
   draft.clear();
   if (max_len == 0) return;
@@ -61,19 +63,23 @@ void PaperPolicy::propose(const SessionText& session, const DraftQuery& query, D
     context = last(context, settings_.max_match);
     document = kNone;
   }
-  const LiveCorpus& history = session.history;
+  const LiveCorpus& session_corpus = live_text.session_corpus;
   Match live;
   if (settings_.use_session)
-    live = document == kNone ? history.match(context, 1) : history.match_own(context, document);
+    live = document == kNone ? session_corpus.match(context, 1) : session_corpus.match_own(context, document);
   Corpus corpus = kSessionCorpus;
-  if (Match match = session.workspace.pieces().match(context, live.len + 1); match.len > live.len)
-    live = match, corpus = kWorkspaceCorpus;
+  if (Match match = live_text.workspace.pieces().match(context, live.len + 1); match.len > live.len) {
+    live = match;
+    corpus = kWorkspaceCorpus;
+  }
   if (live.len < settings_.min_match) live = {};
 
   thread_local std::vector<Candidate> candidates;
   thread_local std::vector<uint32_t> offsets;
   thread_local std::vector<Occurrence> found;
-  candidates.clear(), offsets.clear(), found.clear();
+  candidates.clear();
+  offsets.clear();
+  found.clear();
   uint32_t match_len = 0;
   if (global_)
     match_len = global_->find(context, live.len ? live.len + settings_.margin : settings_.min_match, offsets);
@@ -82,10 +88,10 @@ void PaperPolicy::propose(const SessionText& session, const DraftQuery& query, D
     for (uint32_t offset : offsets) candidates.push_back({global_->continuation(offset, kGroupLen), {0, 0, offset}, 0});
   } else if (live.len > 0) {
     match_len = live.len;
-    const LiveCorpus& source = corpus == kSessionCorpus ? history : session.workspace.pieces();
+    const LiveCorpus& source = corpus == kSessionCorpus ? session_corpus : live_text.workspace.pieces();
     source.find(live, found);
     for (Occurrence at : found) {
-      const Workspace::Home* home = corpus == kSessionCorpus ? nullptr : &session.workspace.home(at.document);
+      const Workspace::Home* home = corpus == kSessionCorpus ? nullptr : &live_text.workspace.home(at.document);
       if (home && home->status == DocumentStatus::kDeleted) continue;
       uint64_t rank = home ? home->rank : 0;
       candidates.push_back(
@@ -107,7 +113,7 @@ void PaperPolicy::propose(const SessionText& session, const DraftQuery& query, D
   draft.tokens.assign(tokens.begin(), tokens.end());
 }
 
-void PaperPolicy::learn(SessionText&, Role& role, const Draft& draft, const Verification& verification) {
+void PaperPolicy::learn(LiveText&, Role& role, const Draft& draft, const Verification& verification) {
   // Censored: a stop token, or a draft accepted whole that the cap or something else had cut short.
   bool rejected = verification.accepted < verification.verified;
   bool cut_short = verification.verified < draft.wanted_len || draft.wanted_len == role.cap;

@@ -24,11 +24,11 @@ class PaperPolicy final : public Policy {
   // `global` may be null.
   PaperPolicy(Settings settings, std::shared_ptr<const GlobalCorpus> global);
 
-  void check(const SessionText& session) const override;
-  void propose(const SessionText& session, const DraftQuery& query, Draft& draft) override;
+  void check(const LiveText& live_text) const override;
+  void propose(const LiveText& live_text, const DraftQuery& query, Draft& draft) override;
 
  private:
-  void learn(SessionText& session, Role& role, const Draft& draft, const Verification& verification) override;
+  void learn(LiveText& live_text, Role& role, const Draft& draft, const Verification& verification) override;
   uint32_t wanted_len(const Role& role, uint32_t match_len);
 
   const Settings settings_;

@@ -38,7 +38,8 @@ void Policy::count_step(std::chrono::duration<double> time, uint32_t late_steps,
   std::lock_guard lock(mutex_);
   step_counts_.by_time[bucket] += 1;
   step_counts_.seconds += time.count();
-  step_counts_.gain.seconds += gain.seconds, step_counts_.gain.saved_seconds += gain.saved_seconds;
+  step_counts_.gain.seconds += gain.seconds;
+  step_counts_.gain.saved_seconds += gain.saved_seconds;
   step_counts_.late += late_steps;
   step_counts_.drafter_accepted += drafter_accepted;
 }
@@ -48,19 +49,20 @@ StepCounts Policy::step_counts() {
   return step_counts_;
 }
 
-uint32_t Policy::observe(SessionText& session, Role& role, const Draft& draft, uint32_t verified_len, Tokens written,
+uint32_t Policy::observe(LiveText& live_text, Role& role, const Draft& draft, uint32_t verified_len, Tokens written,
                          bool finished) {
   Tokens verified = first(draft.tokens, verified_len);
   uint32_t accepted = common_prefix(verified, written);
   auto ours = [&](size_t len) { return len - std::min<size_t>(len, draft.proposed_len); };
-  learn(session, role, draft, {written, static_cast<uint32_t>(verified.size()), accepted, finished});
+  learn(live_text, role, draft, {written, static_cast<uint32_t>(verified.size()), accepted, finished});
 
   std::lock_guard lock(mutex_);
   Tally& tally = ours(verified.size()) ? role.tallies[draft.corpus][draft.form] : role.tallies[kNoCorpus][0];
   tally.steps += 1;
   tally.drafted += ours(verified.size());
   tally.accepted += ours(accepted);
-  step_counts_.request_steps += 1, step_counts_.accepted += ours(accepted);
+  step_counts_.request_steps += 1;
+  step_counts_.accepted += ours(accepted);
   return ours(accepted);
 }
 

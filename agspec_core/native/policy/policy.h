@@ -9,7 +9,7 @@
 #include <string>
 
 #include "length/draft_lens.h"
-#include "policy/session_text.h"
+#include "policy/live_text.h"
 
 namespace agspec {
 
@@ -32,8 +32,11 @@ struct Draft {
   std::shared_ptr<PolicyState> state;
 
   void clear() {
-    tokens.clear(), savings.clear(), chances.clear();
-    match_len = wanted_len = proposed_len = form = 0, corpus = kNoCorpus;
+    tokens.clear();
+    savings.clear();
+    chances.clear();
+    match_len = wanted_len = proposed_len = form = 0;
+    corpus = kNoCorpus;
   }
 };
 
@@ -105,24 +108,24 @@ class Policy {
   void set_scale(const std::string& name, double scale);
 
   // Throws invalid_argument unless the policy can read the session's kind of index.
-  virtual void check(const SessionText& session) const = 0;
+  virtual void check(const LiveText& live_text) const = 0;
 
   // Overwrites `draft`.
-  virtual void propose(const SessionText& session, const DraftQuery& query, Draft& draft) = 0;
+  virtual void propose(const LiveText& live_text, const DraftQuery& query, Draft& draft) = 0;
 
   // Counts, and learns from, a step that verified the first `verified_len` tokens of `draft`.
   // Returns how many were accepted beyond a model drafter's.
-  uint32_t observe(SessionText& session, Role& role, const Draft& draft, uint32_t verified_len, Tokens written,
+  uint32_t observe(LiveText& live_text, Role& role, const Draft& draft, uint32_t verified_len, Tokens written,
                    bool finished);
   // Takes a request's whole output.
-  virtual void finish(const SessionText&, Tokens /* reply */) {}
+  virtual void finish(const LiveText&, Tokens /* reply */) {}
   // Does the work that `observe` and `finish` put off, which need not hold up a step. Needs no session lock.
   virtual void run_deferred() {}
 
  protected:
-  virtual void learn(SessionText& session, Role& role, const Draft& draft, const Verification& verification) = 0;
+  virtual void learn(LiveText& live_text, Role& role, const Draft& draft, const Verification& verification) = 0;
 
-  std::mutex mutex_;  // Guards every Role and the counts. It is never held while drafting.
+  std::mutex mutex_;  // Guards every Role and the counts. Drafting holds it only briefly.
 
  private:
   uint32_t cap_of(const std::string& name) const;

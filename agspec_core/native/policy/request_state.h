@@ -57,14 +57,19 @@ struct CopyCursor {
   void follow(const Prediction& prediction, Token token) {
     if (prediction.is_empty()) return skip();
     const Prediction::Candidate* agreeing = prediction.find(token);
-    if (agreeing && agreeing->match_len >= kAnchorMatch)
-      anchor = agreeing->place, drift = 0;
-    else if (++drift > kPatience)
+    if (agreeing && agreeing->match_len >= kAnchorMatch) {
+      anchor = agreeing->place;
+      drift = 0;
+    } else if (++drift > kPatience) {
       anchor = {};
+    }
     outcomes = outcomes << 1 | (token == prediction.winner().token);
     skip();
   }
-  void skip() { ++anchor.offset, ++written; }
+  void skip() {
+    ++anchor.offset;
+    ++written;
+  }
   Place broke_off() const { return {anchor.corpus, anchor.document, anchor.offset - drift}; }
 };
 
@@ -85,8 +90,10 @@ class Affinities {
   uint8_t bucket(Place place, uint32_t written) const {
     const Slot& slot = slots_[hash(place) % slots_.size()];
     if (slot.key != hash(place)) return 0;
-    uint32_t age = written - slot.written_at, recency = (age > 3) + (age > 12) + (age > 48) + (age > 200);
-    return 1 + 5 * ((slot.count > 2) + (slot.count > 12)) + recency;
+    auto passed = [](uint32_t value, std::initializer_list<uint32_t> bounds) {
+      return std::ranges::count_if(bounds, [&](uint32_t bound) { return value > bound; });
+    };
+    return 1 + 5 * passed(slot.count, {2, 12}) + passed(written - slot.written_at, {3, 12, 48, 200});
   }
 
  private:
@@ -103,11 +110,15 @@ struct RequestState final : PolicyState {
   std::vector<Prediction> predictions;
   CopyCursor cursor;
   Affinities affinities;
-  std::array<Place, Prediction::kCandidates>
-      substitutions;  // Where a copy goes on if the last token replaced one of its source's.
+  // Where a copy goes on if the last token replaced one of its source's.
+  std::array<Place, Prediction::kCandidates> substitutions;
   std::array<Rename, 64> renames;
   float hit_rate = 0.5f;
 
+  void forget_predictions() {
+    votes.clear();
+    predictions.clear();
+  }
   Rename& rename_of(Token token) { return renames[mix(0, token) % renames.size()]; }
 };
 

@@ -29,7 +29,10 @@ class TokenStats {
       biases_[slot] = static_cast<int16_t>(std::clamp(biases_[slot] + int(change * kBiasScale), -30000, 30000));
   }
 
-  void wrote(Token token) { written_at_[mix(0, token) % kAgeSlots] = clock_ += clock_ == UINT16_MAX ? 2 : 1; }
+  void wrote(Token token) {
+    if (++clock_ == 0) clock_ = 1;  // Zero means never.
+    written_at_[mix(0, token) % kAgeSlots] = clock_;
+  }
   // Tokens since the model last wrote this one, modulo 65536. kNone: never.
   uint32_t age(Token token) const {
     uint16_t written_at = written_at_[mix(0, token) % kAgeSlots];

@@ -18,7 +18,7 @@ constexpr uint32_t kMaxVariants = 12, kVariantDepth = 3, kMaxMatchForVariants = 
 constexpr uint32_t kResumeReach = 96, kResumers = 3;
 
 // The session corpus, as `walk` reads it and the workspace.
-struct HistoryChains {
+struct SessionChains {
   const HashChains& chains;
   uint32_t latest(uint64_t hash, size_t) const { return chains.latest(hash); }
   uint32_t previous(uint32_t entry, size_t level) const { return chains.previous(entry, level); }
@@ -49,16 +49,16 @@ uint32_t agreement_of(Tokens a, Tokens b) {
 // Caches are cold after a forward pass. So this finds all the places first, and their text loads meanwhile.
 void Voters::gather(Tokens context) {
   HashChains::Hashes hashes = HashChains::hashes(context);
-  for (const LiveCorpus* corpus : {&session_.history, &session_.workspace.pieces()})
+  for (const LiveCorpus* corpus : {&live_text_.session_corpus, &live_text_.workspace.pieces()})
     for (uint64_t hash : hashes) corpus->chains().prefetch(hash);
-  HashChains::Hashes shared_hashes = shared_ && session_.wall ? HashChains::hashes(context, session_.wall) : hashes;
+  HashChains::Hashes shared_hashes = shared_ && live_text_.wall ? HashChains::hashes(context, live_text_.wall) : hashes;
   if (shared_)
     for (const auto& generation : shared_->generations())
       for (uint64_t hash : shared_hashes) generation->corpus.chains().prefetch(hash);
   thread_local std::vector<Found> found;
   found.clear();
-  walk(kSessionCorpus, HistoryChains{session_.history.chains()}, hashes, found);
-  walk(kWorkspaceCorpus, session_.workspace, hashes, found);
+  walk(kSessionCorpus, SessionChains{live_text_.session_corpus.chains()}, hashes, found);
+  walk(kWorkspaceCorpus, live_text_.workspace, hashes, found);
   if (shared_) walk_shared(shared_hashes, found);
   if (global_) {
     thread_local std::vector<uint32_t> offsets;
@@ -79,12 +79,13 @@ void Voters::gather_variants(Tokens context, const TokenShapes& shapes) {
   Token variant = context.back();
   for (uint32_t count = 0; count < kMaxVariants && (variant = shapes.next_variant(variant)) != context.back();
        ++count) {
-    const HashChains& index = session_.history.chains();
+    const HashChains& index = live_text_.session_corpus.chains();
     uint32_t entry = index.latest(HashChains::hashes({&variant, 1})[0]);
-    for (uint32_t rank = 0; entry != kNone && rank < kVariantDepth; ++rank, entry = index.previous(entry, 0)) {
+    for (uint32_t rank = 0; entry != kNone && rank < kVariantDepth; ++rank) {
       Occurrence at = index.at(entry);
       add({{kSessionCorpus, at.document, at.offset}, index.size() - entry, rank ? kLaterVariant : kVariant}, context,
           0);
+      entry = index.previous(entry, 0);
     }
   }
 }
@@ -94,7 +95,8 @@ template <class Chains>
 void Voters::walk(Corpus corpus, const Chains& chains, const HashChains::Hashes& hashes,
                   std::vector<Found>& found) const {
   const auto& depths = corpus == kSessionCorpus ? kSessionDepths : kWorkspaceDepths;
-  uint32_t size = (corpus == kSessionCorpus ? session_.history : session_.workspace.pieces()).chains().size();
+  uint32_t size =
+      (corpus == kSessionCorpus ? live_text_.session_corpus : live_text_.workspace.pieces()).chains().size();
   std::array<uint32_t, kLevels> entries;
   for (size_t level = 0; level < kLevels; ++level) entries[level] = chains.latest(hashes[level], level);
   for (uint32_t rank = 0; rank < depths[0]; ++rank)
@@ -121,13 +123,14 @@ void Voters::walk_shared(const HashChains::Hashes& hashes, std::vector<Found>& f
         uint32_t entry = entries[level];
         if (entry == kNone || !is_open(level)) continue;
         Occurrence at = index.at(entry);
-        if (generation->authors[at.document] == session_.id)
+        if (generation->authors[at.document] == live_text_.id)
           skips[level] += 1;
         else
           found.push_back({{kSharedCorpus, generation->first_document + at.document, at.offset},
                            (newer + index.size() - entry) / kSharedAgeUnit,
                            static_cast<uint8_t>(std::bit_width(ranks[level]++))});
-        entries[level] = index.previous(entry, level), goes_on = true;
+        entries[level] = index.previous(entry, level);
+        goes_on = true;
       }
     newer += index.size();
   }
@@ -135,8 +138,7 @@ void Voters::walk_shared(const HashChains::Hashes& hashes, std::vector<Found>& f
 
 void Voters::resume(Place left, Tokens context) {
   Tokens text = first(text_at(left), size_t{left.offset} + kResumeReach);
-  for (uint32_t offset = left.offset - (left.offset > 0), count = 0; offset < text.size() && count < kResumers;
-       ++offset)
+  for (uint32_t offset = std::max(left.offset, 1u) - 1, count = 0; offset < text.size() && count < kResumers; ++offset)
     if (text[offset] == context.back())
       add({{left.corpus, left.document, offset + 1}, 0, ++count > 1 ? kResumedLater : kResumed}, context, 1);
 }
@@ -145,10 +147,10 @@ Tokens Voters::text_at(Place place) const {
   if (place.corpus == kGlobalCorpus) return global_ ? global_->text() : Tokens();
   if (place.corpus == kSharedCorpus) {
     const Document* reply = shared_ ? shared_->find(place.document) : nullptr;
-    return reply && reply->wall == session_.wall ? Tokens(reply->tokens) : Tokens();  // Hashes can collide.
+    return reply && reply->wall == live_text_.wall ? Tokens(reply->tokens) : Tokens();  // Hashes can collide.
   }
-  if (place.corpus == kWorkspaceCorpus) return session_.workspace.text(place.document);
-  return place.corpus == kNoCorpus ? Tokens() : Tokens(session_.history.document(place.document).tokens);
+  if (place.corpus == kWorkspaceCorpus) return live_text_.workspace.text(place.document);
+  return place.corpus == kNoCorpus ? Tokens() : Tokens(live_text_.session_corpus.document(place.document).tokens);
 }
 
 void Voters::add(const Found& found, Tokens context, uint32_t min_len) {
@@ -170,14 +172,15 @@ void Voters::add(const Found& found, Tokens context, uint32_t min_len) {
   uint32_t form = 0, reply_start = source == kShared ? 0 : kNone;
   bool is_edited = false, is_foreign = false;
   if (place.corpus == kWorkspaceCorpus) {
-    const Workspace::File& file = session_.workspace.file(place.document);
+    const Workspace::File& file = live_text_.workspace.file(place.document);
     form = file.form;
     source = form ? kFileForm : kFile;
     is_edited = file.editors & member_;
     is_foreign = !(file.holders & member_);
   } else if (place.corpus == kSessionCorpus) {
-    const Document& document = session_.history.document(place.document);
-    form = document.form, reply_start = document.output_start;
+    const Document& document = live_text_.session_corpus.document(place.document);
+    form = document.form;
+    reply_start = document.output_start;
     if (place.offset < document.output_start)
       source = form ? kToolForm : kPrompt;
     else

@@ -52,9 +52,9 @@ class Voters {
  public:
   static constexpr size_t kMax = 104;
 
-  Voters(const SessionText& session, const GlobalCorpus* global, const SharedCorpus* shared, uint32_t own_document,
+  Voters(const LiveText& live_text, const GlobalCorpus* global, const SharedCorpus* shared, uint32_t own_document,
          Members member, std::vector<Voter>& storage)
-      : session_(session),
+      : live_text_(live_text),
         global_(global),
         shared_(shared),
         own_document_(own_document),
@@ -92,7 +92,7 @@ class Voters {
   void add(const Found& found, Tokens context, uint32_t min_len);
   Tokens text_at(Place place) const;
 
-  const SessionText& session_;
+  const LiveText& live_text_;
   const GlobalCorpus* global_;
   const SharedCorpus* shared_;
   uint32_t own_document_;

@@ -13,7 +13,7 @@
 #include "index/mapping_guard.h"
 #include "policy/adaptive_policy.h"
 #include "policy/paper_policy.h"
-#include "runtime/drafter.h"
+#include "runtime/batch.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -42,7 +42,7 @@ using TimingFields = std::array<uint32_t, 5>;
 
 Timing timing_of(const TimingFields& fields) { return {fields[0], fields[1], fields[2], fields[3], fields[4]}; }
 
-void bind_session(nb::module_& module) {
+void bind_index(nb::module_& module) {
   nb::enum_<IndexKind>(module, "IndexKind")
       .value("sam", IndexKind::kSuffixAutomaton)
       .value("suffix", IndexKind::kSuffixTree)
@@ -50,29 +50,29 @@ void bind_session(nb::module_& module) {
 
   // Built by a factory, so that C++ owns it. A request that drops the last reference to an object
   // that Python owns would take the GIL in the middle of a step.
-  nb::class_<Session>(module, "Session")
-      .def(nb::new_(&Session::create), "kind"_a = IndexKind::kSuffixAutomaton)
-      .def("add_tool_output", &Session::add_tool_output, "tokens"_a, "form"_a, WithoutGil())
+  nb::class_<LiveIndex>(module, "LiveIndex")
+      .def(nb::new_(&LiveIndex::create), "kind"_a = IndexKind::kSuffixAutomaton)
+      .def("add_tool_output", &LiveIndex::add_tool_output, "tokens"_a, "form"_a, WithoutGil())
       .def(
           "add_file",
-          [](Session& self, Tokens tokens, uint32_t form, uint32_t file, uint32_t version, Ints cuts,
+          [](LiveIndex& self, Tokens tokens, uint32_t form, uint32_t file, uint32_t version, Ints cuts,
              std::optional<uint32_t> replaced) {
             return self.add_file(tokens, form, file, version, cuts, replaced.value_or(kNone));
           },
           "tokens"_a, "form"_a, "file"_a, "version"_a, "cuts"_a = std::vector<uint32_t>{}, "replaced"_a = nb::none(),
           WithoutGil())
-      .def("set_version", &Session::set_version, "document"_a, "file"_a, "version"_a, "holders"_a, "editors"_a,
+      .def("set_version", &LiveIndex::set_version, "document"_a, "file"_a, "version"_a, "holders"_a, "editors"_a,
            WithoutGil())
       .def_prop_rw(
-          "wall", [](Session& self) { return self.text().wall.load(); },
-          [](Session& self, uint64_t wall) { self.text().wall = wall; })
-      .def("remove_file", &Session::remove_file, "document"_a, WithoutGil())
-      .def("compact", &Session::compact, WithoutGil())
-      .def("shed", &Session::shed, "token_count"_a, WithoutGil())
-      .def("workspace_bytes", &Session::workspace_bytes, WithoutGil())
-      .def("request_count", &Session::request_count)
-      .def("token_count", &Session::token_count, WithoutGil())
-      .def("memory_bytes", &Session::bytes, WithoutGil());
+          "wall", [](LiveIndex& self) { return self.text().wall.load(); },
+          [](LiveIndex& self, uint64_t wall) { self.text().wall = wall; })
+      .def("remove_file", &LiveIndex::remove_file, "document"_a, WithoutGil())
+      .def("compact", &LiveIndex::compact, WithoutGil())
+      .def("shed", &LiveIndex::shed, "token_count"_a, WithoutGil())
+      .def("workspace_bytes", &LiveIndex::workspace_bytes, WithoutGil())
+      .def("request_count", &LiveIndex::request_count)
+      .def("token_count", &LiveIndex::token_count, WithoutGil())
+      .def("memory_bytes", &LiveIndex::bytes, WithoutGil());
 }
 
 void bind_policy(nb::module_& module) {
@@ -115,7 +115,7 @@ void bind_policy(nb::module_& module) {
           "enabled", [](Policy& self) { return self.enabled.load(); }, [](Policy& self, bool on) { self.enabled = on; })
       .def("step_counts", &Policy::step_counts, WithoutGil())
       .def("roles", &Policy::roles, WithoutGil())
-      .def("propose", &draft_once, "session"_a, "context"_a, "role"_a, "member"_a = 1, WithoutGil());
+      .def("propose", &draft_once, "index"_a, "context"_a, "role"_a, "member"_a = 1, WithoutGil());
 
   nb::class_<PaperPolicy, Policy>(module, "PaperPolicy")
       .def(nb::new_([](std::shared_ptr<const GlobalCorpus> global, uint32_t cap, double first_scale, double rate,
@@ -150,7 +150,7 @@ void bind_policy(nb::module_& module) {
             self.set_shapes({std::move(shapes), std::move(variants)});
           },
           "shapes"_a, "variants"_a, WithoutGil())
-      .def("set_corpus", &AdaptivePolicy::set_global, "corpus"_a.none())
+      .def("set_corpus", &AdaptivePolicy::set_global, "corpus"_a.none(), WithoutGil())
       .def("set_weights", &AdaptivePolicy::set_weights, "weights"_a, WithoutGil())
       .def("share", &AdaptivePolicy::share, "max_bytes"_a, WithoutGil())
       .def("add_shared", &AdaptivePolicy::add_shared, "reply"_a, "author"_a = 0, "wall"_a = 0, WithoutGil())
@@ -169,7 +169,7 @@ void bind_policy(nb::module_& module) {
       .def("weights", &AdaptivePolicy::weights, WithoutGil());
 }
 
-void bind_drafter(nb::module_& module) {
+void bind_batch(nb::module_& module) {
   nb::class_<Drafts>(module, "Drafts")
       .def_ro("draft_lens", &Drafts::draft_lens)
       .def_ro("match_lens", &Drafts::match_lens)
@@ -179,52 +179,41 @@ void bind_drafter(nb::module_& module) {
       .def_ro("chances", &Drafts::chances)
       .def_ro("lost_request_ids", &Drafts::lost_request_ids);
 
-  nb::class_<Drafter>(module, "Drafter")
+  nb::class_<Batch>(module, "Batch")
       .def(
           "__init__",
-          [](Drafter* self, std::shared_ptr<Policy> policy, std::vector<uint32_t> graph_sizes, uint32_t drafter_depth,
+          [](Batch* self, std::shared_ptr<Policy> policy, std::vector<uint32_t> graph_sizes, uint32_t drafter_depth,
              std::vector<uint32_t> uniform_lens, const std::vector<TimingFields>& timings) {
             Setup setup{std::move(graph_sizes), drafter_depth, std::move(uniform_lens)};
             for (const TimingFields& fields : timings) setup.timings.push_back(timing_of(fields));
-            new (self) Drafter(std::move(policy), std::move(setup));
+            new (self) Batch(std::move(policy), std::move(setup));
           },
           "policy"_a, "graph_sizes"_a = std::vector<uint32_t>{}, "drafter_depth"_a = 0,
           "uniform_lens"_a = std::vector<uint32_t>{}, "timings"_a = std::vector<TimingFields>{})
       .def(
           "start",
-          [](Drafter& self, uint32_t request_id, Session& session, const std::string& role, Tokens prompt,
-             Members member) { self.start(request_id, session.shared_from_this(), role, prompt, member); },
-          "request_id"_a, "session"_a, "role"_a, "prompt"_a, "member"_a = 1, WithoutGil())
+          [](Batch& self, uint32_t request_id, LiveIndex& index, const std::string& role, Tokens prompt,
+             Members member) { self.start(request_id, index.shared_from_this(), role, prompt, member); },
+          "request_id"_a, "index"_a, "role"_a, "prompt"_a, "member"_a = 1, WithoutGil())
       .def(
           "step",
-          [](Drafter& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,
+          [](Batch& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,
              Ints finished, Ints tokens, uint32_t draft_budget, TimingFields timing, uint32_t late_steps,
              Ints proposal_lens, Ints proposals, uint32_t drafter_accepted_tokens, uint32_t link_micros) {
             Drafts drafts;
-            self.step({request_ids,
-                       offsets,
-                       token_counts,
-                       verified_lens,
-                       max_draft_lens,
-                       finished,
-                       tokens,
-                       draft_budget,
-                       timing_of(timing),
-                       late_steps,
-                       proposal_lens,
-                       proposals,
-                       drafter_accepted_tokens,
-                       link_micros},
-                      drafts);
+            self.step(
+                {request_ids, offsets, token_counts, verified_lens, max_draft_lens, finished, tokens, draft_budget,
+                 timing_of(timing), late_steps, proposal_lens, proposals, drafter_accepted_tokens, link_micros},
+                drafts);
             return drafts;
           },
           nb::kw_only(), "request_ids"_a, "offsets"_a, "token_counts"_a, "verified_lens"_a, "max_draft_lens"_a,
           "finished"_a, "tokens"_a, "draft_budget"_a = 0, "timing"_a = TimingFields{}, "late_steps"_a = 0,
           "proposal_lens"_a = std::vector<uint32_t>{}, "proposals"_a = std::vector<uint32_t>{},
           "drafter_accepted_tokens"_a = 0, "link_micros"_a = 0, WithoutGil())
-      .def("stop_reason", &Drafter::stop_reason, WithoutGil())
-      .def("usual_price", &Drafter::usual_price, WithoutGil())
-      .def("request_count", &Drafter::request_count, WithoutGil());
+      .def("stop_reason", &Batch::stop_reason, WithoutGil())
+      .def("usual_price", &Batch::usual_price, WithoutGil())
+      .def("request_count", &Batch::request_count, WithoutGil());
 }
 
 }  // namespace
@@ -237,7 +226,7 @@ NB_MODULE(_native, module) {
   module.attr("FIRST_STEP_BOUND_S") = StepCounts::kFirstBoundSeconds;
   module.attr("MIN_SCALE") = Policy::kMinScale;
   module.def("weight_layout", &VoteModel::layout);
-  bind_session(module);
+  bind_index(module);
   bind_policy(module);
-  bind_drafter(module);
+  bind_batch(module);
 }

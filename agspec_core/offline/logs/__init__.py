@@ -121,21 +121,21 @@ def _parse(source: Path, records: Iterable[tuple[Path, int, Any]]) -> list[Traje
     trajectories: list[Trajectory] = []
     streams = (
         openhands.Events(source.name, openhands.saved_model(source)),
-        codex.Records(source.name),
+        codex.Entries(source.name),
         requests.Exchanges(source.name),
-        claude_code.Records(source.name),
+        claude_code.Entries(source.name),
         messages.Messages(source.name),
         messages.Rows(source.name),
     )
     line = 0
     try:
-        for number, (path, line, record) in enumerate(records):
-            record = {"messages": record} if messages.is_conversation(record) else record
-            whole = (each for each in (workload, atif, openhands, opencode, swe_agent) if each.takes(record))
-            if isinstance(record, dict) and (reader := next(whole, None)):
-                trajectories += reader.parse(record, f"{source.name}:{line}" if number else source.name)
-            elif stream := next((stream for stream in streams if stream.takes(record)), None):
-                stream.add(record)
+        for number, (path, line, entry) in enumerate(records):
+            entry = {"messages": entry} if messages.is_conversation(entry) else entry
+            whole = (each for each in (workload, atif, openhands, opencode, swe_agent) if each.takes(entry))
+            if isinstance(entry, dict) and (reader := next(whole, None)):
+                trajectories += reader.parse(entry, f"{source.name}:{line}" if number else source.name)
+            elif stream := next((stream for stream in streams if stream.takes(entry)), None):
+                stream.add(entry)
             elif number:
                 raise ShapeError("this record is of no known kind, unlike those before it")
             else:

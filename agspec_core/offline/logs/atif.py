@@ -13,20 +13,20 @@ _FILLER = re.compile(r"Executed \S+( \S+)?")
 _APPENDIX = re.compile(r"(?:\A|\n\n)\[(?:stdout\]\n|stderr\]\n|metadata\] \{|error\] tool reported|exit_code\] )")
 
 
-def takes(record: dict[str, Any]) -> bool:
-    return "steps" in record and str(record.get("schema_version")).startswith("ATIF")
+def takes(entry: dict[str, Any]) -> bool:
+    return "steps" in entry and str(entry.get("schema_version")).startswith("ATIF")
 
 
-def parse(record: Any, name: str) -> list[Trajectory]:
-    conversation = Conversation(string_at(record, "session_id") or name, string_at(record, "agent", "model_name"))
-    _Agent(conversation, record, "main").read()
+def parse(entry: Any, name: str) -> list[Trajectory]:
+    conversation = Conversation(string_at(entry, "session_id") or name, string_at(entry, "agent", "model_name"))
+    _Agent(conversation, entry, "main").read()
     return [conversation.finish()]
 
 
 class _Agent:
-    def __init__(self, conversation: Conversation, record: Any, role: str) -> None:
-        self._conversation, self._record, self._role = conversation, record, role
-        embedded = enumerate(field(record, "subagent_trajectories", list, []))
+    def __init__(self, conversation: Conversation, entry: Any, role: str) -> None:
+        self._conversation, self._record, self._role = conversation, entry, role
+        embedded = enumerate(field(entry, "subagent_trajectories", list, []))
         self._children = {string_at(each, "trajectory_id") or str(number): each for number, each in embedded}
 
     def read(self) -> None:

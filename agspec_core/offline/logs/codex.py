@@ -7,24 +7,24 @@ from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import string_at, turns_in
 
 
-class Records:
+class Entries:
     def __init__(self, name: str) -> None:
         self._conversation = Conversation(name)
         self._is_replying = False
 
-    def takes(self, record: Any) -> bool:
-        return bool(string_at(record, "type")) and "payload" in record
+    def takes(self, entry: Any) -> bool:
+        return bool(string_at(entry, "type")) and "payload" in entry
 
-    def add(self, record: Any) -> None:
+    def add(self, entry: Any) -> None:
         """`event_msg` records repeat the items for the screen."""
-        payload = record["payload"]
-        if record["type"] == "turn_context":
+        payload = entry["payload"]
+        if entry["type"] == "turn_context":
             self._conversation.model = self._conversation.model or string_at(payload, "model")
             self._is_replying = False
-        elif record["type"] == "compacted":
+        elif entry["type"] == "compacted":
             self._conversation.resend([], 0)
             self._is_replying = False
-        for turn in turns_in(payload) if record["type"] == "response_item" else ():
+        for turn in turns_in(payload) if entry["type"] == "response_item" else ():
             if turn.role == "assistant" and self._is_replying:
                 self._conversation.continue_reply(turn)
             else:

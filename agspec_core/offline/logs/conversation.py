@@ -68,12 +68,12 @@ class Conversation:
             last, output=output, tool_calls=last.tool_calls + calls, id=last.id or _name_of(turn)
         )
 
-    def resend(self, history: list[Turn], known: int, role: str = "main") -> None:
+    def resend(self, prompt: list[Turn], known: int, role: str = "main") -> None:
         """A request's whole prompt. Its first `known` turns are the role's last prompt and reply, if that is not 0."""
         agent = self._agents[role]
         agent.fresh = not known
-        agent.inputs = [Input(self._as_prompt(turn)) for turn in history[known:]]
-        agent.inputs.append(Input("", tuple(self._resent.take(history))))
+        agent.inputs = [Input(self._as_prompt(turn)) for turn in prompt[known:]]
+        agent.inputs.append(Input("", tuple(self._resent.take(prompt))))
 
     def finish(self) -> Trajectory:
         return Trajectory(self.name, self.model, self._style, tuple(self._calls))
@@ -116,10 +116,10 @@ def spellable(call: turns.Call) -> ToolCall:
     return ToolCall(call.name, call.arguments)
 
 
-def logged_call(record: Any, id: object = "", name_key: str = "name") -> turns.Call:
+def logged_call(entry: Any, id: object = "", name_key: str = "name") -> turns.Call:
     """The arguments may be JSON text or an object, and may sit under `function`."""
-    record = records.field(record, "function", dict, record)
-    return turns.call_of(id, records.field(record, name_key, str), record.get("arguments"))
+    entry = records.field(entry, "function", dict, entry)
+    return turns.call_of(id, records.field(entry, name_key, str), entry.get("arguments"))
 
 
 def _name_of(reply: Turn) -> str:

@@ -25,13 +25,13 @@ class Rows:
         self._conversations: list[Conversation] = []
         self._by_end: dict[bytes, tuple[Conversation, int]] = {}  # With how many turns followed that row's last reply.
 
-    def takes(self, record: Any) -> bool:
-        return isinstance(record, dict) and _messages_of(request_in(record) or record) is not None
+    def takes(self, entry: Any) -> bool:
+        return isinstance(entry, dict) and _messages_of(request_in(entry) or entry) is not None
 
-    def add(self, record: Any) -> None:
-        record = request_in(record) or record
-        messages = [_usual(each) for each in _messages_of(record) or ()]
-        system = [Turn("system", text_of(record[key])) for key in ("system", "instructions") if record.get(key)]
+    def add(self, entry: Any) -> None:
+        entry = request_in(entry) or entry
+        messages = [_usual(each) for each in _messages_of(entry) or ()]
+        system = [Turn("system", text_of(entry[key])) for key in ("system", "instructions") if entry.get(key)]
         turns = system + [
             turn for turn in turns_of(messages) if turn.role != "exit"
         ]  # mini-swe-agent's closing record.
@@ -45,9 +45,9 @@ class Rows:
                 start = min([end + known, *(each - 1 for each in ends if each > end)])
                 break
         if conversation is None:
-            names = (string_at(record, key) for key in ("instance_id", "id"))
+            names = (string_at(entry, key) for key in ("instance_id", "id"))
             name = next(filter(None, names), f"{self._name}#{len(self._conversations) + 1}")
-            self._conversations.append(conversation := Conversation(name, _model(record, messages)))
+            self._conversations.append(conversation := Conversation(name, _model(entry, messages)))
         for turn in turns[start:]:
             conversation.add(turn)
         self._by_end[ends[last]] = conversation, len(turns) - last
@@ -63,12 +63,12 @@ class Messages:
         self._rows = Rows(name)
         self._messages: list[Any] = []
 
-    def takes(self, record: Any) -> bool:
-        return _is_message(record) or bool(self._messages and string_at(record, "type"))
+    def takes(self, entry: Any) -> bool:
+        return _is_message(entry) or bool(self._messages and string_at(entry, "type"))
 
-    def add(self, record: Any) -> None:
-        turns_of([_usual(record)])  # So that a mistake is reported with its line.
-        self._messages.append(record)
+    def add(self, entry: Any) -> None:
+        turns_of([_usual(entry)])  # So that a mistake is reported with its line.
+        self._messages.append(entry)
 
     def finish(self) -> list[Trajectory]:
         self._rows.add({"messages": self._messages})
@@ -83,16 +83,16 @@ def _is_message(item: Any) -> bool:
     return isinstance(item, dict) and ("role" in item or ("from" in item and "value" in item))
 
 
-def _messages_of(record: dict[str, Any]) -> list[Any] | None:
-    for key in (*_LIST_KEYS, *record):
-        found = decoded(record.get(key)) if key in _LIST_KEYS else record[key]  # Parquet often holds JSON as text.
+def _messages_of(entry: dict[str, Any]) -> list[Any] | None:
+    for key in (*_LIST_KEYS, *entry):
+        found = decoded(entry.get(key)) if key in _LIST_KEYS else entry[key]  # Parquet often holds JSON as text.
         if isinstance(found, list) and (key == "messages" or any(map(_is_message, found[:2]))):
-            replies = list_at(record, "completion") or list_at(record, "chosen") if key == "prompt" else []
+            replies = list_at(entry, "completion") or list_at(entry, "chosen") if key == "prompt" else []
             return [*found, *replies]
     for asked, answered in _TEXT_PAIRS:
-        if string_at(record, asked) and string_at(record, answered):
-            question = "\n".join(filter(None, [record[asked], string_at(record, "input")]))
-            return [{"role": "user", "content": question}, {"role": "assistant", "content": record[answered]}]
+        if string_at(entry, asked) and string_at(entry, answered):
+            question = "\n".join(filter(None, [entry[asked], string_at(entry, "input")]))
+            return [{"role": "user", "content": question}, {"role": "assistant", "content": entry[answered]}]
     return None
 
 
@@ -115,10 +115,10 @@ def _ends(turns: list[Turn]) -> dict[int, bytes]:
     return ends
 
 
-def _model(record: Any, messages: list[Any]) -> str:
+def _model(entry: Any, messages: list[Any]) -> str:
     names = (
-        *(string_at(record, key) for key in ("model", "model_name")),
-        string_at(record, "info", "config", "model", "model_name"),
+        *(string_at(entry, key) for key in ("model", "model_name")),
+        string_at(entry, "info", "config", "model", "model_name"),
         *(string_at(message, "modelInfo", "modelId") for message in messages[:4]),
     )
     return next(filter(None, names), "")

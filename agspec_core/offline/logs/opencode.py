@@ -8,13 +8,13 @@ from agspec_core.records import field
 from agspec_proto.chat.turns import Turn, call_of, list_at, string_at
 
 
-def takes(record: dict[str, Any]) -> bool:
-    return any(string_at(message, "info", "role") for message in list_at(record, "messages")[:1])
+def takes(entry: dict[str, Any]) -> bool:
+    return any(string_at(message, "info", "role") for message in list_at(entry, "messages")[:1])
 
 
-def parse(record: Any, name: str) -> list[Trajectory]:
-    conversation = Conversation(string_at(record, "info", "id") or name)
-    for message in record["messages"]:
+def parse(entry: Any, name: str) -> list[Trajectory]:
+    conversation = Conversation(string_at(entry, "info", "id") or name)
+    for message in entry["messages"]:
         role = field(field(message, "info", dict), "role", str)
         conversation.model = conversation.model or string_at(message, "info", "modelID")
         turn, results = Turn(role), list[Turn]()

@@ -31,18 +31,18 @@ def saved_model(source: Path) -> str:
         return ""
 
 
-def is_event(record: Any) -> bool:
-    return any(string_at(record, key) for key in ("kind", "action", "observation")) and "source" in record
+def is_event(entry: Any) -> bool:
+    return any(string_at(entry, key) for key in ("kind", "action", "observation")) and "source" in entry
 
 
-def takes(record: dict[str, Any]) -> bool:
-    return any(map(is_event, _events_of(record)[:1]))
+def takes(entry: dict[str, Any]) -> bool:
+    return any(map(is_event, _events_of(entry)[:1]))
 
 
-def parse(record: Any, name: str) -> list[Trajectory]:
-    model = string_at(record, "metadata", "llm", "model") or string_at(record, "metadata", "llm_config", "model")
-    events = Events(string_at(record, "instance_id") or name, model)
-    for number, event in enumerate(_events_of(record), 1):
+def parse(entry: Any, name: str) -> list[Trajectory]:
+    model = string_at(entry, "metadata", "llm", "model") or string_at(entry, "metadata", "llm_config", "model")
+    events = Events(string_at(entry, "instance_id") or name, model)
+    for number, event in enumerate(_events_of(entry), 1):
         try:
             events.add(event)
         except ShapeError as error:
@@ -50,9 +50,9 @@ def parse(record: Any, name: str) -> list[Trajectory]:
     return events.finish()
 
 
-def _events_of(record: dict[str, Any]) -> list[Any]:
+def _events_of(entry: dict[str, Any]) -> list[Any]:
     """The earliest releases paired each action with its observation."""
-    items = list_at(record, "history") or list_at(record, "trajectory") or list_at(record, "events")
+    items = list_at(entry, "history") or list_at(entry, "trajectory") or list_at(entry, "events")
     return [event for item in items for event in (item if isinstance(item, list) else [item])]
 
 
@@ -61,8 +61,8 @@ class Events:
         self._conversation = Conversation(name, model)
         self._response_id = ""
 
-    def takes(self, record: Any) -> bool:
-        return is_event(record)
+    def takes(self, entry: Any) -> bool:
+        return is_event(entry)
 
     def add(self, event: Any) -> None:
         if field(event, "kind", str, ""):

@@ -11,22 +11,22 @@ from agspec_core.records import ShapeError, field
 from agspec_proto.chat.turns import MessageError, Turn, decoded, list_at, string_at, text_of, turns_in
 
 
-def takes(record: dict[str, Any]) -> bool:
-    return "history" in record or any(
-        isinstance(each, dict) and "history" in each for each in list_at(record, "attempts")
+def takes(entry: dict[str, Any]) -> bool:
+    return "history" in entry or any(
+        isinstance(each, dict) and "history" in each for each in list_at(entry, "attempts")
     )
 
 
-def parse(record: Any, name: str) -> list[Trajectory]:
+def parse(entry: Any, name: str) -> list[Trajectory]:
     """The retry agent keeps every attempt. Once it has finished, the file also repeats the best one at its top."""
-    attempts = field(record, "attempts", list, [])
-    return [_attempt(each, f"{name}#{number}") for number, each in enumerate(attempts, 1)] or [_attempt(record, name)]
+    attempts = field(entry, "attempts", list, [])
+    return [_attempt(each, f"{name}#{number}") for number, each in enumerate(attempts, 1)] or [_attempt(entry, name)]
 
 
-def _attempt(record: Any, name: str) -> Trajectory:
-    history = field(record, "history", list)
-    conversation = Conversation(name, string_at(decoded(record.get("replay_config")), "agent", "model", "name"))
-    retries, invented = _steps_without_action(field(record, "trajectory", list, []))
+def _attempt(entry: Any, name: str) -> Trajectory:
+    history = field(entry, "history", list)
+    conversation = Conversation(name, string_at(decoded(entry.get("replay_config")), "agent", "model", "name"))
+    retries, invented = _steps_without_action(field(entry, "trajectory", list, []))
     replies = 0
     for number, message in enumerate(history, 1):
         try:

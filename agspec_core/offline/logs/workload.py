@@ -10,45 +10,45 @@ from agspec_proto.chat.results import Result
 from agspec_proto.chat.turns import text_of
 
 
-def takes(record: dict[str, Any]) -> bool:
-    return "calls" in record
+def takes(entry: dict[str, Any]) -> bool:
+    return "calls" in entry
 
 
-def parse(record: Any, name: str) -> list[Trajectory]:
-    calls = field(record, "calls", list)
-    style = field(record, "tool_call_style", str, "json")
+def parse(entry: Any, name: str) -> list[Trajectory]:
+    calls = field(entry, "calls", list)
+    style = field(entry, "tool_call_style", str, "json")
     if style not in ("json", "xml"):
         raise ShapeError(f"'tool_call_style' must be json or xml, not {style!r}")
     files: dict[int, list[File]] = {}
-    for file in field(record, "files", list, []):
+    for file in field(entry, "files", list, []):
         opened = File(field(file, "path", str), text_of(file.get("text")))
         files.setdefault(field(file, "before_call", int), []).append(opened)
     trajectory = Trajectory(
-        id=str(record.get("id") or name),
-        model=field(record, "model", str, ""),
+        id=str(entry.get("id") or name),
+        model=field(entry, "model", str, ""),
         tool_call_style="xml" if style == "xml" else "json",
         calls=tuple(_call(call, files.get(number, [])) for number, call in enumerate(calls)),
     )
     return [trajectory]
 
 
-def _call(record: Any, files: list[File]) -> Call:
-    context = field(record, "context", str, "append")
+def _call(entry: Any, files: list[File]) -> Call:
+    context = field(entry, "context", str, "append")
     if context not in ("append", "fresh"):
         raise ShapeError(f"'context' must be append or fresh, not {context!r}")
-    if "output" not in record and "tool_calls" not in record:
+    if "output" not in entry and "tool_calls" not in entry:
         raise ShapeError("a call has neither 'output' nor 'tool_calls'")
     return Call(
-        role=field(record, "agent", str, "main"),
-        inputs=tuple(map(_input, field(record, "new_input", list))),
-        output=text_of(record.get("reasoning")) + text_of(record.get("output")),
-        tool_calls=tuple(spellable(logged_call(each)) for each in field(record, "tool_calls", list, [])),
+        role=field(entry, "agent", str, "main"),
+        inputs=tuple(map(_input, field(entry, "new_input", list))),
+        output=text_of(entry.get("reasoning")) + text_of(entry.get("output")),
+        tool_calls=tuple(spellable(logged_call(each)) for each in field(entry, "tool_calls", list, [])),
         files=tuple(files),
         fresh=context == "fresh",
     )
 
 
-def _input(record: Any) -> Input:
-    is_result = field(record, "kind", str, "user") == "tool"
-    text = text_of(record.get("text"))
+def _input(entry: Any) -> Input:
+    is_result = field(entry, "kind", str, "user") == "tool"
+    text = text_of(entry.get("text"))
     return Input(text, (Result(text),) if is_result else ())

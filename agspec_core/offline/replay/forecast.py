@@ -20,7 +20,7 @@ from agspec_core.policies.cost import Cost
 
 MAX_DEPTH = 32
 DRAFTER_COST = 0.04
-"""For each depth, as a share of a step."""
+"""For each depth, as a fraction of a step."""
 _EASY_CHANCE, _EASY_FADE, _HARD_FADE = 0.98, 0.02, 0.85
 SAME_MISTAKE = 0.4
 """How often a drafter that is wrong has retrieval's wrong token, which makes their agreement mislead.
@@ -47,7 +47,7 @@ class Forecast:
 
 
 def parse_acceptance(text: str) -> tuple[float, ...]:
-    """vLLM's "Per-position acceptance rate": the share of drafts that are right up to each position."""
+    """vLLM's "Per-position acceptance rate": the fraction of drafts that are right up to each position."""
     try:
         rates = tuple(map(float, text.replace(",", " ").split()))
     except ValueError:
@@ -70,13 +70,13 @@ class _Text:
 class _Call(_Text):
     """One call, and the sidecar that follows it."""
 
-    def __init__(self, drafter: _native.Drafter, prompt: Sequence[int], output: list[int]) -> None:
+    def __init__(self, batch: _native.Batch, prompt: Sequence[int], output: list[int]) -> None:
         super().__init__(prompt, output)
-        self._drafter = drafter
+        self._batch = batch
         self._sent = 0
 
     def ask(self, position: int, longest: int, proposal: Sequence[int] = (), verified: int = 0) -> list[int]:
-        drafts = self._drafter.step(
+        drafts = self._batch.step(
             request_ids=[0],
             offsets=[self._sent],
             token_counts=[position - self._sent],
@@ -108,7 +108,7 @@ class Forecaster:
     def forecast(self, acceptance: Sequence[float], cost: Cost) -> Forecast:
         depth, chance = len(acceptance), random.Random(1)
         runs = self._simulate(depth, 1 + sum(acceptance))
-        # A step is longer by the drafter's work, so a token is a smaller share of it.
+        # A step is longer by the drafter's work, so a token is a smaller fraction of it.
         policy = self._lab.adaptive(replace(cost, per_token=cost.per_token / (1 + DRAFTER_COST * depth)))
         steps = []
         for call, run, guesses in zip(self._calls(policy), runs, self._guesses, strict=True):
@@ -127,18 +127,18 @@ class Forecaster:
     def proposals(self, acceptance: Sequence[float]) -> Iterator[list[list[int]]]:
         """For each call, what the simulated drafter proposes after each token but the last."""
         depth, chance = len(acceptance), random.Random(1)
-        calls = (call for recording in self._lab.recordings for call in recording.calls)
+        calls = (call for episode in self._lab.episodes for call in episode.calls)
         for call, run, guesses in zip(calls, self._simulate(depth, 1 + sum(acceptance)), self._guesses, strict=True):
             text = _Text(call.prompt, call.output.tolist())
             yield [self._proposal(text, at, run[at], depth, guesses, chance) for at in range(1, len(text.output))]
 
     def _calls(self, policy: _native.Policy) -> Iterator[_Call]:
         player = replace(self._lab.player, index_kind=adaptive.INDEX)
-        for recording in self._lab.recordings:
-            drafter = _native.Drafter(policy)
-            for call, session in player.indexed_calls(recording, EVERYTHING):
-                drafter.start(0, session, call.call.role, call.prompt)
-                yield _Call(drafter, call.prompt, call.output.tolist())
+        for episode in self._lab.episodes:
+            batch = _native.Batch(policy)
+            for call, index in player.indexed_calls(episode, EVERYTHING):
+                batch.start(0, index, call.call.role, call.prompt)
+                yield _Call(batch, call.prompt, call.output.tolist())
                 player.progress(len(call.output))
 
     def _simulate(self, depth: int, tokens_a_step: float) -> list[list[int]]:

@@ -8,7 +8,7 @@ from agspec_core import _native
 from agspec_core.offline.replay import peer, profiler
 from agspec_core.offline.replay.player import Player, Sources
 from agspec_core.offline.replay.score import Score
-from agspec_core.offline.trajectory import Recording
+from agspec_core.offline.trajectory import Episode
 from agspec_core.policies import adaptive
 from agspec_core.policies.cost import Cost
 from agspec_core.policies.paper import PaperSettings, fixed_length, settings_for
@@ -37,15 +37,15 @@ class Lab:
     def __init__(
         self,
         player: Player,
-        recordings: Sequence[Recording],
-        history: Sequence[Recording] = (),
+        episodes: Sequence[Episode],
+        history: Sequence[Episode] = (),
         *,
         share_bytes: int = 0,
     ) -> None:
         self.share_bytes = share_bytes
         """For `adaptive`: the bound of a shared corpus. Zero: sessions are isolated."""
         self.player = player
-        self.recordings = recordings
+        self.episodes = episodes
         self.history = history
         self.run: Callable[[str, Cost], Score] = functools.cache(self._run)
         self._peer_scores: dict[peer.Setting, Score] = {}
@@ -60,12 +60,12 @@ class Lab:
             return self.paper(cost)
         if policy == "adaptive":
             return replace(self.player, index_kind=adaptive.INDEX).play_all(
-                self.recordings, self.adaptive(cost), EVERYTHING
+                self.episodes, self.adaptive(cost), EVERYTHING
             )
         if policy.startswith("suffix-decoding"):
             return self._suffix_decoding(cost, peer.CANDIDATES if policy.endswith("tuned") else [peer.DEFAULT])
         settings, sources, uses_history = _baseline(policy, cost)
-        return self.player.play_all(self.recordings, settings.policy(self.corpus if uses_history else None), sources)
+        return self.player.play_all(self.episodes, settings.policy(self.corpus if uses_history else None), sources)
 
     def adaptive(self, cost: Cost) -> _native.AdaptivePolicy:
         policy = adaptive.policy(cost, self.corpus)
@@ -86,16 +86,16 @@ class Lab:
         profiled = caps and bool(self.history)
         policy = change(settings_for(cost, profiled=profiled)).policy(self.corpus if corpus else None)
         calls = []
-        for recording in self.recordings:
+        for episode in self.episodes:
             if profiled:
-                self.profile(cost).apply(policy, recording.trajectory.model)
-            calls += self.player.play(recording, policy, sources)
+                self.profile(cost).apply(policy, episode.trajectory.model)
+            calls += self.player.play(episode, policy, sources)
         return Score(calls)
 
     def replay_peer(self, settings: Sequence[peer.Setting]) -> None:
         """Several settings take little longer together than one alone."""
         if missing := [setting for setting in settings if setting not in self._peer_scores]:
-            self._peer_scores |= peer.replay(self.recordings, self.history, missing, self.player.progress)
+            self._peer_scores |= peer.replay(self.episodes, self.history, missing, self.player.progress)
 
     def _suffix_decoding(self, cost: Cost, candidates: Sequence[peer.Setting]) -> Score:
         settings = [setting.within(cost) for setting in candidates]
@@ -104,7 +104,7 @@ class Lab:
 
     def _measure_profile(self, cost: Cost) -> Profile:
         """Without a history the caps are not used, and the curves only describe the recordings."""
-        return profiler.measure(self.player, self.history or self.recordings, cost, settings_for(cost, profiled=True))
+        return profiler.measure(self.player, self.history or self.episodes, cost, settings_for(cost, profiled=True))
 
 
 def best(scores: Sequence[Score], cost: Cost) -> Score:

@@ -12,7 +12,7 @@ import numpy
 
 from agspec_core.offline.replay.player import Progress, call_scores
 from agspec_core.offline.replay.score import NO_DRAFT, Score, Step, verify
-from agspec_core.offline.trajectory import Recording, TokenizedCall
+from agspec_core.offline.trajectory import Episode, TokenizedCall
 from agspec_core.policies.cost import Cost
 
 INSTALL_HINT = "suffix-decoding needs the arctic-inference package; docs/replay.md says how to install it"
@@ -44,7 +44,7 @@ def is_installed() -> bool:
 
 
 def replay(
-    recordings: Sequence[Recording], history: Sequence[Recording], settings: Sequence[Setting], progress: Progress
+    episodes: Sequence[Episode], history: Sequence[Episode], settings: Sequence[Setting], progress: Progress
 ) -> dict[Setting, Score]:
     """Settings of one depth share their trees, which do not depend on what was drafted."""
     scores = {setting: Score([]) for setting in settings}
@@ -52,17 +52,17 @@ def replay(
     for depth in depths:
         trees = _Trees(depth, history)
         group = [setting for setting in scores if setting.depth == depth]
-        for recording in recordings:
-            by_call = [trees.decode(call, group) for call in recording.calls]
+        for episode in episodes:
+            by_call = [trees.decode(call, group) for call in episode.calls]
             for setting, steps in zip(group, zip(*by_call, strict=True), strict=True):
-                scores[setting].calls.extend(call_scores(recording, steps))
-            progress(recording.token_count // len(depths))
+                scores[setting].calls.extend(call_scores(episode, steps))
+            progress(episode.token_count // len(depths))
     return scores
 
 
-def _remember(cache: Any, history: Sequence[Recording]) -> None:
+def _remember(cache: Any, history: Sequence[Episode]) -> None:
     """Put the history's responses in a SuffixDecodingCache."""
-    for number, call in enumerate(call for recording in history for call in recording.calls):
+    for number, call in enumerate(call for episode in history for call in episode.calls):
         cache.start_request(("history", number), [])
         cache.add_active_response(("history", number), call.output.tolist())
         cache.stop_request(("history", number))
@@ -75,7 +75,7 @@ class _Trees:
     tree has a cache of its own, so the first can grow with its conversation. The drafts are the same.
     """
 
-    def __init__(self, depth: int, history: Sequence[Recording]) -> None:
+    def __init__(self, depth: int, history: Sequence[Episode]) -> None:
         from arctic_inference.suffix_decoding import SuffixDecodingCache
 
         self._own = SuffixDecodingCache(max_tree_depth=depth, max_cached_requests=0)

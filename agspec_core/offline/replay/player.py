@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from agspec_core import _native
-from agspec_core.corpora.live import Corpora
+from agspec_core.corpora.live import Indexer
 from agspec_core.offline.replay.score import NO_DRAFT, CallScore, Score, Step, verify
-from agspec_core.offline.trajectory import Recording, TokenizedCall
+from agspec_core.offline.trajectory import Episode, TokenizedCall
 from agspec_core.text.forms import Form, forms_for
 from agspec_core.text.tokenizer import Tokenizer
 
@@ -36,56 +36,56 @@ class Player:
     index_kind: _native.IndexKind = _native.IndexKind.sam
     progress: Progress = lambda tokens: None
 
-    def play(self, recording: Recording, policy: _native.Policy, sources: Sources) -> list[CallScore]:
-        drafter = _native.Drafter(policy)
+    def play(self, episode: Episode, policy: _native.Policy, sources: Sources) -> list[CallScore]:
+        batch = _native.Batch(policy)
         steps = []
-        for call, session in self.indexed_calls(recording, sources):
+        for call, index in self.indexed_calls(episode, sources):
             prompt = call.prompt if sources.prompts else call.prompt[-_CONTEXT_ONLY_TOKENS:]
-            drafter.start(0, session, call.call.role, prompt)
-            steps.append(_decode(drafter, call.output.tolist()))
+            batch.start(0, index, call.call.role, prompt)
+            steps.append(_decode(batch, call.output.tolist()))
             self.progress(len(call.output))
-        return call_scores(recording, steps)
+        return call_scores(episode, steps)
 
-    def indexed_calls(self, recording: Recording, sources: Sources) -> Iterator[tuple[TokenizedCall, _native.Session]]:
-        """Each call with its session, which holds the files and tool outputs that came before the call."""
-        trajectory = recording.trajectory
+    def indexed_calls(self, episode: Episode, sources: Sources) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
+        """Each call with its index, which holds the files and tool outputs that came before the call."""
+        trajectory = episode.trajectory
         forms = forms_for(diffs=trajectory.edit_format == "diff", json_tool_calls=trajectory.tool_call_format == "json")
         forms = forms if sources.forms else (Form.RAW,)
-        live: dict[str, tuple[_native.Session, Corpora]] = {}
-        for call in recording.calls:
+        live: dict[str, tuple[_native.LiveIndex, Indexer]] = {}
+        for call in episode.calls:
             # A prompt that only grows holds the same text as the corpus of the call before it.
             key = call.call.role if sources.scope == "call" else ""
             if key not in live or (sources.scope == "call" and call.call.fresh):
-                session = _native.Session(self.index_kind)
-                live[key] = session, Corpora(session, self.tokenizer)
-            session, corpora = live[key]
+                index = _native.LiveIndex(self.index_kind)
+                live[key] = index, Indexer(index, self.tokenizer)
+            index, indexer = live[key]
             for file in call.call.files if sources.files else ():
-                corpora.add_file(file.path, file.text, forms)
+                indexer.add_file(file.path, file.text, forms)
             for result in call.call.results if sources.tool_outputs else ():
-                corpora.add_tool_output(result.text, forms, result.command, result.path)
-            yield call, session
+                indexer.add_tool_output(result.text, forms, result.command, result.path)
+            yield call, index
 
-    def play_all(self, recordings: Sequence[Recording], policy: _native.Policy, sources: Sources) -> Score:
-        return Score([call for recording in recordings for call in self.play(recording, policy, sources)])
+    def play_all(self, episodes: Sequence[Episode], policy: _native.Policy, sources: Sources) -> Score:
+        return Score([call for episode in episodes for call in self.play(episode, policy, sources)])
 
 
-def call_scores(recording: Recording, steps: Sequence[list[Step]]) -> list[CallScore]:
+def call_scores(episode: Episode, steps: Sequence[list[Step]]) -> list[CallScore]:
     turns: Counter[str] = Counter()
     scores = []
-    for call, call_steps in zip(recording.calls, steps, strict=True):
+    for call, call_steps in zip(episode.calls, steps, strict=True):
         turns[call.call.role] += 1
-        trajectory = recording.trajectory
+        trajectory = episode.trajectory
         scores.append(CallScore(trajectory.id, trajectory.model, turns[call.call.role], call, call_steps))
     return scores
 
 
-def _decode(drafter: _native.Drafter, output: list[int]) -> list[Step]:
-    """The drafter is never told how long the output is: a live engine would not know."""
+def _decode(batch: _native.Batch, output: list[int]) -> list[Step]:
+    """The batch is never told how long the output is: a live engine would not know."""
     steps = [NO_DRAFT]
     position = 0
     while True:
         end = position + steps[-1].accepted + 1
-        drafts = drafter.step(
+        drafts = batch.step(
             request_ids=[0],
             offsets=[position],
             token_counts=[end - position],

@@ -7,7 +7,7 @@ from agspec_core import _native
 from agspec_core.corpora.global_corpus import corpus_in_memory
 from agspec_core.offline.replay.player import Player, Sources
 from agspec_core.offline.replay.score import CallScore
-from agspec_core.offline.trajectory import Recording
+from agspec_core.offline.trajectory import Episode
 from agspec_core.policies.cost import Cost
 from agspec_core.policies.paper import PaperSettings, fixed_length
 from agspec_core.policies.profile import ALL, Curve, Profile
@@ -16,23 +16,23 @@ _MAX_FOLDS = 16
 _MIN_STEPS = 200  # With fewer, a model's or a role's own cap would be noise.
 
 
-def corpus_of(recordings: Iterable[Recording]) -> _native.GlobalCorpus:
-    return corpus_in_memory(call.output for recording in recordings for call in recording.calls)
+def corpus_of(episodes: Iterable[Episode]) -> _native.GlobalCorpus:
+    return corpus_in_memory(call.output for episode in episodes for call in episode.calls)
 
 
-def folds(recordings: Sequence[Recording]) -> Iterator[tuple[Recording, _native.GlobalCorpus]]:
+def folds(episodes: Sequence[Episode]) -> Iterator[tuple[Episode, _native.GlobalCorpus]]:
     """Each recording with a corpus that leaves it out. Past _MAX_FOLDS, several are left out together."""
-    count = min(len(recordings), _MAX_FOLDS)
+    count = min(len(episodes), _MAX_FOLDS)
     for fold in range(count):
-        corpus = corpus_of(each for number, each in enumerate(recordings) if number % count != fold)
-        for recording in recordings[fold::count]:
-            yield recording, corpus
+        corpus = corpus_of(each for number, each in enumerate(episodes) if number % count != fold)
+        for episode in episodes[fold::count]:
+            yield episode, corpus
 
 
-def measure(player: Player, recordings: Sequence[Recording], cost: Cost, settings: PaperSettings) -> Profile:
+def measure(player: Player, episodes: Sequence[Episode], cost: Cost, settings: PaperSettings) -> Profile:
     retrieval = fixed_length(settings, cost.max_draft_len)
     calls = (
-        call for each, corpus in folds(recordings) for call in player.play(each, retrieval.policy(corpus), Sources())
+        call for each, corpus in folds(episodes) for call in player.play(each, retrieval.policy(corpus), Sources())
     )
     return Profile(cost, settings.break_even, curves(calls, cost.max_draft_len, settings.break_even))
 

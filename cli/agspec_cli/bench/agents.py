@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from agspec_adapters import Session
 from agspec_adapters.vllm.bench.engine import Engine
 from agspec_cli.bench.methods import POLICIES, Model
-from agspec_core.offline.trajectory import Recording, TokenizedCall
+from agspec_core.offline.trajectory import Episode, TokenizedCall
 
 _Agent = Iterator[tuple[str, list[int]]]
 """Submits one call each time it is advanced, and yields its id and its logged reply."""
@@ -20,8 +20,8 @@ class Job:
     model: Model
     method: str
     concurrency: int
-    recordings: Sequence[Recording]
-    history: Sequence[Recording] = ()
+    episodes: Sequence[Episode]
+    history: Sequence[Episode] = ()
     """`suffix` gets its responses in its cache, and AgSpec in its global corpus. `ngram` has no place for them."""
     sidecar_flags: Sequence[str] = ()
     wait_indexed: bool = False
@@ -31,7 +31,7 @@ class Job:
 
     @property
     def tokens(self) -> int:
-        return sum(each.token_count for each in self.recordings)
+        return sum(each.token_count for each in self.episodes)
 
 
 class Agents:
@@ -43,7 +43,7 @@ class Agents:
         self.seconds = 0.0
         self._running: dict[str, tuple[_Agent, list[int], list[int]]] = {}
         # Chat templates are applied before the clock starts.
-        self._waiting = deque(self._agent(n, each, self._prompts(each)) for n, each in enumerate(job.recordings))
+        self._waiting = deque(self._agent(n, each, self._prompts(each)) for n, each in enumerate(job.episodes))
 
     def advance(self, tokens: int) -> None:
         """Run, on the clock, until that many tokens are written in all, or no call is left."""
@@ -67,24 +67,24 @@ class Agents:
         if call := next(agent, None):
             self._running[call[0]] = (agent, call[1], [])
 
-    def _prompts(self, recording: Recording) -> list[list[int] | None]:
+    def _prompts(self, episode: Episode) -> list[list[int] | None]:
         """None: the messages' tokens, end to end. Later prompts hold the logged replies, whatever the model wrote."""
         if self._job.model.forced:
-            return [None] * len(recording.calls)
+            return [None] * len(episode.calls)
         prompts = []
         threads: dict[str, list[dict[str, str]]] = {}
-        for call in (each.call for each in recording.calls):
+        for call in (each.call for each in episode.calls):
             earlier = [] if call.fresh else threads.get(call.role, [])
             messages = [*earlier, {"role": "user", "content": "\n\n".join(item.text for item in call.inputs)}]
             prompts.append(self._engine.chat_prompt(messages))
-            threads[call.role] = [*messages, {"role": "assistant", "content": recording.trajectory.written(call)}]
+            threads[call.role] = [*messages, {"role": "assistant", "content": episode.trajectory.written(call)}]
         return prompts
 
-    def _agent(self, number: int, recording: Recording, prompts: list[list[int] | None]) -> _Agent:
-        trajectory, session = recording.trajectory, None
+    def _agent(self, number: int, episode: Episode, prompts: list[list[int] | None]) -> _Agent:
+        trajectory, session = episode.trajectory, None
         if self._job.method in POLICIES:
             session = Session(edit_format=trajectory.edit_format, tool_call_format=trajectory.tool_call_format)
-        for turn, (call, chat_prompt) in enumerate(zip(recording.calls, prompts, strict=True)):
+        for turn, (call, chat_prompt) in enumerate(zip(episode.calls, prompts, strict=True)):
             tags: dict[str, object] = {**self._tell(session, call)} if session else {}
             if self._job.proposals:
                 tags["propose"] = self._job.proposals[number][turn]

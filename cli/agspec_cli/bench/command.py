@@ -70,12 +70,12 @@ def bench(
             rivals = _rivals(model, chosen)
             tokenizer_name = "tekken" if model.name in stand_in.MODELS else model.arguments.get("tokenizer", model.name)
             tokenizer = Caching(load_tokenizer(tokenizer_name))
-            recordings, past = (
-                inputs.recordings(logs, tokenizer),
-                inputs.recordings(history, tokenizer) if history else [],
+            episodes, past = (
+                inputs.episodes(logs, tokenizer),
+                inputs.episodes(history, tokenizer) if history else [],
             )
             race = Race(model, tokenizer, past, [rivals] * repeats, tell, share=share, temperature=temperature)
-            heats = [race.prepare(recordings, load, tokens) for load in loads]
+            heats = [race.prepare(episodes, load, tokens) for load in loads]
             runs = len(loads) * repeats * (len(rivals) + (not takes_turns(model)))
             progress.update(task, total=runs)
             inputs.messages.print(f"Racing agspec against {', '.join(rivals)}: {runs} runs, each on a new engine.")

@@ -12,7 +12,7 @@ from agspec_cli.bench.runs import Result, RunError, run, takes_turns
 from agspec_core.corpora.global_corpus import write_corpus
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.offline.replay.player import Player
-from agspec_core.offline.trajectory import Recording
+from agspec_core.offline.trajectory import Episode
 from agspec_core.policies.cost import LOADED
 from agspec_core.text.tokenizer import Tokenizer
 
@@ -43,7 +43,7 @@ class Heat:
 class Race:
     model: Model
     tokenizer: Tokenizer
-    history: Sequence[Recording]
+    history: Sequence[Episode]
     repeats: Sequence[Sequence[str]]
     """For each, the methods that run beside `agspec`."""
     progress: Callable[[str], None]
@@ -55,9 +55,9 @@ class Race:
     def tokens_for(self, sessions: int) -> int:
         return min(_SESSION_TOKENS, (_GPU_RUN_TOKENS if self.model.gpu else _RUN_TOKENS) // sessions)
 
-    def prepare(self, recordings: Sequence[Recording], sessions: int, tokens: int | None) -> Heat:
+    def prepare(self, episodes: Sequence[Episode], sessions: int, tokens: int | None) -> Heat:
         tokens = tokens or self.tokens_for(sessions)
-        if len(chosen := choose(recordings, sessions, tokens)) < sessions:
+        if len(chosen := choose(episodes, sessions, tokens)) < sessions:
             raise RaceError(
                 f"{sessions} at once needs as many sessions whose first reply is within {tokens} tokens, and the logs "
                 f"have {len(chosen)}; lower --sessions, raise --tokens, or give more logs"
@@ -101,7 +101,7 @@ class Race:
             self.model,
             heat.best_suffix if method == "suffix-best" else method,
             heat.sessions,
-            heat.lab.recordings,
+            heat.lab.episodes,
             self.history,
             self.sidecar_flags(heat.lab, POLICIES[method], folder) if method in POLICIES else (),
             self.wait_indexed,
@@ -112,7 +112,7 @@ class Race:
         """Gives the sidecar what `agspec replay --history` makes of the history."""
         flags = ["--policy", policy, *["--share"] * (self.share and policy == "adaptive")]
         if lab.history:
-            outputs = (call.output for recording in lab.history for call in recording.calls)
+            outputs = (call.output for episode in lab.history for call in episode.calls)
             write_corpus(folder / "corpus", outputs, self.tokenizer, self.model.name)
             flags += ["--corpus", str(folder / "corpus")]
         if lab.history and policy == "paper":
@@ -121,22 +121,22 @@ class Race:
         return flags
 
 
-def calls_within(recording: Recording, tokens: int) -> int:
+def calls_within(episode: Episode, tokens: int) -> int:
     """How many of its first calls write at most that many tokens together."""
-    return sum(end <= tokens for end in itertools.accumulate(len(call.output) for call in recording.calls))
+    return sum(end <= tokens for end in itertools.accumulate(len(call.output) for call in episode.calls))
 
 
-def choose(recordings: Sequence[Recording], slots: int, slot_tokens: int) -> list[Recording]:
+def choose(episodes: Sequence[Episode], slots: int, slot_tokens: int) -> list[Episode]:
     """The first sessions, in whole calls, up to `slots * slot_tokens` output tokens.
 
     No session gets more than one slot's share, or a long one would end the run decoding alone.
     """
     chosen = []
     left = slots * slot_tokens
-    for recording in recordings:
-        if count := calls_within(recording, min(left, slot_tokens)):
+    for episode in episodes:
+        if count := calls_within(episode, min(left, slot_tokens)):
             # The model has none of the logged names, so it gets a profile's caps over all models.
-            chosen.append(Recording(replace(recording.trajectory, model=""), recording.calls[:count]))
+            chosen.append(Episode(replace(episode.trajectory, model=""), episode.calls[:count]))
             left -= chosen[-1].token_count
         if left < slot_tokens / 2:
             break

@@ -123,7 +123,7 @@ class _Run:
         model, arguments = job.model, job.model.engine_arguments(job.method)
         if model.forced and has_v2_runner(installed_version()):
             # vLLM wants cache for one sequence of this length, and the forcing has a row of it for each seat.
-            longest = max(call.prompt_len + len(call.output) for each in job.recordings for call in each.calls)
+            longest = max(call.prompt_len + len(call.output) for each in job.episodes for call in each.calls)
             sizes = {"max_model_len": max(longest + 128, 4096), "max_num_seqs": max(job.concurrency, _SEATS)}
             arguments = sizes | arguments
         if model.name in stand_in.MODELS:

@@ -106,8 +106,8 @@ def by_text(caller: str, before: Sequence[Turn], reply: Turn) -> Iterator[bytes]
     text, earlier = wording(reply), [turn for turn in before if turn.role == "assistant"][-_LOOK_BACK:]
     # Calls such as `ls` say little. So a short reply counts only with those before it, or with all the results too.
     if len(text) < _ENOUGH_WITH_CONTEXT:
-        history = (turn.text.strip() for turn in before if turn.role in ("user", "tool"))
-        yield proof(caller, "history", *history, text, *(call.name for call in reply.calls))
+        said = (turn.text.strip() for turn in before if turn.role in ("user", "tool"))
+        yield proof(caller, "history", *said, text, *(call.name for call in reply.calls))
     while len(text) < _ENOUGH_WITH_CONTEXT and earlier:
         text += wording(earlier.pop())
     if len(text) >= _ENOUGH_ALONE:

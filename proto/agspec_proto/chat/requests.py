@@ -56,9 +56,9 @@ class Request:
 
     @property
     def is_single_first_call(self) -> bool:
-        has_history = any(turn.role == "assistant" for turns in self.conversations for turn in turns)
+        has_replies = any(turn.role == "assistant" for turns in self.conversations for turn in turns)
         return (
-            not (has_history or self.previous_response) and self.samples * len(self.conversations or self.prompts) == 1
+            not (has_replies or self.previous_response) and self.samples * len(self.conversations or self.prompts) == 1
         )
 
     def claimed(self, caller: str, ends: list[PromptEnd]) -> Proofs:

@@ -118,15 +118,15 @@ def text_of(content: Any) -> str:
     return text_of(content.get("text", content.get("content"))) if isinstance(content, dict) else ""
 
 
-def string_at(record: Any, *keys: str) -> str:
+def string_at(entry: Any, *keys: str) -> str:
     """An optional string some levels down."""
     for key in keys:
-        record = record.get(key) if isinstance(record, dict) else None
-    return text_of(record) if isinstance(record, str) else ""
+        entry = entry.get(key) if isinstance(entry, dict) else None
+    return text_of(entry) if isinstance(entry, str) else ""
 
 
-def list_at(record: Any, key: str) -> list[Any]:
-    value = record.get(key) if isinstance(record, dict) else None
+def list_at(entry: Any, key: str) -> list[Any]:
+    value = entry.get(key) if isinstance(entry, dict) else None
     return value if isinstance(value, list) else []
 
 

@@ -206,22 +206,26 @@ class RegisterEngineResponse(google.protobuf.message.Message):
     ENGINE_ID_FIELD_NUMBER: builtins.int
     LANE_PATH_FIELD_NUMBER: builtins.int
     MERGES_FIELD_NUMBER: builtins.int
+    LANE_VERSION_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     """Random, and unknown to a restarted sidecar, so nothing from before a restart can be mistaken
     for something after it.
     """
     lane_path: builtins.str
-    """A Unix socket that serves the same steps faster. Empty: the sidecar lacks that version."""
+    """A Unix socket that serves the same steps faster. Empty: the engine has no `lane_version`."""
     merges: builtins.bool
-    """Whether the sidecar reads StepRequest's `proposals`. Older ones do not."""
+    """Always true: the sidecar reads StepRequest's `proposals`."""
+    lane_version: builtins.int
+    """The sidecar's own."""
     def __init__(
         self,
         *,
         engine_id: builtins.int = ...,
         lane_path: builtins.str = ...,
         merges: builtins.bool = ...,
+        lane_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "lane_path", b"lane_path", "merges", b"merges"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine_id", b"engine_id", "lane_path", b"lane_path", "lane_version", b"lane_version", "merges", b"merges"]) -> None: ...
 
 global___RegisterEngineResponse = RegisterEngineResponse
 
@@ -625,7 +629,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     """Over the sessions counted above."""
     index_bytes: builtins.int
     token_price: builtins.float
-    """What one more drafted token costs, as a share of one request's step: the highest over the
+    """What one more drafted token costs, as a fraction of one request's step: the highest over the
     engines. Zero: there is no engine, or the policy is `paper`.
     """
     resident_bytes: builtins.int

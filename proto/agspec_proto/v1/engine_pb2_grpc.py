@@ -87,8 +87,8 @@ class EngineServiceServicer(object):
     """
 
     def RegisterEngine(self, request, context):
-        """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, or the
-        global corpus was built with another.
+        """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, the global
+        corpus was built with another, or `lane_version` is another release's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

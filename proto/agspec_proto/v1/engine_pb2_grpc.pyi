@@ -27,8 +27,8 @@ class EngineServiceStub:
         agspec_proto.v1.engine_pb2.RegisterEngineRequest,
         agspec_proto.v1.engine_pb2.RegisterEngineResponse,
     ]
-    """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, or the
-    global corpus was built with another.
+    """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, the global
+    corpus was built with another, or `lane_version` is another release's.
     """
 
     StartRequest: grpc.UnaryUnaryMultiCallable[
@@ -95,8 +95,8 @@ class EngineServiceAsyncStub:
         agspec_proto.v1.engine_pb2.RegisterEngineRequest,
         agspec_proto.v1.engine_pb2.RegisterEngineResponse,
     ]
-    """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, or the
-    global corpus was built with another.
+    """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, the global
+    corpus was built with another, or `lane_version` is another release's.
     """
 
     StartRequest: grpc.aio.UnaryUnaryMultiCallable[
@@ -165,8 +165,8 @@ class EngineServiceServicer(metaclass=abc.ABCMeta):
         request: agspec_proto.v1.engine_pb2.RegisterEngineRequest,
         context: _ServicerContext,
     ) -> typing.Union[agspec_proto.v1.engine_pb2.RegisterEngineResponse, collections.abc.Awaitable[agspec_proto.v1.engine_pb2.RegisterEngineResponse]]:
-        """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, or the
-        global corpus was built with another.
+        """FAILED_PRECONDITION: the tokenizer cannot be loaded, the sidecar's fails the probe, the global
+        corpus was built with another, or `lane_version` is another release's.
         """
 
     @abc.abstractmethod

@@ -29,7 +29,7 @@ _GAUGES = {
     "index_bytes": ("index_bytes", "Memory of the live sessions"),
     "resident_bytes": ("resident_bytes", "Memory of the process, without mapped files"),
     "memory_limit_bytes": ("memory_limit_bytes", "The budget for it"),
-    "token_price": ("token_price", "What a drafted token costs, as a share of one request's step"),
+    "token_price": ("token_price", "What a drafted token costs, as a fraction of one request's step"),
 }
 _COUNTERS = {
     "decode_seconds": ("decode_seconds", "Time that the engines spent in decoding steps"),

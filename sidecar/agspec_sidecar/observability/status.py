@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from agspec_core import _native
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_sidecar.store.memory import resident_bytes
-from agspec_sidecar.store.sessions import LiveSession, Sessions
+from agspec_sidecar.store.sessions import Session, Sessions
 
 _LISTED_SESSIONS = 1000
 
 
-def status(sessions: Sessions, policy: _native.Policy, drafters: Sequence[_native.Drafter]) -> pb.GetStatusResponse:
+def status(sessions: Sessions, policy: _native.Policy, batches: Sequence[_native.Batch]) -> pb.GetStatusResponse:
     live, stores, counts = sessions.all(), sessions.stores(), sessions.counts
     steps, roles = policy.step_counts(), policy.roles()
     shared = policy.shared_size() if isinstance(policy, _native.AdaptivePolicy) else None
     return pb.GetStatusResponse(
-        engines=len(drafters),
-        running_requests=sum(drafter.request_count() for drafter in drafters),
-        token_price=max((drafter.usual_price() for drafter in drafters), default=0),
+        engines=len(batches),
+        running_requests=sum(batch.request_count() for batch in batches),
+        token_price=max((batch.usual_price() for batch in batches), default=0),
         sessions=len(live),
         indexed_tokens=sum(store.token_count for store in stores),
         index_bytes=sum(store.bytes for store in stores),
@@ -38,7 +38,7 @@ def status(sessions: Sessions, policy: _native.Policy, drafters: Sequence[_nativ
         shared_bytes=shared.memory_bytes if shared else 0,
         ignored_groups=dict(counts.ignored_groups),
         drafting=policy.enabled,
-        drafts_stopped=next(filter(None, (drafter.stop_reason() for drafter in drafters)), ""),
+        drafts_stopped=next(filter(None, (batch.stop_reason() for batch in batches)), ""),
         recent_sessions=[_describe(session, sessions.clock()) for session in reversed(live[-_LISTED_SESSIONS:])],
         tallies=[
             pb.Tally(
@@ -55,7 +55,7 @@ def status(sessions: Sessions, policy: _native.Policy, drafters: Sequence[_nativ
     )
 
 
-def _describe(session: LiveSession, now: float) -> pb.SessionStatus:
+def _describe(session: Session, now: float) -> pb.SessionStatus:
     return pb.SessionStatus(
         session_id=session.name,
         requests=session.requests,

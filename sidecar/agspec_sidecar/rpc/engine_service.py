@@ -46,7 +46,7 @@ class EngineService(EngineServiceServicer):
         lane_path: Path,
         switch: Switch,
     ) -> None:
-        self.drafters: dict[int, _native.Drafter] = {}
+        self.batches: dict[int, _native.Batch] = {}
         """By engine id."""
         self.corpus_error = ""
         self._setups: dict[int, pb.EngineSetup] = {}
@@ -81,7 +81,7 @@ class EngineService(EngineServiceServicer):
         if len(self._unleased) >= _MAX_UNLEASED:
             self._forget(next(iter(self._unleased)))
         engine_id = secrets.randbits(64)
-        self.drafters[engine_id] = _native.Drafter(
+        self.batches[engine_id] = _native.Batch(
             self._policy,
             request.setup.graph_sizes[:_MAX_SETUP_ITEMS],
             request.setup.drafter_depth,
@@ -93,15 +93,17 @@ class EngineService(EngineServiceServicer):
         self._unleased[engine_id] = None
         lane_path = str(self._lane_path) if request.lane_version else ""
         log.info("engine_registered", engine=f"{engine_id:016x}", fast_lane=bool(lane_path))
-        return pb.RegisterEngineResponse(engine_id=engine_id, lane_path=lane_path, merges=True, lane_version=lane.VERSION)
+        return pb.RegisterEngineResponse(
+            engine_id=engine_id, lane_path=lane_path, merges=True, lane_version=lane.VERSION
+        )
 
     def StartRequest(self, request: pb.StartRequestRequest, context: grpc.ServicerContext) -> pb.StartRequestResponse:
-        drafter = self._drafter(request.engine_id, context)
+        batch = self._batch(request.engine_id, context)
         key = Key(request.secret, request.cache_salt, request.generation)
         try:
             prompt = array("I", request.prompt)
             index, member, fitting = self._sessions.seat_request(key, request.group, len(prompt))
-            drafter.start(request.request_id, index, _role(request.role), prompt[len(prompt) - fitting :], member)
+            batch.start(request.request_id, index, _role(request.role), prompt[len(prompt) - fitting :], member)
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the prompt is not 32-bit token ids: {error}")
         if session := self._sessions.find(key):
@@ -114,13 +116,13 @@ class EngineService(EngineServiceServicer):
         first = next(request_iterator, None)
         if first is None:
             return
-        drafter = self._drafter(first.engine_id, context)
+        batch = self._batch(first.engine_id, context)
         self._unleased.pop(first.engine_id, None)
         if not context.add_callback(lambda: self._forget(first.engine_id)):
             self._forget(first.engine_id)  # The stream has already ended.
         for request in itertools.chain([first], request_iterator):
             try:
-                yield _step(drafter, request)
+                yield _step(batch, request)
             except ValueError as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
@@ -146,7 +148,7 @@ class EngineService(EngineServiceServicer):
         return self.status()
 
     def status(self) -> pb.GetStatusResponse:
-        reply = status(self._sessions, self._policy, list(self.drafters.values()))
+        reply = status(self._sessions, self._policy, list(self.batches.values()))
         reply.has_tokenizer, reply.engine_refusal = self._tokenizers.tokenizer is not None, self._refusal
         reply.corpus_error = self.corpus_error
         reply.engine_setups.extend(list(self._setups.values()))
@@ -177,16 +179,16 @@ class EngineService(EngineServiceServicer):
         log.error("engine_refused", reason=reason)
         context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
 
-    def _drafter(self, engine_id: int, context: grpc.ServicerContext) -> _native.Drafter:
-        drafter = self.drafters.get(engine_id)
-        if drafter is None:
+    def _batch(self, engine_id: int, context: grpc.ServicerContext) -> _native.Batch:
+        batch = self.batches.get(engine_id)
+        if batch is None:
             context.abort(grpc.StatusCode.NOT_FOUND, "unknown engine id; call RegisterEngine again")
-        return drafter
+        return batch
 
     def _forget(self, engine_id: int) -> None:
         self._unleased.pop(engine_id, None)
         self._setups.pop(engine_id, None)
-        if self.drafters.pop(engine_id, None):
+        if self.batches.pop(engine_id, None):
             log.info("engine_left", engine=f"{engine_id:016x}")
 
     def _use_tokenizer(self) -> None:
@@ -219,9 +221,9 @@ def _timing(timing: pb.StepTiming) -> list[int]:
     return [getattr(timing, name) for name in lane.Timing._fields]
 
 
-def _step(drafter: _native.Drafter, request: pb.StepRequest) -> pb.StepResponse:
+def _step(batch: _native.Batch, request: pb.StepRequest) -> pb.StepResponse:
     # A slice of a repeated field is a list, which converts several times faster than the field.
-    drafts = drafter.step(
+    drafts = batch.step(
         request_ids=request.request_ids[:],
         offsets=request.offsets[:],
         token_counts=request.token_counts[:],

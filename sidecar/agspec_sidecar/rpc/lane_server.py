@@ -18,8 +18,8 @@ log = structlog.get_logger()
 
 
 class LaneServer:
-    def __init__(self, path: Path, drafters: Mapping[int, _native.Drafter]) -> None:
-        self._drafters = drafters
+    def __init__(self, path: Path, batches: Mapping[int, _native.Batch]) -> None:
+        self._batches = batches
         self._connections: dict[socket.socket, threading.Thread] = {}
         self._stopped = threading.Event()
         self._listener = socket.socket(socket.AF_UNIX)
@@ -57,10 +57,10 @@ class LaneServer:
                 greeting = connection.recv(lane.GREETING.size, socket.MSG_WAITALL)
                 if len(greeting) < lane.GREETING.size:
                     return
-                drafter = self._drafters.get(*lane.GREETING.unpack(greeting))
-                if drafter is None:
+                batch = self._batches.get(*lane.GREETING.unpack(greeting))
+                if batch is None:
                     raise ValueError("unknown engine id")
-                _lane.serve(drafter, connection.fileno())
+                _lane.serve(batch, connection.fileno())
         except (OSError, ValueError) as error:
             log.warning("lane_closed", reason=str(error))
         finally:

@@ -11,8 +11,8 @@ from agspec_proto.v1 import sessions_pb2 as pb
 from agspec_proto.v1.sessions_pb2_grpc import SessionServiceServicer
 from agspec_sidecar.store.intake import Intake
 from agspec_sidecar.store.limits import LimitError
-from agspec_sidecar.store.session_store import Event
-from agspec_sidecar.store.sessions import Key, LiveSession, SessionClosedError, Sessions
+from agspec_sidecar.store.sessions import Key, Session, SessionClosedError, Sessions
+from agspec_sidecar.store.text_store import Event
 from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
 
 log = structlog.get_logger()
@@ -90,7 +90,7 @@ class SessionService(SessionServiceServicer):
             return pb.StreamEventsResponse(refusal=str(error))
         return pb.StreamEventsResponse()
 
-    def _open_session(self, key: Key, context: grpc.ServicerContext) -> LiveSession:
+    def _open_session(self, key: Key, context: grpc.ServicerContext) -> Session:
         session = self._sessions.find(key)
         if session is None or not session.is_open:
             context.abort(grpc.StatusCode.NOT_FOUND, "no open session has this secret; call OpenSession first")

@@ -8,8 +8,8 @@ from dataclasses import replace
 from agspec_core.text.screening import reason_to_skip
 from agspec_core.text.tokenizer import Tokenizer
 from agspec_sidecar.store.limits import LimitError
-from agspec_sidecar.store.session_store import Event
-from agspec_sidecar.store.sessions import LiveSession, Sessions
+from agspec_sidecar.store.sessions import Session, Sessions
+from agspec_sidecar.store.text_store import Event
 from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
 from agspec_sidecar.watch.watcher import Watcher
 
@@ -25,7 +25,7 @@ class Intake:
         if watcher:
             sessions.on_end = watcher.forget
 
-    def take(self, session: LiveSession, event: Event) -> None:
+    def take(self, session: Session, event: Event) -> None:
         """LimitError: there is no room for it."""
         memory, counts, limit = self._sessions.memory, self._sessions.counts, self._sessions.limits.file_bytes
         if event.chars > limit:
@@ -43,13 +43,13 @@ class Intake:
         if tokenizer := self._tokenizers.tokenizer:
             self.index_pending(session, tokenizer)
 
-    def revive(self, session: LiveSession) -> None:
+    def revive(self, session: Session) -> None:
         """Indexes an evicted session's files again, while its request goes on."""
         if session.store.is_dormant and (tokenizer := self._tokenizers.tokenizer):
             session.store.is_dormant = False
             self._reviving.submit(self.index_pending, session, tokenizer)
 
-    def index_pending(self, session: LiveSession, tokenizer: Tokenizer) -> None:
+    def index_pending(self, session: Session, tokenizer: Tokenizer) -> None:
         opened = session.store.index_pending(tokenizer)
         self._sessions.keep_within_room(session.store)
         for file in opened:
@@ -60,6 +60,6 @@ class Intake:
                 if not self._sessions.is_live(session):
                     self._watcher.forget(session)
 
-    def _changed(self, session: LiveSession, path: str, text: str | None) -> None:
+    def _changed(self, session: Session, path: str, text: str | None) -> None:
         with contextlib.suppress(LimitError):
             self.take(session, Event("file_deleted" if text is None else "file_edited", text or "", path))

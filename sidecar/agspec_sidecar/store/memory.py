@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from agspec_sidecar.store.limits import Limits
-from agspec_sidecar.store.session_store import SessionStore
+from agspec_sidecar.store.text_store import TextStore
 
 _EVICT_TO = 0.95  # Of the budget, so that evictions come in batches.
 _TIGHT_FROM = 0.9
 _PERIOD_S = 0.1
 _ACTIVE_S = 10.0
-_MIN_SHARE = 256 << 10
-_DORMANT_SHARE = 8  # Evicted sessions' files take at most one part in this many of the budget.
+_MIN_PORTION = 256 << 10
+_DORMANT_FRACTION = 8  # Evicted sessions' files take at most one part in this many of the budget.
 _M_ARENA_MAX = -8
 
 
@@ -37,10 +37,10 @@ def _return_free_pages() -> None:
 
 
 class Memory:
-    """Thread-safe. Idle sessions lose their text first. If that is not enough, busy ones get equal shares."""
+    """Thread-safe. Idle sessions lose their text first. If that is not enough, busy ones get equal portions."""
 
     def __init__(
-        self, limits: Limits, stores: Callable[[], Collection[SessionStore]], evict: Callable[[SessionStore], None]
+        self, limits: Limits, stores: Callable[[], Collection[TextStore]], evict: Callable[[TextStore], None]
     ) -> None:
         self.session_bytes = limits.session_bytes
         """What one session may hold now."""
@@ -76,7 +76,7 @@ class Memory:
         excess = resident - _EVICT_TO * budget
         dormant_bytes = sum(size for store, size in sizes.items() if store.is_dormant)
         for store in sorted(sizes, key=lambda each: each.last_used):
-            if excess <= 0 or store.is_busy or (store.is_dormant and dormant_bytes <= budget // _DORMANT_SHARE):
+            if excess <= 0 or store.is_busy or (store.is_dormant and dormant_bytes <= budget // _DORMANT_FRACTION):
                 continue
             dormant_bytes -= sizes[store] * store.is_dormant
             self._evict(store)
@@ -89,6 +89,6 @@ def _level(sizes: list[int], room: float) -> int:
     """The most that any may have, if those with less keep what they have."""
     for count, size in zip(range(len(sizes), 0, -1), sorted(sizes), strict=True):
         if size * count > room or count == 1:
-            return max(_MIN_SHARE, int(room / count))
+            return max(_MIN_PORTION, int(room / count))
         room -= size
-    return max(_MIN_SHARE, int(room))
+    return max(_MIN_PORTION, int(room))

@@ -18,7 +18,7 @@ from agspec_proto.settings import Settings
 from agspec_proto.tags import is_secret, session_id
 from agspec_sidecar.store.limits import LimitError, Limits
 from agspec_sidecar.store.memory import Memory
-from agspec_sidecar.store.session_store import BYTES_PER_TOKEN, SessionStore
+from agspec_sidecar.store.text_store import BYTES_PER_TOKEN, TextStore
 
 _REMEMBERED_CLOSES = 100_000
 
@@ -41,18 +41,18 @@ class Key(NamedTuple):
 class Seat(NamedTuple):
     """Where a request drafts from."""
 
-    text: _native.Session
+    text: _native.LiveIndex
     member: int
     prompt_len: int
     """How much of the prompt's end fits."""
 
 
 @dataclass(eq=False)
-class LiveSession:
+class Session:
     name: str
     secret_id: str
     """The same, unless its secret was first used with another salt."""
-    store: SessionStore
+    store: TextStore
     last_used: float
     is_open: bool = False
     """False while only model requests have named it."""
@@ -101,12 +101,12 @@ class Sessions:
         self.limits = limits or Limits.of(Settings())
         self.counts = Counts()
         self.memory = Memory(self.limits, self.stores, self._evict)
-        self.on_end: Callable[[LiveSession], None] = lambda session: None
+        self.on_end: Callable[[Session], None] = lambda session: None
         self.clock = clock
         self._index_kind = index_kind
         self._lock = threading.Lock()
-        self._live: OrderedDict[str, LiveSession] = OrderedDict()  # The least recently used first.
-        self._groups: weakref.WeakValueDictionary[tuple[str, int], SessionStore] = weakref.WeakValueDictionary()
+        self._live: OrderedDict[str, Session] = OrderedDict()  # The least recently used first.
+        self._groups: weakref.WeakValueDictionary[tuple[str, int], TextStore] = weakref.WeakValueDictionary()
         self._closed: OrderedDict[str, None] = OrderedDict()
         self._senders: dict[str, dict[Callable[[], object], int]] = {}  # By session, with the epoch of their text.
 
@@ -123,17 +123,17 @@ class Sessions:
             log.info("session_opened", session=session.name, forms=[form.name.lower() for form in session.forms])
         return not before.issuperset(session.forms)
 
-    def find(self, key: Key) -> LiveSession | None:
+    def find(self, key: Key) -> Session | None:
         with self._lock:
             session = self._live.get(self._name_of(key))
             return self._touch(session) if session and session.generation == key.generation else None
 
-    def latest(self, secret: str) -> LiveSession | None:
+    def latest(self, secret: str) -> Session | None:
         """Whatever its generation."""
         session = self._live.get(session_id(secret))
         return session and self.find(Key(secret, generation=session.generation))
 
-    def add_sender(self, session: LiveSession, recall: Callable[[], object]) -> None:
+    def add_sender(self, session: Session, recall: Callable[[], object]) -> None:
         """`recall` is called once, when the session is used after it has lost what this sender gave it."""
         with self._lock:
             self._senders.setdefault(session.name, {}).setdefault(recall, session.store.epoch)
@@ -164,11 +164,11 @@ class Sessions:
             room -= session.store.workspace_bytes
         # A prompt takes half of what the files leave, so that there is room to grow.
         fitting = min(prompt_len, max(room // 2 // BYTES_PER_TOKEN, _native.MAX_MATCH))
-        index = session.store.index if session else _native.Session(self._index_kind)
+        index = session.store.index if session else _native.LiveIndex(self._index_kind)
         index.wall = wall(key.cache_salt or "")
         return Seat(index, member_bit(session.member if session else 0), fitting)
 
-    def keep_within_room(self, store: SessionStore) -> None:
+    def keep_within_room(self, store: TextStore) -> None:
         room = self.memory.session_bytes
         if store.bytes - store.pending_chars > room and store.shed(room):
             self.counts.evictions["session size"] += 1
@@ -204,14 +204,14 @@ class Sessions:
         for session in expired:
             self._expired(session, "idle")
 
-    def all(self) -> list[LiveSession]:
+    def all(self) -> list[Session]:
         with self._lock:
             return list(self._live.values())
 
-    def is_live(self, session: LiveSession) -> bool:
+    def is_live(self, session: Session) -> bool:
         return self._live.get(session.name) is session
 
-    def stores(self) -> set[SessionStore]:
+    def stores(self) -> set[TextStore]:
         return {session.store for session in self.all()}
 
     def _ignore_group(self, reason: str) -> None:
@@ -219,23 +219,23 @@ class Sessions:
         if self.counts.ignored_groups[reason] == 1:
             log.warning("group_ignored", reason=reason, advice=GROUP_ADVICE)
 
-    def _close(self, name: str) -> LiveSession | None:
+    def _close(self, name: str) -> Session | None:
         self._closed[name] = None
         if len(self._closed) > _REMEMBERED_CLOSES:
             self._closed.popitem(last=False)
         return self._live.pop(name, None)
 
-    def _evict(self, store: SessionStore) -> None:
+    def _evict(self, store: TextStore) -> None:
         """The session stays open, so its adapter does not send everything again."""
         if store.evict():
             self.counts.evictions["memory"] += 1
 
-    def _expired(self, session: LiveSession, reason: str) -> None:
+    def _expired(self, session: Session, reason: str) -> None:
         self.on_end(session)
         self.counts.evictions[reason] += 1
         log.info("session_expired", session=session.name, reason=reason)
 
-    def _touch(self, session: LiveSession) -> LiveSession:
+    def _touch(self, session: Session) -> Session:
         session.last_used, session.store.last_used = self.clock(), time.monotonic()
         self._live.move_to_end(session.name)
         senders = self._senders.get(session.name, {})
@@ -253,7 +253,7 @@ class Sessions:
         is_taken = first and first.wall not in (None, wall(key.cache_salt))
         return other if is_taken or other in self._live else name
 
-    def _get_or_create(self, key: Key, group: str) -> LiveSession:
+    def _get_or_create(self, key: Key, group: str) -> Session:
         with self._lock:
             name = self._name_of(key)
             session = self._live.get(name)
@@ -265,7 +265,7 @@ class Sessions:
                 self.on_end(session)
                 session = None
             if session is None:
-                session = LiveSession(name, session_id(key.secret), self._new_store(), 0, generation=key.generation)
+                session = Session(name, session_id(key.secret), self._new_store(), 0, generation=key.generation)
                 self._live[name] = session
             # Its first request may have come without the group. What that indexed is left behind, not shared.
             if group and not session.is_open and self._rule.admits_group(group):
@@ -280,10 +280,10 @@ class Sessions:
                     session.store, session.member = store, next(store.members)
             return self._touch(session)
 
-    def _new_store(self) -> SessionStore:
-        return SessionStore(self._index_kind, self.counts.skipped_files)
+    def _new_store(self) -> TextStore:
+        return TextStore(self._index_kind, self.counts.skipped_files)
 
-    def _empty_group(self, leaver: LiveSession) -> None:
+    def _empty_group(self, leaver: Session) -> None:
         """Before its salt was known, its adapter's text went to the members without one. All send theirs again."""
         old, new = leaver.store, self._new_store()
         self._groups[leaver.group, 0] = new

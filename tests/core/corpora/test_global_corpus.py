@@ -22,7 +22,7 @@ def path(tmp_path, tokenizer):
 
 
 def draft(corpus, tokens):
-    return PaperSettings(first_scale=8).policy(corpus.index).propose(_native.Session(), tokens, "").tokens
+    return PaperSettings(first_scale=8).policy(corpus.index).propose(_native.LiveIndex(), tokens, "").tokens
 
 
 def test_a_written_corpus_drafts_up_to_a_documents_end(path, tokenizer):

@@ -45,7 +45,7 @@ void attempt(Action action) {
 struct Rig {
   IndexKind kind;
   std::shared_ptr<Policy> policy;
-  std::vector<std::shared_ptr<Session>> sessions;
+  std::vector<std::shared_ptr<LiveIndex>> indexes;
 
   Rig(Dice& dice, std::shared_ptr<const GlobalCorpus> global) : kind(IndexKind(dice.below(3))) {
     std::vector<float> weights(VoteModel::kWeightCount, 0.05f);
@@ -57,41 +57,47 @@ struct Rig {
           std::make_shared<PaperPolicy>(PaperPolicy::Settings{64, 2, 0.02, 0.1, 1, 1, kMaxMatch, true, true}, global);
     if (auto* adaptive = dynamic_cast<AdaptivePolicy*>(policy.get()); adaptive && dice.below(2))
       adaptive->share(1 << 16);
-    for (int i = 0; i < 2; ++i) sessions.push_back(Session::create(kind));
+    for (int i = 0; i < 2; ++i) indexes.push_back(LiveIndex::create(kind));
   }
 
   void ingest(Dice& dice, bool may_shed = false) {
-    auto held = sessions[dice.below(2)];
-    Session& session = *held;
+    auto held = indexes[dice.below(2)];
+    LiveIndex& index = *held;
     Words file;
-    attempt([&] { session.add_tool_output(dice.text(300), dice.word(kFormCount)); });
+    attempt([&] { index.add_tool_output(dice.text(300), dice.word(kFormCount)); });
     for (uint32_t document = kNone, edits = 0; edits < 3; ++edits)
       attempt([&] {
         if (file.empty() || edits == 0) file = dice.text(dice.below(20) ? 600 : 12'000);
         if (!file.empty()) file[dice.below(file.size())] = dice.below(9);
         Words cuts;
         for (uint32_t cut = 50; cut < file.size(); cut += 150) cuts.push_back(dice.below(500) ? cut : dice.word(9));
-        document = session.add_file(file, dice.word(kFormCount), dice.word(4), dice.word(4), cuts, document);
-        session.set_version(document, 0, 0, dice.below(4), dice.below(4));
-        if (dice.below(4) == 0) session.remove_file(std::exchange(document, kNone));
+        document = index.add_file(file, dice.word(kFormCount), dice.word(4), dice.word(4), cuts, document);
+        index.set_version(document, 0, 0, dice.below(4), dice.below(4));
+        if (dice.below(4) == 0) index.remove_file(std::exchange(document, kNone));
       });
-    if (dice.below(3) == 0) session.compact();
-    if (may_shed && dice.below(4) == 0) sessions[0] = session.shed(dice.below(900));
-    session.bytes(), policy->roles(), policy->step_counts();
+    if (dice.below(3) == 0) index.compact();
+    if (may_shed && dice.below(4) == 0) indexes[0] = index.shed(dice.below(900));
+    index.bytes();
+    policy->roles();
+    policy->step_counts();
   }
 
-  void decode(Dice& dice, Drafter& drafter, int steps) {
+  void decode(Dice& dice, Batch& batch, int steps) {
     std::array<uint32_t, 4> offsets{};
     Drafts drafts;
     for (int number = 0; number < steps; ++number) {
       if (uint32_t id = dice.below(8); id < 4)
-        attempt([&] { drafter.start(id, sessions[dice.below(2)], "r", dice.text(400)), offsets[id] = 0; });
+        attempt([&] { batch.start(id, indexes[dice.below(2)], "r", dice.text(400)), offsets[id] = 0; });
       Words ids, starts, counts, verified, limits, finished, tokens;
       for (uint32_t id = 0; id < 4; ++id) {
         Words written = dice.text(6);
-        ids.push_back(dice.below(50) ? id : dice.word(4)), starts.push_back(offsets[id]);
-        counts.push_back(written.size()), verified.push_back(dice.word(9)), limits.push_back(dice.word(70));
-        finished.push_back(dice.below(20) == 0), tokens.insert(tokens.end(), written.begin(), written.end());
+        ids.push_back(dice.below(50) ? id : dice.word(4));
+        starts.push_back(offsets[id]);
+        counts.push_back(written.size());
+        verified.push_back(dice.word(9));
+        limits.push_back(dice.word(70));
+        finished.push_back(dice.below(20) == 0);
+        tokens.insert(tokens.end(), written.begin(), written.end());
         offsets[id] += written.size();
       }
       Timing timing{dice.word(50000), dice.word(5), dice.word(5), dice.word(99), dice.word(9999)};
@@ -99,17 +105,18 @@ struct Rig {
       Words proposal_lens, proposals;
       for (uint32_t id = 0; id < 4 && number % 2; ++id) {
         Words proposal = dice.text(5);
-        proposal_lens.push_back(proposal.size()), proposals.insert(proposals.end(), proposal.begin(), proposal.end());
+        proposal_lens.push_back(proposal.size());
+        proposals.insert(proposals.end(), proposal.begin(), proposal.end());
       }
       attempt([&] {
-        drafter.step(
+        batch.step(
             {ids, starts, counts, verified, limits, finished, tokens, budget, timing, 0, proposal_lens, proposals},
             drafts);
         for (size_t row = 0; row < ids.size(); ++row)
           if (drafts.draft_lens.at(row) > limits[row]) throw std::logic_error("a draft is too long");
         if (kind == IndexKind::kHashChains && budget && drafts.tokens.size() > budget)
           throw std::logic_error("over budget");
-        if (!std::isfinite(drafter.usual_price())) throw std::logic_error("the price is not a number");
+        if (!std::isfinite(batch.usual_price())) throw std::logic_error("the price is not a number");
         drafted_tokens += drafts.tokens.size();
       });
     }
@@ -118,8 +125,11 @@ struct Rig {
 
 void index(Dice& dice, std::shared_ptr<const GlobalCorpus> global = nullptr) {
   Rig rig(dice, global);
-  Drafter drafter(rig.policy);
-  for (int i = 0; i < 3; ++i) rig.ingest(dice, true), rig.decode(dice, drafter, 20);
+  Batch batch(rig.policy);
+  for (int i = 0; i < 3; ++i) {
+    rig.ingest(dice, true);
+    rig.decode(dice, batch, 20);
+  }
 }
 
 // What a damaged file would map: any text, and any offsets in any order.
@@ -132,8 +142,8 @@ void corpus(Dice& dice) {
 
 void lane(Dice& dice) {
   Rig rig(dice, nullptr);
-  Drafter drafter(rig.policy);
-  drafter.start(0, rig.sessions[0], "", Words{0, 1, 0, 1, 0, 1});
+  Batch batch(rig.policy);
+  batch.start(0, rig.indexes[0], "", Words{0, 1, 0, 1, 0, 1});
   Words stream;
   for (uint32_t offset = 0; offset < 10; ++offset) {
     uint32_t proposed = offset % 3;
@@ -144,7 +154,10 @@ void lane(Dice& dice) {
   }
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends)) throw std::runtime_error("no socket");
-  std::thread sidecar([&] { attempt([&] { serve_lane(drafter, ends[1]); }), shutdown(ends[1], SHUT_RDWR); });
+  std::thread sidecar([&] {
+    attempt([&] { serve_lane(batch, ends[1]); });
+    shutdown(ends[1], SHUT_RDWR);
+  });
   auto bytes = std::as_bytes(std::span(stream)).first(stream.size() * 4 - dice.below(9));
   for (size_t size; !bytes.empty(); bytes = bytes.subspan(size))
     send(ends[0], bytes.data(), size = std::min<size_t>(bytes.size(), 1 + dice.below(90)), MSG_NOSIGNAL);
@@ -154,13 +167,15 @@ void lane(Dice& dice) {
     recv(ends[0], answer.data(), size * sizeof size, MSG_WAITALL);
     for (uint32_t row = 0; row < answer.at(1); ++row) drafted_tokens += answer.at(3 + row);
   }
-  sidecar.join(), close(ends[0]), close(ends[1]);
+  sidecar.join();
+  close(ends[0]);
+  close(ends[1]);
 }
 
 // Two engines and two adapters at once, on the same sessions and policy.
 void threads(Dice& dice) {
   Rig rig(dice, nullptr);
-  Drafter shared(rig.policy), other(rig.policy);
+  Batch shared(rig.policy), other(rig.policy);
   std::vector<std::jthread> workers;
   for (int number = 0; number < 5; ++number)
     workers.emplace_back([&, number, own = Dice{std::mt19937(dice.engine())}]() mutable {

@@ -73,9 +73,9 @@ def test_the_peer_drafts_as_it_does_when_called_the_way_vllm_calls_it(tokenizer)
         return "".join(chance.choices(SOURCE.splitlines(keepends=True), k=8))
 
     calls = [Call(chance.choice("ab"), (Input(shuffled()),), shuffled(), fresh=n % 4 == 0) for n in range(12)]
-    recordings = [record(tokenizer, *calls[:8]), record(tokenizer, *calls[8:])]
+    episodes = [record(tokenizer, *calls[:8]), record(tokenizer, *calls[8:])]
     cache, expected = SuffixDecodingCache(max_tree_depth=24), []
-    for number, call in enumerate(call for each in recordings for call in each.calls):
+    for number, call in enumerate(call for each in episodes for call in each.calls):
         cache.start_request(number, call.prompt.tolist())
         output, position, step = call.output.tolist(), 0, NO_DRAFT
         while position < len(output):
@@ -84,7 +84,7 @@ def test_the_peer_drafts_as_it_does_when_called_the_way_vllm_calls_it(tokenizer)
             position += step.accepted + 1
             step = verify(cache.speculate(number, [*call.prompt, *output[:position]], 24).token_ids, output, position)
         cache.stop_request(number)
-    assert list(Lab(Player(tokenizer), recordings).run("suffix-decoding", LOADED).steps()) == expected
+    assert list(Lab(Player(tokenizer), episodes).run("suffix-decoding", LOADED).steps()) == expected
 
 
 def test_sessions_are_isolated_but_the_history_serves_them_all(tokenizer, words):
@@ -98,7 +98,7 @@ def test_sessions_are_isolated_but_the_history_serves_them_all(tokenizer, words)
 def test_replay_takes_the_very_steps_that_the_sidecar_gives(tmp_path, folder, tokenizer, index_kind):
     answer = SOURCE.replace("name", "key") + SOURCE
     (trajectory,) = readers.read(logs.write(tmp_path / "log", [logs.workload(answer)]))
-    recording = tokenize(trajectory, tokenizer)
+    episode = tokenize(trajectory, tokenizer)
     served = []
     with (
         in_process(
@@ -107,7 +107,7 @@ def test_replay_takes_the_very_steps_that_the_sidecar_gives(tmp_path, folder, to
         Session(sidecar.socket, tool_call_format="json") as session,
     ):
         connection = Connection(sidecar.engine_socket, RegisterEngineRequest(), Failures(logging.getLogger()))
-        for number, call in enumerate(recording.calls):
+        for number, call in enumerate(episode.calls):
             for file in call.call.files:
                 session.open_file(file.path, file.text)
                 session.tool_output(file.text)
@@ -123,7 +123,7 @@ def test_replay_takes_the_very_steps_that_the_sidecar_gives(tmp_path, folder, to
                 drafts, position = connection.transport.receive(10), position + len(written)
                 step = verify(drafts.tokens, output, position, drafts.corpora[0])
         connection.close()
-    assert list(Lab(Player(tokenizer, index_kind), [recording]).run("paper", LOADED).steps()) == served
+    assert list(Lab(Player(tokenizer, index_kind), [episode]).run("paper", LOADED).steps()) == served
     assert Totals.of(served).accepted > 50
 
 

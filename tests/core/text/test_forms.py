@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agspec_core.corpora.live import Corpora, Corpus
+from agspec_core.corpora.live import Corpus, Indexer
 from agspec_core.text.forms import Form, forms_for, render
 from harness import SOURCE
 from harness.stepping import Rig
@@ -52,7 +52,7 @@ class TestCorpora:
     def set_up(self, tokenizer):
         self.tokenizer = tokenizer
         self.rig = Rig(first_scale=8)
-        corpora = Corpora(self.rig.session, tokenizer)
+        corpora = Indexer(self.rig.session, tokenizer)
         self.add_file = lambda path, text: corpora.add_file(path, text, tuple(Form))
         self.add_tool_output = lambda text: corpora.add_tool_output(text, tuple(Form))
 

@@ -15,7 +15,7 @@ from agspec_core.policies.cost import LIGHT
 from agspec_core.text import pieces
 from agspec_core.text.forms import Form, render, render_piece
 from agspec_core.text.tokenizer import load_tokenizer
-from agspec_sidecar.store.session_store import Event, SessionStore
+from agspec_sidecar.store.text_store import Event, TextStore
 from harness import SMOL
 from harness.stepping import tokens
 
@@ -41,7 +41,7 @@ class Rig:
     def __init__(self):
         self.tokenizer = load_tokenizer(SMOL)
         self.policy = adaptive.policy(LIGHT, frozen=True)
-        self.store = SessionStore(adaptive.INDEX, Counter())
+        self.store = TextStore(adaptive.INDEX, Counter())
 
     def send(self, kind, path, text=""):
         self.store.keep(Event(kind, text, path), FORMS)
@@ -97,7 +97,7 @@ class Files(Rig, RuleBasedStateMachine):
     @rule()
     def restart(self):
         """An adapter sends its files again."""
-        self.store = SessionStore(adaptive.INDEX, Counter())
+        self.store = TextStore(adaptive.INDEX, Counter())
         for path, lines in self.current.items():
             self.send("file_opened", path, text_of(lines))
 

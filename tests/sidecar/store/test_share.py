@@ -62,7 +62,7 @@ def test_the_oldest_replies_make_room():
     kept = policy.shared_replies()
     assert 20 < len(kept) < 1000
     assert kept == [(reply.tobytes(), 0) for reply in replies[-len(kept) :]]
-    session = _native.Session(adaptive.INDEX)
+    session = _native.LiveIndex(adaptive.INDEX)
     assert list(policy.propose(session, replies[-1][:50], "main").tokens[:1]) == [replies[-1][50]]
 
 

@@ -13,7 +13,7 @@ from agspec_adapters.vllm.self_check.seats import CannotCheckError, Seats, Text
 
 _TIMES_ROUNDING = 4
 # Of the gap between neighbouring positions, which is what a wrong context would give.
-_LEAST_SHARE, _MOST_SHARE = 0.05, 0.75
+_LEAST_FRACTION, _MOST_FRACTION = 0.05, 0.75
 _LEAST_LOGPROB = -1e5  # So that tokens that a model rules out agree.
 
 
@@ -43,7 +43,7 @@ class Reference:
             raise CannotCheckError("the model's logits are not finite, even without drafts or graphs")
         apart = float(torch.cat(neighbours).median())
         self.tolerance = min(
-            max(_TIMES_ROUNDING * float(torch.cat(rounding).max()), _LEAST_SHARE * apart), _MOST_SHARE * apart
+            max(_TIMES_ROUNDING * float(torch.cat(rounding).max()), _LEAST_FRACTION * apart), _MOST_FRACTION * apart
         )
 
     def fault(self, row: Row) -> str:

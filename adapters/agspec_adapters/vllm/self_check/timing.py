@@ -28,7 +28,7 @@ class Waits:
     """How much longer they take when each is waited for."""
 
     def cost(self, requests: int, answer_s: float) -> float:
-        """As a share of a step. Nothing, if none was timed."""
+        """As a fraction of a step. Nothing, if none was timed."""
         idle_s, step_s = (np.interp(requests, self.requests, each) for each in (self.idle_s, self.step_s))
         return float((idle_s + answer_s) / step_s)
 

@@ -56,8 +56,10 @@ class Trials:
             return {seat: Draft(length, wrong_at) for seat in seats[: size // (1 + length)]} if length else {}
         fewest = -(-size // (1 + lens[-1]))
         count = fewest if few_requests else max(fewest, min(len(seats), size // 4))
-        shares = [(size + number) // count - 1 for number in range(count)] if count <= len(seats) else []
-        return {seat: Draft(share, wrong_at if share else None) for seat, share in zip(seats, shares, strict=False)}
+        portions = [(size + number) // count - 1 for number in range(count)] if count <= len(seats) else []
+        return {
+            seat: Draft(portion, wrong_at if portion else None) for seat, portion in zip(seats, portions, strict=False)
+        }
 
     def _in_turns(self, seats: Sequence[Seat], drafts: list[Draft], beside: Sequence[Seat] = ()) -> Iterator[Trial]:
         """Steps that have each of the drafts once, and a request without a draft on each seat `beside` them."""

@@ -20,7 +20,7 @@ class Engine:
         self.link_ms = link_ms
         self.step_ms = step_ms
         self.policy = adaptive.policy(cost)
-        self.drafter = _native.Drafter(self.policy, graph_sizes, 0, uniform_lens, timings)
+        self.batch = _native.Batch(self.policy, graph_sizes, 0, uniform_lens, timings)
         self.uniform_lens = uniform_lens
         self.written, self.seconds = 0, 0.0
         self.chance = random.Random(seed)
@@ -29,7 +29,7 @@ class Engine:
         """Returns the mean draft length over the last half."""
         rows, lens = range(requests), []
         for row in rows:
-            self.drafter.start(row, _native.Session(adaptive.INDEX), "", tokens(TEXT))
+            self.batch.start(row, _native.LiveIndex(adaptive.INDEX), "", tokens(TEXT))
         offsets, drafts = [0] * requests, [[]] * requests
         for _ in range(steps):
             written = [self._write(offset, draft) for offset, draft in zip(offsets, drafts, strict=True)]
@@ -39,7 +39,7 @@ class Engine:
             micros = round(1000 * noise * step_ms)
             self.written += sum(map(len, written))
             self.seconds += step_ms / 1000
-            answer = self.drafter.step(
+            answer = self.batch.step(
                 request_ids=list(rows),
                 offsets=offsets,
                 token_counts=list(map(len, written)),
@@ -78,7 +78,7 @@ def gpu(requests, drafted):
 def test_the_price_is_fitted_through_noise_and_pauses(requests, price):
     engine = Engine(lambda requests, drafted: 10 * (1 + price * drafted / requests))
     engine.run(requests, 600)
-    assert engine.drafter.usual_price() == pytest.approx(price, rel=0.5)
+    assert engine.batch.usual_price() == pytest.approx(price, rel=0.5)
 
 
 @pytest.mark.parametrize(("requests", "cost"), [(1, None), (8, None), (32, None), (1, LOADED)])
@@ -223,8 +223,8 @@ def test_timings_from_start_up_give_the_first_steps_their_price(token_ms):
     seeded, cold = (Engine(step_ms, graph_sizes=SIZES, timings=each) for each in (timed_at_start(step_ms), ()))
     for engine in (seeded, cold):
         engine.run(8, 2)
-    assert cold.drafter.usual_price() == LOADED.per_token
-    assert seeded.drafter.usual_price() == pytest.approx(8 * token_ms / (10 + 8 * token_ms), rel=0.5, abs=0.01)
+    assert cold.batch.usual_price() == LOADED.per_token
+    assert seeded.batch.usual_price() == pytest.approx(8 * token_ms / (10 + 8 * token_ms), rel=0.5, abs=0.01)
 
 
 @pytest.mark.parametrize("requests", [1, 8, 48])
@@ -247,18 +247,18 @@ def test_a_large_batch_feels_its_way_to_long_drafts():
 def test_a_given_cost_ignores_the_timings():
     engine = Engine(lambda requests, drafted: 10 + 15 * drafted, LOADED)
     assert engine.run(1, 100) > 5
-    assert engine.drafter.usual_price() == LOADED.per_token
+    assert engine.batch.usual_price() == LOADED.per_token
 
 
 @pytest.mark.parametrize("budget", [1, 5, 12])
 def test_a_short_budget_goes_to_the_likelier_draft(budget):
     def draft_lens(budget):
         """Row 1 has been copying all along, and row 0 has only just begun to."""
-        drafter = _native.Drafter(adaptive.policy(LIGHT))
+        batch = _native.Batch(adaptive.policy(LIGHT))
         for row in (0, 1):
-            drafter.start(row, _native.Session(adaptive.INDEX), "", tokens(TEXT))
+            batch.start(row, _native.LiveIndex(adaptive.INDEX), "", tokens(TEXT))
         for offset in range(60):
-            drafts = drafter.step(
+            drafts = batch.step(
                 request_ids=[0, 1],
                 offsets=[offset] * 2,
                 token_counts=[1, 1],
@@ -280,4 +280,4 @@ def test_a_short_budget_goes_to_the_likelier_draft(budget):
 def test_two_rows_for_one_request_are_refused():
     columns = dict.fromkeys(["request_ids", "offsets", "token_counts", "verified_lens", "max_draft_lens", "finished"])
     with pytest.raises(ValueError, match="two rows"):
-        _native.Drafter(adaptive.policy(None)).step(**{name: [0, 0] for name in columns}, tokens=[])
+        _native.Batch(adaptive.policy(None)).step(**{name: [0, 0] for name in columns}, tokens=[])

@@ -22,7 +22,7 @@ TEXT = list(range(1000, 1400))
 def learned(cost=LIGHT, corpus=()):
     rig = Rig(adaptive.INDEX)
     rig.policy = adaptive.policy(cost, corpus_in_memory(map(tokens, corpus)) if corpus else None)
-    rig.drafter = _native.Drafter(rig.policy)
+    rig.batch = _native.Batch(rig.policy)
     return rig
 
 
@@ -105,7 +105,7 @@ def test_no_draft_holds_another_sessions_text():
     rig = learned()
     decode(rig, TEXT, TEXT)
     other = [token for pair in zip(TEXT[:50], range(50), strict=True) for token in pair] * 2
-    _, drafted = decode(rig, [7], other, session=_native.Session(adaptive.INDEX))
+    _, drafted = decode(rig, [7], other, session=_native.LiveIndex(adaptive.INDEX))
     assert drafted
     assert set(drafted) <= {7, *other}
 
@@ -132,15 +132,15 @@ def test_whatever_is_written_drafts_keep_to_their_limit_and_to_known_tokens(corp
 
 def test_a_policy_refuses_an_index_that_it_cannot_read():
     with pytest.raises(ValueError, match="its own index"):
-        learned().start([1], session=_native.Session())
+        learned().start([1], session=_native.LiveIndex())
     with pytest.raises(ValueError, match="a suffix index"):
-        PaperSettings().policy().propose(_native.Session(adaptive.INDEX), tokens([1]), "")
+        PaperSettings().policy().propose(_native.LiveIndex(adaptive.INDEX), tokens([1]), "")
 
 
 def test_a_batch_that_all_copies_still_gets_long_right_drafts():
     rig, count = learned(), 64
     for row in range(count):
-        rig.drafter.start(row, _native.Session(adaptive.INDEX), "", tokens(TEXT + TEXT[:30]))
+        rig.batch.start(row, _native.LiveIndex(adaptive.INDEX), "", tokens(TEXT + TEXT[:30]))
     position, length = 30, 0
     for _ in range(5):
         written = TEXT[position : position + length + 1]
@@ -151,7 +151,7 @@ def test_a_batch_that_all_copies_still_gets_long_right_drafts():
             "max_draft_lens": 64,
         }
         rows = {name: [value] * count for name, value in (columns | {"finished": 0}).items()}
-        drafts = rig.drafter.step(request_ids=list(range(count)), tokens=written * count, **rows)
+        drafts = rig.batch.step(request_ids=list(range(count)), tokens=written * count, **rows)
         position, length = position + len(written), drafts.draft_lens[0]
         assert drafts.tokens == TEXT[position : position + length] * count
     assert length == 64

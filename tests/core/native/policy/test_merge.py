@@ -19,14 +19,14 @@ class Request:
 
     def __init__(self, policy=None, index=adaptive.INDEX):
         self.policy = policy or adaptive.policy(LIGHT)
-        self.drafter = _native.Drafter(self.policy)
-        self.drafter.start(0, _native.Session(index), "", tokens(TEXT))
+        self.batch = _native.Batch(self.policy)
+        self.batch.start(0, _native.LiveIndex(index), "", tokens(TEXT))
         self.offset = 0
 
     def step(self, written, proposal, verified=0, longest=32, **more):
         columns = {"request_ids": [0], "offsets": [self.offset], "token_counts": [len(written)], "finished": [0]}
         self.offset += len(written)
-        return self.drafter.step(
+        return self.batch.step(
             **columns,
             verified_lens=[verified],
             max_draft_lens=[longest],

@@ -124,7 +124,7 @@ def test_censored_steps_leave_the_scale_alone(written, step):
 def test_the_scale_settles_where_the_rejected_share_is_one_minus_the_break_even():
     rig = Rig(cap=64, break_even=0.25, rate=0.05, first_scale=0.2)
     for attempt in range(3000):
-        session = _native.Session()
+        session = _native.LiveIndex()
         request = rig.start([*FILE, 1, *FILE[:9]], session=session)
         draft = rig.step(request, [FILE[9]]).tokens
         reusable = attempt * 17 % 40  # Uniform over 0 to 39, after a match of 10.
@@ -134,10 +134,10 @@ def test_the_scale_settles_where_the_rejected_share_is_one_minus_the_break_even(
 
 def test_each_role_keeps_its_own_scale_across_sessions():
     rig = Rig()
-    request = rig.start([1, 2], role="coder", session=_native.Session())
+    request = rig.start([1, 2], role="coder", session=_native.LiveIndex())
     rig.step(request, [1])
     rig.step(request, [2, 5], verified=1, finished=True)
-    request = rig.start([1, 2], role="coder", session=_native.Session())
+    request = rig.start([1, 2], role="coder", session=_native.LiveIndex())
     rig.step(request, [1])
     rig.step(request, [2, 5], verified=1)
     rig.start([1], role="executor")

@@ -20,8 +20,8 @@ def columns(**changes):
 def test_one_call_drafts_a_ragged_batch():
     rig = Rig()
     for prompt in ([1, 2, 3, 4, 5, 1], [7], [1, 9]):
-        rig.start(prompt, session=_native.Session())
-    drafts = rig.drafter.step(
+        rig.start(prompt, session=_native.LiveIndex())
+    drafts = rig.batch.step(
         request_ids=[0, 1, 2],
         offsets=[0, 0, 0],
         token_counts=[2, 1, 1],
@@ -38,7 +38,7 @@ def test_a_gap_or_an_unknown_request_is_reported_lost(changes):
     rig = Rig()
     rig.start([1, 2])
     step = columns(**changes)
-    drafts = rig.drafter.step(**step)
+    drafts = rig.batch.step(**step)
     assert (drafts.lost_request_ids, drafts.draft_lens) == (step["request_ids"], [0])
 
 
@@ -50,14 +50,14 @@ def test_a_malformed_step_changes_nothing(changes, cause):
     rig = Rig()
     rig.start([1, 2])
     with pytest.raises(ValueError, match=cause):
-        rig.drafter.step(**columns(**changes))
-    assert rig.drafter.step(**columns()).tokens == [2]
+        rig.batch.step(**columns(**changes))
+    assert rig.batch.step(**columns()).tokens == [2]
 
 
 def test_a_finished_request_leaves_its_last_tokens_to_the_next():
     rig = Rig()
     rig.step(rig.start([1]), [2, 3, 4], finished=True)
-    assert rig.drafter.request_count() == 0
+    assert rig.batch.request_count() == 0
     assert rig.step(rig.start([9]), [3]).tokens == [4]
 
 
@@ -65,7 +65,7 @@ def test_sessions_share_no_text():
     rig = Rig()
     rig.add_file([1, 2, 3])
     rig.start([1, 2, 3])
-    assert rig.step(rig.start([9], session=_native.Session()), [1]).tokens == []
+    assert rig.step(rig.start([9], session=_native.LiveIndex()), [1]).tokens == []
 
 
 def keep_all(turns):

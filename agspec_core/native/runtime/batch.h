@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "policy/policy.h"
-#include "runtime/session.h"
+#include "runtime/live_index.h"
 
 namespace agspec {
 
@@ -35,15 +35,15 @@ struct Setup {
 };
 
 // Drafts for a context that belongs to no request. It indexes nothing, and learns nothing.
-Draft draft_once(Policy& policy, Session& session, Tokens context, const std::string& role, Members member = 1);
+Draft draft_once(Policy& policy, LiveIndex& index, Tokens context, const std::string& role, Members member = 1);
 
 // One engine's running requests. Thread-safe.
-class Drafter {
+class Batch {
  public:
-  explicit Drafter(std::shared_ptr<Policy> policy, Setup setup = {});
+  explicit Batch(std::shared_ptr<Policy> policy, Setup setup = {});
 
   // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
-  void start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt,
+  void start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const std::string& role, Tokens prompt,
              Members member = 1);
 
   // Observes each row's new tokens, proposes its next draft, and then sizes the drafts together.
@@ -60,7 +60,7 @@ class Drafter {
 
  private:
   struct Request {
-    std::shared_ptr<Session> session;
+    std::shared_ptr<LiveIndex> index;
     std::shared_ptr<const int> ticket;
     Role* role;
     Members member;

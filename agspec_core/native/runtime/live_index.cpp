@@ -1,4 +1,4 @@
-#include "runtime/session.h"
+#include "runtime/live_index.h"
 
 #include <thread>
 
@@ -17,14 +17,14 @@ uint64_t rank_of(uint32_t file, uint32_t version) { return uint64_t{file} << 32 
 
 }  // namespace
 
-std::shared_ptr<Session> Session::create(IndexKind kind) {
-  return {new Session(kind), [](Session* session) {
-            size_t bytes = session->bytes();
-            discard(std::unique_ptr<Session>(session), bytes);
+std::shared_ptr<LiveIndex> LiveIndex::create(IndexKind kind) {
+  return {new LiveIndex(kind), [](LiveIndex* index) {
+            size_t bytes = index->bytes();
+            discard(std::unique_ptr<LiveIndex>(index), bytes);
           }};
 }
 
-std::unique_lock<std::mutex> Session::lock_for_step() {
+std::unique_lock<std::mutex> LiveIndex::lock_for_step() {
   ++waiting_steps_;
   std::unique_lock lock(mutex_);
   --waiting_steps_;
@@ -32,28 +32,28 @@ std::unique_lock<std::mutex> Session::lock_for_step() {
 }
 
 // A plain mutex would let a busy ingest thread win it back before a woken step runs.
-std::unique_lock<std::mutex> Session::lock_for_ingest() {
+std::unique_lock<std::mutex> LiveIndex::lock_for_ingest() {
   while (waiting_steps_ > 0) std::this_thread::yield();
   return std::unique_lock(mutex_);
 }
 
-uint32_t Session::add_prompt(Tokens prompt) {
+uint32_t LiveIndex::add_prompt(Tokens prompt) {
   std::vector<Range> ranges = new_ranges(prompt);
   if (ranges.empty() || ranges.back().end < prompt.size()) ranges.push_back({prompt.size(), prompt.size()});
   uint32_t document = kNone;
   for (Range range : ranges) document = add_range(prompt, range, 0);
   auto lock = lock_for_ingest();
-  text_.history.start_output(document);
+  text_.session_corpus.start_output(document);
   return document;
 }
 
-void Session::add_tool_output(Tokens tokens, uint32_t form) {
+void LiveIndex::add_tool_output(Tokens tokens, uint32_t form) {
   for (Range range : new_ranges(tokens)) add_range(tokens, range, form);
 }
 
 // A token is new if the run that ends with it is. Once these ranges are indexed, each behind its
 // lead, every run of `tokens` is known, so sending them again adds nothing.
-std::vector<Session::Range> Session::new_ranges(Tokens tokens) {
+std::vector<LiveIndex::Range> LiveIndex::new_ranges(Tokens tokens) {
   check_tokens(tokens);
   if (tokens.size() < SeenGrams::kLength) return {{0, tokens.size()}};
   update_seen();
@@ -70,35 +70,37 @@ std::vector<Session::Range> Session::new_ranges(Tokens tokens) {
   return ranges;
 }
 
-uint32_t Session::add_range(Tokens tokens, Range range, uint32_t form) {
+uint32_t LiveIndex::add_range(Tokens tokens, Range range, uint32_t form) {
   uint32_t document;
   {
     auto lock = lock_for_ingest();
-    document = text_.history.open(last(tokens.first(range.start), SeenGrams::kLength), form, range.end - range.start);
+    document =
+        text_.session_corpus.open(last(tokens.first(range.start), SeenGrams::kLength), form, range.end - range.start);
   }
   for (size_t from = range.start; from < range.end; from += kIndexSlice) {
     auto lock = lock_for_ingest();
-    text_.history.append(document, tokens.subspan(from, std::min(kIndexSlice, range.end - from)));
+    text_.session_corpus.append(document, tokens.subspan(from, std::min(kIndexSlice, range.end - from)));
   }
   return document;
 }
 
 // Steps leave this work to the next prompt, which is off the engine's loop.
-void Session::update_seen() {
+void LiveIndex::update_seen() {
   for (uint32_t document = 0;;) {
     auto lock = lock_for_ingest();
-    seen_lens_.resize(text_.history.document_count());
-    while (document < seen_lens_.size() && seen_lens_[document] == text_.history.document(document).tokens.size())
+    seen_lens_.resize(text_.session_corpus.document_count());
+    while (document < seen_lens_.size() &&
+           seen_lens_[document] == text_.session_corpus.document(document).tokens.size())
       ++document;
     if (document == seen_lens_.size()) return;
-    Tokens tokens = first(text_.history.document(document).tokens, seen_lens_[document] + kScanSlice);
+    Tokens tokens = first(text_.session_corpus.document(document).tokens, seen_lens_[document] + kScanSlice);
     seen_.add(tokens, seen_lens_[document]);
     seen_lens_[document] = tokens.size();
   }
 }
 
-uint32_t Session::add_file(Tokens tokens, uint32_t form, uint32_t file, uint32_t version,
-                           std::span<const uint32_t> cuts, uint32_t replaced) {
+uint32_t LiveIndex::add_file(Tokens tokens, uint32_t form, uint32_t file, uint32_t version,
+                             std::span<const uint32_t> cuts, uint32_t replaced) {
   std::lock_guard changing(workspace_mutex_);
   Workspace& workspace = text_.workspace;
   Workspace::File prepared = workspace.prepare(tokens, cuts, form, replaced);
@@ -121,13 +123,13 @@ uint32_t Session::add_file(Tokens tokens, uint32_t form, uint32_t file, uint32_t
   return document;
 }
 
-void Session::set_version(uint32_t document, uint32_t file, uint32_t version, Members holders, Members editors) {
+void LiveIndex::set_version(uint32_t document, uint32_t file, uint32_t version, Members holders, Members editors) {
   std::lock_guard changing(workspace_mutex_);
   auto lock = lock_for_ingest();
   text_.workspace.set_rank(document, rank_of(file, version), holders, editors);
 }
 
-void Session::remove_file(uint32_t document) {
+void LiveIndex::remove_file(uint32_t document) {
   std::lock_guard changing(workspace_mutex_);
   {
     auto lock = lock_for_ingest();
@@ -137,57 +139,59 @@ void Session::remove_file(uint32_t document) {
 }
 
 // The new index is built, and the old one freed, while steps go on.
-void Session::compact_workspace() {
+void LiveIndex::compact_workspace() {
   auto index = text_.workspace.compacted();
   auto lock = lock_for_ingest();
   text_.workspace.adopt(index);
 }
 
-void Session::compact() {
+void LiveIndex::compact() {
   std::lock_guard changing(workspace_mutex_);
   if (text_.workspace.has_dead_text()) compact_workspace();
 }
 
-std::shared_ptr<Session> Session::shed(size_t token_count) {
-  std::shared_ptr<Session> heir = create(text_.index_kind);
+std::shared_ptr<LiveIndex> LiveIndex::shed(size_t token_count) {
+  std::shared_ptr<LiveIndex> heir = create(text_.index_kind);
   std::lock_guard changing(workspace_mutex_);
   auto lock = lock_for_ingest();
-  size_t end = text_.history.document_count(), start = end, kept = 0;
-  while (start > 0 && kept < token_count) kept += text_.history.document(--start).tokens.size();
+  size_t end = text_.session_corpus.document_count(), start = end, kept = 0;
+  while (start > 0 && kept < token_count) kept += text_.session_corpus.document(--start).tokens.size();
   size_t skip = kept - std::min(kept, token_count);  // Of the first document.
   heir->text_.id = text_.id;
   heir->text_.wall = text_.wall.load();
   if (text_.token_stats) *heir->text_.token_stats = *text_.token_stats;
   lock.unlock();
 
-  LiveCorpus& history = heir->text_.history;
-  for (; start < end; ++start, skip = 0) {
+  LiveCorpus& session_corpus = heir->text_.session_corpus;
+  for (; start < end; ++start) {
     lock = lock_for_ingest();
-    Document old = text_.history.document(start);
+    Document old = text_.session_corpus.document(start);
     lock.unlock();
     Tokens tokens = old.tokens;
     size_t body = std::max<size_t>(old.lead, skip), output = std::clamp<size_t>(old.output_start, body, tokens.size());
-    uint32_t document = history.open(tokens.first(body).subspan(skip), old.form, tokens.size() - body);
-    history.append(document, tokens.first(output).subspan(body));
-    if (old.output_start != kNone) history.start_output(document);
-    history.append(document, tokens.subspan(output));
+    uint32_t document = session_corpus.open(tokens.first(body).subspan(skip), old.form, tokens.size() - body);
+    session_corpus.append(document, tokens.first(output).subspan(body));
+    if (old.output_start != kNone) session_corpus.start_output(document);
+    session_corpus.append(document, tokens.subspan(output));
+    skip = 0;
   }
   lock = lock_for_ingest();
   std::swap(heir->text_.workspace, text_.workspace);
   return heir;
 }
 
-size_t Session::token_count() {
+size_t LiveIndex::token_count() {
   auto lock = lock_for_ingest();
-  return text_.history.token_count() + text_.workspace.pieces().token_count();
+  return text_.session_corpus.token_count() + text_.workspace.pieces().token_count();
 }
 
-size_t Session::bytes() {
+size_t LiveIndex::bytes() {
   auto lock = lock_for_ingest();
-  return text_.history.bytes() + seen_.bytes() + text_.workspace.bytes() + (text_.token_stats ? sizeof(TokenStats) : 0);
+  return text_.session_corpus.bytes() + seen_.bytes() + text_.workspace.bytes() +
+         (text_.token_stats ? sizeof(TokenStats) : 0);
 }
 
-size_t Session::workspace_bytes() {
+size_t LiveIndex::workspace_bytes() {
   auto lock = lock_for_ingest();
   return text_.workspace.bytes();
 }

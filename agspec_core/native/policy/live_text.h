@@ -7,11 +7,11 @@
 
 namespace agspec {
 
-// What a policy sees of one session. Not thread-safe: runtime/session.h owns it, with its lock.
-struct SessionText {
-  explicit SessionText(IndexKind kind)
+// What a policy sees of one session or group. Not thread-safe: runtime/live_index.h owns it, with its lock.
+struct LiveText {
+  explicit LiveText(IndexKind kind)
       : index_kind(kind),
-        history(kind),
+        session_corpus(kind),
         workspace(kind),
         token_stats(kind == IndexKind::kHashChains ? std::make_unique<TokenStats>() : nullptr) {}
 
@@ -19,7 +19,7 @@ struct SessionText {
   uint64_t id = ++count;
   std::atomic<uint64_t> wall = 0;  // It shares replies only with sessions that have the same.
   const IndexKind index_kind;
-  LiveCorpus history;  // The session corpus.
+  LiveCorpus session_corpus;
   Workspace workspace;
   const std::unique_ptr<TokenStats> token_stats;  // Only for hash chains.
 };

@@ -10,7 +10,7 @@ from typing import Literal
 import structlog
 
 from agspec_core import _native
-from agspec_core.corpora.live import Corpora
+from agspec_core.corpora.live import Indexer
 from agspec_core.corpora.workspace import View
 from agspec_core.text.forms import Form
 from agspec_core.text.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ class Event:
         return len(self.text) + len(self.path) + len(self.command)
 
 
-class SessionStore:
+class TextStore:
     """Thread-safe. Events wait here until there is a tokenizer."""
 
     def __init__(self, index_kind: _native.IndexKind, skipped: Counter[str]) -> None:
@@ -48,16 +48,16 @@ class SessionStore:
         self._index_kind = index_kind
         self._skipped = skipped
         self._lock = threading.Lock()  # Guards the three fields below, and is never held for long.
-        self._index: _native.Session | None = None
+        self._index: _native.LiveIndex | None = None
         self._pending: deque[tuple[Event, Sequence[Form]]] = deque()
         self._pending_chars = 0
         self._indexing = threading.Lock()
-        self._corpora: Corpora | None = None
+        self._indexer: Indexer | None = None
 
     @property
-    def index(self) -> _native.Session:
+    def index(self) -> _native.LiveIndex:
         with self._lock:
-            self._index = self._index or _native.Session(self._index_kind)
+            self._index = self._index or _native.LiveIndex(self._index_kind)
             return self._index
 
     @property
@@ -66,11 +66,11 @@ class SessionStore:
 
     @property
     def bytes(self) -> int:
-        index, corpora = self._index, self._corpora
+        index, indexer = self._index, self._indexer
         return (
             self._pending_chars
             + (index.memory_bytes() if index else 0)
-            + (corpora.workspace.held_bytes if corpora else 0)
+            + (indexer.workspace.held_bytes if indexer else 0)
         )
 
     @property
@@ -79,8 +79,8 @@ class SessionStore:
 
     @property
     def workspace_bytes(self) -> int:
-        corpora = self._corpora
-        return corpora.workspace.index.workspace_bytes() + corpora.workspace.held_bytes if corpora else 0
+        indexer = self._indexer
+        return indexer.workspace.index.workspace_bytes() + indexer.workspace.held_bytes if indexer else 0
 
     @property
     def is_busy(self) -> bool:
@@ -108,13 +108,13 @@ class SessionStore:
             return False
         try:
             with self._lock:
-                old = self._index, self._corpora
-                views = self._corpora.workspace.views if self._corpora else ()
+                old = self._index, self._indexer
+                views = self._indexer.workspace.views if self._indexer else ()
                 self._pending.extendleft((_event_for(view), view.forms) for view in reversed(views))
                 if self.is_dormant:
                     self.epoch = next(_epochs)
                     self._pending.clear()
-                self._index = self._corpora = None
+                self._index = self._indexer = None
                 self._pending_chars = sum(event.chars for event, _ in self._pending)
                 self.is_dormant = bool(self._pending)
         finally:
@@ -131,13 +131,13 @@ class SessionStore:
             return False
         try:
             self.index.compact()
-            if self._corpora and (size := self.workspace_bytes) > room // 2:
-                self._corpora.workspace.keep_latest(room / 2 / size)
+            if self._indexer and (size := self.workspace_bytes) > room // 2:
+                self._indexer.workspace.keep_latest(room / 2 / size)
             heir = self.index.shed(max(0, room - self.workspace_bytes) // 4 // BYTES_PER_TOKEN)
             with self._lock:
                 self._index = heir
-            if self._corpora:
-                self._corpora.move_to(heir)
+            if self._indexer:
+                self._indexer.move_to(heir)
         finally:
             self._indexing.release()
         return True
@@ -153,10 +153,10 @@ class SessionStore:
                         return opened
                     event, forms = self._pending.popleft()
                     self._pending_chars -= event.chars
-                    self._index = self._index or _native.Session(self._index_kind)
-                    corpora = self._corpora = self._corpora or Corpora(self._index, tokenizer, self._skipped)
+                    self._index = self._index or _native.LiveIndex(self._index_kind)
+                    indexer = self._indexer = self._indexer or Indexer(self._index, tokenizer, self._skipped)
                 try:
-                    opened += _add(corpora, event, forms)
+                    opened += _add(indexer, event, forms)
                 except Exception as error:
                     # Raising would break the stream, and its client would resend the event for ever.
                     log.error("event_not_indexed", error=type(error).__name__, chars=event.chars)
@@ -166,12 +166,12 @@ def _event_for(view: View) -> Event:
     return Event("file_edited" if view.is_edited else "file_opened", view.text, view.path, member=view.member)
 
 
-def _add(corpora: Corpora, event: Event, forms: Sequence[Form]) -> list[File]:
-    corpora.workspace.member = event.member
+def _add(indexer: Indexer, event: Event, forms: Sequence[Form]) -> list[File]:
+    indexer.workspace.member = event.member
     if event.kind == "tool_output":
-        return corpora.add_tool_output(event.text, forms, event.command, event.path)
+        return indexer.add_tool_output(event.text, forms, event.command, event.path)
     if event.kind == "file_deleted":
-        corpora.delete_file(event.path)
+        indexer.delete_file(event.path)
         return []
-    corpora.add_file(event.path, event.text, forms, replaces=event.kind == "file_edited")
+    indexer.add_file(event.path, event.text, forms, replaces=event.kind == "file_edited")
     return [File(event.path, event.text)]

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "index/seen_grams.h"
-#include "policy/session_text.h"
+#include "policy/live_text.h"
 
 namespace agspec {
 
@@ -12,10 +12,10 @@ namespace agspec {
 //
 // The add_* methods are thread-safe. They index in short slices and give way to steps between
 // slices, so a draft uses what is indexed so far and never waits for a whole document.
-class Session : public std::enable_shared_from_this<Session> {
+class LiveIndex : public std::enable_shared_from_this<LiveIndex> {
  public:
   // A large session is freed on a thread of its own, whoever lets go of it last.
-  static std::shared_ptr<Session> create(IndexKind kind);
+  static std::shared_ptr<LiveIndex> create(IndexKind kind);
 
   // Indexes the parts of a prompt that the session corpus lacks. Returns the document that ends as
   // the prompt does, for its output to be appended to.
@@ -34,7 +34,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Returns a session with this one's workspace, and the latest `token_count` tokens of its session corpus. Running
   // requests go on here, without the workspace.
-  std::shared_ptr<Session> shed(size_t token_count);
+  std::shared_ptr<LiveIndex> shed(size_t token_count);
 
   // Each running request holds a copy of this.
   const std::shared_ptr<const int> ticket = std::make_shared<int>();
@@ -46,14 +46,14 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // `text` needs the lock that this returns, but for its constants.
   std::unique_lock<std::mutex> lock_for_step();
-  SessionText& text() { return text_; }
+  LiveText& text() { return text_; }
 
  private:
   struct Range {
     size_t start, end;
   };
 
-  explicit Session(IndexKind kind) : text_(kind) {}
+  explicit LiveIndex(IndexKind kind) : text_(kind) {}
 
   std::unique_lock<std::mutex> lock_for_ingest();
   void compact_workspace();
@@ -64,7 +64,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::mutex workspace_mutex_;  // Held, before mutex_, for a whole change. Its holder may read the workspace's text.
   std::mutex mutex_;
   std::atomic<int> waiting_steps_ = 0;
-  SessionText text_;
+  LiveText text_;
   SeenGrams seen_;                 // Of the session corpus.
   std::vector<size_t> seen_lens_;  // By document: how much of it is in seen_.
 };

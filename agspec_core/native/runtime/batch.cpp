@@ -1,4 +1,4 @@
-#include "runtime/drafter.h"
+#include "runtime/batch.h"
 
 #include <numeric>
 #include <utility>
@@ -59,7 +59,7 @@ void cut(Draft& draft, size_t len) {
 // Returns what the best token left out would have saved.
 float cut_to_budget(std::span<Draft* const> drafts, const StepCost& cost, uint32_t budget) {
   thread_local std::vector<uint32_t> lens;
-  float forgone = share_budget(savings_of(drafts), cost, budget, lens);
+  float forgone = divide_budget(savings_of(drafts), cost, budget, lens);
   for (size_t row = 0; row < drafts.size(); ++row)
     if (!drafts[row]->savings.empty()) cut(*drafts[row], lens[row]);
   return forgone;
@@ -67,19 +67,19 @@ float cut_to_budget(std::span<Draft* const> drafts, const StepCost& cost, uint32
 
 }  // namespace
 
-Draft draft_once(Policy& policy, Session& session, Tokens context, const std::string& role, Members member) {
-  policy.check(session.text());
+Draft draft_once(Policy& policy, LiveIndex& index, Tokens context, const std::string& role, Members member) {
+  policy.check(index.text());
   check_tokens(context);
   Draft draft;
-  auto lock = session.lock_for_step();
+  auto lock = index.lock_for_step();
   DraftQuery query{context, kNone, policy.role(role), kNone, float(policy.pricing.price)};
   query.member = member;
-  policy.propose(session.text(), query, draft);
+  policy.propose(index.text(), query, draft);
   cut_to_budget(std::array{&draft}, StepCost(policy.pricing), kNone);
   return draft;
 }
 
-Drafter::Drafter(std::shared_ptr<Policy> policy, Setup setup)
+Batch::Batch(std::shared_ptr<Policy> policy, Setup setup)
     : policy_(std::move(policy)),
       drafter_depth_(setup.drafter_depth),
       uniform_lens_(std::move(setup.uniform_lens)),
@@ -89,20 +89,20 @@ Drafter::Drafter(std::shared_ptr<Policy> policy, Setup setup)
   cost_.seed(std::move(setup.timings));
 }
 
-void Drafter::start(uint32_t request_id, std::shared_ptr<Session> session, const std::string& role, Tokens prompt,
-                    Members member) {
-  policy_->check(session->text());
-  auto ticket = session->ticket;
-  uint32_t document = session->add_prompt(prompt);
+void Batch::start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const std::string& role, Tokens prompt,
+                  Members member) {
+  policy_->check(index->text());
+  auto ticket = index->ticket;
+  uint32_t document = index->add_prompt(prompt);
   Tokens tail = last(prompt, kMaxMatch);
-  Request request{std::move(session), std::move(ticket), &policy_->role(role),
-                  member,             document,          {tail.begin(), tail.end()}};
+  Request request{std::move(index), std::move(ticket), &policy_->role(role),
+                  member,           document,          {tail.begin(), tail.end()}};
   std::lock_guard lock(mutex_);
   if (stepless_starts_++ == 0) stepless_since_ = std::chrono::steady_clock::now();
   requests_.insert_or_assign(request_id, std::move(request));
 }
 
-void Drafter::step(const Step& step, Drafts& drafts) {
+void Batch::step(const Step& step, Drafts& drafts) {
   auto started = std::chrono::steady_clock::now();
   check(step);
   for (auto* column : {&drafts.draft_lens, &drafts.match_lens, &drafts.corpora, &drafts.forms, &drafts.tokens,
@@ -117,8 +117,8 @@ void Drafter::step(const Step& step, Drafts& drafts) {
   auto price = std::max(static_cast<float>(cost_.usual_price()), scarcity_);
   is_hurried_ = drafted_ > kUnhurriedTokens;
   Draft none;
-  thread_local std::vector<Draft*> batch;
-  batch.clear();
+  thread_local std::vector<Draft*> chosen;
+  chosen.clear();
   uint32_t accepted = 0, decoded = 0;
   Tokens tokens = step.tokens, proposals = step.proposals;
   for (size_t i = 0; i < step.request_ids.size(); ++i) {
@@ -127,33 +127,33 @@ void Drafter::step(const Step& step, Drafts& drafts) {
     auto entry = requests_.find(step.request_ids[i]);
     if (entry == requests_.end() || entry->second.output_len != step.offsets[i]) {
       drafts.lost_request_ids.push_back(step.request_ids[i]);
-      batch.push_back(&none);
+      chosen.push_back(&none);
       continue;
     }
     Request& request = entry->second;
-    auto session_lock = request.session->lock_for_step();
+    auto index_lock = request.index->lock_for_step();
     accepted += observe(request, row);
-    decoded += !row.written.empty();
+    if (!row.written.empty()) ++decoded;
     propose(request, row, price);
-    batch.push_back(&request.draft);
+    chosen.push_back(&request.draft);
   }
   drafted_ = 0;
-  for (const Draft* draft : batch) drafted_ += draft->tokens.size();
-  size(batch, step);
+  for (const Draft* draft : chosen) drafted_ += draft->tokens.size();
+  size(chosen, step);
 
-  for (const Draft* draft : batch) add_row(drafts, *draft);
+  for (const Draft* draft : chosen) add_row(drafts, *draft);
   for (uint32_t request_id : drafts.lost_request_ids) requests_.erase(request_id);
   for (size_t i = 0; i < step.request_ids.size(); ++i)
     if (step.finished[i]) requests_.erase(step.request_ids[i]);
-  if (!batch.empty()) note_obstacles(step, drafts, price);
+  if (!chosen.empty()) note_obstacles(step, drafts, price);
   Timing timing = step.timing;
   timing.requests = std::max(timing.requests, decoded);  // Engines leave out those that have just ended.
-  if (!batch.empty())
+  if (!chosen.empty())
     policy_->count_step(std::chrono::steady_clock::now() - started, step.late_steps, step.drafter_accepted_tokens,
                         cost_.gain(timing, accepted, drafter_depth_));
 }
 
-void Drafter::run_deferred() {
+void Batch::run_deferred() {
   {
     std::lock_guard lock(mutex_);
     index_deferred();
@@ -161,18 +161,18 @@ void Drafter::run_deferred() {
   policy_->run_deferred();
 }
 
-void Drafter::index_deferred() {
+void Batch::index_deferred() {
   if (!std::exchange(has_unindexed_, false)) return;
   for (auto& [id, request] : requests_) {
     if (request.unindexed.empty()) continue;
-    auto session_lock = request.session->lock_for_step();
-    request.session->text().history.append(request.document, request.unindexed);
+    auto index_lock = request.index->lock_for_step();
+    request.index->text().session_corpus.append(request.document, request.unindexed);
     request.unindexed.clear();
   }
 }
 
-uint32_t Drafter::observe(Request& request, const Row& row) {
-  SessionText& text = request.session->text();
+uint32_t Batch::observe(Request& request, const Row& row) {
+  LiveText& text = request.index->text();
   uint32_t accepted = row.written.empty() ? 0
                                           : policy_->observe(text, *request.role, request.draft, row.verified_len,
                                                              row.written, row.finished);
@@ -181,27 +181,29 @@ uint32_t Drafter::observe(Request& request, const Row& row) {
   if (context.size() > 2 * kMaxMatch) context.erase(context.begin(), context.end() - kMaxMatch);
   request.output_len += static_cast<uint32_t>(row.written.size());
   // A long accepted draft is a copy, so the next draft can do without it.
-  if (is_hurried_ && accepted >= kMinDeferred && !row.finished && text.index_kind == IndexKind::kHashChains)
-    request.unindexed.assign(row.written.begin(), row.written.end()), has_unindexed_ = true;
-  else
-    text.history.append(request.document, row.written);
+  if (is_hurried_ && accepted >= kMinDeferred && !row.finished && text.index_kind == IndexKind::kHashChains) {
+    request.unindexed.assign(row.written.begin(), row.written.end());
+    has_unindexed_ = true;
+  } else {
+    text.session_corpus.append(request.document, row.written);
+  }
   if (row.finished)
-    policy_->finish(text, Tokens(text.history.document(request.document).tokens).last(request.output_len));
+    policy_->finish(text, Tokens(text.session_corpus.document(request.document).tokens).last(request.output_len));
   return accepted;
 }
 
-void Drafter::propose(Request& request, const Row& row, float price) {
+void Batch::propose(Request& request, const Row& row, float price) {
   uint32_t max_len = row.finished || !policy_->enabled ? 0 : row.max_draft_len;
   Draft& draft = request.draft;
   DraftQuery query{request.context, request.document, *request.role, max_len, price, row.proposal, is_hurried_};
   query.member = request.member;
-  policy_->propose(request.session->text(), query, draft);
+  policy_->propose(request.index->text(), query, draft);
   draft.proposed_len = common_prefix(draft.tokens, row.proposal);
   // Without chances there is no telling which is right, so the draft may only extend the proposal.
   if (draft.chances.empty() && draft.proposed_len < row.proposal.size()) draft.clear();
 }
 
-void Drafter::size(std::span<Draft* const> drafts, const Step& step) {
+void Batch::size(std::span<Draft* const> drafts, const Step& step) {
   if (cost_.wants_bare_step() && step.proposals.empty()) {
     for (Draft* draft : drafts) draft->clear();
     return;
@@ -213,7 +215,7 @@ void Drafter::size(std::span<Draft* const> drafts, const Step& step) {
   scarcity_ += kScarcityRate * (cut_to_budget(drafts, cost_, budget) - scarcity_);
 }
 
-void Drafter::size_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted) {
+void Batch::size_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted) {
   if (drafted_ == 0) return;
   // Requests that the sidecar does not know are padded too.
   auto running = static_cast<uint32_t>(std::ranges::count(step.finished, 0u));
@@ -230,12 +232,13 @@ void Drafter::size_uniformly(std::span<Draft* const> drafts, const Step& step, s
   if (std::ranges::any_of(drafts, [](const Draft* draft) { return !draft->savings.empty(); })) {
     len = best_uniform_len(savings_of(drafts), requests, cost_, lens);
   } else if (!lens.empty()) {  // The policy has chosen the lengths, so their total is kept.
-    len = std::ranges::min(lens, {}, [&](uint32_t each) { return std::abs(double(each) * requests - double(drafted_)); });
+    len =
+        std::ranges::min(lens, {}, [&](uint32_t each) { return std::abs(double(each) * requests - double(drafted_)); });
   }
   for (Draft* draft : drafts) cut(*draft, len);
 }
 
-void Drafter::note_obstacles(const Step& step, const Drafts& drafts, float price) {
+void Batch::note_obstacles(const Step& step, const Drafts& drafts, float price) {
   bool has_room = std::ranges::any_of(step.max_draft_lens, [](uint32_t len) { return len > 0; });
   stepless_starts_ = 0;
   late_steps_ = step.late_steps ? late_steps_ + 1 : 0;
@@ -243,7 +246,7 @@ void Drafter::note_obstacles(const Step& step, const Drafts& drafts, float price
   costly_steps_ = drafts.tokens.empty() && price > kHopelessPrice ? costly_steps_ + 1 : 0;
 }
 
-std::string Drafter::stop_reason() {
+std::string Batch::stop_reason() {
   std::lock_guard lock(mutex_);
   if (stepless_starts_ >= kStoppedStarts && std::chrono::steady_clock::now() - stepless_since_ > kLongestPrefill)
     return "the engine starts requests but asks for no drafts; its log and /metrics name the plugin's fault";
@@ -255,12 +258,12 @@ std::string Drafter::stop_reason() {
   return "";
 }
 
-double Drafter::usual_price() {
+double Batch::usual_price() {
   std::lock_guard lock(mutex_);
   return cost_.usual_price();
 }
 
-size_t Drafter::request_count() {
+size_t Batch::request_count() {
   std::lock_guard lock(mutex_);
   return requests_.size();
 }
