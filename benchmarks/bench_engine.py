@@ -15,7 +15,7 @@ from agspec_cli.bench.command import find_model
 from agspec_cli.bench.methods import METHODS
 from agspec_cli.bench.race import Race, RaceError
 from agspec_core.offline.trajectory import Episode
-from agspec_core.records import FileError
+from agspec_proto.files.text import FileError
 
 
 def shuffled(episode: Episode, token_count: int) -> Episode:

@@ -28,8 +28,8 @@ from agspec_cli.bench.race import Race, RaceError
 from agspec_cli.bench.runs import Entrant, RunError
 from agspec_core.offline.replay.forecast import Forecaster
 from agspec_core.offline.trajectory import Episode
-from agspec_core.records import FileError
 from agspec_core.text.tokenizer import Caching, load_tokenizer
+from agspec_proto.files.text import FileError
 
 ACCEPTANCE = (0.84, 0.66, 0.49)  # Of the forced drafter, as in `make bench-drafter`.
 TOKENS = {1: 2500, 16: 800, 64: 300}  # For each session, by sessions at once.

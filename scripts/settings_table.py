@@ -1,8 +1,8 @@
 """Print the table of docs/settings.md."""
 
 from agspec_cli.options import shown_default
-from agspec_proto.setting_sources import Reader
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import Reader
 
 print("| Setting | Value | Default | Read by | Meaning |\n| --- | --- | --- | --- | --- |")
 for setting in Settings.declared():

@@ -5,7 +5,8 @@ from collections import Counter
 
 import grpc
 
-from agspec_proto.setting_sources import SettingError
+from agspec_proto.files.text import FileError
+from agspec_proto.settings.sources import SettingError
 
 
 class Failures:
@@ -25,4 +26,4 @@ def describe(cause: BaseException | str) -> str:
     if isinstance(cause, grpc.Call):
         return str(cause.details())
     # Other messages may quote the text that was being handled.
-    return str(cause) if isinstance(cause, str | OSError | SettingError) else type(cause).__name__
+    return str(cause) if isinstance(cause, str | OSError | SettingError | FileError) else type(cause).__name__

@@ -19,9 +19,9 @@ import numpy
 from numpy.typing import NDArray
 
 from agspec_core import _native
-from agspec_core.records import FileError
-from agspec_core.storage import check_version, replacing
 from agspec_core.text.tokenizer import Tokenizer, TokenizerError, fingerprint
+from agspec_proto.files.storage import check_version, replacing
+from agspec_proto.files.text import FileError
 
 VERSION = 1
 MAGIC = b"AgSpecCorpus"

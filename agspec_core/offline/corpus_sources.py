@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agspec_core.offline import logs
-from agspec_core.records import FileError, read_text
 from agspec_core.text.tokenizer import Tokenizer
+from agspec_proto.files.text import FileError, read_text
 
 _PIECE_CHARS = 1 << 20  # A tokenizer needs many times a text's size while it works.
 _BATCH_CHARS = 1 << 18

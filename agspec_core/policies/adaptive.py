@@ -7,8 +7,8 @@ from pathlib import Path
 
 from agspec_core import _native
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
-from agspec_core.records import FileError
-from agspec_core.storage import read_document, write_document
+from agspec_proto.files.storage import read_document, write_document
+from agspec_proto.files.text import FileError
 
 INDEX = _native.IndexKind.hash_chains
 WEIGHTS_FILE = Path(__file__).with_name("adaptive_weights.json")

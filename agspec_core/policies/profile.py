@@ -8,8 +8,9 @@ from typing import Any
 from agspec_core import _native
 from agspec_core.policies.cost import Cost, parse_cost
 from agspec_core.policies.roles import from_version_1
-from agspec_core.records import FileError, ShapeError, field
-from agspec_core.storage import read_document, write_document
+from agspec_proto.files.json_data import ShapeError, field
+from agspec_proto.files.storage import read_document, write_document
+from agspec_proto.files.text import FileError
 
 VERSION = 2
 ALL = "*"

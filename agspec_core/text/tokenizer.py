@@ -12,10 +12,12 @@ from typing import Any, Protocol
 
 import tokenizers
 
+from agspec_proto.errors import UserError
+
 _END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|endoftext|>", "</s>")
 
 
-class TokenizerError(ValueError):
+class TokenizerError(UserError, ValueError):
     """A tokenizer cannot be loaded, or is not the one expected."""
 
 

@@ -14,8 +14,8 @@ from agspec_cli.options import reporting_errors, with_settings
 from agspec_cli.terminal import printable
 from agspec_core.corpora.global_corpus import VERSION, CorpusFile, write_corpus
 from agspec_core.offline import corpus_sources
-from agspec_core.records import FileError
 from agspec_core.text.tokenizer import load_tokenizer
+from agspec_proto.files.text import FileError
 from agspec_proto.settings import Settings
 
 app = typer.Typer(help="Build and inspect the global corpus.", no_args_is_help=True)

@@ -26,9 +26,9 @@ from agspec_adapters.vllm.tool_parsers import tool_call_format
 from agspec_cli import options
 from agspec_cli.status import NoSidecarError, read_status
 from agspec_cli.terminal import printable
-from agspec_proto.joining import GROUP_ADVICE
-from agspec_proto.setting_sources import SettingError
+from agspec_proto.lineage.joining import GROUP_ADVICE
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import SettingError
 from agspec_proto.setups import describe
 from agspec_proto.v1 import engine_pb2 as pb
 

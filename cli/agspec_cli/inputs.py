@@ -9,8 +9,8 @@ from rich.progress import Progress
 from agspec_cli.terminal import Terminal
 from agspec_core.offline import logs
 from agspec_core.offline.trajectory import Episode, tokenize
-from agspec_core.records import FileError
 from agspec_core.text.tokenizer import Tokenizer, load_tokenizer
+from agspec_proto.files.text import FileError
 
 DEFAULT_TOKENIZER = "tekken if mistral-common is installed, or else SmolLM2's"
 _FALLBACK_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

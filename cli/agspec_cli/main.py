@@ -9,8 +9,8 @@ from agspec_cli import corpus, doctor, options, profile, replay, serving, wrap
 from agspec_cli.app import fail, new_app
 from agspec_cli.bench.command import bench
 from agspec_cli.processes import SidecarStartError
-from agspec_proto.setting_sources import SettingError
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import SettingError
 
 app = new_app("Speculative decoding for coding agents on stock vLLM.")
 

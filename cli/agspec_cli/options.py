@@ -13,11 +13,10 @@ import typer
 from agspec_cli.app import fail
 from agspec_core import _native
 from agspec_core.policies.cost import Cost, parse_cost
-from agspec_core.records import FileError
 from agspec_core.text.tokenizer import TokenizerError
-from agspec_proto import values
-from agspec_proto.setting_sources import Setting, SettingError, variable
-from agspec_proto.settings import Settings
+from agspec_proto.files.text import FileError
+from agspec_proto.settings import Settings, values
+from agspec_proto.settings.sources import Setting, SettingError, variable
 
 Command = Callable[..., None]
 

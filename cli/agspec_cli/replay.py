@@ -17,8 +17,8 @@ from agspec_core.offline.replay.lab import DEFAULT_POLICY, LABELS, Lab
 from agspec_core.offline.replay.player import Player
 from agspec_core.offline.replay.score import Score, Totals
 from agspec_core.policies.cost import LOADED, Cost
-from agspec_core.storage import replacing
 from agspec_core.text.tokenizer import Caching
+from agspec_proto.files.storage import replacing
 from agspec_proto.settings import Settings
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from agspec_adapters.vllm.releases import check_version, installed_version
 from agspec_cli.processes import SidecarStartError, start_sidecar, stop, stop_signals
 from agspec_cli.vllm_process import VllmProcess
-from agspec_proto.setting_sources import Reader
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import Reader
 
 _WATCH_PERIOD_S = 0.25
 _MAX_RESTART_WAIT_S = 30.0

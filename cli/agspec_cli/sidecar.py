@@ -13,12 +13,12 @@ from agspec_core.policies import adaptive
 from agspec_core.policies.cost import LOADED
 from agspec_core.policies.paper import settings_for
 from agspec_core.policies.profile import Profile
-from agspec_core.records import FileError
 from agspec_core.text.tokenizer import TokenizerError, load_tokenizer
 from agspec_proto.endpoints import AddressError
-from agspec_proto.joining import Rule
-from agspec_proto.setting_sources import Reader
+from agspec_proto.files.text import FileError
+from agspec_proto.lineage.joining import Rule
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import Reader
 from agspec_sidecar import daemon
 from agspec_sidecar.observability import logs
 from agspec_sidecar.rpc.access import Tcp

@@ -14,8 +14,8 @@ from agspec_adapters.engine.connector import Connector
 from agspec_adapters.failures import Failures
 from agspec_adapters.vllm.releases import STARTING_VARIABLE, STEP_DOWN_VARIABLE
 from agspec_cli.processes import python_module, spawn, stop
-from agspec_proto.setting_sources import variable
 from agspec_proto.settings import STEPS_DOWN, Settings
+from agspec_proto.settings.sources import variable
 from agspec_proto.v1.engine_pb2 import EngineSetup, RegisterEngineRequest
 
 

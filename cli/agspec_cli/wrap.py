@@ -21,8 +21,8 @@ from agspec_adapters.scaffolds.destination import is_own
 from agspec_cli import options
 from agspec_cli.processes import python_module
 from agspec_proto import endpoints, tags
-from agspec_proto.setting_sources import variable
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import variable
 
 _SCAFFOLDS = ("mini", "mini-extra", "mini-swe-agent", "sweagent", "aider")
 

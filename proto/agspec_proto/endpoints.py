@@ -5,9 +5,13 @@ import os
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-import grpc
+from agspec_proto.errors import UserError
+
+if TYPE_CHECKING:
+    import grpc
 
 MAX_MESSAGE_BYTES = 64 << 20  # A tokenizer's definition can take 30 MB.
 MAX_EVENT_CHARS = 8 << 20  # Fits a message even at four bytes a character.
@@ -48,7 +52,7 @@ class Remote:
         return self.address
 
 
-class AddressError(Exception):
+class AddressError(UserError):
     """The sidecar cannot listen where it was told to."""
 
 
@@ -97,8 +101,10 @@ def grpc_target(socket: Path) -> str:
     return f"unix:{quote(str(socket.absolute()))}"
 
 
-def connect(address: Path | Remote) -> grpc.Channel:
+def connect(address: Path | Remote) -> "grpc.Channel":
     """The channel connects on first use."""
+    import grpc  # The settings import this module, and `--help` must not wait for gRPC.
+
     if isinstance(address, Path):
         check_folder(address)
         return grpc.insecure_channel(grpc_target(address), options=_CHANNEL_OPTIONS)

@@ -15,10 +15,10 @@ from agspec_core import _native
 from agspec_core.corpora.global_corpus import CorpusFile
 from agspec_core.policies.paper import PaperSettings
 from agspec_core.policies.profile import Profile
-from agspec_core.records import FileError
 from agspec_core.text.tokenizer import Tokenizer
 from agspec_proto.endpoints import MESSAGE_OPTIONS, TCP_SERVER_OPTIONS, AddressError, grpc_target
-from agspec_proto.joining import DEFAULT_RULE, Rule
+from agspec_proto.files.text import FileError
+from agspec_proto.lineage.joining import DEFAULT_RULE, Rule
 from agspec_proto.settings import Settings
 from agspec_proto.v1 import engine_pb2, sessions_pb2
 from agspec_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server

@@ -7,7 +7,7 @@ import pytest
 
 from agspec_cli import options
 from agspec_cli.processes import stop
-from agspec_proto.setting_sources import SettingError
+from agspec_proto.settings.sources import SettingError
 from harness import BIN, ROOT, eventually
 from harness.processes import command
 from harness.sidecars import Stubs

@@ -22,13 +22,13 @@ from agspec_core.corpora.live import Indexer
 from agspec_core.offline import logs
 from agspec_core.offline.corpus_sources import secret_in
 from agspec_core.policies import adaptive
-from agspec_core.records import FileError
 from agspec_core.text.forms import Form
 from agspec_core.text.tokenizer import load_tokenizer
-from agspec_proto import files
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
 from agspec_proto.chat.results import NewResults, writes_diffs
+from agspec_proto.files.text import FileError, decode
+from agspec_proto.lineage import claims
 from harness import SMOL
 
 SMALL, FACTOR = 3000, 16
@@ -64,7 +64,7 @@ def exchange(messages):
     request, response = Request.of({"messages": messages}), ReplyReader()
     response.add({"id": messages[0]["content"], "choices": [{"message": messages[1]}]})
     return [
-        *(request.claimed("", []), request.marks(""), request.offered("", response)),
+        *(claims.claimed(request, "", []), claims.marks(request, ""), claims.offered(request, "", response)),
         *(NewResults().take(*request.conversations), writes_diffs([], *request.conversations)),
     ]
 
@@ -110,7 +110,7 @@ READERS = {
     "path": lambda text: tool_output("a line\n", path=text),
     "chat": chat,
     "many messages": many_messages,
-    "file": lambda text: (files.decode(text.encode() + b"\xff"), secret_in(text)),
+    "file": lambda text: (decode(text.encode() + b"\xff"), secret_in(text)),
     "any log": functools.partial(log, ""),
     "aider's log": functools.partial(log, "# aider chat started at noon\n#### Go.\n"),
     "vLLM's log": functools.partial(log, "INFO [a.py:1] Received request a: prompt: 'Go.'\n"),

@@ -14,8 +14,8 @@ from agspec_adapters import Session
 from agspec_core.corpora.global_corpus import write_corpus
 from agspec_core.text.tokenizer import load_tokenizer
 from agspec_proto import lane
-from agspec_proto.setting_sources import Reader, variable
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import Reader, variable
 from agspec_proto.tags import Tags
 from harness import ROOT, SMOL, processes
 from harness.processes import command

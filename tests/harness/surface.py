@@ -34,8 +34,8 @@ def commands():
 
 
 def settings():
-    from agspec_proto.setting_sources import variable
     from agspec_proto.settings import Settings
+    from agspec_proto.settings.sources import variable
 
     for setting in Settings.declared():
         yield f"variable {variable(setting.name)}"

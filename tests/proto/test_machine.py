@@ -1,7 +1,7 @@
 import pytest
 
 from agspec_proto import settings
-from agspec_proto.machine import available_memory
+from agspec_proto.settings.machine import available_memory
 
 
 @pytest.mark.parametrize(

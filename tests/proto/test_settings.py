@@ -4,8 +4,8 @@ import pytest
 
 from agspec_adapters import Session
 from agspec_adapters.vllm.releases import plugin_settings
-from agspec_proto.setting_sources import Reader, SettingError
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import Reader, SettingError
 
 
 @pytest.fixture

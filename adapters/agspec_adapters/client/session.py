@@ -16,8 +16,8 @@ from agspec_adapters.client.outbox import Event
 from agspec_adapters.client.sender import Sender
 from agspec_adapters.failures import Failures
 from agspec_proto import tags
-from agspec_proto.setting_sources import SettingError
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import SettingError
 from agspec_proto.v1 import sessions_pb2 as pb
 
 EDIT_FORMATS = {"text": pb.EDIT_FORMAT_TEXT, "diff": pb.EDIT_FORMAT_DIFF}

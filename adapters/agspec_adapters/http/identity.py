@@ -10,7 +10,7 @@ from typing import Any
 
 from agspec_proto import tags
 from agspec_proto.chat.turns import string_at
-from agspec_proto.joining import DEFAULT_RULE, Rule
+from agspec_proto.lineage.joining import DEFAULT_RULE, Rule
 from agspec_proto.tags import Tags
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)

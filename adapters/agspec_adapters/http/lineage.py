@@ -1,4 +1,4 @@
-"""Follows conversations that carry no lasting id, by the proofs of `agspec_proto.chat.proofs`.
+"""Follows conversations that carry no lasting id, by the proofs of `agspec_proto.lineage.proofs`.
 
 The offers are kept in the sidecar, since a conversation's next request may reach another API server process.
 While the sidecar does not answer, they are kept here.
@@ -14,12 +14,13 @@ from typing import Any
 import grpc
 
 from agspec_adapters.failures import Failures
-from agspec_proto.chat.offers import Offers, Seen, heritage, heritage_of
-from agspec_proto.chat.proofs import proof
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
 from agspec_proto.endpoints import connect
-from agspec_proto.joining import Rule
+from agspec_proto.lineage import claims
+from agspec_proto.lineage.joining import Rule
+from agspec_proto.lineage.offers import Offers, Seen, heritage, heritage_of
+from agspec_proto.lineage.proofs import proof
 from agspec_proto.tags import Tags
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
@@ -67,10 +68,10 @@ class Lineage:
         ends = self._own.prompt_ends() if request.prompts else []
         if request.prompts and (listed := self._call("ListPromptEnds", pb.ListPromptEndsRequest())):
             ends += listed.prompt_ends
-        claimed = request.claimed(scope, ends)
+        claimed = claims.claimed(request, scope, ends)
         offered, matched = self._own.claim(claimed.all())
         if not offered and (id_mark or claimed.all()):
-            marks, earlier = ([], []) if id_mark else request.marks(scope)
+            marks, earlier = ([], []) if id_mark else claims.marks(request, scope)
             asked = pb.ClaimSessionRequest(
                 proofs=claimed.all(), marks=marks, earlier_marks=earlier, new_secret=new_secret, id_mark=id_mark
             )
@@ -87,7 +88,7 @@ class Lineage:
         return Claim(scope, secret, generation, is_inherited=True, is_carried=is_carried, ids=ids)
 
     def offer(self, claim: Claim, request: Request, response: ReplyReader) -> None:
-        offered, ends = request.offered(claim.scope, response)
+        offered, ends = claims.offered(request, claim.scope, response)
         # After a reply without a call, the last call's id still shows whose conversation it is.
         earlier = () if any(reply.calls for reply in response.replies().values()) else claim.ids
         proofs = [*offered.by_id, *earlier, *(offered.by_whole if claim.is_carried else ()), *offered.by_text]

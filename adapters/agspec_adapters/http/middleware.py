@@ -16,7 +16,7 @@ from agspec_adapters.http.recorder import Recorder
 from agspec_proto import tags
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
-from agspec_proto.joining import GROUP_ADVICE, Rule
+from agspec_proto.lineage.joining import GROUP_ADVICE, Rule
 from agspec_proto.settings import Settings
 from agspec_proto.tags import Tags
 

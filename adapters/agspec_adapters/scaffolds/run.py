@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from agspec_adapters.client.session import Session
 from agspec_adapters.scaffolds import destination
 from agspec_adapters.scaffolds.patches import guarded
-from agspec_proto import files
 from agspec_proto.chat.results import failing
+from agspec_proto.files.text import decode
 
 READ_TIMEOUT_S = 10
 _MAX_FILE_BYTES = 1 << 20
@@ -73,7 +73,7 @@ class Run(Session):
         with self._reading, guarded("file not read"):
             data = base64.b64decode(shell(command).rpartition("file:")[2].partition(":end")[0])
             if 0 < len(data) <= _MAX_FILE_BYTES:
-                self.whole_file(path, shown_as(files.decode(data).text))
+                self.whole_file(path, shown_as(decode(data).text))
 
 
 def partly_shown(command: str, *, was_cut: bool) -> list[str]:

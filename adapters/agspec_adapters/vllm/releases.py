@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from agspec_proto.setting_sources import Reader, SettingError
 from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import Reader, SettingError
 
 MAX_DRAFT_LEN = 64
 METHOD = "agspec"

@@ -22,8 +22,9 @@ from agspec_core.offline.logs import (
 )
 from agspec_core.offline.logs.conversation import without_copies
 from agspec_core.offline.trajectory import Trajectory
-from agspec_core.records import FileError, ShapeError, json_values, read_text
 from agspec_proto.chat.turns import MessageError
+from agspec_proto.files.json_data import ShapeError, json_values
+from agspec_proto.files.text import FileError, read_text
 
 T = TypeVar("T")
 
@@ -93,13 +94,13 @@ def read(source: Path) -> list[Trajectory]:
     if parquet.is_parquet(source):
         return _with_calls(source, _parse(source, ((source, *row) for row in parquet.rows(source))))
     files = openhands.event_files(source) if source.is_dir() else [source]
-    records: list[tuple[Path, int, Any]] = []
+    entries: list[tuple[Path, int, Any]] = []
     for path in files:
         text = read_text(path)
         if aider.is_history(text):
             return _with_calls(path, aider.parse(text, path.name))
         if vllm_log.is_log(text):
-            if not (records := [(path, *exchange) for exchange in vllm_log.exchanges(text)]):
+            if not (entries := [(path, *exchange) for exchange in vllm_log.exchanges(text)]):
                 raise BrokenLogError(path, vllm_log.ADVICE)
             break
         if not text.lstrip().startswith(("{", "[")):
@@ -112,12 +113,12 @@ def read(source: Path) -> list[Trajectory]:
             raise
         for line, value in values:
             is_spread = isinstance(value, list) and (len(values) == 1 or not messages.is_conversation(value))
-            records += [(path, line, item) for item in (value if is_spread else [value])]
-    return _with_calls(source, _parse(source, records))
+            entries += [(path, line, item) for item in (value if is_spread else [value])]
+    return _with_calls(source, _parse(source, entries))
 
 
-def _parse(source: Path, records: Iterable[tuple[Path, int, Any]]) -> list[Trajectory]:
-    """A record is a whole session, or one of a run of events, messages or requests."""
+def _parse(source: Path, entries: Iterable[tuple[Path, int, Any]]) -> list[Trajectory]:
+    """An entry is a whole session, or one of a run of events, messages or requests."""
     trajectories: list[Trajectory] = []
     streams = (
         openhands.Events(source.name, openhands.saved_model(source)),
@@ -129,7 +130,7 @@ def _parse(source: Path, records: Iterable[tuple[Path, int, Any]]) -> list[Traje
     )
     line = 0
     try:
-        for number, (path, line, entry) in enumerate(records):
+        for number, (path, line, entry) in enumerate(entries):
             entry = {"messages": entry} if messages.is_conversation(entry) else entry
             whole = (each for each in (workload, atif, openhands, opencode, swe_agent) if each.takes(entry))
             if isinstance(entry, dict) and (reader := next(whole, None)):
@@ -137,7 +138,7 @@ def _parse(source: Path, records: Iterable[tuple[Path, int, Any]]) -> list[Traje
             elif stream := next((stream for stream in streams if stream.takes(entry)), None):
                 stream.add(entry)
             elif number:
-                raise ShapeError("this record is of no known kind, unlike those before it")
+                raise ShapeError("this entry is of no known kind, unlike those before it")
             else:
                 raise UnknownFormatError(path, f"not a log of a known kind ({_FORMATS})", line)
         if not line:

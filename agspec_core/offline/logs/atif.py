@@ -5,8 +5,8 @@ from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation, logged_call
 from agspec_core.offline.trajectory import Trajectory
-from agspec_core.records import ShapeError, field
 from agspec_proto.chat.turns import Turn, string_at, text_of
+from agspec_proto.files.json_data import ShapeError, field
 
 # Harbor adds these. The model neither wrote the first nor saw the second.
 _FILLER = re.compile(r"Executed \S+( \S+)?")
@@ -50,8 +50,8 @@ class _Agent:
             self._read_child(name)
 
     def _reply(self, step: Any, role: str, open_role: str) -> str:
-        records = field(step, "tool_calls", list, [])
-        calls = [logged_call(each, string_at(each, "tool_call_id"), "function_name") for each in records]
+        entries = field(step, "tool_calls", list, [])
+        calls = [logged_call(each, string_at(each, "tool_call_id"), "function_name") for each in entries]
         message = text_of(step.get("message"))
         text = "" if calls and _FILLER.fullmatch(message) else message
         turn = Turn("assistant", text, calls, text_of(step.get("reasoning_content")))

@@ -16,7 +16,7 @@ class Entries:
         return bool(string_at(entry, "type")) and "payload" in entry
 
     def add(self, entry: Any) -> None:
-        """`event_msg` records repeat the items for the screen."""
+        """`event_msg` entries repeat the items for the screen."""
         payload = entry["payload"]
         if entry["type"] == "turn_context":
             self._conversation.model = self._conversation.model or string_at(payload, "model")

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from agspec_core import records
 from agspec_core.offline.trajectory import Call, Input, ToolCall, ToolCallStyle, Trajectory
 from agspec_proto.chat import turns
-from agspec_proto.chat.proofs import random_part
 from agspec_proto.chat.results import NewResults, ResultReader
 from agspec_proto.chat.turns import Turn
+from agspec_proto.files import json_data
+from agspec_proto.lineage.proofs import random_part
 
 # Logs show tool calls as JSON whatever the model wrote, so only its name tells.
 _XML_MODELS = re.compile(r"qwen-?3(-coder|\.[5-9])", re.IGNORECASE)
@@ -53,7 +53,7 @@ class Conversation:
         """A turn that the model only reads, even an assistant's."""
         agent = self._agents[role]
         if turn.role not in ("system", "user", "assistant", "tool"):
-            raise records.ShapeError(f"a message has the unknown role {turn.role!r}")
+            raise json_data.ShapeError(f"a message has the unknown role {turn.role!r}")
         agent.inputs.append(Input(self._as_prompt(turn), tuple(agent.results.read(turn))))
 
     def continue_reply(self, turn: Turn, role: str = "main") -> None:
@@ -112,14 +112,14 @@ def spellable(call: turns.Call) -> ToolCall:
         with contextlib.suppress(ValueError):
             json.loads(call.arguments)
     except RecursionError:
-        raise records.ShapeError("a tool call's arguments are nested too deeply") from None
+        raise json_data.ShapeError("a tool call's arguments are nested too deeply") from None
     return ToolCall(call.name, call.arguments)
 
 
 def logged_call(entry: Any, id: object = "", name_key: str = "name") -> turns.Call:
     """The arguments may be JSON text or an object, and may sit under `function`."""
-    entry = records.field(entry, "function", dict, entry)
-    return turns.call_of(id, records.field(entry, name_key, str), entry.get("arguments"))
+    entry = json_data.field(entry, "function", dict, entry)
+    return turns.call_of(id, json_data.field(entry, name_key, str), entry.get("arguments"))
 
 
 def _name_of(reply: Turn) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.logs.requests import request_in
 from agspec_core.offline.trajectory import Trajectory
-from agspec_proto.chat import proofs
 from agspec_proto.chat.turns import Turn, decoded, list_at, string_at, text_of, turns_of
+from agspec_proto.lineage import proofs
 
 _LIST_KEYS = ("messages", "conversations", "conversation", "trajectory", "input", "chat", "turns", "prompt")
 _TEXT_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"), ("instruction", "response"))
@@ -34,7 +34,7 @@ class Rows:
         system = [Turn("system", text_of(entry[key])) for key in ("system", "instructions") if entry.get(key)]
         turns = system + [
             turn for turn in turns_of(messages) if turn.role != "exit"
-        ]  # mini-swe-agent's closing record.
+        ]  # mini-swe-agent's closing entry.
         ends = _ends(turns)
         last = max(ends)
         conversation, start = None, 0

@@ -4,8 +4,8 @@ from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.trajectory import Trajectory
-from agspec_core.records import field
 from agspec_proto.chat.turns import Turn, call_of, list_at, string_at
+from agspec_proto.files.json_data import field
 
 
 def takes(entry: dict[str, Any]) -> bool:

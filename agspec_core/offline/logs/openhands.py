@@ -6,9 +6,10 @@ from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation, logged_call
 from agspec_core.offline.trajectory import Trajectory
-from agspec_core.records import FileError, ShapeError, field, json_values, read_text
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.turns import Turn, list_at, string_at, text_of
+from agspec_proto.files.json_data import ShapeError, field, json_values
+from agspec_proto.files.text import FileError, read_text
 
 _EVENT_FILE = re.compile(r"(?:event-)?(\d{1,9})(?:-.*)?\.json(\.gz)?")
 

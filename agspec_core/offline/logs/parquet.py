@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from agspec_core.records import MAX_UNPACKED_BYTES, TOO_LARGE, FileError
+from agspec_proto.files.text import MAX_UNPACKED_BYTES, TOO_LARGE, FileError
 
 
 def is_parquet(path: Path) -> bool:

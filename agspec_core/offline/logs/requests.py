@@ -7,13 +7,13 @@ from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.trajectory import Trajectory
-from agspec_core.records import ShapeError
-from agspec_proto.chat import proofs
 from agspec_proto.chat import record as recorded
-from agspec_proto.chat.offers import Offers
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
 from agspec_proto.chat.turns import Turn, decoded, string_at
+from agspec_proto.files.json_data import ShapeError
+from agspec_proto.lineage import claims, proofs
+from agspec_proto.lineage.offers import Offers
 
 _REQUEST_KEYS = ("request", "request_body", "proxy_server_request", "body", "kwargs", "input")
 _RESPONSE_KEYS = ("response", "response_body", "original_response", "body", "body_raw", "output")
@@ -58,7 +58,7 @@ class Exchanges:
             return
         name = next(filter(None, (string_at(entry, key) for key in _SESSION_KEYS)), "")
         claimed, _ = self._offers.claim(
-            request.claimed("", self._offers.prompt_ends() if request.prompts else []).all()
+            claims.claimed(request, "", self._offers.prompt_ends() if request.prompts else []).all()
         )
         name = name or claimed or f"{self._name}#{len(self._sessions) + 1}"
         session = self._sessions.setdefault(name, _Session(Conversation(name, string_at(body, "model"))))
@@ -74,7 +74,7 @@ class Exchanges:
         if stems:
             self._offers.offer(name, [proofs.proof("", stems[0])], [proofs.prompt_end(stems[0], len(stems[0]))])
         else:
-            offered, ends = request.offered("", response)
+            offered, ends = claims.offered(request, "", response)
             self._offers.offer(name, offered.all(), ends)
 
     def finish(self) -> list[Trajectory]:

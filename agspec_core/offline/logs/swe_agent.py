@@ -7,8 +7,8 @@ from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.trajectory import Trajectory
-from agspec_core.records import ShapeError, field
 from agspec_proto.chat.turns import MessageError, Turn, decoded, list_at, string_at, text_of, turns_in
+from agspec_proto.files.json_data import ShapeError, field
 
 
 def takes(entry: dict[str, Any]) -> bool:

@@ -4,10 +4,10 @@ from typing import Any
 
 from agspec_core.offline.logs.conversation import logged_call, spellable
 from agspec_core.offline.trajectory import Call, Input, Trajectory
-from agspec_core.records import ShapeError, field
 from agspec_core.text.views import File
 from agspec_proto.chat.results import Result
 from agspec_proto.chat.turns import text_of
+from agspec_proto.files.json_data import ShapeError, field
 
 
 def takes(entry: dict[str, Any]) -> bool:

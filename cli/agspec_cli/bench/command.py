@@ -17,8 +17,8 @@ from agspec_cli.bench.methods import METHODS, Model
 from agspec_cli.bench.race import Race, RaceError
 from agspec_cli.bench.runs import new_process, takes_turns
 from agspec_core.offline.replay import peer
-from agspec_core.storage import replacing
 from agspec_core.text.tokenizer import Caching, load_tokenizer
+from agspec_proto.files.storage import replacing
 
 
 def bench(

@@ -9,8 +9,8 @@ from typing import Any
 
 import grpc
 
-from agspec_core.records import FileError, read_text
 from agspec_proto.endpoints import AddressError, is_loopback, split_address
+from agspec_proto.files.text import FileError, read_text
 from agspec_sidecar.rpc.introspection import HEALTH
 
 _MIN_TOKEN_CHARS = 16

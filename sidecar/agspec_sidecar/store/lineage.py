@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from agspec_proto.chat.offers import Offers, Seen, heritage_of
+from agspec_proto.lineage.offers import Offers, Seen, heritage_of
 from agspec_proto.tags import session_id
 from agspec_sidecar.store.sessions import Sessions
 

@@ -13,7 +13,7 @@ import structlog
 from agspec_core import _native
 from agspec_core.corpora.workspace import member_bit
 from agspec_core.text.forms import Form, forms_for
-from agspec_proto.joining import DEFAULT_RULE, GROUP_ADVICE, Rule, wall
+from agspec_proto.lineage.joining import DEFAULT_RULE, GROUP_ADVICE, Rule, wall
 from agspec_proto.settings import Settings
 from agspec_proto.tags import is_secret, session_id
 from agspec_sidecar.store.limits import LimitError, Limits

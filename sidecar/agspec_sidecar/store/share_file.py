@@ -15,8 +15,9 @@ import structlog
 
 from agspec_core import _native
 from agspec_core.policies import adaptive
-from agspec_core.records import FileError, field
-from agspec_core.storage import check_version, prepare, replacing
+from agspec_proto.files.json_data import field
+from agspec_proto.files.storage import check_version, prepare, replacing
+from agspec_proto.files.text import FileError
 
 VERSION = 2
 _FORMAT = "agspec-share"

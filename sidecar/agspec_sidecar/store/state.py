@@ -7,8 +7,9 @@ import structlog
 
 from agspec_core import _native
 from agspec_core.policies.roles import from_version_1, role_name
-from agspec_core.records import FileError, ShapeError, field
-from agspec_core.storage import prepare, read_document, write_document
+from agspec_proto.files.json_data import ShapeError, field
+from agspec_proto.files.storage import prepare, read_document, write_document
+from agspec_proto.files.text import FileError
 
 VERSION = 2
 

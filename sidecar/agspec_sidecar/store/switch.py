@@ -6,8 +6,8 @@ from pathlib import Path
 import structlog
 
 from agspec_core import _native
-from agspec_core.records import FileError
-from agspec_core.storage import write_document
+from agspec_proto.files.storage import write_document
+from agspec_proto.files.text import FileError
 
 VERSION = 1
 

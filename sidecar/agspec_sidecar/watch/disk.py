@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agspec_core.text.screening import reason_to_skip
-from agspec_proto import files
+from agspec_proto.files.text import decode
 
 MAX_FILE_BYTES = 1 << 20  # Every save is read whole.
 
@@ -34,7 +34,7 @@ def read_text(path: Path, roots: Sequence[Path]) -> str:
         os.close(place)
     if len(data) > MAX_FILE_BYTES:
         raise SkippedError("oversized")
-    text = files.decode(data).text
+    text = decode(data).text
     if reason := reason_to_skip(str(real), text):
         raise SkippedError(reason)
     return text

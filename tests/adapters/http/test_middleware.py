@@ -7,7 +7,7 @@ from agspec_adapters.http.identity import identify
 from agspec_adapters.vllm.failures import PluginFailures
 from agspec_core.text.forms import Form
 from agspec_proto.endpoints import MAX_EVENT_CHARS
-from agspec_proto.joining import Rule
+from agspec_proto.lineage.joining import Rule
 from agspec_proto.tags import session_id
 from agspec_proto.v1 import engine_pb2 as pb
 from harness import SOURCE, eventually, recording_app

@@ -8,8 +8,8 @@ from agspec_core.corpora import global_corpus
 from agspec_core.corpora.global_corpus import HEADER_BYTES, MAGIC, CorpusFile, write_corpus
 from agspec_core.offline import corpus_sources
 from agspec_core.policies.paper import PaperSettings
-from agspec_core.records import FileError
 from agspec_core.text.tokenizer import TokenizerError, load_tokenizer
+from agspec_proto.files.text import FileError
 from harness import SMOL, SOURCE, logs
 
 

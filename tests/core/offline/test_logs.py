@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from agspec_core.offline import logs as readers
 from agspec_core.offline.trajectory import Call, Input, ToolCall, tokenize
-from agspec_core.records import FileError, read_text
 from agspec_core.text.views import File, shown_in
+from agspec_proto.files.text import FileError, read_text
 from harness import ROOT, SOURCE, logs
 
 EXPECTED = (

@@ -18,8 +18,8 @@ from agspec_core.offline.trajectory import Call, Input, Trajectory, tokenize
 from agspec_core.policies.cost import LIGHT, LOADED
 from agspec_core.policies.paper import settings_for
 from agspec_core.policies.profile import ALL, Profile
-from agspec_core.records import FileError
 from agspec_proto import lane
+from agspec_proto.files.text import FileError
 from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 from harness import SOURCE, logs

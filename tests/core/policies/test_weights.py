@@ -3,7 +3,7 @@ import json
 import pytest
 
 from agspec_core.policies import adaptive
-from agspec_core.records import FileError
+from agspec_proto.files.text import FileError
 
 
 def rewritten(tmp_path, change):

@@ -5,7 +5,7 @@ import pytest
 
 from agspec_adapters import Session
 from agspec_core.policies import adaptive
-from agspec_proto.joining import Rule
+from agspec_proto.lineage.joining import Rule
 from agspec_proto.v1 import engine_pb2, sessions_pb2
 from harness import SOURCE, eventually
 from harness.sidecars import in_process

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from agspec_core.records import FileError, json_values, read_text
+from agspec_proto.files.json_data import json_values
+from agspec_proto.files.text import FileError, read_text
 
 
 @contextlib.contextmanager

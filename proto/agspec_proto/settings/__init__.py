@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from agspec_proto import endpoints
-from agspec_proto.machine import available_memory
-from agspec_proto.setting_sources import Reader, Setting, Sources, read_text
-from agspec_proto.values import ADDRESS, COST, PATH, PATHS, SIZE, SWITCH, TEXT, choice, number, whole_number
+from agspec_proto.files.text import read_text
+from agspec_proto.settings.machine import available_memory
+from agspec_proto.settings.sources import Reader, Setting, Sources
+from agspec_proto.settings.values import ADDRESS, COST, PATH, PATHS, SIZE, SWITCH, TEXT, choice, number, whole_number
 
 MAX_CAP = 128
 STEPS_DOWN = ("graphs", "width", "retrieval")

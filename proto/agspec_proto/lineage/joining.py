@@ -8,8 +8,8 @@ import hashlib
 from collections.abc import Collection
 from typing import NamedTuple
 
-from agspec_proto.chat.proofs import Proofs
-from agspec_proto.randomness import is_unguessable
+from agspec_proto.lineage.proofs import Proofs
+from agspec_proto.lineage.randomness import is_unguessable
 from agspec_proto.tags import is_secret
 
 GROUP_ADVICE = (

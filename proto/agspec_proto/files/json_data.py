@@ -1,15 +1,12 @@
-"""Reads a file's text and JSON, and says exactly what is wrong when it cannot."""
+"""Reads a file's JSON, and says exactly what is wrong when it cannot."""
 
-import gzip
-import io
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from agspec_proto import files
+from agspec_proto.files.text import FileError
 
 T = TypeVar("T")
 
@@ -21,36 +18,11 @@ _JSON_NAMES = {
     float: "a decimal number",
     bool: "true or false",
 }
-MAX_UNPACKED_BYTES = 512 << 20
-TOO_LARGE = f"unpacks to more than {MAX_UNPACKED_BYTES >> 20} MiB; split it into smaller files"
 _SPACE = re.compile(r"\s*")
-
-
-class FileError(ValueError):
-    """A file that cannot be used. Its message has the file, the line if there is one, and the cause."""
-
-    def __init__(self, path: Path, cause: object, line: int | None = None) -> None:
-        super().__init__(f"{path}{f':{line}' if line else ''}: {cause}")
 
 
 class ShapeError(ValueError):
     """Valid JSON that is not what its format requires."""
-
-
-def read_text(path: Path) -> str:
-    """Plain or gzipped, in UTF-8 or as Windows saves it, with LF line ends."""
-    try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_UNPACKED_BYTES + 1)
-            if len(data) > MAX_UNPACKED_BYTES:
-                raise FileError(path, TOO_LARGE)
-    except (OSError, EOFError, zlib.error) as error:
-        raise FileError(path, getattr(error, "strerror", None) or f"damaged gzip data: {error}") from error
-    text, is_unicode = files.decode(data)
-    if not is_unicode:
-        raise FileError(path, files.NOT_UNICODE)
-    return text.replace("\r", "\n")
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:

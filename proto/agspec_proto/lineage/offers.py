@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from agspec_proto.chat.proofs import PromptEnd
+from agspec_proto.lineage.proofs import PromptEnd
 
 _MAX_PROMPT_ENDS, _MAX_SEEN = 2048, 40_000
 

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from agspec_proto.randomness import is_unguessable
+from agspec_proto.lineage.randomness import is_unguessable
 
 TYPED = """1 default test my-session-id django__django-11099 rollout-00000000000000000017 1735689600123456789
 2026-12-29T20:39:08.123456 0123456789abcdef0123456789abcdef deadbeefdeadbeefdeadbeef a1b2c3d4e5f6a7b8c9d0

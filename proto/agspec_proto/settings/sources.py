@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from agspec_proto import files
-from agspec_proto.values import PATHS, Kind
+from agspec_proto.errors import UserError
+from agspec_proto.files.storage import check_version
+from agspec_proto.files.text import FileError, read_text
+from agspec_proto.settings.values import PATHS, Kind
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -22,7 +24,7 @@ T = TypeVar("T")
 FILE_VERSION = 1
 
 
-class SettingError(ValueError):
+class SettingError(UserError, ValueError):
     pass
 
 
@@ -117,15 +119,9 @@ class Sources:
 
     def _read_file(self, path: Path) -> None:
         """Paths in the file are relative to the working folder, as in a flag."""
-        content = read_text(path)
         try:
-            document = tomllib.loads(content)
-            if (version := document.pop("version", FILE_VERSION)) != FILE_VERSION:
-                is_newer = isinstance(version, int) and version > FILE_VERSION
-                raise SettingError(
-                    f"settings format version {version!r}, but this release reads version {FILE_VERSION}; "
-                    + ("upgrade AgSpec" if is_newer else "the file is damaged")
-                )
+            document = tomllib.loads(read_text(path))
+            check_version(path, "settings", document.pop("version", FILE_VERSION), FILE_VERSION)
             if "engine" in document:  # Stored files may have the name that `index` had at 963ddc5.
                 document.setdefault("index", document.pop("engine"))
             for key, value in document.items():
@@ -133,22 +129,11 @@ class Sources:
                 if text := _as_text(setting, value):
                     self.given.setdefault(setting.name, (text, f"{key!r} in {path}"))
         except (ValueError, RecursionError) as error:
-            raise SettingError(f"{path}: {error}") from error
+            raise SettingError(error if isinstance(error, FileError) else f"{path}: {error}") from error
 
 
 def variable(name: str) -> str:
     return f"AGSPEC_{name.upper().replace('-', '_')}"
-
-
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise SettingError(f"{path}: {error.strerror}") from error
-    text, is_unicode = files.decode(data)
-    if not is_unicode:
-        raise SettingError(f"{path}: {files.NOT_UNICODE}")
-    return text.replace("\r", "\n")
 
 
 def _as_text(setting: Setting[object], value: object) -> str:

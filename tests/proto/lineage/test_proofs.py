@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agspec_proto.chat import proofs
-from agspec_proto.chat.offers import Offers
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
+from agspec_proto.lineage import claims, proofs
+from agspec_proto.lineage.offers import Offers
 
 START = [{"role": "system", "content": "You are an agent."}, {"role": "user", "content": "Fix it."}]
 
@@ -58,11 +58,11 @@ REWRITES = [
 def offer(offers, secret, history, message, caller="key"):
     response = ReplyReader()
     response.add({"choices": [{"message": message}]})
-    offers.offer(secret, Request.of({"messages": history}).offered(caller, response)[0].all())
+    offers.offer(secret, claims.offered(Request.of({"messages": history}), caller, response)[0].all())
 
 
 def claim(offers, history, caller="key"):
-    return offers.claim(Request.of({"messages": history}).claimed(caller, []).all())[0]
+    return offers.claim(claims.claimed(Request.of({"messages": history}), caller, []).all())[0]
 
 
 @given(
