@@ -16,7 +16,7 @@ from rich.text import Text
 
 from agspec_adapters import Session
 from agspec_adapters.vllm import engine_arguments
-from agspec_adapters.vllm.releases import installed_version
+from agspec_adapters.vllm.versions import installed_version
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core.corpora.live import Corpus
 from agspec_core.text.tokenizer import load_tokenizer
@@ -116,17 +116,17 @@ def timed(llm: Any, params: Any, drafts: dict[int, Draft]) -> Run:
 def watch_drafts(llm: Any) -> dict[int, Draft]:
     """Look over the scheduler's shoulder, only to colour the output."""
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-    collect = scheduler._collect
+    collect = scheduler._sync.collect
     seen: dict[int, Draft] = {}
 
     def collect_and_note() -> dict[str, list[int]]:
         drafts: dict[str, list[int]] = collect()
         for key, tokens in drafts.items():  # There is one request, so its row is the first.
-            corpus = Corpus(scheduler._link.last_answer.corpora[0])
+            corpus = Corpus(scheduler._sync.link.last_answer.corpora[0])
             seen[scheduler.requests[key].num_output_tokens] = Draft(tokens, corpus)
         return drafts
 
-    scheduler._collect = collect_and_note
+    scheduler._sync.collect = collect_and_note
     return seen
 
 

@@ -1,7 +1,9 @@
 """Where the client and the plugin put the errors that they must not raise."""
 
+import contextlib
 import logging
 from collections import Counter
+from collections.abc import Iterator
 
 import grpc
 
@@ -20,6 +22,13 @@ class Failures:
         self.counts[reason] += 1
         if self.counts[reason] == 1:
             self._logger.warning("AgSpec: %s (%s). This costs speed only.", reason, describe(cause))
+
+    @contextlib.contextmanager
+    def guarded(self, reason: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.add(reason, error)
 
 
 def describe(cause: BaseException | str) -> str:

@@ -13,16 +13,11 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 from agspec_adapters import Session
-from agspec_adapters.vllm.releases import (
-    FAILURES_METRIC,
-    MIDDLEWARE,
-    UnsupportedSetupError,
-    check_version,
-    installed_version,
-    is_newer,
-    newer_warning,
-)
-from agspec_adapters.vllm.tool_parsers import tool_call_format
+from agspec_adapters.vllm.failures import FAILURES_METRIC
+from agspec_adapters.vllm.settings import UnsupportedSetupError
+from agspec_adapters.vllm.setup.flags import MIDDLEWARE
+from agspec_adapters.vllm.setup.tool_parsers import tool_call_format
+from agspec_adapters.vllm.versions import check_version, installed_version, is_newer, newer_warning
 from agspec_cli import options
 from agspec_cli.status import NoSidecarError, read_status
 from agspec_cli.terminal import printable

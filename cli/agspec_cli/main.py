@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from agspec_adapters.vllm.releases import UnsupportedSetupError
+from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_cli import corpus, doctor, options, profile, replay, serving, wrap
 from agspec_cli.app import fail, new_app
 from agspec_cli.bench.command import bench

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agspec_adapters.engine.connector import Connector
 from agspec_adapters.failures import Failures
-from agspec_adapters.vllm.releases import STARTING_VARIABLE, STEP_DOWN_VARIABLE
+from agspec_adapters.vllm.crash_notes import STARTING_VARIABLE, STEP_DOWN_VARIABLE
 from agspec_cli.processes import python_module, spawn, stop
 from agspec_proto.settings import STEPS_DOWN, Settings
 from agspec_proto.settings.sources import variable

@@ -17,7 +17,7 @@ PROMPTS = [[3, 4, 5, 6, 7], [9, 8, 7, 50, 60, 70, 80], list(range(100, 140))]
 FREE = {"max_tokens": 48, "ignore_eos": True}
 KINDS = ("ragged", "uniform", "piecewise")
 DRAFTERS = ("mtp", "eagle3", "dflash", "draft_model")
-FORCING = "agspec_adapters.vllm.bench.forcing_v2"
+FORCING = "agspec_adapters.vllm.bench.forcing"
 on_the_rig = pytest.mark.skipif(engines.ON_GPU, reason="it needs the rig's stand-ins for attention back ends")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from agspec_adapters.vllm import releases
+from agspec_adapters.vllm import versions
 from harness import drafts, engines, eventually, tiny_models
 from harness.drafts import ragged_and_partly_wrong, right
 from harness.sidecars import Stubs
@@ -145,7 +145,7 @@ def test_the_response_is_plain_vllms(engine, plain, stubs, name):
             eventually(lambda: engine.call(engines.is_connected))
             before = Counter(engine.counts())
             found = engine.call(responses, CASES[name])
-        if name == "stop" and releases.installed_version() < "0.32":  # Those return the rest of the step's ids.
+        if name == "stop" and versions.installed_version() < "0.32":  # Those return the rest of the step's ids.
             found["texts"] = expected["texts"]
         assert found == expected | {"logprobs": pytest.approx(expected["logprobs"], abs=1e-3)}
         if shape is right:

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from agspec_adapters import Session
-from agspec_adapters.vllm import hooks, releases
+from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.setup import hooks
 from harness import BIN, drafts, engines, servers, tiny_models
 from harness.drafts import ragged_and_partly_wrong, right
 from harness.sidecars import Stubs
@@ -53,7 +54,7 @@ def traces(llm):
 
 def long_starts(llm):
     """By the cache's block sizes, for a model with a very long context."""
-    from agspec_adapters.vllm.self_check.seats import _long_starts
+    from agspec_adapters.vllm.worker.self_check.seats import _long_starts
 
     return [_long_starts(sizes, 262_000)[0] for sizes in ([16], [16, 528], [4224], [528, 262_144])]
 
@@ -155,8 +156,8 @@ def test_a_failure_that_is_not_ours_is_not_tried_again(folder, model):
 
 
 def take_this_release_for_a_new_one():
-    this = releases._release(releases.installed_version())
-    releases._TESTED = tuple(each for each in releases._TESTED if each < this)
+    this = versions._release(versions.installed_version())
+    versions._TESTED = tuple(each for each in versions._TESTED if each < this)
 
 
 def change_it_too():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from agspec_adapters import Session
-from agspec_adapters.vllm.releases import MIDDLEWARE
+from agspec_adapters.vllm.setup.flags import MIDDLEWARE
 from agspec_proto.v1 import engine_pb2
 from harness import BIN, engines, eventually, servers, steps, tiny_models
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from agspec_adapters.vllm import engine_arguments
-from agspec_adapters.vllm.releases import REASONS_KEY, installed_version
+from agspec_adapters.vllm.setup.flags import REASONS_KEY
+from agspec_adapters.vllm.versions import installed_version
 from harness import tiny_models
 
 pytestmark = [pytest.mark.vllm, pytest.mark.v2]

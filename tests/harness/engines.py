@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from agspec_adapters.vllm import engine_arguments
-from agspec_adapters.vllm.releases import has_v2_runner, installed_version
+from agspec_adapters.vllm.versions import has_v2_runner, installed_version
 
 ON_GPU = os.environ.get("AGSPEC_TEST_GPU") == "1"
 """Set by `make test-gpu`."""
@@ -28,8 +28,8 @@ def core_of(llm):
 
 def with_link(llm, function):
     """Calls `function(link)` in the process that talks to the sidecar."""
-    if link := getattr(core_of(llm).scheduler, "_link", None):
-        return function(link)
+    if sync := getattr(core_of(llm).scheduler, "_sync", None):
+        return function(sync.link)
     return llm.collective_rpc(lambda worker: worker._fast.pipeline and function(worker._fast.pipeline.link))[0]
 
 

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from agspec_adapters.vllm.bench.forcing import ForcingWorker
+from agspec_adapters.vllm.bench.forcing_v1_runner import ForcingWorker
 
 
 class ScriptedWorker(ForcingWorker):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from agspec_adapters import Session
-from agspec_adapters.vllm.releases import plugin_settings
+from agspec_adapters.vllm.settings import plugin_settings
 from agspec_proto.settings import Settings
 from agspec_proto.settings.sources import Reader, SettingError
 

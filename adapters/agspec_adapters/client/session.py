@@ -71,14 +71,12 @@ class Session:
             opening.tool_call_format = TOOL_CALL_FORMATS[tool_call_format]
         except (KeyError, TypeError):
             self._failures.add("unknown format", "edit_format is text or diff; tool_call_format is raw or json")
-        try:
+        with self._failures.guarded("client not started"):
             address = Path(socket) if socket and not tcp else settings.client_address(tcp)
             sender = Sender(address, opening, self._failures)
             sender.start()
             self._sender = sender
             weakref.finalize(self, sender.close)  # Some scaffolds have no end hook.
-        except Exception as error:
-            self._failures.add("client not started", error)
 
     @property
     def id(self) -> str:
@@ -117,7 +115,7 @@ class Session:
         Your own `extra_body` and `extra_headers` are kept, including an `X-Session-ID`.
         """
         tagged = dict(arguments or {})
-        try:
+        with self._failures.guarded("call not tagged"):
             body = dict(tagged.get("extra_body") or {})
             ours = tags.Tags(self._secret, str(role), self._group).as_arguments()
             body["vllm_xargs"] = {**(body.get("vllm_xargs") or {}), **ours}
@@ -125,8 +123,6 @@ class Session:
             if not any(name.lower() == "x-session-id" for name in headers):
                 headers["X-Session-ID"] = tags.session_id(self._group or self._secret)  # A group needs one replica.
             tagged.update(extra_body=body, extra_headers=headers)
-        except Exception as error:
-            self._failures.add("call not tagged", error)
         return tagged
 
     def wait_indexed(self, timeout_s: float = 5.0) -> bool:

@@ -72,7 +72,7 @@ class Pipeline:
     def add(self, key: str, tags: Tags, tokens: Sequence[int], stop_tokens: Collection[int], max_len: int) -> None:
         """Also for a request that comes back after preemption. `max_len` counts the prompt."""
         if key in self._requests:
-            self._read(keep=0)
+            self.drain()
             if key in self._requests and self._requests[key].tokens == list(tokens):
                 return
             self._end(key)
@@ -92,39 +92,56 @@ class Pipeline:
         self._launches += 1
 
     def drafts(
-        self, room: Mapping[str, int], proposals: Proposals = dict, *, budget: int = 0, is_idle: bool = False
+        self, room: Mapping[str, int], proposals: Proposals = dict, *, budget: int = 0
     ) -> dict[str, list[int]] | None:
         """For the step about to be launched, which has `room` for that many drafted tokens of each request, and a
         `budget` for them all, unless that is zero.
 
         None: it has not waited, so the step gets what the engine has without AgSpec.
         """
-        waits = any(room.values()) and self._credit > 0 and self.link.can_ask
-        self._read(keep=0 if waits or is_idle else self._steps_ahead)
-        progress, self._progress = self._progress, _Progress()
-        proposed = proposals() if waits else {}
-        rows = [
-            self._row(key, room.get(key, 0), proposed.get(key, ())) for key in progress.keys if key in self._requests
-        ]
-        self.link.send(rows, budget, self._timing(progress, rows, waits))
-        answers = self.link.collect()
-        if not waits:
-            for key, tokens in answers.items():
-                self._requests[key].late_draft = tokens
-            return None
-        drafts = {key: draft for key, draft in proposed.items() if draft} | answers
-        for key in drafts.keys() & self._requests.keys():
-            request = self._requests[key]
-            request.verified_len = len(answers.get(key, ()))
-            request.proposal = proposed.get(key, ())
-        self._draft_lens = list(map(len, drafts.values()))
-        return drafts
+        if any(room.values()) and self._credit > 0 and self.link.can_ask:
+            return self._wait_and_ask(room, proposals, budget)
+        self._ask_a_step_late(room, budget)
+        return None
+
+    def drain(self) -> None:
+        """For an engine that has nothing to launch, and so would never get to its last steps' tokens."""
+        self._read(keep=0)
 
     def reshaped(self, drafts: Mapping[str, Sequence[int]]) -> None:
         """The engine has cut or padded the last drafts to these."""
         self._draft_lens = list(map(len, drafts.values()))
         for key, request in self._requests.items():
             request.verified_len = min(request.verified_len, len(drafts.get(key, ())))
+
+    def _wait_and_ask(self, room: Mapping[str, int], proposals: Proposals, budget: int) -> dict[str, list[int]]:
+        self.drain()
+        proposed, now = proposals(), time.perf_counter()
+        answers = self._ask(room, proposed, budget, self._micros_until(now))
+        drafts = {key: draft for key, draft in proposed.items() if draft} | answers
+        for key in drafts.keys() & self._requests.keys():
+            request = self._requests[key]
+            request.verified_len = len(answers.get(key, ()))
+            request.proposal = proposed.get(key, ())
+        self._draft_lens, self._waited_until = list(map(len, drafts.values())), now
+        return drafts
+
+    def _ask_a_step_late(self, room: Mapping[str, int], budget: int) -> None:
+        self._read(keep=self._steps_ahead)
+        for key, tokens in self._ask(room, {}, budget, micros=0).items():
+            self._requests[key].late_draft = tokens
+        self._waited_until = None
+
+    def _ask(
+        self, room: Mapping[str, int], proposed: Mapping[str, list[int]], budget: int, micros: int
+    ) -> dict[str, list[int]]:
+        """Sends the tokens that have been read since the last call."""
+        progress, self._progress = self._progress, _Progress()
+        rows = [
+            self._row(key, room.get(key, 0), proposed.get(key, ())) for key in progress.keys if key in self._requests
+        ]
+        self.link.send(rows, budget, self._timing(micros, rows) if progress.steps else lane.NO_TIMING)
+        return self.link.collect()
 
     def _row(self, key: str, room: int, proposal: Sequence[int]) -> Row:
         request = self._requests[key]
@@ -166,21 +183,17 @@ class Pipeline:
                 break
         return gain
 
-    def _timing(self, progress: _Progress, rows: Sequence[Row], waited: bool) -> lane.Timing:
-        now = time.perf_counter()
-        since, self._waited_until = self._waited_until, now if waited else None
-        if not progress.steps:
-            return lane.NO_TIMING
-        step = progress.steps[-1]
-        is_comparable = waited and len(progress.steps) == 1 and step.is_timed and len(rows) == len(progress.keys)
-        verified = list(filter(None, self._draft_lens)) if since else []
-        return lane.Timing(
-            round(min(now - since, 60) * 1e6) if since and is_comparable else 0,
-            len(rows),
-            len(verified),
-            sum(verified),
-            sum(len(self._requests[row.key].tokens) for row in rows),
-        )
+    def _micros_until(self, now: float) -> int:
+        """Zero unless one step lies between two waits, and all its requests go on."""
+        steps, keys = self._progress.steps, self._progress.keys
+        if self._waited_until and len(steps) == 1 and steps[0].is_timed and keys.keys() <= self._requests.keys():
+            return round(min(now - self._waited_until, 60) * 1e6)
+        return 0
+
+    def _timing(self, micros: int, rows: Sequence[Row]) -> lane.Timing:
+        verified = list(filter(None, self._draft_lens)) if self._waited_until else []
+        context_tokens = sum(len(self._requests[row.key].tokens) for row in rows)
+        return lane.Timing(micros, len(rows), len(verified), sum(verified), context_tokens)
 
 
 def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:

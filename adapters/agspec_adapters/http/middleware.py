@@ -81,10 +81,8 @@ class SessionMiddleware:
                 chunks.append(message.get("body", b""))
                 if not message.get("more_body"):
                     body = b"".join(chunks)
-                    try:
+                    with self._failures.guarded("request not tagged"):
                         body = await self._off_loop(self._tag, scope, body, listeners)
-                    except Exception as error:
-                        self._failures.add("request not tagged", error)
                     return {"type": "http.request", "body": body, "more_body": False}
             return message
 

@@ -42,10 +42,8 @@ class Recorder:
 
     def _run(self) -> None:
         while True:
-            try:
+            with self._failures.guarded("call not recorded"):
                 self._write(json.dumps(self._queue.get()).encode() + b"\n")
-            except Exception as error:
-                self._failures.add("call not recorded", error)
 
     def _write(self, line: bytes) -> None:
         if len(line) > self._max_bytes:

@@ -13,16 +13,9 @@ from agspec_adapters.failures import Failures
 Hook = Callable[..., Any]
 
 failures = Failures(logging.getLogger("agspec"))
+guarded = failures.guarded
 role: ContextVar[str] = ContextVar("agspec_role", default="")
 """Set while a helper of the scaffold, such as its condenser, is at work on this thread or task."""
-
-
-@contextlib.contextmanager
-def guarded(reason: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        failures.add(reason, error)
 
 
 def before(owner: Any, name: str, hook: Hook) -> None:

@@ -8,8 +8,9 @@ import shutil
 import tempfile
 from typing import Any
 
-from agspec_adapters.vllm import options
-from agspec_adapters.vllm.releases import FAILURES_VARIABLE, METHOD
+from agspec_adapters.vllm.failures import FAILURES_VARIABLE
+from agspec_adapters.vllm.setup import options
+from agspec_adapters.vllm.setup.flags import METHOD
 
 __all__ = ["engine_arguments"]
 
@@ -20,7 +21,7 @@ def engine_arguments(**yours: Any) -> dict[str, Any]:
     Pass `model` too: the draft width is chosen from its configuration. No weights are loaded, and `yours`
     is not changed. ValueError: AgSpec cannot work with these arguments, for the reason in the message.
     """
-    from agspec_adapters.vllm.arguments import merge  # Every vLLM process imports this module.
+    from agspec_adapters.vllm.setup.arguments import merge  # Every vLLM process imports this module.
 
     return merge(yours)
 
@@ -36,4 +37,4 @@ def register() -> None:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
     except ImportError:
         return  # Before 0.34, `custom_class` needs no registration.
-    register_speculative_method(METHOD, "agspec_adapters.vllm.v2_config.Config")
+    register_speculative_method(METHOD, "agspec_adapters.vllm.setup.method.Config")

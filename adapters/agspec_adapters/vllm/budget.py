@@ -6,7 +6,7 @@ vLLM spends that budget in running order, drafts included, and waiting requests 
 import itertools
 from typing import Any
 
-from agspec_adapters.vllm.releases import uncached_tokens, waiting_requests
+from agspec_adapters.vllm.versions import uncached_tokens, waiting_requests
 
 
 class Budget:

@@ -1,33 +1,41 @@
 """The plugin's failures: the first of each kind is logged with its traceback, and vLLM's /metrics counts them all.
 
-Each process writes its counts to a file of Prometheus's multi-process format. With several API servers vLLM reads
-such files itself. With one, the middleware does.
+With several API servers, Prometheus's multi-process mode collects every process's counter. With one, each process
+leaves its counts in a folder, and the middleware adds them up.
 """
 
 import contextlib
 import functools
+import json
 import logging
 import os
 import secrets
 import threading
 import traceback
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from prometheus_client import REGISTRY, mmap_dict, multiprocess
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from agspec_adapters.failures import Failures
-from agspec_adapters.vllm.releases import FAILURES_METRIC, FAILURES_VARIABLE
 
-_VLLM_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+FAILURES_METRIC = "agspec_plugin_failures"
+FAILURES_VARIABLE = "_AGSPEC_FAILURES"
+"""That folder."""
+
 _HELP = "Faults in AgSpec's plugin. Each costs speed only."
+_MULTI_PROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+_counter = prometheus_client.Counter(FAILURES_METRIC, _HELP, ["reason"], registry=None)
 
 
 class PluginFailures(Failures):
     def __init__(self) -> None:
         super().__init__(logging.getLogger("vllm.agspec"))  # vLLM shows only loggers under its own name.
         self._lock = threading.Lock()
-        self._file: Any = None
+        self._name = secrets.token_hex(8)
 
     def add(self, reason: str, cause: BaseException | str) -> None:
         with self._lock:
@@ -39,22 +47,27 @@ class PluginFailures(Failures):
                 self._publish(reason)
 
     def _publish(self, reason: str) -> None:
-        dictionaries: Any = mmap_dict
-        if self._file is None and (folder := _folder()):
-            self._file = dictionaries.MmapedDict(str(folder / f"counter_agspec{secrets.token_hex(8)}.db"))
-        if self._file:
-            key = mmap_dict.mmap_key(FAILURES_METRIC, f"{FAILURES_METRIC}_total", ["reason"], [reason], _HELP)
-            self._file.write_value(key, self.counts[reason], 0)
+        if _MULTI_PROCESS_VARIABLE in os.environ:
+            _counter.labels(reason).inc()
+        elif folder := os.environ.get(FAILURES_VARIABLE):
+            Path(folder).mkdir(mode=0o700, exist_ok=True)
+            unfinished = Path(folder, self._name)
+            unfinished.write_text(json.dumps(self.counts), encoding="utf-8")
+            unfinished.replace(unfinished.with_suffix(".json"))
+
+
+class _Totals(Collector):
+    def collect(self) -> Iterator[Metric]:
+        totals: Counter[str] = Counter()
+        for path in Path(folder).glob("*.json") if (folder := os.environ.get(FAILURES_VARIABLE)) else ():
+            with contextlib.suppress(OSError, ValueError):
+                totals.update(json.loads(path.read_bytes()))
+        family = CounterMetricFamily(FAILURES_METRIC, _HELP, labels=["reason"])
+        for reason, count in totals.items():
+            family.add_metric([reason], count)
+        yield family
 
 
 @functools.cache
 def add_to_metrics() -> None:
-    with contextlib.suppress(OSError):
-        if _VLLM_VARIABLE not in os.environ and (folder := _folder()):
-            multiprocess.MultiProcessCollector(REGISTRY, str(folder))  # type: ignore[no-untyped-call]
-
-
-def _folder() -> Path | None:
-    if name := os.environ.get(_VLLM_VARIABLE) or os.environ.get(FAILURES_VARIABLE):
-        Path(name).mkdir(mode=0o700, exist_ok=True)
-    return Path(name) if name else None
+    prometheus_client.REGISTRY.register(_Totals())

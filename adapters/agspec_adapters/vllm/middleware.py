@@ -7,8 +7,8 @@ from agspec_adapters.client.session import EDIT_FORMATS, TOOL_CALL_FORMATS
 from agspec_adapters.http.feeder import Formats
 from agspec_adapters.http.middleware import App, Message, Server, SessionMiddleware
 from agspec_adapters.vllm.failures import PluginFailures, add_to_metrics
-from agspec_adapters.vllm.releases import plugin_settings
-from agspec_adapters.vllm.tool_parsers import tool_call_format
+from agspec_adapters.vllm.settings import plugin_settings
+from agspec_adapters.vllm.setup.tool_parsers import tool_call_format
 from agspec_proto.settings import Settings
 from agspec_proto.v1 import sessions_pb2 as pb
 

@@ -7,7 +7,9 @@ import sys
 from typing import Any
 
 from agspec_adapters.vllm import engine_arguments
-from agspec_adapters.vllm.releases import FAILURES_VARIABLE, MIDDLEWARE, UnsupportedSetupError
+from agspec_adapters.vllm.failures import FAILURES_VARIABLE
+from agspec_adapters.vllm.settings import UnsupportedSetupError
+from agspec_adapters.vllm.setup.flags import MIDDLEWARE
 
 
 def merge_into(parsed: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from agspec_adapters.vllm.releases import UnsupportedSetupError
+from agspec_adapters.vllm.settings import UnsupportedSetupError
 
 # The CPU's worker must be imported before anything else of the GPU's, which it patches.
 if current_platform.is_cpu():
@@ -17,12 +17,15 @@ elif current_platform.is_cuda_alike():
 else:
     raise UnsupportedSetupError(f"AgSpec has no worker for the platform {current_platform.device_name}")
 
-from agspec_adapters.vllm import drafter, model_drafter, registration, seeds
-from agspec_adapters.vllm.fast_steps import FastSteps
-from agspec_adapters.vllm.lockstep import Lockstep
-from agspec_adapters.vllm.model_drafter import NO_TOKEN
+from agspec_adapters.vllm.crash_notes import noted
+from agspec_adapters.vllm.fast.lockstep import Lockstep
+from agspec_adapters.vllm.fast.steps import FastSteps
+from agspec_adapters.vllm.setup import drafter, registration
 from agspec_adapters.vllm.shapes import Shapes, with_drafts
-from agspec_adapters.vllm.start_up import StartUp, noted
+from agspec_adapters.vllm.sync.handover import leave_for_scheduler
+from agspec_adapters.vllm.worker import model_drafter, seeds
+from agspec_adapters.vllm.worker.model_drafter import NO_TOKEN
+from agspec_adapters.vllm.worker.start_up import StartUp
 
 __all__ = ["Worker"]
 
@@ -133,7 +136,7 @@ class Worker(PlatformWorker):
         if self.vllm_config.scheduler_config.async_scheduling:
             self._fast = FastSteps(runner, findings, lockstep)
         elif self.is_driver_worker:
-            registration.leave_for_scheduler(self.vllm_config, findings.setup)
+            leave_for_scheduler(self.vllm_config, findings.setup)
 
     def _within_shapes(self, step: Any) -> Any:
         """Warm-up would verify a whole batch of the widest drafts, and vLLM would keep their logits' memory free."""

@@ -32,9 +32,7 @@ class Rows:
         entry = request_in(entry) or entry
         messages = [_usual(each) for each in _messages_of(entry) or ()]
         system = [Turn("system", text_of(entry[key])) for key in ("system", "instructions") if entry.get(key)]
-        turns = system + [
-            turn for turn in turns_of(messages) if turn.role != "exit"
-        ]  # mini-swe-agent's closing entry.
+        turns = system + [turn for turn in turns_of(messages) if turn.role != "exit"]  # mini-swe-agent's closing entry.
         ends = _ends(turns)
         last = max(ends)
         conversation, start = None, 0

@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from agspec_adapters.vllm.bench import flags as vllm_flags
-from agspec_adapters.vllm.releases import UnsupportedSetupError, check_version, has_v2_runner, installed_version
+from agspec_adapters.vllm.settings import UnsupportedSetupError
+from agspec_adapters.vllm.versions import check_version, has_v2_runner, installed_version
 from agspec_cli import inputs, options
 from agspec_cli.app import fail
 from agspec_cli.bench import report, stand_in

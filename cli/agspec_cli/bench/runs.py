@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from agspec_adapters.vllm.bench.engine import Engine
-from agspec_adapters.vllm.releases import has_v2_runner, installed_version
+from agspec_adapters.vllm.versions import has_v2_runner, installed_version
 from agspec_cli.bench import stand_in
 from agspec_cli.bench.agents import Agents, Job
 from agspec_cli.bench.methods import POLICIES, Model

@@ -7,15 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from agspec_adapters.vllm import checks, engine_arguments, hooks, releases, tokenizers
-from agspec_adapters.vllm.releases import MIDDLEWARE, UnsupportedSetupError
+from agspec_adapters.vllm import engine_arguments, versions
+from agspec_adapters.vllm.settings import UnsupportedSetupError
+from agspec_adapters.vllm.setup import checks, hooks, tokenizers
+from agspec_adapters.vllm.setup.flags import MIDDLEWARE, REASONS_KEY, SCHEDULER, WORKER
 from harness import ROOT
 
 
 @pytest.fixture(autouse=True)
 def install(monkeypatch):
     def pretend(version):
-        monkeypatch.setattr(releases, "installed_version", lambda: version)
+        monkeypatch.setattr(versions, "installed_version", lambda: version)
 
     pretend("0.36.0")
     return pretend
@@ -77,7 +79,7 @@ def test_the_synchronous_mode_comes_with_its_reason(install, monkeypatch, versio
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     merged = engine_arguments(**yours)
-    assert (merged["async_scheduling"], merged["additional_config"][releases.REASONS_KEY]["mode"]) == (False, reason)
+    assert (merged["async_scheduling"], merged["additional_config"][REASONS_KEY]["mode"]) == (False, reason)
 
 
 @pytest.mark.parametrize(("cap", "width"), [("2", 2), ("40", 40), ("128", 64)])
@@ -160,8 +162,8 @@ def test_the_last_steps_down_are_a_narrow_width_and_then_the_users_own_engine(mo
 )
 def test_an_engine_started_with_plain_flags_is_checked_too(part, name, value, reason):
     config = SimpleNamespace(
-        scheduler_config=SimpleNamespace(async_scheduling=True, scheduler_cls=releases.SCHEDULER),
-        parallel_config=SimpleNamespace(pipeline_parallel_size=1, worker_cls=releases.WORKER),
+        scheduler_config=SimpleNamespace(async_scheduling=True, scheduler_cls=SCHEDULER),
+        parallel_config=SimpleNamespace(pipeline_parallel_size=1, worker_cls=WORKER),
         speculative_config=SimpleNamespace(custom_method="agspec", model="m", rejection_sample_method="standard"),
     )
     checks.check_config(config, "0.36.0")

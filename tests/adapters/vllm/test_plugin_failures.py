@@ -1,24 +1,35 @@
 import logging
+import os
+import subprocess
+import sys
 
 import pytest
-from prometheus_client import CollectorRegistry, multiprocess
 
-from agspec_adapters.vllm.failures import PluginFailures
-from agspec_adapters.vllm.releases import FAILURES_VARIABLE
+from agspec_adapters.vllm.failures import FAILURES_VARIABLE, PluginFailures
 
 
-@pytest.mark.parametrize("variable", [FAILURES_VARIABLE, "PROMETHEUS_MULTIPROC_DIR"])
-def test_the_first_of_a_kind_has_its_traceback_and_all_are_counted(folder, monkeypatch, caplog, variable):
-    monkeypatch.setenv(variable, str(folder))
+def test_the_first_of_a_kind_has_its_traceback_but_not_its_message(monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("vllm.agspec"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("vllm.agspec"), "propagate", False)
     scheduler, worker, text = PluginFailures(), PluginFailures(), "a user's words"
     for failures in (scheduler, scheduler, worker):
-        try:
+        with failures.guarded("step not sent"):
             int(text)
-        except ValueError as error:
-            failures.add("step not sent", error)
     assert caplog.text.count("int(text)") == 2
     assert text not in caplog.text
-    multiprocess.MultiProcessCollector(registry := CollectorRegistry(), str(folder))
-    assert registry.get_sample_value("agspec_plugin_failures_total", {"reason": "step not sent"}) == 3
+
+
+@pytest.mark.parametrize(
+    ("variable", "registry"),
+    [(FAILURES_VARIABLE, "REGISTRY"), ("PROMETHEUS_MULTIPROC_DIR", "MultiProcessCollector(CollectorRegistry())")],
+)
+def test_the_metric_counts_every_processes_failures(folder, variable, registry):
+    def run(code):
+        imports = "from agspec_adapters.vllm.failures import *; from prometheus_client import *"
+        command = [sys.executable, "-I", "-c", f"{imports}; from prometheus_client.multiprocess import *; {code}"]
+        return subprocess.check_output(command, env=os.environ | {variable: str(folder)}, text=True)
+
+    for count in (1, 2):
+        run(f"failures = PluginFailures(); [failures.add('step not sent', '') for _ in range({count})]")
+    metrics = run(f"add_to_metrics(); print(generate_latest({registry}).decode())")
+    assert 'agspec_plugin_failures_total{reason="step not sent"} 3.0' in metrics

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agspec_adapters.vllm import releases
+from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.shapes import Shapes, padded
 
 
@@ -42,4 +42,4 @@ def test_the_rest_of_a_proposal_is_the_first_padding():
 
 def test_a_steps_tokens_are_found_inside_vllms_wrappers():
     sampled = SimpleNamespace(copy_event=None)
-    assert releases.sampled_output(SimpleNamespace(_output=SimpleNamespace(output=sampled))) is sampled
+    assert versions.sampled_output(SimpleNamespace(_output=SimpleNamespace(output=sampled))) is sampled

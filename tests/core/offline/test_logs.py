@@ -134,7 +134,7 @@ GOOD = json.dumps(logs.workload()).encode()
     [
         (GOOD + b"\n\n" + GOOD[:99], ":3: invalid JSON at column"),
         (GOOD + b'\n{"calls": 5}', ":2: 'calls' must be a list, not a whole number"),
-        (GOOD + b'\n{"cals": []}', ":2: this record is of no known kind"),
+        (GOOD + b'\n{"cals": []}', ":2: this entry is of no known kind"),
         (b'{"messages": [{"content": "x"}]}', ":1: message 1: 'role' is missing"),
         (b'{"messages": [{"role": "user", "content": "x"}]}', ": holds no replies"),
         (b'\n{"name": "caf\xe9"}', ": not UTF-8 or UTF-16 text"),

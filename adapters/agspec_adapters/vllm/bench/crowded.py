@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from agspec_adapters.vllm.bench import forcing_v2
+from agspec_adapters.vllm.bench import forcing
 
 _SHARED_FROM, _COPIES = 4_000_000, 2  # A weight's elements, and how many of each shape are real.
 
@@ -48,20 +48,20 @@ class _Crowded:
         attn_utils.allocate_kv_cache = allocate_one_layer
 
 
-class PlainWorker(_Crowded, forcing_v2.PlainWorker):
+class PlainWorker(_Crowded, forcing.PlainWorker):
     def time_steps(self) -> None:
         """Call it with the device to itself. As it started, the others were starting too."""
         if self.model_runner.adaptive_verification:
             self.model_runner.profile_adaptive_verification()
 
 
-class AgSpecWorker(_Crowded, forcing_v2.AgSpecWorker):
+class AgSpecWorker(_Crowded, forcing.AgSpecWorker):
     def _begin_serving(self) -> None:
         """Not before `time_steps`."""
 
     def time_steps(self) -> None:
         """Runs the self-check, for its timings alone."""
-        from agspec_adapters.vllm.self_check.reference import Reference
+        from agspec_adapters.vllm.worker.self_check.reference import Reference
 
         Reference.fault = lambda *_: ""  # type: ignore[method-assign]
         Reference.proposal = lambda *_: []  # type: ignore[method-assign]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from agspec_adapters.vllm import engine_arguments
-from agspec_adapters.vllm.releases import has_v2_runner, installed_version
+from agspec_adapters.vllm.versions import has_v2_runner, installed_version
 
 _WORKERS = "agspec_adapters.vllm.bench"
 
@@ -20,10 +20,10 @@ class Engine:
         from vllm import LLM
 
         if forced and has_v2_runner(installed_version()):
-            worker = f"{'crowded' if crowded else 'forcing_v2'}.{'AgSpecWorker' if with_agspec else 'PlainWorker'}"
+            worker = f"{'crowded' if crowded else 'forcing'}.{'AgSpecWorker' if with_agspec else 'PlainWorker'}"
             arguments = {**arguments, "worker_cls": f"{_WORKERS}.{worker}"}
         elif forced:
-            arguments = {**arguments, "worker_cls": f"{_WORKERS}.forcing.ForcingWorker"}
+            arguments = {**arguments, "worker_cls": f"{_WORKERS}.forcing_v1_runner.ForcingWorker"}
         self._llm = LLM(**(engine_arguments(**arguments) if with_agspec else arguments))
         self._engine = self._llm.llm_engine
         self._core = self._engine.engine_core.engine_core
@@ -39,7 +39,7 @@ class Engine:
 
     @property
     def failures(self) -> Counter[str]:
-        return Counter(link.failures.counts if self._with_agspec and (link := self._drafter()) else {})
+        return Counter(link.failures.counts if self._with_agspec and (link := self._drafting()) else {})
 
     def chat_prompt(self, messages: list[dict[str, str]]) -> list[int] | None:
         """None if the model has no chat template."""
@@ -82,13 +82,15 @@ class Engine:
             while self._engine.has_unfinished_requests():
                 self._engine.step()
         self._drain()
-        if drafter := self._drafter():
+        if drafting := self._drafting():
             for name in ["add", "send", "collect"] if self._with_agspec else ["propose"]:
-                setattr(drafter, name, self._timed(getattr(drafter, name)))
+                setattr(drafting, name, self._timed(getattr(drafting, name)))
 
     def remember(self, replies: list[list[int]]) -> None:
         """Gives them to vLLM's suffix drafter, as if it had seen them written."""
-        self._llm.collective_rpc(_remember_v2 if has_v2_runner(installed_version()) else _remember, args=(replies,))
+        self._llm.collective_rpc(
+            _remember_on_device if has_v2_runner(installed_version()) else _remember, args=(replies,)
+        )
 
     def forget(self) -> None:
         """The prompts in the cache, and the replies that vLLM's suffix drafter has seen. On the V2 runner."""
@@ -102,7 +104,7 @@ class Engine:
         if pipeline := self._pipeline():
             pipeline._waited_until = None
         else:
-            self._core.scheduler._busy_since = None
+            self._core.scheduler._sync._busy_since = None
 
     def _drain(self) -> None:
         while self._core.scheduler.has_requests() or self._core.batch_queue:  # Frees the last requests' slots.
@@ -112,10 +114,10 @@ class Engine:
         """None outside the fast mode."""
         return getattr(getattr(self._worker, "_fast", None), "pipeline", None)
 
-    def _drafter(self) -> Any:
+    def _drafting(self) -> Any:
         """None if nothing drafts on the CPU."""
         if self._with_agspec:
-            return self._pipeline().link if self._pipeline() else getattr(self._core.scheduler, "_link", None)
+            return getattr(self._pipeline() or getattr(self._core.scheduler, "_sync", None), "link", None)
         return getattr(getattr(self._worker, "model_runner", None), "drafter", None)
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +147,7 @@ def _forget(worker: Any) -> None:
             speculator.reset_state()
 
 
-def _remember_v2(worker: Any, replies: list[list[int]]) -> None:
+def _remember_on_device(worker: Any, replies: list[list[int]]) -> None:
     import torch
 
     states = worker.model_runner.req_states

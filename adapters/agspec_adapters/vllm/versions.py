@@ -6,42 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
 from agspec_proto.settings import Settings
-from agspec_proto.settings.sources import Reader, SettingError
-
-MAX_DRAFT_LEN = 64
-METHOD = "agspec"
-SCHEDULER = "agspec_adapters.vllm.scheduler.Scheduler"
-PROPOSER = "agspec_adapters.vllm.v1.Proposer"
-MIDDLEWARE = "agspec_adapters.vllm.middleware.Middleware"
-WORKER = "agspec_adapters.vllm.v2.Worker"
-FAILURES_METRIC = "agspec_plugin_failures"
-FAILURES_VARIABLE = "_AGSPEC_FAILURES"
-"""The folder in which one server's processes count their failures."""
-STARTING_VARIABLE = "_AGSPEC_STARTING"
-"""The folder in which a worker that is starting notes what it is doing, for `agspec serve` to read if it dies."""
-STEP_DOWN_VARIABLE = "_AGSPEC_STEP_DOWN_REASON"
-"""Why `agspec serve` has set `step-down`."""
-REASONS_KEY = "agspec_reasons"
-"""In vLLM's `additional_config`: why `engine_arguments` chose the mode and the width, for the engine to report."""
 
 _TESTED = ((0, 24), (0, 25), (0, 26), (0, 32), (0, 35), (0, 36))
 _FIRST_WITH_METHOD_REGISTRY = (0, 34)
 INSTALL_ADVICE = "Install 0.36, 0.35, 0.32 or 0.24 to 0.26, or set AGSPEC_ALLOW_UNTESTED_VLLM=1 to try it"
-
-
-class UnsupportedSetupError(ValueError):
-    pass
-
-
-def plugin_settings() -> Settings:
-    """Each of vLLM's processes reads them for itself, from the variables and the file."""
-    try:
-        settings = Settings()
-        settings.check(Reader.PLUGIN)
-    except SettingError as error:
-        raise UnsupportedSetupError(str(error)) from error
-    return settings
 
 
 def installed_version() -> str:
@@ -72,11 +42,6 @@ def newer_warning(version: str) -> str:
 def has_v2_runner(version: str) -> bool:
     """Only that model runner can take its drafts after a step has been planned, as the fast mode needs."""
     return _release(version) >= _FIRST_WITH_METHOD_REGISTRY
-
-
-def speculative_config(version: str, width: int) -> dict[str, Any]:
-    method = {"method": METHOD} if has_v2_runner(version) else {"method": "custom_class", "model": PROPOSER}
-    return method | {"num_speculative_tokens": width}
 
 
 def verifies_every_step(version: str) -> bool:

@@ -9,12 +9,12 @@ from vllm.distributed.parallel_state import get_world_group
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import _min_across_ranks
 
-from agspec_adapters.vllm.graphs import Graphs, Level
-from agspec_adapters.vllm.self_check import trials
-from agspec_adapters.vllm.self_check.reference import Reference
-from agspec_adapters.vllm.self_check.rehearsal import Draft, Rehearsal
-from agspec_adapters.vllm.self_check.seats import Seats
-from agspec_adapters.vllm.self_check.trials import Trial, Trials
+from agspec_adapters.vllm.worker.graphs import Graphs, Level
+from agspec_adapters.vllm.worker.self_check import trials
+from agspec_adapters.vllm.worker.self_check.reference import Reference
+from agspec_adapters.vllm.worker.self_check.rehearsal import Draft, Rehearsal
+from agspec_adapters.vllm.worker.self_check.seats import Seats
+from agspec_adapters.vllm.worker.self_check.trials import Trial, Trials
 
 logger = init_logger("vllm.agspec")
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from agspec_adapters.vllm import memory, releases
-from agspec_adapters.vllm.releases import MAX_DRAFT_LEN, UnsupportedSetupError
+from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.settings import UnsupportedSetupError
+from agspec_adapters.vllm.setup import memory
 
-MIN_WIDTH = 4
+MIN_WIDTH, MAX_WIDTH = 4, 64
 MAX_HYBRID_WIDTH = 15
 _MAX_MLA_WIDTH = 15
 _BLIND_WIDTH = 7  # It fits LoRA and ReplaySSM at vLLM's defaults.
@@ -52,13 +53,13 @@ def choose(arguments: Mapping[str, Any], speculation_at: Callable[[int], Any], w
 
 
 def _preferences(config: Any) -> Iterator[Width]:
-    yield Width(MAX_DRAFT_LEN, "the default")
+    yield Width(MAX_WIDTH, "the default")
     if config.model_config.is_hybrid:
         yield Width(MAX_HYBRID_WIDTH, "a hybrid model's fused kernels take no more")
     if config.model_config.use_mla:
         yield Width(_MAX_MLA_WIDTH, "MLA's kernels pay for each drafted token at every position of the context")
     allowed = _CACHE_FRACTION * memory.cache_bytes(config)
-    costs = memory.width_costs(config, range(MIN_WIDTH, MAX_DRAFT_LEN + 1))
+    costs = memory.width_costs(config, range(MIN_WIDTH, MAX_WIDTH + 1))
     if fitting := [width for width, cost in costs.items() if cost <= allowed]:
         yield Width(max(fitting), f"more would take over {_CACHE_FRACTION:.0%} of the cache's memory")
     else:
@@ -67,7 +68,7 @@ def _preferences(config: Any) -> Iterator[Width]:
 
 def _gdn_replay_limit(least: int) -> Width:
     """vLLM finds this out only as it builds the layers."""
-    if (most := releases.gdn_replay_width(releases.installed_version())) < least:
+    if (most := versions.gdn_replay_width(versions.installed_version())) < least:
         raise UnsupportedSetupError(
             f"remove --use-replayssm: this vLLM's ReplaySSM for GDN layers verifies {most} drafted tokens, not {least}"
         )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from agspec_adapters.vllm import releases
+from agspec_adapters.vllm import versions
 
 _RUNNING_REQUESTS = 32
 _STEPS_IN_FLIGHT = 2
@@ -40,7 +40,7 @@ def width_costs(config: Any, widths: Iterable[int]) -> dict[int, float]:
     layers = model.get_num_layers_by_block_type(parallel, "attention")
     position = _STEPS_IN_FLIGHT * layers * heads * model.get_head_size() * model.dtype.itemsize
     # vLLM allocates them for every seat, used or not.
-    grammar_masks = seats * model.get_vocab_size() / 8 * releases.has_masks_on_device(releases.installed_version())
+    grammar_masks = seats * model.get_vocab_size() / 8 * versions.has_masks_on_device(versions.installed_version())
     recurrent_layers, plain_state = model.get_num_layers(parallel) - layers, _state_bytes(config, 0)
     return {
         width: width * grammar_masks

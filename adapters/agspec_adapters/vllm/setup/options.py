@@ -1,21 +1,10 @@
-"""Request options that vLLM refuses, or gets wrong, beside speculation. With AgSpec they are served without drafts."""
+"""Has vLLM take the request options that it would refuse beside speculation."""
 
 import copy
 import functools
 from typing import Any
 
-from agspec_adapters.vllm.checks import is_ours
-
-
-def needs_plain_steps(params: Any) -> bool:
-    """On the V1 runner, whose verifier ignores these, or draws other random numbers. The V2 runner honours all."""
-    is_seeded = params.seed is not None and params.temperature > 0
-    return bool(is_seeded or params.logit_bias or params.min_p)
-
-
-def needs_plain_batches(params: Any) -> bool:
-    """The V1 runner's verifier drops these even for a request that has no draft itself."""
-    return bool(getattr(params, "logprob_token_ids", None))
+from agspec_adapters.vllm.setup.flags import is_ours
 
 
 @functools.cache

@@ -7,9 +7,9 @@ from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
-from agspec_adapters.vllm import drafter, registration
 from agspec_adapters.vllm.budget import Budget, switch_off_padding
 from agspec_adapters.vllm.failures import PluginFailures
+from agspec_adapters.vllm.setup import drafter, registration
 
 
 class FastScheduler(AsyncScheduler):
@@ -25,15 +25,11 @@ class FastScheduler(AsyncScheduler):
         return super().add_request(request, *args, **kwargs)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with self._failures.guarded("room for drafts not divided"):
             self._divide_room()
-        except Exception as error:
-            self._failures.add("room for drafts not divided", error)
         step = super().schedule(*args, **kwargs)
-        try:
+        with self._failures.guarded("queue not read"):
             self._budget.step_planned(step.total_num_scheduled_tokens)
-        except Exception as error:
-            self._failures.add("queue not read", error)
         return step
 
     def update_from_output(self, scheduler_output: Any, output: Any, *args: Any, **kwargs: Any) -> Any:

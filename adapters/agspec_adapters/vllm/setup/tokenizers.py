@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agspec_adapters.vllm.releases import UnsupportedSetupError
+from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 # Tokenizers differ most on indentation, digits, escapes and scripts.

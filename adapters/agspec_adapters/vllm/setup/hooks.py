@@ -11,7 +11,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from agspec_adapters.vllm import releases
+from agspec_adapters.vllm import cpu_build, versions
+from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
 
 _GPU, _DRAFTERS = "vllm.v1.worker.gpu", "vllm.v1.worker.gpu.spec_decode"
 # `name(a b)`: its first parameters are those. `name(* a)`: it has that one somewhere.
@@ -67,18 +68,15 @@ HOOKS = {
 
 
 def check(version: str) -> None:
-    if releases.is_newer(version) and not releases.plugin_settings().allow_untested_vllm and (found := changes()):
-        raise releases.UnsupportedSetupError(
-            f"vLLM {version} has changed what AgSpec depends on: {'; '.join(found)}. {releases.INSTALL_ADVICE}"
+    if versions.is_newer(version) and not plugin_settings().allow_untested_vllm and (found := changes()):
+        raise UnsupportedSetupError(
+            f"vLLM {version} has changed what AgSpec depends on: {'; '.join(found)}. {versions.INSTALL_ADVICE}"
         )
 
 
 @functools.cache
 def changes() -> list[str]:
-    from vllm.platforms import current_platform
-
-    if current_platform.is_cpu():
-        pkgutil.resolve_name("vllm.v1.worker.cpu_worker")  # It patches the GPU's modules, before they are imported.
+    cpu_build.import_worker_first()
     return [change for owner, members in HOOKS.items() for change in _changes_in(owner, members)]
 
 

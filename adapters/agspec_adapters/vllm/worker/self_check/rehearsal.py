@@ -10,8 +10,9 @@ import torch
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
-from agspec_adapters.vllm import drafter, releases
-from agspec_adapters.vllm.self_check.seats import Seat
+from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.setup import drafter
+from agspec_adapters.vllm.worker.self_check.seats import Seat
 
 _FORCED_LOGIT = 1e4
 
@@ -118,7 +119,7 @@ class Rehearsal:
 
     def step(self, drafts: Mapping[Seat, Draft]) -> list[Row]:
         positions, seats = dict(self._positions), {seat.key: seat for seat in drafts}
-        output = releases.sampled_output(self.launch(drafts)).get_output()
+        output = versions.sampled_output(self.launch(drafts)).get_output()
         logits, rows = self._logits[0] if len(self._logits) == 1 else torch.cat(self._logits), []
         for key, written in zip(output.req_ids, output.sampled_token_ids, strict=True):
             seat, draft = seats[key], drafts[seats[key]]

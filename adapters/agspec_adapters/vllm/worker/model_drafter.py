@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu.spec_decode import init_speculator, speculator
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
-from agspec_adapters.vllm.graphs import FREE_TOKENS, longest_query
+from agspec_adapters.vllm.worker.graphs import FREE_TOKENS, longest_query
 
 NO_TOKEN = -1
 

@@ -15,9 +15,10 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
 
-from agspec_adapters.vllm import drafter, graph_plan
-from agspec_adapters.vllm.graph_plan import Plan
+from agspec_adapters.vllm.setup import drafter
 from agspec_adapters.vllm.shapes import Shapes
+from agspec_adapters.vllm.worker import graph_plan
+from agspec_adapters.vllm.worker.graph_plan import Plan
 
 logger = init_logger("vllm.agspec")
 

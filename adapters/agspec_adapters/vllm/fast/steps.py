@@ -10,10 +10,11 @@ from vllm.distributed.parallel_state import get_tp_group
 from vllm.v1.outputs import DraftTokenIds
 
 from agspec_adapters.engine.pipeline import Pipeline
-from agspec_adapters.vllm import drafter, registration, releases
-from agspec_adapters.vllm.lockstep import Lockstep
+from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.fast.lockstep import Lockstep
+from agspec_adapters.vllm.setup import drafter, registration
 from agspec_adapters.vllm.shapes import Drafts, padded, with_drafts
-from agspec_adapters.vllm.start_up import Findings
+from agspec_adapters.vllm.worker.start_up import Findings
 
 
 class FastSteps:
@@ -81,8 +82,10 @@ class FastSteps:
             return None
         try:
             self._follow_requests(self.pipeline, step)
+            if not step.total_num_scheduled_tokens:
+                self.pipeline.drain()
             proposals = functools.cache(functools.partial(self._proposals, room, depth))
-            asked = self.pipeline.drafts(room, proposals, budget=budget, is_idle=not step.total_num_scheduled_tokens)
+            asked = self.pipeline.drafts(room, proposals, budget=budget)
             if asked is None:
                 return None
             if is_uniform:
@@ -145,7 +148,7 @@ class FastSteps:
 
 def _new_tokens(output: Any) -> Iterator[tuple[str, list[int]]]:
     """Reads an AsyncOutput's arrays. Its `get_output` is the executor's to call, once."""
-    output = releases.sampled_output(output)
+    output = versions.sampled_output(output)
     output.copy_event.synchronize()
     counts = output.num_sampled_tokens_np.tolist()
     rows = output.sampled_token_ids[:, : max(counts, default=0)].tolist()

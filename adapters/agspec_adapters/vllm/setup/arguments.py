@@ -4,17 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from agspec_adapters.vllm import checks, drafter, hooks, releases, width
-from agspec_adapters.vllm.releases import METHOD, PROPOSER, REASONS_KEY, SCHEDULER, WORKER, UnsupportedSetupError
+from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
+from agspec_adapters.vllm.setup import checks, drafter, hooks, width
+from agspec_adapters.vllm.setup.flags import METHOD, PROPOSER, REASONS_KEY, SCHEDULER, WORKER, speculative_config
+from agspec_adapters.vllm.setup.width import MAX_WIDTH
 from agspec_proto.settings import MAX_CAP
 
 _SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 
 
 def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
-    version = releases.installed_version()
-    releases.check_version(version)
-    settings = releases.plugin_settings()
+    version = versions.installed_version()
+    versions.check_version(version)
+    settings = plugin_settings()
     merged = {name: value for name, value in yours.items() if name not in _SHORTHANDS}
     speculation = _speculation(yours)
     own = (speculation.get("speculator_options") or {}).get(drafter.OPTION) or {}
@@ -23,7 +26,7 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
         return merged | {"speculative_config": own or None}
     hooks.check(version)
     merged["scheduler_cls"] = yours.get("scheduler_cls") or SCHEDULER
-    if releases.has_v2_runner(version) and yours.get("worker_cls") in (None, "auto"):
+    if versions.has_v2_runner(version) and yours.get("worker_cls") in (None, "auto"):
         merged["worker_cls"] = WORKER
     reasons = {}
     drafter.check(own)
@@ -42,7 +45,7 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     )
 
     def speculation_at(width: int) -> dict[str, Any]:
-        ours = releases.speculative_config(version, width)
+        ours = speculative_config(version, width)
         return ours | speculation | ours
 
     chosen = width.choose(merged, speculation_at, _set_width(speculation, settings.cap))
@@ -91,4 +94,4 @@ def _set_width(speculation: Mapping[str, Any], cap: int | None) -> width.Width |
         if not isinstance(tokens, int) or not 1 <= tokens <= MAX_CAP:
             raise UnsupportedSetupError(f"num_speculative_tokens must be from 1 to {MAX_CAP}, not {tokens!r}")
         return width.Width(tokens, "set by num_speculative_tokens")
-    return width.Width(min(cap, releases.MAX_DRAFT_LEN), "set by `cap`") if cap else None
+    return width.Width(min(cap, MAX_WIDTH), "set by `cap`") if cap else None

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu_worker import _min_across_ranks
 
-from agspec_adapters.vllm.self_check.rehearsal import Draft, Rehearsal, Row
-from agspec_adapters.vllm.self_check.seats import CannotCheckError, Seats, Text
+from agspec_adapters.vllm.worker.self_check.rehearsal import Draft, Rehearsal, Row
+from agspec_adapters.vllm.worker.self_check.seats import CannotCheckError, Seats, Text
 
 _TIMES_ROUNDING = 4
 # Of the gap between neighbouring positions, which is what a wrong context would give.

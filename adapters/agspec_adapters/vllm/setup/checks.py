@@ -5,18 +5,21 @@ import logging
 import pkgutil
 from typing import Any
 
-from agspec_adapters.vllm import drafter, releases
-from agspec_adapters.vllm.releases import METHOD, PROPOSER, SCHEDULER, WORKER, UnsupportedSetupError
+from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
+from agspec_adapters.vllm.setup import drafter
+from agspec_adapters.vllm.setup.flags import SCHEDULER, WORKER, speculative_config
+from agspec_adapters.vllm.setup.width import MAX_WIDTH
 
 DRAFTER_NEEDS_FAST_MODE = "AgSpec adds to a model drafter only in the fast mode"
 
 
 def check_config(config: Any, version: str) -> None:
     """`config` is a VllmConfig."""
-    releases.check_version(version)
+    versions.check_version(version)
     speculation, scheduling = config.speculative_config, config.scheduler_config
     if not is_ours(speculation):
-        wanted = json.dumps(releases.speculative_config(version, releases.MAX_DRAFT_LEN))
+        wanted = json.dumps(speculative_config(version, MAX_WIDTH))
         raise UnsupportedSetupError(f"on vLLM {version}, AgSpec needs --speculative-config '{wanted}'")
     drafter.check_verifies(vars(speculation))
     check_choices(
@@ -27,7 +30,7 @@ def check_config(config: Any, version: str) -> None:
         pipeline_parallel_size=config.parallel_config.pipeline_parallel_size,
         rejection_sample_method=speculation.rejection_sample_method,
     )
-    if releases.plugin_settings().mode == "sync" and scheduling.async_scheduling:
+    if plugin_settings().mode == "sync" and scheduling.async_scheduling:
         # vLLM has settled the mode by now, and the fast one works.
         logging.getLogger("vllm.agspec").warning(
             "AgSpec: the setting `mode` is sync, but it needs --no-async-scheduling"
@@ -49,7 +52,7 @@ def check_choices(
 ) -> None:
     if not _derives_from(scheduler_cls, SCHEDULER):
         raise UnsupportedSetupError(f"AgSpec needs --scheduler-cls {SCHEDULER}, or a subclass of it")
-    if releases.has_v2_runner(version) and not _derives_from(worker_cls, WORKER):
+    if versions.has_v2_runner(version) and not _derives_from(worker_cls, WORKER):
         raise UnsupportedSetupError(f"on vLLM {version}, AgSpec needs --worker-cls {WORKER}, or a subclass of it")
     if async_scheduling and (obstacle := fast_mode_obstacle(version, scheduler_cls)):
         raise UnsupportedSetupError(f"AgSpec needs --no-async-scheduling here: {obstacle}")
@@ -61,17 +64,11 @@ def check_choices(
 
 def fast_mode_obstacle(version: str, scheduler_cls: Any) -> str:
     """Empty if there is none."""
-    if not releases.has_v2_runner(version):
+    if not versions.has_v2_runner(version):
         return "the fast mode needs vLLM 0.35 or later"
     if _name(scheduler_cls) != SCHEDULER:
         return "a subclass of AgSpec's scheduler is synchronous"
     return ""
-
-
-def is_ours(speculation: Any) -> bool:
-    """`speculation` is a SpeculativeConfig, or None."""
-    # vLLM moves the name of a registered method to a field of its own.
-    return getattr(speculation, "custom_method", None) == METHOD or getattr(speculation, "model", None) == PROPOSER
 
 
 def _name(given: Any) -> Any:

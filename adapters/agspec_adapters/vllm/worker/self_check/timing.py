@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from agspec_adapters.vllm import releases
-from agspec_adapters.vllm.self_check import trials
-from agspec_adapters.vllm.self_check.rehearsal import Draft, Rehearsal
-from agspec_adapters.vllm.self_check.seats import Seat, Seats
+from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.worker.self_check import trials
+from agspec_adapters.vllm.worker.self_check.rehearsal import Draft, Rehearsal
+from agspec_adapters.vllm.worker.self_check.seats import Seat, Seats
 from agspec_proto.v1.engine_pb2 import StepTiming
 
 _WAIT_ROUNDS, _WAIT_STEPS = 3, 5
@@ -74,7 +74,7 @@ def _step_s(rehearsal: Rehearsal, group: Sequence[Seat], *, waits: bool) -> floa
     rehearsal.prepare(dict.fromkeys(group, _WAIT_STEPS))
     outputs, ends = [], []
     for _ in range(_WAIT_STEPS):
-        outputs.append(releases.sampled_output(rehearsal.launch(dict.fromkeys(group, Draft()))))
+        outputs.append(versions.sampled_output(rehearsal.launch(dict.fromkeys(group, Draft()))))
         for output in outputs if waits else outputs[:-1]:
             output.copy_event.synchronize()
         if waits:

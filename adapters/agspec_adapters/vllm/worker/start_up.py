@@ -1,11 +1,8 @@
 """What a worker does between loading its model and serving: it checks itself, and gives up what does not work."""
 
-import contextlib
 import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import vllm
@@ -15,13 +12,16 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import _min_across_ranks
 
 from agspec_adapters.engine.pipeline import WaitCost
-from agspec_adapters.vllm import drafter, releases
-from agspec_adapters.vllm.graphs import Graphs, Level
-from agspec_adapters.vllm.self_check import seats, timing
-from agspec_adapters.vllm.self_check.ladder import Ladder, SelfCheckError
-from agspec_adapters.vllm.self_check.rehearsal import Rehearsal
+from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.crash_notes import STEP_DOWN_VARIABLE
+from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
+from agspec_adapters.vllm.setup import drafter
+from agspec_adapters.vllm.setup.width import MIN_WIDTH
 from agspec_adapters.vllm.shapes import Shapes
-from agspec_adapters.vllm.width import MIN_WIDTH
+from agspec_adapters.vllm.worker.graphs import Graphs, Level
+from agspec_adapters.vllm.worker.self_check import seats, timing
+from agspec_adapters.vllm.worker.self_check.ladder import Ladder, SelfCheckError
+from agspec_adapters.vllm.worker.self_check.rehearsal import Rehearsal
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
 logger = init_logger("vllm.agspec")
@@ -45,7 +45,7 @@ class Findings:
 class StartUp:
     def __init__(self, worker: Any) -> None:
         self._worker, self._runner = worker, worker.model_runner
-        self._settings = releases.plugin_settings()
+        self._settings = plugin_settings()
         step_down, depth = self._settings.step_down, drafter.depth_of(self._runner.speculative_config)
         self.graphs = Graphs(self._runner, Level.UNDRAFTED if step_down else Level.ALL)
         self._retrieves = step_down != "retrieval"
@@ -53,7 +53,7 @@ class StartUp:
             step_down or "", self._runner.num_speculative_steps
         )
         self.width: int = min(self._runner.num_speculative_steps, limit)
-        self._causes = [os.environ.get(releases.STEP_DOWN_VARIABLE, "the setting `step-down`")] if step_down else []
+        self._causes = [os.environ.get(STEP_DOWN_VARIABLE, "the setting `step-down`")] if step_down else []
         self._given_up: list[str] = []
         self._waits = timing.Waits()
         self._blocks: list[Any] = []
@@ -94,9 +94,9 @@ class StartUp:
             raise
         except Exception as error:
             is_foreseen = isinstance(error, seats.CannotCheckError)
-            if releases.is_newer(vllm.__version__) and not is_foreseen:
-                raise releases.UnsupportedSetupError(
-                    f"AgSpec's self-check cannot run on vLLM {vllm.__version__}: {error!r}. {releases.INSTALL_ADVICE}"
+            if versions.is_newer(vllm.__version__) and not is_foreseen:
+                raise UnsupportedSetupError(
+                    f"AgSpec's self-check cannot run on vLLM {vllm.__version__}: {error!r}. {versions.INSTALL_ADVICE}"
                 ) from error
             if get_world_group().world_size > 1 and not is_foreseen:
                 raise  # Other ranks may be waiting in a collective.
@@ -128,25 +128,3 @@ class StartUp:
             f"{time.perf_counter() - started:.1f} s; {found.full_steps} of {found.steps} trials in full graphs; "
             f"a wait costs {self._waits.cost(1, 0):.0%} of a step)"
         )
-
-
-@contextlib.contextmanager
-def noted(doing: str) -> Iterator[None]:
-    """If the process dies meanwhile, `agspec serve` finds the note and starts it again one step down."""
-
-    def write(text: str | None) -> None:
-        if folder := os.environ.get(releases.STARTING_VARIABLE):
-            note = Path(folder, str(os.getpid()))
-            with contextlib.suppress(OSError):  # A worker on another machine has no such folder.
-                note.write_text(text, encoding="utf-8") if text else note.unlink()
-
-    write(f"a crash while {doing}")
-    try:
-        yield
-    except releases.UnsupportedSetupError:
-        write(None)  # Starting again would change nothing.
-        raise
-    except Exception as error:
-        write(f"{type(error).__name__} while {doing}: {' '.join(str(error).split())[:200]}")
-        raise
-    write(None)

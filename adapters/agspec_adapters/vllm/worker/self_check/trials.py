@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from agspec_adapters.vllm.self_check.rehearsal import Draft
-from agspec_adapters.vllm.self_check.seats import Seat, Seats
 from agspec_adapters.vllm.shapes import Shapes
+from agspec_adapters.vllm.worker.self_check.rehearsal import Draft
+from agspec_adapters.vllm.worker.self_check.seats import Seat, Seats
 
 Trial = dict[Seat, Draft]
 

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.config import speculative
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
-from agspec_adapters.vllm import drafter
+from agspec_adapters.vllm.setup import drafter
 
 _SPECULATOR = "agspec_adapters.vllm.v2.Speculator"
 

@@ -1,9 +1,6 @@
 """Describes a vLLM engine and its requests to the sidecar, which may see neither the hub nor the engine's disk."""
 
-import contextlib
 import copy
-import os
-from pathlib import Path
 from typing import Any
 
 import vllm
@@ -11,10 +8,12 @@ from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from agspec_adapters.engine.link import Link
-from agspec_adapters.vllm import checks, drafter, hooks, tokenizers
 from agspec_adapters.vllm.failures import PluginFailures
-from agspec_adapters.vllm.releases import FAILURES_VARIABLE, REASONS_KEY, is_newer, newer_warning, plugin_settings
-from agspec_adapters.vllm.width import MAX_HYBRID_WIDTH
+from agspec_adapters.vllm.settings import plugin_settings
+from agspec_adapters.vllm.setup import checks, drafter, hooks, tokenizers
+from agspec_adapters.vllm.setup.flags import REASONS_KEY
+from agspec_adapters.vllm.setup.width import MAX_HYBRID_WIDTH
+from agspec_adapters.vllm.versions import is_newer, newer_warning
 from agspec_proto import lane, setups
 from agspec_proto.tags import Tags, is_off
 from agspec_proto.v1.engine_pb2 import EngineSetup, RegisterEngineRequest
@@ -68,24 +67,6 @@ def connect(config: Any, found: EngineSetup) -> Link:
         timeout_s=timeout_s,
         failures=PluginFailures(),
     )
-
-
-def leave_for_scheduler(config: Any, found: EngineSetup) -> None:
-    """In the synchronous mode the scheduler registers, and vLLM gives a worker no way to tell it anything."""
-    with contextlib.suppress(OSError, KeyError):
-        _left_at(config).parent.mkdir(mode=0o700, exist_ok=True)
-        _left_at(config).write_bytes(found.SerializeToString())
-
-
-def left_by_worker(config: Any) -> EngineSetup:
-    """Empty from the V1 runner, or from a worker on another machine, which keeps to its findings all the same."""
-    with contextlib.suppress(OSError, KeyError):
-        return EngineSetup.FromString(_left_at(config).read_bytes())
-    return EngineSetup()
-
-
-def _left_at(config: Any) -> Path:
-    return Path(os.environ[FAILURES_VARIABLE], f"{config.instance_id}-{config.parallel_config.data_parallel_index}")
 
 
 def disconnect(link: Link) -> None:

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from agspec_adapters.vllm.releases import UnsupportedSetupError
+from agspec_adapters.vllm.settings import UnsupportedSetupError
 
 OPTION = "drafter"
 """In `speculator_options`: the user's own speculative configuration."""

@@ -1,0 +1,19 @@
+"""The plugin's settings, and how it refuses a set-up."""
+
+from agspec_proto.errors import UserError
+from agspec_proto.settings import Settings
+from agspec_proto.settings.sources import Reader, SettingError
+
+
+class UnsupportedSetupError(UserError, ValueError):
+    pass
+
+
+def plugin_settings() -> Settings:
+    """Each of vLLM's processes reads them for itself, from the variables and the file."""
+    try:
+        settings = Settings()
+        settings.check(Reader.PLUGIN)
+    except SettingError as error:
+        raise UnsupportedSetupError(str(error)) from error
+    return settings

@@ -1,0 +1,91 @@
+"""The scheduler's side of the synchronous mode: sends a step as soon as its tokens are known, and collects its drafts
+just before the next.
+"""
+
+import sys
+import time
+from typing import Any
+
+import vllm
+
+from agspec_adapters.engine.link import Row
+from agspec_adapters.vllm import cpu_build
+from agspec_adapters.vllm.budget import Budget
+from agspec_adapters.vllm.setup import registration
+from agspec_adapters.vllm.shapes import Drafts, Shapes
+from agspec_adapters.vllm.sync import handover, v1_runner
+from agspec_adapters.vllm.versions import has_v2_runner
+from agspec_proto import lane
+
+
+class SyncSteps:
+    def __init__(self, scheduler: Any, budget: Budget) -> None:
+        found = handover.left_by_worker(scheduler.vllm_config)
+        self.link = registration.connect(scheduler.vllm_config, found)
+        self.verified: Drafts = {}
+        """The drafts of the step that is being processed."""
+        self._scheduler, self._budget = scheduler, budget
+        width = found.width if found.width_reason else scheduler.num_spec_tokens
+        self._shapes = Shapes(width, max(found.graph_sizes, default=sys.maxsize))
+        self._has_v1_runner = not has_v2_runner(vllm.__version__)
+        self._is_greedy_only = cpu_build.verifies_only_greedy()
+        self._busy_since: float | None = None
+        self._forbidding: set[str] = set()  # Requests beside which no other may have a draft.
+
+    def add(self, request: Any) -> None:
+        params = request.sampling_params
+        if params is None or request.request_id not in self._scheduler.requests:
+            return
+        if self._has_v1_runner and v1_runner.needs_plain_batches(params):
+            self._forbidding.add(request.request_id)
+        if self._is_greedy_only and params.temperature > 0:
+            self._forbidding.add(request.request_id)
+            cpu_build.avoid_top_k_alone(params)
+            self.link.failures.add("no drafts beside a sampled request", "this CPU build verifies them wrongly")
+        # Streaming input rewrites a request's tokens.
+        if not request.resumable and (tags := registration.tags_of(request)):
+            self.link.add(request.request_id, tags, request.all_token_ids)
+
+    def end(self, key: str) -> None:
+        self._forbidding.discard(key)
+        self.link.end(key, len(self.verified.get(key, ())))
+
+    def send(self, step: Any) -> None:
+        if self.link.is_resting:
+            self._busy_since = time.perf_counter() if self._scheduler.running else None
+            self.link.send(())
+            return
+        budget = self._draft_budget()
+        longest = 0 if self._forbidding else min(self._shapes.width, budget)
+        rows, context_tokens = [], 0
+        for request in self._scheduler.running:
+            key = request.request_id
+            if key in step.num_scheduled_tokens and not request.is_prefill_chunk:
+                rows.append(Row(key, len(self.verified.get(key, ())), min(longest, self._room(request))))
+                context_tokens += request.num_tokens
+        now, drafted = time.perf_counter(), sum(map(len, self.verified.values()))
+        only_these = step.total_num_scheduled_tokens == len(rows) + drafted
+        seconds = min(now - self._busy_since, 60) if self._busy_since and only_these else 0
+        self._busy_since = now if rows else None
+        timing = lane.Timing(round(seconds * 1e6), len(rows), len(self.verified), drafted, context_tokens)
+        self.link.send(rows, budget, timing)
+
+    def collect(self) -> Drafts:
+        """The drafts of requests that are still decoding: a cache reset may have preempted some."""
+        requests = self._scheduler.requests
+        drafts = {
+            key: draft
+            for key, draft in self.link.collect().items()
+            if requests[key].num_computed_tokens == requests[key].num_tokens - 1
+        }
+        # Requests may have come since the step was sent.
+        return self._shapes.cut(drafts, self._draft_budget()) if drafts and not self._forbidding else {}
+
+    def _draft_budget(self) -> int:
+        return min(self._budget.for_drafts(), self._shapes.budget(len(self._scheduler.running)))
+
+    def _room(self, request: Any) -> int:
+        if self._has_v1_runner and request.sampling_params and v1_runner.needs_plain_steps(request.sampling_params):
+            return 0
+        left = min(request.max_tokens - request.num_output_tokens, self._scheduler.max_model_len - request.num_tokens)
+        return int(max(0, left - 1))  # A step writes one token beyond its draft.
