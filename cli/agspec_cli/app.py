@@ -1,17 +1,36 @@
-"""What the two commands share."""
+"""What the two commands share. They import a subcommand's code only to run it, so that `--help` is quick."""
 
-import importlib.metadata
-from typing import Annotated, NoReturn
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from agspec_cli.terminal import printable
+from agspec_proto.errors import UserError
 from agspec_proto.settings import Settings
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+class _ReportingErrors(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UserError as error:
+            from agspec_cli.terminal import printable
+
+            typer.echo(printable(f"error: {error}"), err=True)
+            raise typer.Exit(1) from error
 
 
 def new_app(summary: str) -> typer.Typer:
-    # Typer's own tracebacks can print local variables, which hold sessions' text.
-    app = typer.Typer(help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=_ReportingErrors,
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # Those can print local variables, which hold sessions' text.
+        rich_markup_mode=None,  # It would more than double the time of `--help`.
+    )
 
     @app.callback()
     def options(
@@ -23,12 +42,9 @@ def new_app(summary: str) -> typer.Typer:
     return app
 
 
-def fail(cause: object) -> NoReturn:
-    typer.echo(printable(f"error: {cause}"), err=True)
-    raise typer.Exit(1)
-
-
 def _version(asked: bool) -> None:
     if asked:
+        import importlib.metadata
+
         typer.echo(importlib.metadata.version("agspec"))
         raise typer.Exit

@@ -7,7 +7,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import typer
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,7 +18,6 @@ from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_adapters.vllm.setup.flags import MIDDLEWARE
 from agspec_adapters.vllm.setup.tool_parsers import tool_call_format
 from agspec_adapters.vllm.versions import check_version, installed_version, is_newer, newer_warning
-from agspec_cli import options
 from agspec_cli.status import NoSidecarError, read_status
 from agspec_cli.terminal import printable
 from agspec_proto.lineage.joining import GROUP_ADVICE
@@ -33,19 +32,14 @@ _STRAY_EVENTS, _STRAY_S = 3, 5.0
 _PROBE_WAIT_S = 2.0
 
 
-@options.with_settings(*options.SIDECAR_ADDRESS)
-def doctor(
-    settings: Settings,
-    url: Annotated[str | None, typer.Option(help="The base URL that agents use. It gets two tiny requests.")] = None,
-    api_key: Annotated[str, typer.Option(envvar="OPENAI_API_KEY", show_default=False)] = "",
-) -> None:
-    """Check a set-up, and name the fix for each problem. The exit code is 1 if there is one."""
+def examine(settings: Settings, url: str | None, api_key: str) -> int:
+    """Prints each finding, and returns how many are problems."""
     server = _Server(url, api_key) if url else None
     problems = 0
     for level, text in _findings(settings, server):
         problems += level == "problem"
         typer.echo(printable(f"{level:8}{text}"))
-    raise typer.Exit(1 if problems else 0)
+    return problems
 
 
 class _Server:

@@ -12,7 +12,6 @@ from agspec_core.offline.trajectory import Episode, tokenize
 from agspec_core.text.tokenizer import Tokenizer, load_tokenizer
 from agspec_proto.files.text import FileError
 
-DEFAULT_TOKENIZER = "tekken if mistral-common is installed, or else SmolLM2's"
 _FALLBACK_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 messages = Terminal(stderr=True, soft_wrap=True)
@@ -39,4 +38,4 @@ def tokenizer_or_default(name: str | None) -> tuple[str, Tokenizer]:
 
 
 def episodes(paths: Sequence[Path], tokenizer: Tokenizer) -> list[Episode]:
-    return [tokenize(trajectory, tokenizer) for trajectory in logs.load(paths, report_skip)]
+    return [tokenize(trajectory, tokenizer) for trajectory in logs.load(paths, report_skip)] if paths else []

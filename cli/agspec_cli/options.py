@@ -1,20 +1,14 @@
 """Turns settings into a command's flags."""
 
-import contextlib
 import functools
 import inspect
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import typer
 
-from agspec_cli.app import fail
-from agspec_core import _native
-from agspec_core.policies.cost import Cost, parse_cost
-from agspec_core.text.tokenizer import TokenizerError
-from agspec_proto.files.text import FileError
 from agspec_proto.settings import Settings, values
 from agspec_proto.settings.sources import Setting, SettingError, variable
 
@@ -34,9 +28,8 @@ def with_settings(*names: str, **defaults: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
-            flags = {setting.name: _as_text(arguments.pop(key)) for key, setting in chosen.items()}
-            with reporting_errors():
-                settings = Settings(flags, use_file="config" in chosen)
+            flags = {setting.name: as_text(arguments.pop(key)) for key, setting in chosen.items()}
+            settings = Settings(flags, use_file="config" in chosen)
             try:
                 for setting in chosen.values():
                     setting.read(settings)
@@ -69,38 +62,26 @@ def take_serve_flags(arguments: Sequence[str]) -> tuple[dict[str, str | None], l
             others.append(argument)
             continue
         name, has_value, value = argument.removeprefix(_SERVE_PREFIX).partition("=")
-        setting = Settings.named(name)
-        if not has_value and setting.kind is values.SWITCH and not (rest and rest[0].lower() in values.SWITCH_WORDS):
+        setting = Settings.named(name.removeprefix("no-"))
+        if name.startswith("no-"):
+            if has_value or setting.kind is not values.SWITCH:
+                raise SettingError(f"{argument}: `no-` is for a setting that is on or off, and takes no value")
+            value = "0"
+        elif not has_value and setting.kind is values.SWITCH and not (rest and rest[0].lower() in values.SWITCH_WORDS):
             value = "1"
         elif not has_value and rest:
             value = rest.popleft()
         if not value or value.startswith("--"):
             raise SettingError(f"{_SERVE_PREFIX}{name} needs a value")
         given[setting.name] = [*given.get(setting.name, ()), value] if setting.kind is values.PATHS else [value]
-    return {name: _as_text(texts) for name, texts in given.items()}, others
-
-
-def cost_of(settings: Settings) -> Cost | None:
-    return parse_cost(settings.cost) if settings.cost else None
-
-
-def index_of(settings: Settings) -> _native.IndexKind:
-    return _native.IndexKind[settings.index or "sam"]
-
-
-@contextlib.contextmanager
-def reporting_errors() -> Iterator[None]:
-    try:
-        yield
-    except (FileError, TokenizerError, SettingError) as error:
-        fail(error)
+    return {name: as_text(texts) for name, texts in given.items()}, others
 
 
 def _flag(key: str, setting: Setting[Any], default: str | None) -> inspect.Parameter:
     is_switch = setting.kind is values.SWITCH
     option = typer.Option(
-        False if is_switch else None,
-        f"--{setting.name}",
+        None,
+        f"--{setting.name}/--no-{setting.name}" if is_switch else f"--{setting.name}",
         help=f"{setting.meaning} Or set {variable(setting.name)}.",
         metavar=None if is_switch else setting.kind.name,
         show_default=(shown_default(setting) if default is None else default) or False,
@@ -109,5 +90,8 @@ def _flag(key: str, setting: Setting[Any], default: str | None) -> inspect.Param
     return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
 
 
-def _as_text(value: str | bool | list[str] | None) -> str | None:
-    return "1" if value is True else os.pathsep.join(value) if isinstance(value, list) else value or None
+def as_text(value: str | bool | list[str] | None) -> str | None:
+    """As a variable would have it. None: the flag was not given."""
+    if isinstance(value, bool):
+        return str(int(value))
+    return os.pathsep.join(value) if isinstance(value, list) else value or None

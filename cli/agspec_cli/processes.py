@@ -10,11 +10,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+from agspec_proto.errors import UserError
+
 _PR_SET_PDEATHSIG = 1
 _SIDECAR_START_S = 120.0  # It may have a tokenizer to download.
 
 
-class SidecarStartError(Exception):
+class SidecarStartError(UserError):
     pass
 
 

@@ -4,9 +4,8 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import grpc
 import typer
@@ -15,13 +14,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from agspec_cli import options
-from agspec_cli.app import fail
 from agspec_cli.terminal import Terminal
 from agspec_core.corpora.live import Corpus
 from agspec_core.text.forms import Form
 from agspec_proto import endpoints
-from agspec_proto.settings import Settings
+from agspec_proto.errors import UserError
 from agspec_proto.setups import describe, shown_fields
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
@@ -37,13 +34,8 @@ _LABELS = {
 }
 
 
-class NoSidecarError(Exception):
+class NoSidecarError(UserError):
     pass
-
-
-class Switch(str, Enum):
-    on = "on"
-    off = "off"
 
 
 @contextlib.contextmanager
@@ -62,21 +54,16 @@ def read_status(path: Path) -> pb.GetStatusResponse:
         return stub.GetStatus(pb.GetStatusRequest(), timeout=5)
 
 
-@options.with_settings(*options.SIDECAR_ADDRESS)
-def status(
-    settings: Settings,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Show it anew every second, until Ctrl-C.")] = False,
-) -> None:
-    """Show the gain, the sessions, the tokens a step by role and corpus, and the memory."""
-    path = settings.engine_address
+def show(path: Path, *, as_json: bool, watch: bool) -> None:
     console = Terminal()
 
     def read() -> dict[str, Any]:
         try:
             return _plain(read_status(path))
         except NoSidecarError as error:
-            return {"error": str(error)} if watch else fail(error)
+            if not watch:
+                raise
+            return {"error": str(error)}
 
     in_place = watch and console.is_terminal and not as_json
     with (
@@ -93,18 +80,9 @@ def status(
             time.sleep(_WATCH_PERIOD_S)
 
 
-@options.with_settings(*options.SIDECAR_ADDRESS)
-def drafting(
-    settings: Settings,
-    switch: Switch,
-) -> None:
-    """Switch drafting off or on for the whole server. It stays so over a restart."""
-    try:
-        with engine_service(settings.engine_address) as stub:
-            stub.SetDrafting(pb.SetDraftingRequest(drafting=switch is Switch.on), timeout=5)
-    except NoSidecarError as error:
-        fail(error)
-    typer.echo(f"Drafting is {switch.value}.")
+def set_drafting(path: Path, drafting: bool) -> None:
+    with engine_service(path) as stub:
+        stub.SetDrafting(pb.SetDraftingRequest(drafting=drafting), timeout=5)
 
 
 def _fields(message: Any) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Prints text that may be a user's, such as a role or a file's name, so that it cannot command the terminal."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.segment import Segment
+from rich.table import Table
+from rich.text import Text
 
 _CONTROLS = dict.fromkeys(
     [*range(9), *range(11, 32), *range(127, 160), *range(0x202A, 0x202F), *range(0x2066, 0x206A)], "\ufffd"
@@ -22,3 +24,11 @@ class Terminal(Console):
     def render(self, *args: Any, **kwargs: Any) -> Iterable[Segment]:
         for text, style, control in super().render(*args, **kwargs):
             yield Segment(text if control else printable(text), style, control)
+
+
+def terminal_table(rows: Sequence[Sequence[str]]) -> Table:
+    """The first row has the headings."""
+    shown = Table(*rows[0])
+    for row in rows[1:]:
+        shown.add_row(*map(Text, row))
+    return shown

@@ -4,9 +4,12 @@ import subprocess
 import sys
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
 from agspec_cli import options
 from agspec_cli.processes import stop
+from agspec_proto.settings import Settings, sources, values
 from agspec_proto.settings.sources import SettingError
 from harness import BIN, ROOT, eventually
 from harness.processes import command
@@ -59,9 +62,36 @@ def test_a_mistake_in_the_file_is_an_error(folder, text, cause):
 def test_serve_takes_settings_as_prefixed_flags():
     arguments = ["m", "--agspec-cap=8", "--tokenizer", "t", "--agspec-watch", "a", "--agspec-watch", "b"]
     assert options.take_serve_flags(arguments) == ({"cap": "8", "watch": "a:b"}, ["m", "--tokenizer", "t"])
-    for wrong in (["--agspec-kap", "8"], ["--agspec-cap"]):
+    assert options.take_serve_flags(["--agspec-no-self-check", "m"]) == ({"self-check": "0"}, ["m"])
+    for wrong in (["--agspec-kap", "8"], ["--agspec-cap"], ["--agspec-no-cap"], ["--agspec-no-share=1"]):
         with pytest.raises(SettingError):
             options.take_serve_flags(wrong)
+
+
+@pytest.mark.parametrize("name", [each.name for each in Settings.declared() if each.kind is values.SWITCH])
+@pytest.mark.parametrize(
+    ("flag", "variable", "expected"), [("--no-{}", "1", False), ("--{}", "0", True), ("", "1", True), ("", "0", False)]
+)
+def test_a_flag_turns_any_switch_on_or_off(monkeypatch, name, flag, variable, expected):
+    monkeypatch.setenv(sources.variable(name), variable)
+    app, found = typer.Typer(), []
+
+    @app.command()
+    @options.with_settings(name)
+    def read(settings):
+        found.append(Settings.named(name).read(settings))
+
+    CliRunner().invoke(app, flag.format(name))
+    assert found == [expected]
+
+
+@pytest.mark.parametrize("words", ["agspec", "agspec replay", "agspec bench", "agspec-sidecar", "agspec-sidecar run"])
+def test_help_imports_no_large_library(words):
+    program, *subcommand = words.split()
+    command = [sys.executable, "-X", "importtime", BIN / program, *subcommand, "--help"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert imported & {"typer", "grpc", "numpy", "tokenizers", "rich", "prometheus_client"} == {"typer"}
 
 
 def test_the_manuals_table_is_the_one_that_the_settings_give():

@@ -12,7 +12,7 @@ import pytest
 
 from agspec_adapters import Session
 from agspec_adapters.http.identity import identify
-from agspec_cli import folder_files, folder_session
+from agspec_cli.wrap import folder_files, folder_session
 from agspec_proto.tags import session_id
 from harness import BIN, SOURCE, eventually, free_port
 from harness.scaffolds import QUIET, environment_of

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from agspec_adapters.vllm.failures import FAILURES_VARIABLE
-from agspec_cli.folder_session import is_running
+from agspec_cli.wrap.folder_session import is_running
 from agspec_proto.v1 import engine_pb2
 from harness import BIN, SOURCE, engines, eventually, processes, scaffolds, servers
 from harness.processes import children, sidecar_pid

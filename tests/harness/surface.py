@@ -25,7 +25,10 @@ def commands():
         yield f"command {name}"
         for option in command.params:
             if option.param_type_name == "option":
-                yield from (f"flag {name} {flag}" + " VALUE" * (not option.is_flag) for flag in option.opts)
+                yield from (
+                    f"flag {name} {flag}" + " VALUE" * (not option.is_flag)
+                    for flag in option.opts + option.secondary_opts
+                )
         for word, child in getattr(command, "commands", {}).items():
             yield from walk(f"{name} {word}", child)
 

@@ -1,4 +1,4 @@
-"""The policies that a replay can compare."""
+"""Runs each policy over the same episodes."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from agspec_core import _native
 from agspec_core.offline.replay import peer, profiler
+from agspec_core.offline.replay.labels import LABELS
 from agspec_core.offline.replay.player import Player, Sources
 from agspec_core.offline.replay.score import Score
 from agspec_core.offline.trajectory import Episode
@@ -14,18 +15,6 @@ from agspec_core.policies.cost import Cost
 from agspec_core.policies.paper import PaperSettings, fixed_length, settings_for
 from agspec_core.policies.profile import Profile
 from agspec_core.text.shapes import shapes
-
-DEFAULT_POLICY = "adaptive"
-LABELS = {
-    "adaptive": "AgSpec, the learned policy",
-    "paper": "AgSpec, the published method",
-    "pld": "prompt lookup",
-    "suffix-decoding": "arctic-inference, vLLM's defaults",
-    "suffix-decoding-tuned": "arctic-inference, the best of six settings on these logs",
-    "rest": "re-implementation of REST's rules",
-    "sam-decoding": "re-implementation of SAM-Decoding's rules",
-    "fastcoder": "re-implementation of FastCoder's rules",
-}
 
 EVERYTHING = Sources()
 OWN_CALL = Sources(scope="call", tool_outputs=False, files=False)

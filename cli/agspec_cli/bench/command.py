@@ -4,88 +4,69 @@ import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from agspec_adapters.vllm.bench import flags as vllm_flags
-from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_adapters.vllm.versions import check_version, has_v2_runner, installed_version
-from agspec_cli import inputs, options
-from agspec_cli.app import fail
+from agspec_cli import inputs
 from agspec_cli.bench import report, stand_in
 from agspec_cli.bench.methods import METHODS, Model
 from agspec_cli.bench.race import Race, RaceError
 from agspec_cli.bench.runs import new_process, takes_turns
 from agspec_core.offline.replay import peer
 from agspec_core.text.tokenizer import Caching, load_tokenizer
+from agspec_proto.errors import UserError
 from agspec_proto.files.storage import replacing
 
 
-def bench(
-    arguments: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="MODEL LOGS... [VLLM FLAGS]...",
-            help=f"Your model, or one with random weights ({', '.join(stand_in.MODELS)}), agents' logs, and the flags "
-            "that you give `vllm serve`. A --speculative-config among them is raced as `drafter`.",
-        ),
-    ],
-    sessions: Annotated[str, typer.Option(help="The loads: how many sessions run at once.", metavar="N,N,...")] = "1,8",
-    methods: Annotated[
-        str | None, typer.Option(help=f"Some of {','.join(METHODS)}.", show_default="plain, suffix and your drafter")
-    ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Two or more give intervals.")] = 3,
-    tokens: Annotated[int | None, typer.Option(min=1, help="Most output tokens for each session at once.")] = None,
-    history: Annotated[
-        list[Path] | None, typer.Option(help="Other logs, which AgSpec and suffix both get. May be repeated.")
-    ] = None,
-    share: Annotated[bool, typer.Option("--share", help="Run AgSpec with --share.")] = False,
-    temperature: Annotated[float, typer.Option(min=0, help="What your agents sample at.")] = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    html: Annotated[Path | None, typer.Option(help="Also write a report page.", metavar="FILE")] = None,
+def run(
+    arguments: list[str],
+    sessions: str,
+    methods: str | None,
+    repeats: int,
+    tokens: int | None,
+    history: list[Path],
+    temperature: float,
+    html: Path | None,
+    *,
+    share: bool,
+    as_json: bool,
 ) -> None:
-    """Race plain vLLM, its drafters and AgSpec on your model, hardware and logs, and recommend one."""
     named = list(itertools.takewhile(lambda each: not each.startswith("-"), arguments))
     if len(named) < 2:
-        fail("name the model and then the logs, before any of vLLM's flags")
+        raise UserError("name the model and then the logs, before any of vLLM's flags")
     if not all(each.strip().isdecimal() and int(each) for each in sessions.split(",")):
-        fail(f"--sessions takes counts from 1, such as 1,8, not {sessions!r}")
+        raise UserError(f"--sessions takes counts from 1, such as 1,8, not {sessions!r}")
     logs, loads = list(map(Path, named[1:])), sorted(set(map(int, sessions.split(","))))
     chosen = list(dict.fromkeys(each.strip() for each in methods.split(","))) if methods else []
     if unknown := [each for each in chosen if each not in METHODS]:
-        fail(f"unknown method {unknown[0]!r}; choose from {', '.join(METHODS)}")
-    if missing := [path for path in [*logs, *(history or ()), *([html.parent] if html else ())] if not path.exists()]:
-        fail(f"{missing[0]}: no such file or folder")
-    with options.reporting_errors(), inputs.progress_bar() as progress:
+        raise UserError(f"unknown method {unknown[0]!r}; choose from {', '.join(METHODS)}")
+    if missing := [path for path in [*logs, *history, *([html.parent] if html else ())] if not path.exists()]:
+        raise UserError(f"{missing[0]}: no such file or folder")
+    with inputs.progress_bar() as progress:
         if html:
-            inputs.refuse_overwrite(html, [*logs, *(history or ())], "--html")
+            inputs.refuse_overwrite(html, [*logs, *history], "--html")
         task = progress.add_task("Racing", total=None)
 
         def tell(line: str) -> None:
             inputs.messages.print(line)
             progress.advance(task)
 
-        try:
-            model = find_model(named[0], arguments[len(named) :])
-            rivals = _rivals(model, chosen)
-            tokenizer_name = "tekken" if model.name in stand_in.MODELS else model.arguments.get("tokenizer", model.name)
-            tokenizer = Caching(load_tokenizer(tokenizer_name))
-            episodes, past = (
-                inputs.episodes(logs, tokenizer),
-                inputs.episodes(history, tokenizer) if history else [],
-            )
-            race = Race(model, tokenizer, past, [rivals] * repeats, tell, share=share, temperature=temperature)
-            heats = [race.prepare(episodes, load, tokens) for load in loads]
-            runs = len(loads) * repeats * (len(rivals) + (not takes_turns(model)))
-            progress.update(task, total=runs)
-            inputs.messages.print(f"Racing agspec against {', '.join(rivals)}: {runs} runs, each on a new engine.")
-            for heat in heats:
-                race.run(heat)
-            if not all(heat.pairs for heat in heats):
-                raise RaceError("none of the other methods runs here")
-        except (UnsupportedSetupError, RaceError) as error:
-            fail(error)
+        model = find_model(named[0], arguments[len(named) :])
+        rivals = _rivals(model, chosen)
+        tokenizer_name = "tekken" if model.name in stand_in.MODELS else model.arguments.get("tokenizer", model.name)
+        tokenizer = Caching(load_tokenizer(tokenizer_name))
+        episodes, past = inputs.episodes(logs, tokenizer), inputs.episodes(history, tokenizer)
+        race = Race(model, tokenizer, past, [rivals] * repeats, tell, share=share, temperature=temperature)
+        heats = [race.prepare(episodes, load, tokens) for load in loads]
+        runs = len(loads) * repeats * (len(rivals) + (not takes_turns(model)))
+        progress.update(task, total=runs)
+        inputs.messages.print(f"Racing agspec against {', '.join(rivals)}: {runs} runs, each on a new engine.")
+        for heat in heats:
+            race.run(heat)
+        if not all(heat.pairs for heat in heats):
+            raise RaceError("none of the other methods runs here")
         progress.stop()
         if as_json:
             typer.echo(json.dumps(report.as_json(race, heats)))

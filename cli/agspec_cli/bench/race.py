@@ -15,6 +15,7 @@ from agspec_core.offline.replay.player import Player
 from agspec_core.offline.trajectory import Episode
 from agspec_core.policies.cost import LOADED
 from agspec_core.text.tokenizer import Tokenizer
+from agspec_proto.errors import UserError
 
 Pairs = list[tuple[Result, Result]]
 """For each repeat: AgSpec's run, and the other method's beside it."""
@@ -23,7 +24,7 @@ Pairs = list[tuple[Result, Result]]
 _SESSION_TOKENS, _RUN_TOKENS, _GPU_RUN_TOKENS = 5500, 20_000, 64_000
 
 
-class RaceError(Exception):
+class RaceError(UserError):
     pass
 
 

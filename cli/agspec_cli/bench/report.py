@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass
 from html import escape
 from typing import Any
 
-from agspec_cli import pages
 from agspec_cli.bench.methods import POLICIES
 from agspec_cli.bench.race import Heat, Race
 from agspec_cli.bench.runs import Result
-from agspec_cli.terminal import Terminal
+from agspec_cli.html import pages
+from agspec_cli.terminal import Terminal, terminal_table
 from agspec_core.policies.cost import LOADED
 
 _T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # By degrees of freedom, from 1.
@@ -57,7 +57,7 @@ def recommendation(race: Race, heats: Sequence[Heat]) -> tuple[str, str]:
 
 def show(race: Race, heats: Sequence[Heat]) -> None:
     console = Terminal()
-    console.print(pages.terminal_table(_table(heats)))
+    console.print(terminal_table(_table(heats)))
     for line in [*_notes(race, heats), "", *recommendation(race, heats)]:
         console.print(line, soft_wrap=True)
 

@@ -9,8 +9,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from agspec_core.text.tokenizer import tokenizer_file
-
 _CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -64,6 +62,8 @@ def write_drafter(folder: Path, model: Path) -> dict[str, Any]:
 
 def engine_arguments(folder: Path, name: str, *, on_gpu: bool) -> dict[str, Any]:
     """On a GPU, all that bears on speed keeps vLLM's default."""
+    from agspec_core.text.tokenizer import tokenizer_file  # `--help` imports this module.
+
     shutil.copy(tokenizer_file("tekken"), write_model(folder, **MODELS[name]) / "tekken.json")
     common = {"model": str(folder), "load_format": "dummy", "tokenizer_mode": "mistral"}
     if on_gpu:

@@ -11,7 +11,8 @@ from agspec_adapters.failures import Failures
 from agspec_core.corpora.live import Corpus
 from agspec_core.offline import logs as readers
 from agspec_core.offline.replay import peer
-from agspec_core.offline.replay.lab import LABELS, Lab
+from agspec_core.offline.replay.lab import Lab
+from agspec_core.offline.replay.labels import LABELS
 from agspec_core.offline.replay.player import Player
 from agspec_core.offline.replay.score import NO_DRAFT, Step, Totals, verify
 from agspec_core.offline.trajectory import Call, Input, Trajectory, tokenize

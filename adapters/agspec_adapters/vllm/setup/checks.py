@@ -8,7 +8,7 @@ from typing import Any
 from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
 from agspec_adapters.vllm.setup import drafter
-from agspec_adapters.vllm.setup.flags import SCHEDULER, WORKER, speculative_config
+from agspec_adapters.vllm.setup.flags import SCHEDULER, WORKER, is_ours, speculative_config
 from agspec_adapters.vllm.setup.width import MAX_WIDTH
 
 DRAFTER_NEEDS_FAST_MODE = "AgSpec adds to a model drafter only in the fast mode"

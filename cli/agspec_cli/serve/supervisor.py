@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from agspec_adapters.vllm import cpu_build
 from agspec_adapters.vllm.versions import check_version, installed_version
 from agspec_cli.processes import SidecarStartError, start_sidecar, stop, stop_signals
-from agspec_cli.vllm_process import VllmProcess
+from agspec_cli.serve.vllm_process import VllmProcess
 from agspec_proto.settings import Settings
 from agspec_proto.settings.sources import Reader
 

@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from html import escape
 
-from rich.table import Table
-from rich.text import Text
-
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -28,13 +25,6 @@ def page(title: str, lead: str, parts: Sequence[str]) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row has the headings, here and below."""
+    """The first row has the headings."""
     cells = ("".join(f"<{'td' if n else 'th'}>{escape(cell)}" for cell in row) for n, row in enumerate(rows))
     return f"<table>{''.join(f'<tr>{row}' for row in cells)}</table>"
-
-
-def terminal_table(rows: Sequence[Sequence[str]]) -> Table:
-    shown = Table(*rows[0])
-    for row in rows[1:]:
-        shown.add_row(*map(Text, row))
-    return shown

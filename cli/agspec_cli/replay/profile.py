@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
 import typer
 from rich.table import Table
 
-from agspec_cli import inputs, options
+from agspec_cli import inputs
+from agspec_cli.policy import cost_of, index_of
 from agspec_cli.terminal import Terminal
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.offline.replay.player import Player
@@ -17,20 +17,14 @@ from agspec_core.text.tokenizer import fingerprint
 from agspec_proto.settings import Settings
 
 
-@options.with_settings("index", tokenizer=inputs.DEFAULT_TOKENIZER, cost="loaded")
-def profile(
-    settings: Settings,
-    logs: Annotated[list[Path], typer.Argument(help="Agent logs: files or folders.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("agspec-profile.json"),
-) -> None:
-    """Find the longest draft that pays, for each model and role."""
-    with options.reporting_errors(), inputs.progress_bar() as progress:
+def measure(settings: Settings, logs: list[Path], output: Path) -> None:
+    with inputs.progress_bar() as progress:
         inputs.refuse_overwrite(output, logs)
         _, loaded = inputs.tokenizer_or_default(settings.tokenizer)
         episodes = inputs.episodes(logs, loaded)
         task = progress.add_task("Profiling", total=sum(episode.token_count for episode in episodes))
-        player = Player(loaded, options.index_of(settings), lambda tokens: progress.advance(task, tokens))
-        measured = Lab(player, episodes).profile(options.cost_of(settings) or LOADED)
+        player = Player(loaded, index_of(settings), lambda tokens: progress.advance(task, tokens))
+        measured = Lab(player, episodes).profile(cost_of(settings) or LOADED)
         replace(measured, tokenizer_fingerprint=fingerprint(loaded)).write(output)
 
     table = Table("model", "role", "steps", "first token agrees", "cap")

@@ -5,34 +5,20 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from agspec_cli.inputs import messages, progress_bar, refuse_overwrite, report_skip
-from agspec_cli.options import reporting_errors, with_settings
 from agspec_cli.terminal import printable
 from agspec_core.corpora.global_corpus import VERSION, CorpusFile, write_corpus
 from agspec_core.offline import corpus_sources
 from agspec_core.text.tokenizer import load_tokenizer
 from agspec_proto.files.text import FileError
-from agspec_proto.settings import Settings
-
-app = typer.Typer(help="Build and inspect the global corpus.", no_args_is_help=True)
 
 _SECRETS_SHOWN = 20
 
 
-@app.command()
-@with_settings(tokenizer="")
-def build(
-    settings: Settings,
-    inputs: Annotated[list[Path], typer.Argument(help="Agent logs, text files and source folders.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("agspec.corpus"),
-) -> None:
-    """Index text that every session may draft from."""
-    if not (tokenizer := settings.tokenizer):
-        raise typer.BadParameter("pass the served model's tokenizer", param_hint="--tokenizer")
+def build(inputs: list[Path], tokenizer: str, output: Path) -> None:
     secrets: Counter[str] = Counter()
 
     def warn(path: Path, kind: str) -> None:
@@ -43,7 +29,7 @@ def build(
     def warn_unread(error: FileError) -> None:
         messages.print(f"warning: {error}. It looks like a log, but is indexed as plain text.", style="yellow")
 
-    with reporting_errors(), progress_bar() as progress:
+    with progress_bar() as progress:
         refuse_overwrite(output, inputs)
         loaded = load_tokenizer(tokenizer)
         task = progress.add_task("Tokenising", total=None)
@@ -68,15 +54,9 @@ def build(
     typer.echo(f"Wrote {output}: {info.tokens:,} tokens in {info.documents:,} documents, {info.file_bytes:,} bytes.")
 
 
-@app.command()
-def info(
-    path: Annotated[Path, typer.Argument(help="A file from `agspec corpus build`.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Describe a corpus, and check that it is whole."""
-    with reporting_errors():
-        corpus = CorpusFile(path)
-        corpus.check_contents()
+def describe(path: Path, *, as_json: bool) -> None:
+    corpus = CorpusFile(path)
+    corpus.check_contents()
     facts = {
         "version": VERSION,
         "tokenizer": corpus.info.tokenizer,

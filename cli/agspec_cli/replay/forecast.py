@@ -7,11 +7,11 @@ from typing import Any
 import typer
 from rich.table import Table
 
-from agspec_cli.app import fail
 from agspec_cli.terminal import Terminal
 from agspec_core.offline.replay.forecast import DRAFTER_COST, Forecast, Forecaster, parse_acceptance
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
+from agspec_proto.errors import UserError
 
 PASSES = 3
 """Over the recordings, at most."""
@@ -22,7 +22,7 @@ def acceptance(text: str) -> tuple[float, ...]:
     try:
         return parse_acceptance(text)
     except ValueError as error:
-        fail(f"--drafter: {error}")
+        raise UserError(f"--drafter: {error}") from error
 
 
 def run(lab: Lab, rates: Sequence[float], cost: Cost | None) -> dict[Cost, Forecast]:

@@ -3,59 +3,54 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from rich.table import Table
 
-from agspec_cli import forecast, inputs, options, pages, report
-from agspec_cli.app import fail
-from agspec_cli.terminal import Terminal
+from agspec_cli import inputs
+from agspec_cli.html import replay_page
+from agspec_cli.policy import cost_of, index_of
+from agspec_cli.replay import forecast
+from agspec_cli.terminal import Terminal, terminal_table
 from agspec_core.corpora.live import Corpus
 from agspec_core.offline.replay import peer, verdict
-from agspec_core.offline.replay.lab import DEFAULT_POLICY, LABELS, Lab
+from agspec_core.offline.replay.lab import Lab
+from agspec_core.offline.replay.labels import DEFAULT_POLICY, LABELS
 from agspec_core.offline.replay.player import Player
 from agspec_core.offline.replay.score import Score, Totals
 from agspec_core.policies.cost import LOADED, Cost
 from agspec_core.text.tokenizer import Caching
+from agspec_proto.errors import UserError
 from agspec_proto.files.storage import replacing
 from agspec_proto.settings import Settings
 
 
-@options.with_settings("index", "share", "share-memory", tokenizer=inputs.DEFAULT_TOKENIZER, cost="loaded")
-def replay(
+def run(
     settings: Settings,
-    logs: Annotated[list[Path], typer.Argument(metavar="LOGS...", help="Agent logs to measure on: files or folders.")],
-    history: Annotated[
-        list[Path] | None, typer.Option(help="Other logs, for the global corpus and the caps. May be repeated.")
-    ] = None,
-    policy: Annotated[str | None, typer.Option(help=f"{', '.join(LABELS)}.", show_default="compare them")] = None,
-    drafter: Annotated[
-        str | None,
-        typer.Option(
-            help='What would AgSpec add to your model drafter? Give the "Per-position acceptance rate" in vLLM\'s log.',
-            metavar="RATE,RATE,...",
-        ),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    html: Annotated[Path | None, typer.Option(help="Also write a report page.", metavar="FILE")] = None,
+    logs: list[Path],
+    history: list[Path],
+    policy: str | None,
+    drafter: str | None,
+    html: Path | None,
+    *,
+    as_json: bool,
 ) -> None:
-    """Estimate, without a GPU, how much faster recorded sessions would decode."""
     if drafter is not None and (policy or settings.index or html):
-        fail("--drafter forecasts the default policy alone, so it takes no --policy, --index or --html")
+        raise UserError("--drafter forecasts the default policy alone, so it takes no --policy, --index or --html")
     acceptance = None if drafter is None else forecast.acceptance(drafter)
     names = [] if acceptance else _policies(policy, "paper" if settings.index else DEFAULT_POLICY)
     if settings.share and names[:1] not in ([], [DEFAULT_POLICY]):
-        fail("--share is for the policy `adaptive`")
+        raise UserError("--share is for the policy `adaptive`")
     has_verdict = not acceptance and (html or not (as_json and policy))
-    cost, index = options.cost_of(settings), options.index_of(settings)
-    logs, history = _split_workload(logs, history or [])
-    with options.reporting_errors(), inputs.progress_bar() as progress:
+    cost, index = cost_of(settings), index_of(settings)
+    logs, history = _split_workload(logs, history)
+    with inputs.progress_bar() as progress:
         if html:
             inputs.refuse_overwrite(html, [*logs, *history], "--html")
         tokenizer_name, loaded = inputs.tokenizer_or_default(settings.tokenizer)
         episodes = inputs.episodes(logs, loaded)
-        past = inputs.episodes(history, loaded) if history else []
+        past = inputs.episodes(history, loaded)
         if {each.trajectory.calls for each in episodes} & {each.trajectory.calls for each in past}:
             inputs.messages.print("warning: some sessions are also in the history, which inflates every figure")
 
@@ -81,7 +76,7 @@ def replay(
         summary += f", cost {cost.name}, index {index.name}" + ", replies shared" * settings.share
         if html:
             with replacing(html) as file:
-                file.write(report.page(loads, summary, scores, cost, lab.profile(cost), loaded).encode())
+                file.write(replay_page.page(loads, summary, scores, cost, lab.profile(cost), loaded).encode())
 
     if as_json:
         setting = {"index": index.name, "sessions": len(episodes), "share": settings.share}
@@ -99,9 +94,9 @@ def _policies(name: str | None, first: str) -> list[str]:
         others = ["suffix-decoding"] * peer.is_installed() + ["sam-decoding", "fastcoder", "rest", "pld"]
         return list(dict.fromkeys([first, "adaptive", "paper", *others]))
     if name not in LABELS:
-        fail(f"unknown policy {name!r}; choose from {', '.join(LABELS)}")
+        raise UserError(f"unknown policy {name!r}; choose from {', '.join(LABELS)}")
     if name.startswith("suffix-decoding") and not peer.is_installed():
-        fail(peer.INSTALL_HINT)
+        raise UserError(peer.INSTALL_HINT)
     return [name]
 
 
@@ -149,7 +144,7 @@ def _print_tables(loads: list[verdict.Load], summary: str, scores: Mapping[str, 
 
     name, score = next(iter(scores.items()))
     console.print(verdict.sentence(loads), soft_wrap=True)
-    console.print(pages.terminal_table(verdict.table(loads)))
+    console.print(terminal_table(verdict.table(loads)))
     console.print(summary, soft_wrap=True)
     table(f"{name}, by role", score.by_call(lambda call: call.role))
     if not name.startswith("suffix-decoding"):  # It does not say which tree a draft came from.

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from html import escape
 
-from agspec_cli import charts, pages
+from agspec_cli.html import charts, pages
 from agspec_core.corpora.live import Corpus
 from agspec_core.offline.replay import verdict
-from agspec_core.offline.replay.lab import LABELS
+from agspec_core.offline.replay.labels import LABELS
 from agspec_core.offline.replay.score import CallScore, Score
 from agspec_core.policies.cost import Cost
 from agspec_core.policies.profile import ALL, Profile

@@ -11,14 +11,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import grpc
 import typer
 
 from agspec_adapters import scaffolds
 from agspec_adapters.scaffolds.destination import is_own
-from agspec_cli import options
 from agspec_cli.processes import python_module
 from agspec_proto import endpoints, tags
 from agspec_proto.settings import Settings
@@ -27,14 +26,11 @@ from agspec_proto.settings.sources import variable
 _SCAFFOLDS = ("mini", "mini-extra", "mini-swe-agent", "sweagent", "aider")
 
 
-@options.with_settings("config", "socket", "tcp", "tls-ca", "token-file", "group", "servers")
-def wrap(settings: Settings, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
-    """Run an unmodified agent with its adapter, or any other command with a session on this folder."""
+def become(command: list[str], settings: Settings) -> None:
     environment = settings.child_environment()
     for name in {"socket", "tls-ca"} & settings.given.keys():  # The command may change its folder.
         environment[variable(name)] = str(Path(environment[variable(name)]).absolute())
-    with options.reporting_errors():
-        address = settings.client_address()
+    address = settings.client_address()
     if isinstance(address, endpoints.Remote) and address.token:
         environment[variable("token")] = address.token
         environment.pop(variable("token-file"), None)
@@ -88,7 +84,7 @@ def _prepare(
             "-c",
             '"$@" 3>&2 2>/dev/null &',
             "sh",
-            *python_module("agspec_cli.folder_session"),
+            *python_module("agspec_cli.wrap.folder_session"),
             str(os.getpid()),
         ],
         env=inherited | {name: environment[name] for name in ("AGSPEC_SECRET", "AGSPEC_FOLDER_LEASE")},

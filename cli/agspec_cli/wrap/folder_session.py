@@ -14,7 +14,7 @@ from pathlib import Path
 
 from agspec_adapters import Session
 from agspec_adapters.failures import describe
-from agspec_cli import folder_files
+from agspec_cli.wrap import folder_files
 from agspec_sidecar.watch.watcher import Watcher
 
 # Nobody says which files the command opens. So it gets the latest changed ones, and all that change later.

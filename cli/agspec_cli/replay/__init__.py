@@ -1,0 +1,1 @@
+"""The offline commands: `agspec replay`, `profile` and `corpus`."""

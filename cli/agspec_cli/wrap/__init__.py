@@ -1,0 +1,1 @@
+"""`agspec wrap`, and the helper process that follows the working folder."""
