@@ -2,19 +2,22 @@
 
 import bisect
 import codecs
+import contextlib
 import itertools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import unidiff
 
-_HUNK_START = re.compile(r"@@(?: -(\d{1,9}))?")
-_CODEX_FILE = re.compile(r"\*\*\* (Add|Update|Delete) File: (.+)")
-_NO_NEWLINE = "\\ No newline at end of file"
 _NOWHERE = "/dev/null"
+_HEADER = r"--- .*\n\+\+\+ .*\n(?=@@)"
+_BODY = rf"(?:(?!{_HEADER})(?:[ +-].*|\\ No newline at end of file|)\n)*"
+_HUNK = re.compile(rf"@@(?: -(\d{{1,9}}))?.*\n({_BODY})")
+_FILE = re.compile(rf"^({_HEADER})((?:@@.*\n{_BODY})+)", re.MULTILINE)
+_CODEX_FILE = re.compile(r"^\*\*\* (Add|Update|Delete) File: (.+)\n(?:\*\*\* Move to: (.+)\n)?", re.MULTILINE)
 _MAX_TRIES = 32
 
 
@@ -39,13 +42,15 @@ def changes_in(output: str) -> list[Change]:
     """Reads unified diffs and Codex's patches, wherever they stand in the text."""
     if "\n+++ " not in output and "*** Begin Patch" not in output:
         return []
+    text = _CODEX_FILE.sub(_as_unified, output.replace("\r\n", "\n").removesuffix("\n") + "\n")
     changes = []
-    for old_path, path, hunks in _sections(output.replace("\r\n", "\n").removesuffix("\n").split("\n")):
-        try:
-            (file,) = unidiff.PatchSet(f"--- old\n+++ new\n{''.join(map(_recounted, hunks))}")
-        except (unidiff.UnidiffParseError, ValueError):
-            continue
-        changes.append(Change(old_path, path, tuple(map(_hunk, file))))
+    # File by file, as unidiff gives up on the whole of a text in which one line only looks like a diff's.
+    for header, hunks in _FILE.findall(text):
+        with contextlib.suppress(unidiff.UnidiffParseError, ValueError):
+            (file,) = unidiff.PatchSet(header + _HUNK.sub(_recounted, hunks))
+            changes.append(
+                Change(_path(file.source_file, "a/"), _path(file.target_file, "b/"), tuple(map(_hunk, file)))
+            )
     return changes
 
 
@@ -100,68 +105,33 @@ def _find(block: list[str], lines: list[str], places: Mapping[str, list[int]], n
     return sorted(fitting, key=lambda start: abs(start - near))
 
 
-def _sections(lines: list[str]) -> Iterator[tuple[str | None, str | None, list[list[str]]]]:
-    """Each file's paths and hunks. A hunk's first line is its heading, and its counts are not trusted."""
-    number = 0
-    while number < len(lines):
-        line, number = lines[number], number + 1
-        hunks: list[list[str]] = []
-        if codex := _CODEX_FILE.fullmatch(line):
-            old_path = None if codex[1] == "Add" else codex[2]
-            path = None if codex[1] == "Delete" else codex[2]
-            if number < len(lines) and lines[number].startswith("*** Move to: "):
-                path, number = lines[number].removeprefix("*** Move to: "), number + 1
-            hunks.append(["@@"])
-        elif _starts_file(lines, number - 1):
-            old_path, path, number = _path(line, "a/"), _path(lines[number], "b/"), number + 1
-        else:
-            continue
-        while number < len(lines) and not _starts_file(lines, number):
-            if lines[number].startswith("@@"):
-                hunks.append([])
-            elif not hunks or not (lines[number][:1] in ("", " ", "+", "-") or lines[number] == _NO_NEWLINE):
-                break
-            hunks[-1].append(lines[number])
-            number += 1
-        for hunk in hunks:
-            while not hunk[-1]:
-                hunk.pop()
-        yield old_path, path, [hunk for hunk in hunks if any(line[:1] in ("+", "-") for line in hunk)]
+def _as_unified(heading: re.Match[str]) -> str:
+    action, path, moved_to = heading.groups()
+    old = _NOWHERE if action == "Add" else f"a/{path}"
+    new = _NOWHERE if action == "Delete" else f"b/{moved_to or path}"
+    return f"--- {old}\n+++ {new}\n@@\n"
 
 
-def _starts_file(lines: list[str], number: int) -> bool:
-    heads = [line[:4] for line in lines[number : number + 3]]
-    return heads[:2] == ["--- ", "+++ "] and heads[-1].startswith("@@")
-
-
-def _path(line: str, prefix: str) -> str | None:
-    path = line[4:].partition("\t")[0].strip()
-    if len(path) > 1 and path[0] == path[-1] == '"':  # git quotes an unusual name as C would, byte by byte.
-        path = (
-            codecs.decode(path[1:-1].encode(), "unicode_escape", "replace")
-            .encode("latin-1", "replace")
-            .decode(errors="replace")
-        )
-    return None if path == _NOWHERE else path.removeprefix(prefix)
-
-
-def _recounted(hunk: list[str]) -> str:
-    body = [line or " " for line in hunk[1:]]
+def _recounted(hunk: re.Match[str]) -> str:
+    """Models get a hunk's counts wrong, or leave them out, and unidiff goes by them."""
+    start, body = hunk[1] or 1, [line or " " for line in hunk[2].rstrip("\n").split("\n")]
+    if not any(line[0] in "+-" for line in body):
+        return ""
     old, new = (sum(line[0] in signs for line in body) for signs in (" -", " +"))
-    start = match[1] if (match := _HUNK_START.match(hunk[0])) and match[1] else 1
     return "\n".join([f"@@ -{start},{old} +{start},{new} @@", *body, ""])
 
 
-def _hunk(lines: unidiff.Hunk) -> Hunk:
-    old: list[str] = []
-    new: list[str] = []
-    sides: list[list[str]] = []
-    for line in lines:
-        if line.line_type == "\\":
-            for side in sides:
-                side[-1] = side[-1].removesuffix("\n")
-            continue
-        sides = [old] * (not line.is_added) + [new] * (not line.is_removed)
-        for side in sides:
-            side.append(line.value)
-    return Hunk(lines.source_start, "".join(old), "".join(new))
+def _path(name: str, prefix: str) -> str | None:
+    path = name.strip()
+    if len(path) > 1 and path[0] == path[-1] == '"':  # git quotes an unusual name as C would, byte by byte.
+        unescaped = codecs.decode(path[1:-1].encode(), "unicode_escape", "replace")
+        path = unescaped.encode("latin-1", "replace").decode(errors="replace")
+    return None if path == _NOWHERE else path.removeprefix(prefix)
+
+
+def _hunk(hunk: unidiff.Hunk) -> Hunk:
+    for line, after in itertools.pairwise(hunk):
+        if after.line_type == unidiff.constants.LINE_TYPE_NO_NEWLINE:
+            line.value = line.value.removesuffix("\n")
+    old, new = ("".join(line.value for line in side) for side in (hunk.source_lines(), hunk.target_lines()))
+    return Hunk(hunk.source_start, old, new)

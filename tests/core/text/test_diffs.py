@@ -71,7 +71,19 @@ def test_a_real_diff_turns_the_old_text_into_the_new(changed, data):
 @given(
     st.lists(
         st.sampled_from(
-            ["--- a", "+++ b", "@@", "@@ -9", "+", "-", " ", "", "\\", "*** Update File: a", diffs._NO_NEWLINE]
+            [
+                "--- a",
+                "+++ b",
+                "@@",
+                "@@ -9",
+                "+",
+                "-",
+                " ",
+                "",
+                "\\",
+                "*** Update File: a",
+                "\\ No newline at end of file",
+            ]
         )
     )
 )
