@@ -72,6 +72,7 @@ lint: $(VENV)/.agspec $(BUILD)/tools/.installed $(BUILD)/protoc/.installed $(BUF
 	$(BUF) lint proto
 	$(BUF) breaking proto --against proto/released.binpb
 	rm -rf $(BUILD)/stubs && mkdir $(BUILD)/stubs && $(call protoc,$(BUILD)/stubs)
+	$(call descriptors,$(BUILD)/stubs) && cmp $(BUILD)/stubs/descriptors.binpb $(STANDARD)/descriptors.binpb
 	$(call native_stubs,$(BUILD)/stubs)
 	for stub in $(STUBS); do diff $(BUILD)/stubs/$$stub $$stub || exit 1; done
 	diff -r -x '*.proto' -x __init__.py -x __pycache__ $(BUILD)/stubs/agspec_proto/v1 proto/agspec_proto/v1
@@ -141,9 +142,12 @@ train: $(VENV)/.agspec
 
 protoc = PATH="$(abspath $(BUILD)/protoc/bin):$$PATH" python -m grpc_tools.protoc -I proto \
 	--python_out=$1 --grpc_python_out=$1 --mypy_out=quiet:$1 --mypy_grpc_out=quiet:$1 $(PROTOS)
+STANDARD := sidecar/agspec_sidecar/rpc/standard
+descriptors = $(BUILD)/protoc/bin/python -m grpc_tools.protoc -I $(STANDARD) -o$1/descriptors.binpb $(STANDARD)/*.proto
 
 proto: $(BUILD)/protoc/.installed
 	$(call protoc,proto)
+	$(call descriptors,$(STANDARD))
 
 STUBS := agspec_core/_native.pyi sidecar/agspec_sidecar/_lane.pyi
 native_stubs = for stub in $(STUBS); do mkdir -p $1/$$(dirname $$stub) && \
