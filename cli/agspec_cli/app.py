@@ -27,6 +27,7 @@ def new_app(summary: str) -> typer.Typer:
         cls=_ReportingErrors,
         help=summary,
         no_args_is_help=True,
+        context_settings={"max_content_width": 120},
         add_completion=False,
         pretty_exceptions_enable=False,  # Those can print local variables, which hold sessions' text.
         rich_markup_mode=None,  # It would more than double the time of `--help`.

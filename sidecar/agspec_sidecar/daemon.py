@@ -13,7 +13,7 @@ import structlog
 
 from agspec_core import _native
 from agspec_core.corpora.global_corpus import CorpusFile
-from agspec_core.policies.paper import PaperSettings
+from agspec_core.policies import adaptive
 from agspec_core.policies.profile import Profile
 from agspec_core.text.tokenizer import Tokenizer
 from agspec_proto.endpoints import MESSAGE_OPTIONS, TCP_SERVER_OPTIONS, AddressError, grpc_target
@@ -63,10 +63,10 @@ class Config:
     """Also serves the adapters' API."""
     metrics: str | None = None
     tokenizer: Tokenizer | None = None
-    index_kind: _native.IndexKind = _native.IndexKind.sam
+    index_kind: _native.IndexKind = adaptive.INDEX
     corpus: CorpusFile | None = None
     profile: Profile | None = None
-    policy: _native.Policy = field(default_factory=PaperSettings().policy)
+    policy: _native.Policy = field(default_factory=lambda: adaptive.policy(None))
     """It must suit `index_kind`, and already hold `corpus`."""
     state: Path | None = None
     """By default beside the socket."""

@@ -14,7 +14,7 @@ from agspec_adapters import Session
 from agspec_adapters.http.identity import identify
 from agspec_cli.wrap import folder_files, folder_session
 from agspec_proto.tags import session_id
-from harness import BIN, SOURCE, eventually, free_port
+from harness import BIN, SOURCE, about, eventually, free_port
 from harness.scaffolds import QUIET, environment_of
 from harness.sidecars import Stubs
 
@@ -82,7 +82,7 @@ def test_any_other_command_gets_a_session_that_follows_its_folder(folder, sideca
     project.mkdir()
     (project / "a.py").write_text(SOURCE)
     (project / "grpc.py").write_text("raise SystemExit")  # The helper must not import the project's files.
-    (project / ".env").write_text("the password is hunter2")
+    (project / ".env").write_text(about("password") + " hunter2")
     program = "import json, os; print(json.dumps(dict(os.environ)), flush=True); input()"
     urls = dict.fromkeys(["OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"], "http://127.0.0.1:9")
     process = wrap(folder, sys.executable, "-c", program, cwd=project, variables=urls)
@@ -94,9 +94,9 @@ def test_any_other_command_gets_a_session_that_follows_its_folder(folder, sideca
 
     eventually(lambda: sidecar.status().indexed_tokens)
     eventually(lambda: sidecar.draft(secret, "def parse_header").text.startswith("(line"))
-    (project / "new.txt").write_text("one two three")
-    eventually(lambda: sidecar.draft(secret, "one two").text == " three")
-    assert "hunter" not in sidecar.draft(secret, "the password is").text
+    (project / "new.txt").write_text(about("number") + " three")
+    eventually(lambda: sidecar.draft(secret, about("number")).text == " three")
+    assert "hunter" not in sidecar.draft(secret, about("password")).text
     errors = process.communicate("\n", timeout=30)[1]
     assert session_id(secret) in errors
     assert secret not in errors
@@ -161,12 +161,12 @@ def test_build_output_keeps_no_new_source_file_out(repository, sidecar, monkeypa
     with Session(sidecar.socket) as session, following(repository, session):
         eventually(lambda: sidecar.status().indexed_tokens)
         for number in range(20):
-            (repository / f"out/{number}.html").write_text("seven eight nine")
-        (repository / "new.txt").write_text("one two three")
-        eventually(lambda: sidecar.draft(session.secret, "one two").text == " three")
-        assert not sidecar.draft(session.secret, "seven eight").text
+            (repository / f"out/{number}.html").write_text(about("page") + " nine")
+        (repository / "new.txt").write_text(about("number") + " three")
+        eventually(lambda: sidecar.draft(session.secret, about("number")).text == " three")
+        assert "nine" not in sidecar.draft(session.secret, about("page")).text
         (repository / "new.txt").unlink()
-        eventually(lambda: not sidecar.draft(session.secret, "one two").text)
+        eventually(lambda: not sidecar.draft(session.secret, about("number")).text)
     assert ["inotify" in each for each in said] == [True] * (not has_watches)
 
 

@@ -12,7 +12,6 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from agspec_adapters import Session
 from agspec_adapters.engine.connection import Connection
 from agspec_adapters.failures import Failures
-from agspec_core.policies import adaptive
 from agspec_proto import endpoints, lane
 from agspec_proto.tags import Tags
 from agspec_proto.v1 import engine_pb2, sessions_pb2, sessions_pb2_grpc
@@ -133,9 +132,7 @@ def test_every_message_gets_the_documented_answer(folder, tokenizer, lane_versio
             self.reconnect()
 
     with contextlib.ExitStack() as stack:
-        sidecar = stack.enter_context(
-            in_process(folder, tokenizer, index_kind=adaptive.INDEX, policy=adaptive.policy(None))
-        )
+        sidecar = stack.enter_context(in_process(folder, tokenizer))
         channel = stack.enter_context(endpoints.connect(sidecar.socket))
         stub = sessions_pb2_grpc.SessionServiceStub(channel)
         bystander = stack.enter_context(Session(sidecar.socket))

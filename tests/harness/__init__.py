@@ -19,6 +19,11 @@ def parse_header(line):
 '''
 
 
+def about(topic):
+    """The start of a sentence. The default policy drafts little after a short match."""
+    return f"The {topic} is the subject of this line, and what everybody knows about the {topic} is"
+
+
 def eventually(check, timeout_s=20):
     """Return the first true result of `check`. The time-out only bounds a failing test."""
     deadline = time.monotonic() + timeout_s

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from agspec_core import _native
+from agspec_core.policies.paper import PaperSettings
 from agspec_proto import endpoints, lane
 from agspec_proto.v1 import engine_pb2, engine_pb2_grpc, sessions_pb2_grpc
 from agspec_sidecar import daemon
@@ -42,6 +44,11 @@ def in_process(folder, tokenizer=None, **options):
     stubs = Stubs(folder)
     with daemon.serving(daemon.Config(stubs.socket, stubs.engine_socket, tokenizer=tokenizer, **options)):
         yield stubs
+
+
+def paper(corpus=None):
+    """The options of `in_process` for that policy."""
+    return {"policy": PaperSettings().policy(corpus), "index_kind": _native.IndexKind.sam}
 
 
 class Scripted(engine_pb2_grpc.EngineServiceServicer):

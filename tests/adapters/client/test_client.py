@@ -9,7 +9,7 @@ from agspec_adapters import Session
 from agspec_adapters.client import outbox
 from agspec_adapters.client.outbox import Event, Outbox
 from agspec_proto.v1 import engine_pb2
-from harness import SOURCE, eventually
+from harness import SOURCE, about, eventually
 from harness.sidecars import Stubs, in_process
 
 
@@ -24,25 +24,25 @@ def test_what_the_agent_read_is_drafted_until_the_session_ends(sidecar):
     with Session(sidecar.socket, edit_format="diff", tool_call_format="raw") as session:
         session.open_file("a.py", SOURCE)
         session.edit_file("a.py", SOURCE.replace("colon", "comma"))
-        session.tool_output("three tests failed")
-        session.tool_output("the colour is red", command="cat b.txt")
+        session.tool_output(about("test") + " failed")
+        session.tool_output(about("colour") + " red", command="cat b.txt")
         assert session.wait_indexed(30)
         assert drafts(sidecar, session, "a header needs a").startswith(" comma")
-        assert drafts(sidecar, session, "three tests") == " failed"
+        assert drafts(sidecar, session, about("test")) == " failed"
         assert sidecar.draft(session.secret, "-    if not value:\n-").form == engine_pb2.FORM_MINUS
-        assert sidecar.draft(session.secret, "the colour is").corpus == engine_pb2.CORPUS_WORKSPACE
+        assert sidecar.draft(session.secret, about("colour")).corpus == engine_pb2.CORPUS_WORKSPACE
         assert session.failures == {}
     eventually(lambda: sidecar.status().sessions == 0)
 
 
 def test_files_reach_a_late_sidecar_and_a_restarted_one_unprompted(folder, tokenizer):
     with Session(Stubs(folder).socket) as session:
-        session.open_file("a.py", "the colour is red")
-        session.edit_file("a.py", "the colour is blue")
+        session.open_file("a.py", about("colour") + " red")
+        session.edit_file("a.py", about("colour") + " blue")
         assert not session.wait_indexed(0.05)
         for _ in range(2):
             with in_process(folder, tokenizer) as sidecar:
-                eventually(lambda: drafts(sidecar, session, "the colour is") == " blue")
+                eventually(lambda: drafts(sidecar, session, about("colour")) == " blue")
 
 
 def test_a_sidecar_that_never_answers_blocks_nothing_and_the_queue_stays_bounded(folder):
@@ -60,10 +60,10 @@ def test_bad_input_is_counted_and_never_raised(sidecar, caplog):
         session.open_file("a.py", b"bytes")
         session.tool_output(None)
         session.open_file("big.py", "x" * (9 << 20))
-        session.open_file("\udcff.py", "half \udcff a pair of text")
+        session.open_file("\udcff.py", f"half \udcff a pair. {about('rest')} text")
         assert session.tag({"extra_body": 5}) == {"extra_body": 5}
         assert session.wait_indexed(30)
-        assert drafts(sidecar, session, " a pair of") == " text"
+        assert drafts(sidecar, session, about("rest")) == " text"
     session.open_file("late.py", SOURCE)
     assert not session.wait_indexed()
     assert session.failures == {

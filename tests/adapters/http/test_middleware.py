@@ -11,6 +11,7 @@ from agspec_proto.lineage.joining import Rule
 from agspec_proto.tags import session_id
 from agspec_proto.v1 import engine_pb2 as pb
 from harness import SOURCE, eventually, recording_app
+from harness.scaffolds import START, escaped
 from harness.sidecars import Stubs, in_process
 
 ID, OTHER = "9b2f6c1e-07d4-4a58-b3e9-51c8d0f7a246", "e41a7d93-5c20-4f6b-8a17-c9032be6d5f8"
@@ -107,7 +108,7 @@ def test_tool_results_are_sent_once_and_again_after_a_restart(app, folder, token
             eventually(has_file)
             secret, _ = chat(app, ASK + CAT + [CAT[0], CAT[1] | {"content": "more"}], {"X-Session-ID": ID}, tools=TOOLS)
             eventually(lambda sidecar=sidecar: sidecar.status().recent_sessions[0].events == 2)
-            draft = sidecar.draft(secret, r"if not value:\n        raise ValueError")
+            draft = sidecar.draft(secret, escaped(START))
             assert (draft.corpus, draft.form) == (pb.CORPUS_WORKSPACE, pb.FORM_ESCAPED)
 
 

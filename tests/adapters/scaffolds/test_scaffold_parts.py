@@ -45,7 +45,9 @@ def test_the_rest_of_a_file_comes_through_the_sandbox(sidecar, folder):
         for name in ("missing.py", '"it\'s.py"'):
             run.command_ran(f"head -1 {name}", "\x1b[1mdef\x1b[0m", succeeded=True, folder=str(folder))
         assert run.wait_indexed()
-        eventually(lambda: sidecar.draft(run.secret, "    if not value").text.startswith(":\n        raise"))
+        eventually(
+            lambda: sidecar.draft(run.secret, SOURCE.partition(" not value")[0]).text.startswith(" not value:\n")
+        )
 
 
 @pytest.mark.parametrize("patch", [patches.before, patches.after, patches.at_end])

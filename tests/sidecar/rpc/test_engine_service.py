@@ -9,13 +9,12 @@ import pytest
 from agspec_adapters.engine.connection import Connection
 from agspec_adapters.engine.transports import FastLane, GrpcStream
 from agspec_adapters.failures import Failures
-from agspec_core.policies import adaptive
 from agspec_core.text.tokenizer import load_tokenizer, tokenizer_file
 from agspec_proto import lane
 from agspec_proto.tags import Tags
 from agspec_proto.v1 import engine_pb2 as pb
 from harness import SMOL, SOURCE, eventually
-from harness.sidecars import in_process
+from harness.sidecars import in_process, paper
 
 
 def connect(sidecar, lane_version=lane.VERSION):
@@ -57,7 +56,7 @@ def decode_a_batch(connection):
 
 
 def test_a_step_over_grpc_merges_a_proposal_and_gives_each_tokens_chance(folder):
-    with in_process(folder, index_kind=adaptive.INDEX, policy=adaptive.policy(None)) as sidecar:
+    with in_process(folder) as sidecar:
         stub, text = sidecar.engine, array("I", range(100, 200))
         registered = stub.RegisterEngine(pb.RegisterEngineRequest())
         stub.StartRequest(pb.StartRequestRequest(engine_id=registered.engine_id, prompt=text.tobytes()))
@@ -78,7 +77,7 @@ def test_a_step_over_grpc_merges_a_proposal_and_gives_each_tokens_chance(folder)
 def test_the_fast_lane_and_the_stream_give_identical_drafts(folder, learned):
     answers, saved = {}, set()
     for lane_version in (lane.VERSION, 0):
-        options = {"index_kind": adaptive.INDEX, "policy": adaptive.policy(None)} if learned else {}
+        options = {} if learned else paper()
         with in_process(folder / str(lane_version), **options) as sidecar:
             connection = connect(sidecar, lane_version)
             answers[type(connection.transport)] = decode_a_batch(connection)
@@ -100,9 +99,9 @@ def test_a_plugin_of_another_release_is_refused(sidecar):
 def test_a_step_larger_than_the_sockets_buffer_goes_through(sidecar):
     connection = connect(sidecar)
     connection.start_request(1, Tags(), [5])
-    tokens = [*range(10, 300_000), 10]
+    tokens = [*range(10, 300_000), *range(10, 50)]
     connection.transport.send(lane.Step(1, [1], [0], [len(tokens)], [0], [8], [0], tokens))
-    assert connection.transport.receive(30).tokens == [11]
+    assert connection.transport.receive(30).tokens[:2] == [50, 51]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from agspec_proto.v1 import sessions_pb2 as pb
 from agspec_sidecar.rpc.access import Tcp
 from agspec_sidecar.store import sessions
 from agspec_sidecar.store.limits import Limits
-from harness import SMOL, SOURCE, eventually, free_port
+from harness import SMOL, SOURCE, about, eventually, free_port
 from harness.sidecars import in_process
 
 SECRET, OTHER = "a" * 32, "b" * 32
@@ -41,15 +41,19 @@ def code_of(call):
     return caught.value.code()
 
 
-def test_opens_edits_and_tool_outputs_are_drafted_from(sidecar):
+def test_opens_edits_and_tool_outputs_are_drafted_from(sidecar, tokenizer):
     assert open_session(sidecar).session_id == tags.session_id(SECRET)
-    edited = {"file_edited": pb.FileEdited(path="a.py", text="the colour is blue")}
-    output = {"tool_output": pb.ToolOutput(text="three tests failed")}
-    assert send(sidecar, opened("the colour is red"), edited, output) == ["", "", ""]
+    edited = {"file_edited": pb.FileEdited(path="a.py", text=about("colour") + " blue")}
+    output = {"tool_output": pb.ToolOutput(text=about("test") + " failed")}
+    assert send(sidecar, opened(about("colour") + " red"), edited, output) == ["", "", ""]
 
-    draft = sidecar.draft(SECRET, "the colour is")
-    assert (draft.text, draft.match_len, draft.corpus) == (" blue", 3, engine_pb2.CORPUS_WORKSPACE)
-    draft = sidecar.draft(SECRET, "three tests")
+    draft = sidecar.draft(SECRET, about("colour"))
+    assert (draft.text, draft.match_len, draft.corpus) == (
+        " blue",
+        len(tokenizer.encode(about("colour"))),
+        engine_pb2.CORPUS_WORKSPACE,
+    )
+    draft = sidecar.draft(SECRET, about("test"))
     assert (draft.text, draft.corpus) == (" failed", engine_pb2.CORPUS_SESSION)
 
 
@@ -85,25 +89,25 @@ def test_a_guessable_secret_is_refused(sidecar):
 
 
 def test_a_refused_event_names_the_cause_and_the_stream_goes_on(folder, tokenizer):
-    with in_process(folder, tokenizer, limits=replace(Limits.of(Settings()), session_bytes=3000)) as sidecar:
+    with in_process(folder, tokenizer, limits=replace(Limits.of(Settings()), session_bytes=4000)) as sidecar:
         check_refusals(sidecar)
 
 
 def check_refusals(sidecar):
     open_session(sidecar)
     huge = opened("x" * (endpoints.MAX_EVENT_CHARS + 1))
-    too_large, empty, over_budget, fine = send(sidecar, huge, {}, opened(SOURCE), opened("one two"))
+    too_large, empty, over_budget, fine = send(sidecar, huge, {}, opened(SOURCE), opened(about("x") + " two"))
     assert "the event has" in too_large
     assert "no event" in empty
     assert "does not fit the session's limit" in over_budget
-    assert (fine, sidecar.draft(SECRET, "one").text) == ("", " two")
+    assert (fine, sidecar.draft(SECRET, about("x")).text) == ("", " two")
 
 
 def test_text_that_the_tokenizer_cannot_take_does_not_hold_up_later_events(sidecar, capsys):
     open_session(sidecar)
-    assert send(sidecar, opened(" " * 2_000_000 + "x"), opened("one two", "b.py")) == ["", ""]
+    assert send(sidecar, opened(" " * 2_000_000 + "x"), opened(about("number") + " two", "b.py")) == ["", ""]
     assert "event_not_indexed" in capsys.readouterr().out
-    assert sidecar.draft(SECRET, "one").text == " two"
+    assert sidecar.draft(SECRET, about("number")).text == " two"
 
 
 def test_files_that_come_before_any_engine_are_indexed_when_one_does(folder):

@@ -4,7 +4,6 @@ import grpc
 import pytest
 
 from agspec_adapters import Session
-from agspec_core.policies import adaptive
 from agspec_proto.lineage.joining import Rule
 from agspec_proto.v1 import engine_pb2, sessions_pb2
 from harness import SOURCE, eventually
@@ -81,7 +80,7 @@ def test_a_typed_name_makes_a_group_only_for_one_team(folder, tokenizer, one_tea
 @pytest.mark.parametrize("deletes", [False, True])
 def test_a_members_edit_leaves_the_others_their_version(folder, tokenizer, deletes):
     start, edited = SOURCE.partition(" colon")[0], SOURCE.replace("colon", "separator")
-    with in_process(folder, tokenizer, index_kind=adaptive.INDEX, policy=adaptive.policy(None)) as sidecar:
+    with in_process(folder, tokenizer) as sidecar:
         editor, reader = members = [Session(sidecar.socket, group=GROUP) for _ in range(2)]
         for member in members:
             member.open_file("a.py", SOURCE)

@@ -7,6 +7,7 @@ import pytest
 
 from agspec_adapters import Session
 from agspec_core.corpora.global_corpus import CorpusFile, write_corpus
+from agspec_core.policies import adaptive
 from agspec_core.policies.cost import LOADED
 from agspec_core.policies.paper import PaperSettings
 from agspec_core.policies.profile import ALL, Curve, Profile
@@ -14,7 +15,7 @@ from agspec_core.text.tokenizer import fingerprint, load_tokenizer, tokenizer_fi
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_sidecar.store.state import State
 from harness import SMOL, SOURCE
-from harness.sidecars import in_process
+from harness.sidecars import in_process, paper
 
 TEXT = list(range(100, 200))
 
@@ -43,7 +44,7 @@ def first_draft_len(sidecar, role, match_len, model="", then_accept=0):
 
 def test_every_session_drafts_from_the_global_corpus(folder, tokenizer, corpus):
     with (
-        in_process(folder, tokenizer, policy=PaperSettings().policy(corpus.index)) as sidecar,
+        in_process(folder, tokenizer, policy=adaptive.policy(None, corpus.index)) as sidecar,
         Session(sidecar.socket) as session,
     ):
         assert session.wait_indexed(30)
@@ -61,20 +62,20 @@ def test_caps_follow_the_engines_model_and_an_unknown_role_gets_the_shared_one(f
         return Curve.of(Counter({length: 1}), 24, 0.5)
 
     profile = Profile(LOADED, 0.5, {ALL: {ALL: cap(3)}, "big": {ALL: cap(5), "coder": cap(9)}})
-    with in_process(folder, profile=profile) as sidecar:
+    with in_process(folder, profile=profile, **paper()) as sidecar:
         asked = [("coder", "org/big"), ("stranger", "org/big"), ("coder", "other")]
         assert [first_draft_len(sidecar, role, 40, model) for role, model in asked] == [9, 5, 3]
 
 
 def test_learned_scales_survive_a_restart(folder):
-    with in_process(folder) as sidecar:
+    with in_process(folder, **paper()) as sidecar:
         assert first_draft_len(sidecar, "coder", 10) == 10
         for _ in range(30):
             first_draft_len(sidecar, "coder", 1, then_accept=1)
         learned = first_draft_len(sidecar, "coder", 10)
     assert learned > 12
     assert json.loads((folder / "sidecar.state.json").read_text())["version"] == 2
-    with in_process(folder) as sidecar:
+    with in_process(folder, **paper()) as sidecar:
         assert (first_draft_len(sidecar, "coder", 10), first_draft_len(sidecar, "other", 10)) == (learned, 10)
 
 
@@ -88,7 +89,7 @@ def test_learned_scales_survive_a_restart(folder):
 )
 def test_a_state_file_that_cannot_be_read_is_reported_and_left_alone(folder, capsys, text, reason):
     (folder / "state").write_text(text)
-    with in_process(folder, state=folder / "state") as sidecar:
+    with in_process(folder, state=folder / "state", **paper()) as sidecar:
         assert first_draft_len(sidecar, "coder", 10, then_accept=10) == 10
     assert reason in capsys.readouterr().out
     assert (folder / "state").read_text() == text
@@ -98,12 +99,12 @@ def test_a_state_file_that_cannot_be_read_is_reported_and_left_alone(folder, cap
 def test_a_profile_and_state_of_another_tokenizer_are_reported_and_left_alone(folder, capsys, tokenizer, is_given):
     profile = Profile(LOADED, 0.5, {ALL: {ALL: Curve.of(Counter({20: 1}), 24, 0.5)}}, fingerprint(tokenizer))
     for _ in range(2):
-        with in_process(folder, tokenizer, profile=profile) as sidecar:
+        with in_process(folder, tokenizer, profile=profile, **paper()) as sidecar:
             first_draft_len(sidecar, "coder", 1, then_accept=1)
     assert "another tokenizer" not in capsys.readouterr().out
     saved = (folder / "sidecar.state.json").read_bytes()
 
-    with in_process(folder, load_tokenizer(SMOL) if is_given else None, profile=profile) as sidecar:
+    with in_process(folder, load_tokenizer(SMOL) if is_given else None, profile=profile, **paper()) as sidecar:
         sidecar.engine.RegisterEngine(pb.RegisterEngineRequest(hugging_face_json=tokenizer_file(SMOL).read_bytes()))
         assert first_draft_len(sidecar, "other", 10, then_accept=10) == 10
     assert capsys.readouterr().out.count("another tokenizer") == 2
@@ -112,7 +113,7 @@ def test_a_profile_and_state_of_another_tokenizer_are_reported_and_left_alone(fo
 
 def test_a_state_file_that_cannot_be_written_does_not_stop_the_sidecar(folder, capsys):
     (folder / "a file").touch()
-    with in_process(folder, state=folder / "a file" / "state") as sidecar:
+    with in_process(folder, state=folder / "a file" / "state", **paper()) as sidecar:
         first_draft_len(sidecar, "coder", 10)
     assert "cannot be written" in capsys.readouterr().out
 

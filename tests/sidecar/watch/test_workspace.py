@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from agspec_adapters import Session
-from agspec_core.policies import adaptive
 from agspec_proto.v1 import engine_pb2
 from agspec_sidecar.watch import disk
 from agspec_sidecar.watch.watcher import Watcher
@@ -29,9 +28,7 @@ def root(folder):
 
 @pytest.fixture
 def sidecar(folder, root, tokenizer):
-    with in_process(
-        folder, tokenizer, watch=[root], index_kind=adaptive.INDEX, policy=adaptive.policy(None)
-    ) as running:
+    with in_process(folder, tokenizer, watch=[root]) as running:
         yield running
 
 
