@@ -1,4 +1,4 @@
-"""Run many recorded sessions through one sidecar under a memory budget, and watch its memory and step time."""
+"""Run many logged sessions through one sidecar under a memory budget, and watch its memory and step time."""
 
 import argparse
 import itertools

@@ -1,4 +1,4 @@
-"""A recorded agent session, and the tokens that an engine would have seen of it."""
+"""A logged agent session, and the tokens that an engine would have seen of it."""
 
 import json
 import re

@@ -1,6 +1,6 @@
 """Sends requests' tool results to the sidecar, from threads of its own.
 
-Every request repeats its history, so nothing is kept for a restart but which results were sent.
+Every request repeats its earlier turns, so nothing is kept for a restart but which results were sent.
 """
 
 import functools

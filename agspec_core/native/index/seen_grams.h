@@ -7,7 +7,7 @@
 namespace agspec {
 
 // Fingerprints of every run of kLength tokens in a corpus. They tell new text from resent text
-// wherever it has moved to, which a common prefix cannot once a condenser rewrites the history.
+// wherever it has moved to, which a common prefix cannot once a condenser rewrites earlier turns.
 // A false positive (about one in a billion) only leaves a token unindexed.
 class SeenGrams {
  public:

@@ -20,7 +20,7 @@ constexpr Token kTokenLimit = 1u << 31;  // Edge tables use the top bit.
 // Longer matches count as this long. It bounds a lookup, and is past every useful draft length.
 constexpr uint32_t kMaxMatch = 256;
 // A match reports at most this many occurrences, so that a common token costs bounded time.
-// On recorded sessions, 256 drafted no better.
+// On logged sessions, 256 drafted no better.
 constexpr uint32_t kMaxOccurrences = 64;
 
 // The adaptive policy drafts only from current pieces of files, and the paper's from all but deleted ones.

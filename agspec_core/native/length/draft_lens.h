@@ -14,7 +14,7 @@ using Savings = std::vector<float>;
 //
 // A request needs one step for each wrong prediction, whatever it drafts, and a further step whenever
 // a draft ends before that. So a length is worth the further steps it avoids, not the tokens it
-// gains. On recorded sessions that is 2% (light) to 4% (loaded) faster than a threshold on the chance.
+// gains. On logged sessions that is 2% (light) to 4% (loaded) faster than a threshold on the chance.
 void estimate_savings(std::span<const float> alive, size_t draft_len, bool goes_on, float price, Savings& savings);
 
 // Sets `lens` to the lengths that save the batch most time, with at most `budget` tokens in all.

@@ -1,4 +1,4 @@
-"""Readers of recorded agent sessions. The format is told from the contents, never the name."""
+"""Readers of logged agent sessions. The format is told from the contents, never the name."""
 
 import json
 import os

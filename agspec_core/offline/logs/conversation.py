@@ -29,7 +29,7 @@ class _Agent:
 
 
 class Conversation:
-    """One session. Each of its roles has a history of its own."""
+    """One session. Each of its roles has turns of its own."""
 
     def __init__(self, name: str, model: str = "") -> None:
         self.name = name

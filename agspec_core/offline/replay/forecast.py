@@ -92,7 +92,7 @@ class _Call(_Text):
 
 
 class Forecaster:
-    """Making one replays the recordings once, to learn what retrieval would draft at every position."""
+    """Making one replays the episodes once, to learn what retrieval would draft at every position."""
 
     def __init__(self, lab: Lab, max_depth: int, same_mistake: float = SAME_MISTAKE) -> None:
         self._lab = lab

@@ -21,7 +21,7 @@ OWN_CALL = Sources(scope="call", tool_outputs=False, files=False)
 
 
 class Lab:
-    """Recordings to measure on, and a history for the global corpus and the caps."""
+    """Episodes to measure on, and a history for the global corpus and the caps."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Lab:
         return best([self._peer_scores[setting] for setting in settings], cost)
 
     def _measure_profile(self, cost: Cost) -> Profile:
-        """Without a history the caps are not used, and the curves only describe the recordings."""
+        """Without a history the caps are not used, and the curves only describe the episodes."""
         return profiler.measure(self.player, self.history or self.episodes, cost, settings_for(cost, profiled=True))
 
 

@@ -1,4 +1,4 @@
-"""Plays recordings through the native step, the same code that serves an engine."""
+"""Plays episodes through the native step, the same code that serves an engine."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

@@ -21,7 +21,7 @@ def corpus_of(episodes: Iterable[Episode]) -> _native.GlobalCorpus:
 
 
 def folds(episodes: Sequence[Episode]) -> Iterator[tuple[Episode, _native.GlobalCorpus]]:
-    """Each recording with a corpus that leaves it out. Past _MAX_FOLDS, several are left out together."""
+    """Each episode with a corpus that leaves it out. Past _MAX_FOLDS, several are left out together."""
     count = min(len(episodes), _MAX_FOLDS)
     for fold in range(count):
         corpus = corpus_of(each for number, each in enumerate(episodes) if number % count != fold)

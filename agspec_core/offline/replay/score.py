@@ -23,7 +23,7 @@ NO_DRAFT = Step(0, 0, 0)
 
 
 def verify(draft: Sequence[int], output: Sequence[int], position: int, corpus: int = 0) -> Step:
-    """Accept the draft's longest prefix that agrees with the recording, leaving the step's own token."""
+    """Accept the draft's longest prefix that agrees with the log, leaving the step's own token."""
     accepted, limit = 0, min(len(draft), len(output) - position - 1)
     while accepted < limit and draft[accepted] == output[position + accepted]:
         accepted += 1

@@ -9,7 +9,7 @@ from agspec_core.policies.cost import LIGHT, LOADED, Cost
 # From docs/benchmarks.md: a dense 24B model on an H200, rounded up. Batch 32 lies between two that were measured.
 COSTS = {1: LIGHT, 16: Cost(0.03, 24), 32: LOADED, 64: Cost(0.2, 24)}
 PASSES = 2 * len(COSTS) + 1
-"""Over the recordings, at most."""
+"""Over the episodes, at most."""
 _FREE = {"suffix-decoding-tuned": "suffix decoding", "pld": "prompt lookup"}
 
 

@@ -43,7 +43,7 @@ def page(
             f'<p class="note">{escape(labels)}.</p>',
             f"<h2>Accept length by role and turn</h2><p>For {name}. A turn is a role's nth call in a session.</p>",
             _accept_lengths(score),
-            "<h2>Survival curves</h2><p>How often at least k retrieved tokens agreed with the recording. A dashed "
+            "<h2>Survival curves</h2><p>How often at least k retrieved tokens agreed with the log. A dashed "
             f"line marks each cap: the last k whose fraction is {profile.break_even:g} or more.</p>",
             _survival(profile),
             f"<h2>One call</h2><p>{escape(call.session)}, {escape(call.role)}, turn {call.turn}. "

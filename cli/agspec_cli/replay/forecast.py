@@ -14,7 +14,7 @@ from agspec_core.policies.cost import LIGHT, LOADED, Cost
 from agspec_proto.errors import UserError
 
 PASSES = 3
-"""Over the recordings, at most."""
+"""Over the episodes, at most."""
 _MAX_MISMATCH = 0.05
 
 

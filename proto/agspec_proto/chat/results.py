@@ -30,7 +30,7 @@ class Result:
 
 
 class NewResults:
-    """Follows one session, whose every request resends the history."""
+    """Follows one session, whose every request resends the earlier turns."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[int, int]] = set()

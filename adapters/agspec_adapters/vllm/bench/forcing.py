@@ -1,6 +1,6 @@
 """Teacher forcing on the V2 model runner, on a GPU or the CPU rig, for benchmarks and tests only.
 
-Forward passes, verification and sampling stay real. The recorded token's logit is raised on the device, so nothing
+Forward passes, verification and sampling stay real. The logged token's logit is raised on the device, so nothing
 here waits for a step, and asynchronous scheduling overlaps as it would in production. A model drafter runs too, and its
 proposals are then replaced with scripted ones.
 """

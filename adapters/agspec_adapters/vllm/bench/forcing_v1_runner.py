@@ -1,7 +1,7 @@
 """Teacher forcing on vLLM 0.32's CPU worker, for benchmarks and tests only.
 
 Forward passes and verification stay real. Only the logits are changed, so that the greedy token is
-the recorded one. That runner refuses logits processors beside speculation, hence the wrapper.
+the logged one. That runner refuses logits processors beside speculation, hence the wrapper.
 """
 
 from typing import Any
