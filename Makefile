@@ -33,7 +33,7 @@ export AGSPEC_TEST_BUILD := $(abspath $(BUILD))
 export PATH := $(PATH):$(abspath $(BUILD)/tools/bin)
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath $(BUILD)/numa/libraries)
 
-.PHONY: demo test test-tools test-quick lint format test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
+.PHONY: demo test test-with-vllm test-without-vllm test-tools test-quick lint format test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
 	test-scaffolds test-faults test-slow bench-engine bench-step bench-stalls bench-soak bench-gpu bench-replay bench-drafter bench-ablations bench-corpus tune train proto \
 	baseline stubs wheel test-install no-gpu clean
 .NOTPARALLEL:
@@ -41,12 +41,19 @@ export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
 	@$(DEMO_VENV)/bin/python examples/demo.py
 
-# Tests marked v2 need the rig. This runs the short ones, and test-vllm-latest all.
-test: lint $(VENV)/.peer $(BUILD)/vllm-latest/.installed test-tools
-	$(BIN)/pytest -m "not (install or scaffolds or slow or v2)" $(ARGS)
-	$(call rig,latest) $(BIN)/pytest -m short tests/e2e
+# One vLLM at a time, with all else beside it.
+test: $(VENV)/.agspec $(VENV)/.peer $(BUILD)/vllm-latest/.installed test-tools
+	$(MAKE) test-without-vllm > $(BUILD)/test.log 2>&1 & \
+	$(MAKE) test-with-vllm; first=$$?; wait $$!; second=$$?; cat $(BUILD)/test.log; exit $$((first + second))
 
-test-tools: $(patsubst %,$(BUILD)/%/.installed,protoc tools mini) $(TYPESCRIPT)/dist/client.js $(BUILD)/asan/fuzz
+test-with-vllm: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed $(BUILD)/mini/.installed
+	$(BIN)/pytest -m "vllm and not (short or v2 or slow or scaffolds)" $(ARGS)
+	$(call rig,latest) $(BIN)/pytest -m "vllm and short" tests/e2e
+
+test-without-vllm: lint test-tools $(BUILD)/asan/fuzz
+	$(BIN)/pytest -m "not vllm and (short or not (install or scaffolds or slow))" $(ARGS)
+
+test-tools: $(patsubst %,$(BUILD)/%/.installed,protoc tools mini) $(TYPESCRIPT)/dist/client.js
 
 test-quick: $(VENV)/.agspec
 	$(BIN)/pytest -m "not (vllm or install or languages or sanitizers or scaffolds or slow)" $(ARGS)
@@ -55,13 +62,13 @@ test-install: $(VENV)/.agspec
 	$(BIN)/pytest -m install $(ARGS)
 
 test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands clis) $(BUILD)/gateway/.scaffold
-	$(BIN)/pytest tests/scaffolds $(ARGS)
+	$(BIN)/pytest -m scaffolds $(ARGS)
 
 test-faults: $(VENV)/.agspec $(VENV)/.vllm $(BUILD)/asan/fuzz $(BUILD)/tsan/fuzz $(BUILD)/haproxy/.installed
 	$(BIN)/pytest tests/faults $(ARGS)
 
 test-slow: $(VENV)/.agspec $(VENV)/.vllm
-	$(BIN)/pytest -m slow tests/e2e $(ARGS)
+	$(BIN)/pytest -m "slow or (vllm and short and not v2)" tests/e2e $(ARGS)
 
 lint: $(VENV)/.agspec $(BUILD)/tools/.installed $(BUILD)/protoc/.installed $(BUF)
 	$(BIN)/ruff check

@@ -104,7 +104,8 @@ def test_any_other_command_gets_a_session_that_follows_its_folder(folder, sideca
     eventually(lambda: not Path(environment["AGSPEC_FOLDER_LEASE"]).exists())
 
 
-@pytest.mark.install
+@pytest.mark.scaffolds
+@pytest.mark.short
 def test_the_folders_session_ends_once_the_command_turns_out_to_be_a_scaffold(folder, sidecar):
     (folder / "a.py").write_text(SOURCE)
     # A child that imports a scaffold is not the command.

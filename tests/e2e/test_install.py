@@ -37,7 +37,7 @@ def run(*command, cwd):
     return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True, timeout=900).stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.short), "git"])
 def test_an_installed_copy_drafts(folder, source):
     # A repository of the working tree, so that uncommitted changes are tested too.
     repository = folder / "repository"

@@ -13,7 +13,7 @@ from agspec_adapters.vllm.setup.flags import REASONS_KEY
 from agspec_adapters.vllm.versions import installed_version
 from harness import tiny_models
 
-pytestmark = [pytest.mark.vllm, pytest.mark.v2]
+pytestmark = [pytest.mark.vllm, pytest.mark.v2, pytest.mark.short]
 
 GIB = 1 << 30
 WIDE = {"vocab_size": 131072, "dtype": "bfloat16"}

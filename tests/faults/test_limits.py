@@ -14,10 +14,8 @@ from agspec_proto.settings import Settings
 from agspec_proto.tags import Tags
 from agspec_proto.v1 import engine_pb2, sessions_pb2
 from agspec_sidecar.store.limits import LimitError, Limits
-from agspec_sidecar.store.sessions import Sessions
+from agspec_sidecar.store.sessions import Key, Sessions
 from harness import SOURCE, eventually, processes
-
-pytestmark = pytest.mark.slow
 
 MIB = 1 << 20
 
@@ -124,12 +122,12 @@ def test_past_the_session_limit_requests_still_get_drafts(folder):
 def test_a_quiet_session_gives_up_its_seat():
     now = 0.0
     sessions = Sessions(adaptive.INDEX, lambda: now, replace(Limits.of(Settings()), sessions=1))
-    sessions.open(secret(0))
+    sessions.open(Key(secret(0)))
     with pytest.raises(LimitError):
-        sessions.open(secret(1))
+        sessions.open(Key(secret(1)))
     now = 301.0
-    sessions.open(secret(1))
-    assert (sessions.find(secret(0)), sessions.counts.evictions) == (None, {"session count": 1})
+    sessions.open(Key(secret(1)))
+    assert (sessions.find(Key(secret(0))), sessions.counts.evictions) == (None, {"session count": 1})
 
 
 def test_an_idle_session_expires(folder):

@@ -20,14 +20,12 @@ from agspec_proto.tags import Tags
 from harness import ROOT, SMOL, processes
 from harness.processes import command
 
-pytestmark = pytest.mark.slow
-
 WORDS = " one two three four five six seven eight nine ten"
 
 
 def test_a_scripted_session_gives_exact_counts_and_the_dashboard_uses_real_names(folder, encode):
     with (
-        processes.running(folder, "--policy", "paper", "--freeze-weights") as sidecar,
+        processes.running(folder, "--policy", "paper", "--freeze-weights", "--max-memory", "3GiB") as sidecar,
         Session(sidecar.socket) as session,
     ):
         session.open_file("a.txt", WORDS)
@@ -53,7 +51,7 @@ def test_a_scripted_session_gives_exact_counts_and_the_dashboard_uses_real_names
         "agspec_step_timeouts_total": 3,
         "agspec_step_seconds_count": 5,
         "agspec_sessions": 1,
-        "agspec_memory_limit_bytes": 16 << 30,
+        "agspec_memory_limit_bytes": 3 << 30,
     }
     assert {key: samples[key] for key in expected} == expected
     assert 0 < samples["agspec_index_bytes"] < samples["agspec_resident_bytes"]

@@ -6,7 +6,7 @@ from harness import SOURCE, eventually, model_server
 from harness.model_server import Line
 from harness.scaffolds import BIG_FILE, EDITED, START, check_draft, check_tags, environment_of, escaped, run
 
-pytestmark = pytest.mark.scaffolds
+pytestmark = [pytest.mark.scaffolds, pytest.mark.short]
 
 SCRIPT = [
     Line("Look.", "bash", {"command": "cd src && sed -n 2,5p big.py"}),
