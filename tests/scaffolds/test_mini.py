@@ -88,7 +88,7 @@ def test_an_environment_that_is_not_known_to_be_thread_safe_is_never_read_from(p
 import types
 from minisweagent.environments.local import LocalEnvironment
 from minisweagent.models.litellm_model import LitellmModel
-from agspec_adapters.scaffolds import mini
+from agspec_adapters import mini
 class Stateful:
     def execute(self, action, **options): ...
 for environment in (LocalEnvironment(), Stateful()):
