@@ -44,10 +44,11 @@ double StepCost::padded(double tokens) const {
 double StepCost::prior_variance(size_t term, double requests) {
   double fraction = std::min(0.1, 0.3 / requests);
   bool is_for_batch = term == kContext || term == kStaysBare || term == kAnyDraft;
-  double deviation = term == kConstant   ? 0.5
-                     : is_for_batch      ? 0.1
-                     : term < kFirstKnot ? fraction
-                                         : std::min(0.015, fraction / 3);
+  double deviation = term == kConstant         ? 0.5
+                     : is_for_batch            ? 0.1
+                     : term == kDraftedContext ? std::min(0.005, fraction / 10)
+                     : term < kFirstKnot       ? fraction
+                                               : std::min(0.015, fraction / 3);
   return deviation * deviation;
 }
 
@@ -60,7 +61,8 @@ StepCost::Terms StepCost::terms(const Timing& batch) const {
                  std::min(drafted, 1.0),
                  double(batch.drafting_requests),
                  tokens - requests,
-                 graph_sizes_.empty() ? 0 : drafted};
+                 graph_sizes_.empty() ? 0 : drafted,
+                 drafted * (batch.drafted_context ? batch.drafted_context : batch.mean_context()) / kContextUnit};
   for (size_t k = 0; k < kKnots.size(); ++k) terms[kFirstKnot + k] = std::max(0.0, tokens - kKnots[k]);
   return terms;
 }
@@ -77,6 +79,15 @@ double StepCost::slope(double tokens) const {
   double slope = means_[kDrafted];
   for (size_t k = 0; k < kKnots.size() && kKnots[k] <= tokens; ++k) slope += means_[kFirstKnot + k];
   return slope;
+}
+
+double StepCost::unpadded_time() const {
+  return std::max(0.0, means_[kUnpadded]) + means_[kDraftedContext] * batch_.mean_context() / kContextUnit;
+}
+
+double StepCost::surcharge(size_t context) const {
+  if (is_guessing()) return 0;
+  return std::max(0.0, means_[kDraftedContext]) * (context - batch_.mean_context()) / kContextUnit / request_time_;
 }
 
 double StepCost::smooth_price(size_t drafted) const {

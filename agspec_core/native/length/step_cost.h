@@ -18,6 +18,9 @@ struct Pricing {
 struct Timing {
   uint32_t micros = 0, requests = 0, drafting_requests = 0, drafted_tokens = 0, context_tokens = 0;
   bool follows_drafts = false;  // StepCost fills it in.
+  double drafted_context = 0;   // The mean context of the drafted tokens. Zero: that of the requests.
+
+  double mean_context() const { return requests ? double(context_tokens) / requests : 0; }
 };
 
 struct Gain {
@@ -28,9 +31,9 @@ struct Gain {
 // One engine's step time as a function of its batch, tracked by a Kalman filter.
 //
 // The time is a constant, plus terms for the requests, their context, a second step in a row without drafts, having any
-// draft, each draft, and the tokens drafted, whose cost may change at each of kKnots tokens in the step: a GPU's first
-// hundred are nearly free. An engine that replays graphs pads each step to a graph's size, and the padding counts as
-// tokens. A real token may cost more than padding does, as it loads experts.
+// draft, each draft, the tokens drafted times their context, and the tokens drafted, whose cost may change at each of
+// kKnots tokens in the step: a GPU's first hundred are nearly free. An engine that replays graphs pads each step to a
+// graph's size, and the padding counts as tokens. A real token may cost more than padding does, as it loads experts.
 //
 // A wrong price could stop all drafts, and with them the data that would correct it. So the fit starts afresh
 // when the engine's pace changes, as after a warm-up, and when a trial draft turns out far cheaper than it said.
@@ -47,6 +50,8 @@ class StepCost {
   double price_after(size_t drafted) const;
   // What a request pays for having a draft at all: attention takes a slower path for several tokens.
   double entry_price() const { return is_guessing() ? 0 : std::max(0.0, means_[kDrafting]) / request_time_; }
+  // What each token costs beyond those prices in a request of this length. Below zero in a short one.
+  double surcharge(size_t context) const;
   // How many requests the next step is taken to have.
   uint32_t requests() const { return batch_.requests; }
   // The mean price of the tokens in a recent step.
@@ -73,6 +78,7 @@ class StepCost {
     kDrafting,
     kDrafted,
     kUnpadded,
+    kDraftedContext,  // Each drafted token attends to its request's whole context. With MLA that is most of its cost.
     kFirstKnot,
     kTermCount = kFirstKnot + kKnots.size()
   };
@@ -88,7 +94,7 @@ class StepCost {
   double time(const Timing& batch) const;
   double bare_time(const Timing& batch) const;
   double slope(double tokens) const;
-  double unpadded_time() const { return std::max(0.0, means_[kUnpadded]); }
+  double unpadded_time() const;
   double smooth_price(size_t drafted) const;
   bool contradicts(const Timing& timing);
   void forget();

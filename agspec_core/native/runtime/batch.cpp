@@ -7,6 +7,7 @@ namespace agspec {
 namespace {
 
 constexpr float kScarcityRate = 0.1f, kHopelessPrice = 0.7f;
+constexpr float kMostDiscount = 0.9f;  // For a short context: no token is free.
 constexpr uint32_t kStoppedSteps = 40, kStoppedLateSteps = 3, kStoppedStarts = 3;
 constexpr uint32_t kMaxPaddedRequests = 4096;  // Bounds the work that a wrong count can cause.
 constexpr std::chrono::seconds kLongestPrefill(60);
@@ -95,8 +96,8 @@ void Batch::start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const s
   auto ticket = index->ticket;
   uint32_t document = index->add_prompt(prompt);
   Tokens tail = last(prompt, kMaxMatch);
-  Request request{std::move(index), std::move(ticket), &policy_->role(role),
-                  member,           document,          {tail.begin(), tail.end()}};
+  Request request{std::move(index), std::move(ticket),          &policy_->role(role), member,
+                  document,         {tail.begin(), tail.end()}, prompt.size()};
   std::lock_guard lock(mutex_);
   if (stepless_starts_++ == 0) stepless_since_ = std::chrono::steady_clock::now();
   requests_.insert_or_assign(request_id, std::move(request));
@@ -113,7 +114,8 @@ void Batch::step(const Step& step, Drafts& drafts) {
   std::lock_guard lock(mutex_);
   index_deferred();
   policy_->run_deferred();
-  cost_.observe(step.timing, step.link_micros);
+  Timing timing = timing_of(step);
+  cost_.observe(timing, step.link_micros);
   auto price = std::max(static_cast<float>(cost_.usual_price()), scarcity_);
   is_hurried_ = drafted_ > kUnhurriedTokens;
   Draft none;
@@ -146,11 +148,25 @@ void Batch::step(const Step& step, Drafts& drafts) {
   for (size_t i = 0; i < step.request_ids.size(); ++i)
     if (step.finished[i]) requests_.erase(step.request_ids[i]);
   if (!chosen.empty()) note_obstacles(step, drafts, price);
-  Timing timing = step.timing;
   timing.requests = std::max(timing.requests, decoded);  // Engines leave out those that have just ended.
   if (!chosen.empty())
     policy_->count_step(std::chrono::steady_clock::now() - started, step.late_steps, step.drafter_accepted_tokens,
                         cost_.gain(timing, accepted, drafter_depth_));
+}
+
+Timing Batch::timing_of(const Step& step) const {
+  Timing timing = step.timing;
+  // Padding and a model drafter's tokens are spread over all requests.
+  double rest = timing.drafted_tokens, total = 0;
+  for (size_t i = 0; i < step.request_ids.size(); ++i) {
+    auto entry = step.verified_lens[i] ? requests_.find(step.request_ids[i]) : requests_.end();
+    if (entry == requests_.end()) continue;
+    double tokens = std::min<double>(step.verified_lens[i], rest);
+    total += tokens * (entry->second.prompt_len + entry->second.output_len);
+    rest -= tokens;
+  }
+  if (timing.drafted_tokens) timing.drafted_context = (total + rest * timing.mean_context()) / timing.drafted_tokens;
+  return timing;
 }
 
 void Batch::run_deferred() {
@@ -195,9 +211,14 @@ uint32_t Batch::observe(Request& request, const Row& row) {
 void Batch::propose(Request& request, const Row& row, float price) {
   uint32_t max_len = row.finished || !policy_->enabled ? 0 : row.max_draft_len;
   Draft& draft = request.draft;
-  DraftQuery query{request.context, request.document, *request.role, max_len, price, row.proposal, is_hurried_};
+  // Where all drafts are padded to one length, a request cannot buy its own.
+  float surcharge = uniform_lens_.empty() ? cost_.surcharge(request.prompt_len + request.output_len) : 0;
+  surcharge = std::max(surcharge, -kMostDiscount * price);
+  DraftQuery query{request.context,   request.document, *request.role, max_len,
+                   price + surcharge, row.proposal,     is_hurried_};
   query.member = request.member;
   policy_->propose(request.index->text(), query, draft);
+  for (size_t len = 1; len < draft.savings.size(); ++len) draft.savings[len] -= surcharge * len;
   draft.proposed_len = common_prefix(draft.tokens, row.proposal);
   // Without chances there is no telling which is right, so the draft may only extend the proposal.
   if (draft.chances.empty() && draft.proposed_len < row.proposal.size()) draft.clear();

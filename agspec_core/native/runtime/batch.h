@@ -66,6 +66,7 @@ class Batch {
     Members member;
     uint32_t document;           // In the session corpus; output is appended to it.
     std::vector<Token> context;  // At least the last kMaxMatch tokens.
+    size_t prompt_len;
     uint32_t output_len = 0;
     Draft draft = {};
     std::vector<Token> unindexed = {};  // Output that a hurried step has left for `run_deferred`.
@@ -87,6 +88,8 @@ class Batch {
   void size(std::span<Draft* const> drafts, const Step& step);
   // Cuts them to the one of `uniform_lens_` that pays best.
   void size_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted);
+  // The step's, with the context that its drafts had.
+  Timing timing_of(const Step& step) const;
   void index_deferred();
   void note_obstacles(const Step& step, const Drafts& drafts, float price);
 

@@ -25,17 +25,21 @@ class Engine:
         self.written, self.seconds = 0, 0.0
         self.chance = random.Random(seed)
 
-    def run(self, requests, steps):
-        """Returns the mean draft length over the last half."""
-        rows, lens = range(requests), []
-        for row in rows:
-            self.batch.start(row, _native.LiveIndex(adaptive.INDEX), "", tokens(TEXT))
+    def run(self, requests, steps, contexts=None, context_ms=0):
+        """Returns the mean draft length over the last half. A drafted token costs `context_ms` for each of context."""
+        rows, lens, contexts = range(requests), [], contexts or [len(TEXT)] * requests
+        self.drafted = [0] * requests
+        for row, context in enumerate(contexts):
+            prompt = [*range(100_000, 100_000 + context - len(TEXT)), *TEXT]
+            self.batch.start(row, _native.LiveIndex(adaptive.INDEX), "", tokens(prompt))
         offsets, drafts = [0] * requests, [[]] * requests
         for _ in range(steps):
             written = [self._write(offset, draft) for offset, draft in zip(offsets, drafts, strict=True)]
             drafted = self._verified(list(map(len, drafts)))
             noise = self.chance.lognormvariate(0, 0.05) * (20 if self.chance.random() < 0.01 else 1)
             step_ms = self.step_ms(requests, drafted) + self.link_ms
+            step_ms += context_ms * sum(len(draft) * context for draft, context in zip(drafts, contexts, strict=True))
+            self.drafted = [total + len(draft) for total, draft in zip(self.drafted, drafts, strict=True)]
             micros = round(1000 * noise * step_ms)
             self.written += sum(map(len, written))
             self.seconds += step_ms / 1000
@@ -47,7 +51,7 @@ class Engine:
                 max_draft_lens=[64] * requests,
                 finished=[0] * requests,
                 tokens=[token for each in written for token in each],
-                timing=[micros, requests, sum(map(bool, drafts)), drafted, sum(offsets)],
+                timing=[micros, requests, sum(map(bool, drafts)), drafted, sum(contexts) + sum(offsets)],
                 link_micros=1000 * self.link_ms,
             )
             rest = iter(answer.tokens)
@@ -235,6 +239,16 @@ def test_one_length_for_all_is_chosen_about_as_well_as_the_best_fixed_one(reques
         return engine.written / engine.seconds
 
     assert speed((0, 1, 3, 7, 15, 31)) > 0.93 * max(speed((length,)) for length in (1, 3, 7, 15, 31))
+
+
+def test_a_long_context_gets_shorter_drafts_only_where_they_cost_more():
+    def short_over_long(context_ms):
+        engine = Engine(gpu)
+        engine.run(4, 400, [3000, 3000, 120_000, 120_000], context_ms)
+        return sum(engine.drafted[:2]) / sum(engine.drafted[2:])
+
+    assert short_over_long(0.23 / 64_000) > 2  # MLA, with 16 heads on a GPU.
+    assert short_over_long(0) < 1.3
 
 
 def test_a_large_batch_feels_its_way_to_long_drafts():
