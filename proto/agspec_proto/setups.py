@@ -12,7 +12,7 @@ def shown_fields(setup: EngineSetup) -> dict[str, str | int]:
 def describe(setup: EngineSetup) -> str:
     parts = (
         ("mode", setup.mode, setup.mode_reason),
-        ("width", setup.width, setup.width_reason),
+        ("width", str(setup.width) if setup.width_reason else setup.width, setup.width_reason),
         ("drafter", setup.drafter, f"{setup.drafter_depth} deep"),
         ("graphs", setup.graphs, setup.graphs_reason),
         ("self-check", setup.self_check, ""),

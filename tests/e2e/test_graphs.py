@@ -9,6 +9,8 @@ import pytest
 
 from harness import drafts, engines, steps, tiny_models
 from harness.drafts import ragged_and_partly_wrong, right
+from harness.engines import with_graphs
+from harness.forced import FORCING, gap, own_choices
 from harness.sidecars import Stubs
 
 pytestmark = [pytest.mark.vllm, pytest.mark.v2]
@@ -17,7 +19,6 @@ PROMPTS = [[3, 4, 5, 6, 7], [9, 8, 7, 50, 60, 70, 80], list(range(100, 140))]
 FREE = {"max_tokens": 48, "ignore_eos": True}
 KINDS = ("ragged", "uniform", "piecewise")
 DRAFTERS = ("mtp", "eagle3", "dflash", "draft_model")
-FORCING = "agspec_adapters.vllm.bench.forcing"
 on_the_rig = pytest.mark.skipif(engines.ON_GPU, reason="it needs the rig's stand-ins for attention back ends")
 
 
@@ -38,14 +39,6 @@ def once():
 def log(folder, monkeypatch):
     monkeypatch.setenv("AGSPEC_CAP", "15")  # It has every kind of step, and the rig starts in half the time.
     return steps.Log(folder, monkeypatch)
-
-
-def with_graphs(kind, monkeypatch):
-    """The engine's arguments for it."""
-    if kind == "uniform" and engines.ON_GPU:
-        return {"attention_config": {"backend": "FLASH_ATTN", "flash_attn_version": 2}}
-    monkeypatch.setenv("AGSPEC_TEST_ATTENTION", "UNIFORM_BATCH" if kind == "uniform" else "ALWAYS")
-    return {"compilation_config": {"cudagraph_mode": "PIECEWISE"}} if kind == "piecewise" else {}
 
 
 def plain_outputs(arguments):
@@ -137,17 +130,6 @@ def test_dflashs_graph_takes_in_a_whole_verified_draft(folder, models):
         assert engine.call(rows_outside_dflashs_graph) == 0
 
 
-def own_choices(llm, prompts, script):
-    """For each forced token, the model's own likeliest other token and its logit, less a constant."""
-    from vllm import SamplingParams
-
-    params = SamplingParams(temperature=0, max_tokens=len(script), logprobs=2, extra_args={"force": script})
-    results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
-    assert [list(result.outputs[0].token_ids) for result in results] == [script] * len(prompts)
-    steps = [step for result in results for step in result.outputs[0].logprobs]
-    return [min((each.logprob, token) for token, each in step.items()) for step in steps]
-
-
 @pytest.mark.parametrize(
     ("name", "head_size", "kind", "options"),
     [
@@ -186,9 +168,6 @@ def test_in_bfloat16_with_a_rejection_at_every_position(folder, monkeypatch, log
         drafted = engine.call(own_choices, prompts, script)
         assert engine.counts()["accepted"] > 200
     check_replays(log.take(), kind)
-
-    def gap(first, second):
-        return max(abs(a - b) for (a, _), (b, _) in zip(first, second, strict=False))
 
     assert rejected >= set(range(17))
     assert gap(drafted, expected) < 0.25 < gap(one_token_more[2:], expected[2:])  # Logits round to 1/32.
@@ -242,3 +221,38 @@ def test_uniform_graphs_are_few_and_pad_little(folder, models, log):
     assert sum(length > 1 for length, _ in graphs) <= 60
     # This back end takes ragged drafts outside its graphs, so a draft of 2 is padded to 3 only inside them.
     assert [each.drafts for each in log.take().logits if each.rows - each.drafts == 2] == [2]
+
+
+def staggered(llm):
+    """Requests join and leave while others decode. Returns their outputs."""
+    from vllm import SamplingParams
+
+    outputs = {}
+    for number, prompt in enumerate(PROMPTS):
+        llm.llm_engine.add_request(str(number), {"prompt_token_ids": prompt}, SamplingParams(temperature=0, **FREE))
+        for _ in range(2 if prompt != PROMPTS[-1] else 100):
+            outputs |= {each.request_id: list(each.outputs[0].token_ids) for each in llm.llm_engine.step()}
+            if not llm.llm_engine.has_unfinished_requests():
+                break
+    return [outputs[key] for key in sorted(outputs)]
+
+
+@on_the_rig
+@pytest.mark.parametrize(
+    ("support", "is_fast", "width"),
+    [("VARLEN", True, 64), ("UNIFORM", True, 64), ("UNIFORM", False, 64), ("SINGLE_ONLY", True, 0)],
+)
+def test_with_mla_no_decoding_request_runs_as_a_prompt(folder, monkeypatch, models, once, support, is_fast, width):
+    """The rig's back end asserts it at every step."""
+    arguments, stubs = tiny_models.arguments(models, "mla"), Stubs(folder)
+    expected = once(("mla", 1), lambda: plain_outputs(arguments))
+    monkeypatch.setenv("AGSPEC_TEST_MLA", support)
+    sidecar = drafts.knowing([a + b for a, b in zip(PROMPTS, expected, strict=True)], sometimes_none)
+    with (
+        sidecar.serving(stubs.engine_socket),
+        engines.running(arguments | {"async_scheduling": is_fast, "enforce_eager": True}, stubs.socket) as engine,
+    ):
+        setup = engine.call(engines.setup_of)
+        assert (setup.width, "as a prompt" in setup.width_reason) == (width, not width)
+        assert engine.call(staggered) == expected
+        assert (engine.counts()["accepted"] > 20) == bool(width)

@@ -1,17 +1,20 @@
 """The width that `engine_arguments` chooses, checked against vLLM's own configuration. No engine starts."""
 
+import copy
 import math
 import multiprocessing
+import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from agspec_adapters.vllm import engine_arguments
 from agspec_adapters.vllm.setup.flags import REASONS_KEY
 from agspec_adapters.vllm.versions import installed_version
-from harness import tiny_models
+from harness import engines, tiny_models
 
 pytestmark = [pytest.mark.vllm, pytest.mark.v2, pytest.mark.short]
 
@@ -38,7 +41,7 @@ NEMOTRON = {
 }
 
 
-def _choose(name, overrides, yours):
+def _choose(name, overrides, yours, environment):
     """Returns the merged arguments, and by vLLM's sizing what one request keeps in a recurrent layer."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.models import ModelRegistry
@@ -53,15 +56,17 @@ def _choose(name, overrides, yours):
         )
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in states) * (1 + config.num_speculative_tokens)
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, environment):
         yours = {"model": tiny_models.write(Path(folder), name, **overrides), "kv_cache_memory_bytes": GIB} | yours
         merged = engine_arguments(**yours)
+        yours["kv_transfer_config"] = merged["kv_transfer_config"] = None  # Only `vllm.LLM` takes a dict.
         for context in UsageContext.LLM_CLASS, UsageContext.OPENAI_API_SERVER:
-            config = EngineArgs(
-                **merged | {"speculative_config": dict(merged["speculative_config"])}
-            ).create_engine_config(context)
+            config = EngineArgs(**copy.deepcopy(merged)).create_engine_config(context)
         extra = (
-            layer_bytes(config) - layer_bytes(EngineArgs(**yours | {"spec_tokens": None}).create_engine_config())
+            layer_bytes(config)
+            - layer_bytes(
+                EngineArgs(**yours | {"spec_tokens": None, "speculative_config": None}).create_engine_config()
+            )
             if name == "gdn"
             else 0
         )
@@ -72,8 +77,8 @@ def _choose(name, overrides, yours):
 def choose():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
 
-        def run(name="dense", overrides=(), **yours):
-            merged, run.extra_state = pool.submit(_choose, name, dict(overrides), yours).result(300)
+        def run(name="dense", overrides=(), environment=(), **yours):
+            merged, run.extra_state = pool.submit(_choose, name, dict(overrides), yours, environment).result(300)
             run.merged, run.reason = merged, merged["additional_config"][REASONS_KEY]["width"]
             return merged["speculative_config"]["num_speculative_tokens"]
 
@@ -94,15 +99,15 @@ def test_the_width_is_never_below_four_nor_above_a_hybrid_models_kernels(choose)
 
 
 def test_grammar_masks_count_where_they_are_on_the_device(choose):
-    # 16 MiB a position, beside 384 MiB of logits for the largest graph.
+    # 16 MiB a position.
     width = choose(overrides=WIDE, max_num_seqs=1024, max_num_batched_tokens=8192, kv_cache_memory_bytes=5 * GIB)
-    assert width == (7 if installed_version() < "0.36" else 64)
+    assert width == (32 if installed_version() < "0.36" else 64)
 
 
 def test_the_logits_of_the_largest_step_count(choose):
-    # 24 MiB a position for 32 requests, until their drafts fill the largest graph.
+    # 24 MiB a position beyond the fourth for 32 requests, until their drafts fill the largest graph.
     assert choose(overrides=WIDE, max_num_seqs=32, kv_cache_memory_bytes=5 * GIB) == 64
-    assert choose(overrides=WIDE, max_num_seqs=32, kv_cache_memory_bytes=5 * GIB, enforce_eager=True) in (20, 21)
+    assert choose(overrides=WIDE, max_num_seqs=32, kv_cache_memory_bytes=5 * GIB, enforce_eager=True) in (24, 25)
 
 
 def test_without_a_size_the_cache_is_estimated_from_the_device(choose):
@@ -117,6 +122,56 @@ def test_replayssm_gets_the_width_that_its_buffer_holds(choose):
         choose("gdn", use_replayssm=True, spec_tokens=8)
     if installed_version() >= "0.36":
         assert choose("gdn", use_replayssm=True) == 7
+
+
+# The rig stands in for a GPU's recurrent kernels in float16, and not in bfloat16.
+AS_ON_A_GPU = {"dtype": "float16", "kv_cache_memory_bytes": 13 * GIB}
+WITHOUT_SINGLE_STATE = {"AGSPEC_SINGLE_STATE": "0"}
+needs_the_latest = pytest.mark.skipif(
+    not (engines.uses_v2_runner() and installed_version() >= "0.36"), reason="needs vLLM 0.36"
+)
+
+
+@needs_the_latest
+def test_gdn_layers_get_a_single_state_or_else_replayssm(choose):
+    assert (choose("gdn", QWEN, **AS_ON_A_GPU), choose.merged.get("use_replayssm")) == (29, None)
+    assert "single state" in choose.reason
+    assert 15 < choose("gdn", QWEN, dtype="float16", kv_cache_memory_bytes=4 * GIB) < 29  # Its conv rows count.
+    assert (choose("gdn", QWEN, WITHOUT_SINGLE_STATE, **AS_ON_A_GPU), choose.merged["use_replayssm"]) == (7, True)
+    assert choose("gdn", QWEN, {"AGSPEC_STEP_DOWN": "width"}, **AS_ON_A_GPU) == 4
+    assert not choose.merged.get("use_replayssm")
+
+
+@needs_the_latest
+@pytest.mark.parametrize(
+    ("overrides", "yours", "width"),
+    [
+        ({}, {"use_replayssm": False}, 4),
+        ({}, {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}}, 4),
+        ({}, {"replayssm_buffer_len": 1024}, 4),
+        ({"linear_allow_neg_eigval": True}, {}, 4),
+        ({"mtp_num_hidden_layers": 1}, {"speculative_config": {"method": "mtp", "num_speculative_tokens": 8}}, 8),
+        ({}, {"max_num_seqs": 1}, 15),  # Here vLLM's own layout is the wider.
+    ],
+)
+def test_replayssm_is_not_chosen_where_it_would_fail_or_narrow(choose, overrides, yours, width):
+    assert choose("gdn", QWEN | overrides, WITHOUT_SINGLE_STATE, **AS_ON_A_GPU | yours) == width
+    assert not choose.merged.get("use_replayssm")
+
+
+@needs_the_latest
+def test_mamba_2_gets_replayssm_where_memory_is_short(choose):
+    large = NEMOTRON | {"mamba_num_heads": 256}
+    assert choose(overrides=large, **AS_ON_A_GPU, use_replayssm=False) == 4
+    assert (choose(overrides=large, **AS_ON_A_GPU), choose.merged["use_replayssm"]) == (15, True)
+
+
+def test_mla_gets_the_default_unless_tritons_workspace_is_in_the_way(choose):
+    long = {"max_position_embeddings": 131_072, "rope_parameters": None}
+    yours = {"max_num_seqs": 64, "kv_cache_memory_bytes": 20 * GIB}
+    assert choose("mla", long, **yours) == 64
+    # For each position: 64 seats, 4 heads, 256 splits and 513 floats, which is 128 MiB.
+    assert choose("mla", long, **yours, attention_backend="TRITON_MLA") == 15
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,14 @@ def allow_two_ranks(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+def with_graphs(kind, monkeypatch):
+    """The engine's arguments for it."""
+    if kind == "uniform" and ON_GPU:
+        return {"attention_config": {"backend": "FLASH_ATTN", "flash_attn_version": 2}}
+    monkeypatch.setenv("AGSPEC_TEST_ATTENTION", "UNIFORM_BATCH" if kind == "uniform" else "ALWAYS")
+    return {"compilation_config": {"cudagraph_mode": "PIECEWISE"}} if kind == "piecewise" else {}
+
+
 def is_fast(llm):
     return core_of(llm).batch_queue is not None
 

@@ -67,6 +67,31 @@ def crash_at_any_draft():
         return execute(runner, step, *args, **kwargs)
 
 
+def no_commit():
+    from agspec_adapters.vllm.worker.single_state.commit import Commit
+
+    Commit.__call__ = lambda commit, step: None
+
+
+def gates_not_kept():
+    """Only the check of whole steps can see this."""
+    from agspec_adapters.vllm.worker.single_state import layout
+
+    layout._keeping_gates = lambda forward, name, gates: forward
+
+
+def slow_commit():
+    from agspec_adapters.vllm.worker.single_state import check
+    from agspec_adapters.vllm.worker.single_state.commit import Commit
+
+    check._SLOWER = 3
+
+    @wraps(Commit, "__call__")
+    def _(commit, *args):
+        for _ in range(1 + 9 * (len(args[0]._offsets) > 1)):
+            commit(*args)
+
+
 FAULTS = {
     fault.__name__: fault
     for fault in (
@@ -77,5 +102,8 @@ FAULTS = {
         exception_in_capture,
         crash_in_graphs_for_drafts,
         crash_at_any_draft,
+        no_commit,
+        gates_not_kept,
+        slow_commit,
     )
 }

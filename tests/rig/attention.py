@@ -1,7 +1,7 @@
 """The CPU's attention back ends, made to work inside a graph, and to assert what a GPU's kernels take on trust.
 
 AGSPEC_TEST_ATTENTION says which they stand for: ALWAYS, the default, for FlashAttention 3 and FlashAttention MLA, or
-UNIFORM_BATCH for FlashAttention 2 and FlashMLA.
+UNIFORM_BATCH for FlashAttention 2 and FlashMLA. AGSPEC_TEST_MLA=SINGLE_ONLY stands for CUTLASS MLA.
 """
 
 import copy
@@ -61,10 +61,12 @@ def _(forward, self, layer, query, key, value, cache, metadata, output, *args, *
 
 class MLABuilder(MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
-    query_len_support = QueryLenSupport.VARLEN if _TAKES_ANY else QueryLenSupport.UNIFORM
+    query_len_support = QueryLenSupport[os.environ.get("AGSPEC_TEST_MLA", "VARLEN" if _TAKES_ANY else "UNIFORM")]
 
-    def build(self, *args, **kwargs):
-        metadata = super().build(*args, **kwargs)
+    def build(self, common_prefix_len, common_attn_metadata, *args, **kwargs):
+        metadata = super().build(common_prefix_len, common_attn_metadata, *args, **kwargs)
+        if (prompts := common_attn_metadata.is_prefilling) is not None:
+            assert prompts[metadata.num_decodes :].all(), "a decoding request would run as a prompt"
         _planned_for[metadata.query_start_loc.data_ptr()] = metadata.max_query_len
         return metadata
 

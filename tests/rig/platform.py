@@ -15,6 +15,9 @@ def configure_as_a_gpu(platform):
         # It would drop piecewise graphs, as nothing is compiled.
         type(config)._normalize_piecewise_cudagraph_mode = lambda *args, **kwargs: None
 
+    from agspec_adapters.vllm.setup import recurrent
+
+    recurrent.runs_gpu_kernels = lambda config: str(config.model_config.dtype) != "torch.bfloat16"  # See `gdn`.
     platform.check_and_update_config = staticmethod(update_and_keep)
     platform.support_static_graph_mode = staticmethod(lambda: True)
     platform.graph_pool_handle = staticmethod(lambda: (0, 1))

@@ -10,7 +10,14 @@ from agspec_adapters.vllm.settings import UnsupportedSetupError
 STARTING_VARIABLE = "_AGSPEC_STARTING"
 """The folder for the notes."""
 STEP_DOWN_VARIABLE = "_AGSPEC_STEP_DOWN_REASON"
-"""Why `agspec serve` has set `step-down`."""
+"""Why `agspec serve` has stepped down."""
+SINGLE_STATE = "the single GDN state"
+"""A note that names it has `agspec serve` give up that, and nothing else."""
+
+
+def is_supervised() -> bool:
+    """Whether `agspec serve` would start this process again."""
+    return STARTING_VARIABLE in os.environ
 
 
 @contextlib.contextmanager

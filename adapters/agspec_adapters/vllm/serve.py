@@ -22,6 +22,7 @@ def merge_into(parsed: argparse.Namespace) -> None:
     merged = engine_arguments(**yours | {"model": parsed.model_tag or parsed.model})
     # What it leaves out has been folded into `speculative_config`.
     vars(parsed).update(dict.fromkeys(yours) | merged | {"model": parsed.model})
+    parsed.use_replayssm = bool(merged.get("use_replayssm"))
     if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
         init_logger("vllm.agspec").warning(
             "AgSpec: the Rust front end takes no middleware, so only the requests that an adapter tags have sessions."
@@ -36,7 +37,13 @@ def main() -> None:
     from vllm.entrypoints.cli import main as vllm_command
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
-    validate = ServeSubcommand.validate
+    validate, add_parser = ServeSubcommand.validate, ServeSubcommand.subparser_init
+
+    def add_parser_with_a_choice(command: Any, subparsers: Any) -> Any:
+        """So that `--no-use-replayssm` differs from no flag."""
+        parser = add_parser(command, subparsers)
+        parser.set_defaults(use_replayssm=None)
+        return parser
 
     def merge_and_validate(command: Any, parsed: argparse.Namespace) -> None:
         try:
@@ -45,7 +52,7 @@ def main() -> None:
             sys.exit(f"error: {error}")
         validate(command, parsed)
 
-    ServeSubcommand.validate = merge_and_validate
+    ServeSubcommand.validate, ServeSubcommand.subparser_init = merge_and_validate, add_parser_with_a_choice
     sys.argv.insert(1, "serve")
     vllm_command.main()
 

@@ -35,6 +35,15 @@ class Shapes:
                 budget -= len(draft)
         return {key: draft for key, draft in kept.items() if draft}
 
+    def levelled(self, drafts: Drafts, step: Any) -> Drafts:
+        """Cuts them to the shortest, where a back end would run any decoding request of another length as a prompt."""
+        if not (self.pads_beside_prompts and drafts):
+            return drafts
+        planned = step.scheduled_spec_decode_tokens
+        decoding = [key for key, count in step.num_scheduled_tokens.items() if count == 1 or key in planned]
+        length = min(len(drafts.get(key, ())) for key in decoding)
+        return {key: draft[:length] for key, draft in drafts.items() if length}
+
     def uniform_range(self, drafts: Drafts, room: Mapping[str, int], budget: int) -> tuple[int, int]:
         """The shortest uniform length that holds the drafts, if that fits, and the longest that fits."""
         most = min([*room.values(), budget // max(len(room), 1)])

@@ -82,7 +82,7 @@ class Worker(PlatformWorker):
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         assert self._start_up
-        self._shapes = self._start_up.graphs.shapes(self._start_up.width)
+        self._shapes = self._start_up.shapes()
         fast, self._fast = self._fast, None  # Warming up runs made-up requests through `execute_model`.
         with noted("warming up and capturing graphs"):
             times = super().compile_or_warm_up_model(*args, **kwargs)
@@ -143,7 +143,7 @@ class Worker(PlatformWorker):
         if not (self._shapes and (drafts := step.scheduled_spec_decode_tokens)):
             return step
         budget = self._shapes.budget(len(drafts), drafter.depth_of(self.vllm_config.speculative_config))
-        return with_drafts(step, self._shapes.cut(drafts, budget))
+        return with_drafts(step, self._shapes.levelled(self._shapes.cut(drafts, budget), step))
 
     def _stage_drafts(self, drafts: Mapping[str, list[int]]) -> None:
         """The runner takes only the drafts' lengths from the step, and their tokens from its buffer."""

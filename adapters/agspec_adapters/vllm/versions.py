@@ -59,6 +59,11 @@ def gdn_replay_width(version: str) -> int:
     return 7 if _release(version) >= (0, 36) else 0
 
 
+def has_single_state(version: str) -> bool:
+    """Whether `worker/single_state` finds its hooks."""
+    return _release(version) >= (0, 36)
+
+
 def waiting_requests(scheduler: Any) -> Iterator[Any]:
     return itertools.chain(getattr(scheduler, "kv_holding_waiting", ()), scheduler.waiting)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agspec_adapters.engine.connector import Connector
 from agspec_adapters.failures import Failures
-from agspec_adapters.vllm.crash_notes import STARTING_VARIABLE, STEP_DOWN_VARIABLE
+from agspec_adapters.vllm.crash_notes import SINGLE_STATE, STARTING_VARIABLE, STEP_DOWN_VARIABLE
 from agspec_cli.processes import python_module, spawn, stop
 from agspec_proto.settings import STEPS_DOWN, Settings
 from agspec_proto.settings.sources import variable
@@ -27,8 +27,8 @@ class VllmProcess:
         self._notes = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
         self._environment = {**environment, STARTING_VARIABLE: str(self._notes)}
         self._steps_left = list(STEPS_DOWN[STEPS_DOWN.index(settings.step_down) + 1 if settings.step_down else 0 :])
-        self._is_stopping = False
-        self._start(settings.step_down, "the setting `step-down`")
+        self._step, self._is_stopping = settings.step_down, False
+        self._start("the setting `step-down`" if self._step else "")
 
     @property
     def exit_code(self) -> int:
@@ -43,21 +43,25 @@ class VllmProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(wait_s)
         if self._process.returncode and not self._is_stopping and self._steps_left and (cause := self._cause()):
-            step = self._steps_left.pop(0)
-            print(f"agspec: vLLM ended with {cause}; starting it with --agspec-step-down {step}", file=sys.stderr)
-            self._start(step, cause)
+            if SINGLE_STATE in cause:
+                self._environment[variable("single-state")], flag = "0", "--agspec-no-single-state"
+            else:
+                self._step = self._steps_left.pop(0)
+                flag = f"--agspec-step-down {self._step}"
+            print(f"agspec: vLLM ended with {cause}; starting it with {flag}", file=sys.stderr)
+            self._start(cause)
         return self._process.returncode is None
 
     def close(self) -> None:
         stop(self._process)
         self._cleanup.close()
 
-    def _start(self, step: str | None, cause: str) -> None:
-        lower = {variable("step-down"): step, STEP_DOWN_VARIABLE: cause} if step else {}
+    def _start(self, cause: str) -> None:
+        lower = {STEP_DOWN_VARIABLE: cause} | ({variable("step-down"): self._step} if self._step else {})
         self._process = spawn(self._command, self._environment | lower)
         if self._is_stopping:  # The signal came between the two processes.
             self._process.terminate()
-        if step == STEPS_DOWN[-1]:  # This vLLM runs no plugin, which could tell the sidecar so.
+        if self._step == STEPS_DOWN[-1]:  # This vLLM runs no plugin, which could tell the sidecar so.
             setup = EngineSetup(stepped_down=f"no retrieval, because of {cause}")
             stand_in = Connector(self._engine_address, RegisterEngineRequest(setup=setup), Failures(logging.root))
             self._cleanup.callback(stand_in.close)

@@ -109,6 +109,9 @@ class Settings(Sources):
     self_check = Setting(
         SWITCH, True, PLUGIN, "Before serving, check and time drafts on this model and hardware.", shown_default="on"
     )
+    single_state = Setting(
+        SWITCH, True, PLUGIN, "In GDN layers, keep one state for a request, not one a token.", shown_default="on"
+    )
     step_down = Setting(
         choice(*STEPS_DOWN), None, PLUGIN, "Start with simpler graphs, with a narrow width too, or without retrieval."
     )

@@ -54,6 +54,9 @@ class FastSteps:
         drafts = self._drafts
         if drafts is None:
             drafts = shapes.cut({key: each[:depth] for key, each in fillers.items()}, budget) if depth else {}
+        if (level := shapes.levelled(drafts, step)) != drafts:
+            drafts = level
+            self._reshaped(None if self._drafts is None else drafts)
         if self._lockstep and step.total_num_scheduled_tokens:
             drafts = self._as_on_other_ranks(self._lockstep, drafts, room, budget)
         if not room:
@@ -108,10 +111,14 @@ class FastSteps:
             return drafts
         if self._drafts is None:  # The model drafter's are only on the device so far.
             drafts = self._proposals(room, max(map(len, drafts.values()), default=0))
-        self._drafts = padded(drafts, {}, room, length)
-        if self.pipeline:
-            self.pipeline.reshaped(self._drafts)
-        return self._drafts
+        drafts = padded(drafts, {}, room, length)
+        self._reshaped(drafts)
+        return drafts
+
+    def _reshaped(self, drafts: Drafts | None) -> None:
+        self._drafts = drafts
+        if self.pipeline and drafts is not None:
+            self.pipeline.reshaped(drafts)
 
     def _proposals(self, room: Mapping[str, int], depth: int) -> Drafts:
         if not depth:

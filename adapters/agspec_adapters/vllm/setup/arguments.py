@@ -53,7 +53,7 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
         chosen = dataclasses.replace(chosen, tokens=width.MIN_WIDTH, reason="stepped down")
     if (depth := own.get("num_speculative_tokens") or 0) > chosen.tokens:
         chosen = dataclasses.replace(chosen, tokens=depth, reason="the drafter's depth")
-    merged |= chosen.batch_limits | {"speculative_config": speculation_at(chosen.tokens)}
+    merged |= chosen.arguments | {"speculative_config": speculation_at(chosen.tokens)}
     reasons["width"] = chosen.reason
     if isinstance(additional := yours.get("additional_config") or {}, dict):
         # Arguments that were merged before keep the reasons of that time.

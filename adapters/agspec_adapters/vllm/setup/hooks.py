@@ -22,7 +22,7 @@ HOOKS = {
         max_decode_cudagraph_capture_requests max_decode_cudagraph_capture_tokens""",
     "vllm.config.compilation": "decode_cudagraph_capture_max_tokens varlen_decode_cudagraph_capture_grid",
     "vllm.config.speculative": "_METHOD_SPECIFIC_OPTIONS",
-    "vllm.entrypoints.cli.serve:ServeSubcommand": "validate(args)",
+    "vllm.entrypoints.cli.serve:ServeSubcommand": "validate(args) subparser_init(subparsers)",
     "vllm.sampling_params:SamplingParams": "verify(model_config speculative_config) eos_token_id extra_args",
     "vllm.sampling_params:BeamSearchParams": "configure_logprobs(sampling_params config)",
     "vllm.v1.core.sched.async_scheduler:AsyncScheduler": """add_request schedule update_from_output(scheduler_output
@@ -45,7 +45,7 @@ HOOKS = {
         _capture_descs _decode_descs _graphs_captured decode_max_reqs decode_query_len decode_request_sizes
         varlen_decode""",
     f"{_GPU}.cudagraph_utils:BatchExecutionDescriptor": "cg_mode max_query_len num_reqs num_tokens uniform_token_count",
-    f"{_GPU}.input_batch:InputBatch": "decode_graph_eligible max_query_len",
+    f"{_GPU}.input_batch:InputBatch": "decode_graph_eligible max_query_len num_draft_tokens_per_req",
     f"{_GPU}.states:RequestState": "draft_tokens num_computed_tokens req_id_to_index",
     f"{_GPU}.warmup": "_warmup_block_counter(model_runner)",
     f"{_GPU}.sample.sampler:Sampler": """trace_replay_state

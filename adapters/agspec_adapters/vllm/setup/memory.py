@@ -2,16 +2,19 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.setup import recurrent
 
 _RUNNING_REQUESTS = 32
 _STEPS_IN_FLIGHT = 2
 _USUAL_DEVICE_BYTES = 80 << 30  # For a driver process that has no GPU of its own.
 _WORKING_FRACTION = 0.1  # Of vLLM's memory: activations and graphs.
 _UNKNOWN_WEIGHTS_FRACTION = 0.6
+_HOPPER_AND_BLACKWELL = (9, 10)  # Every other GPU gets Triton MLA.
+_MOST_MULTIPROCESSORS = 188
 _VERIFIER_CHUNK_BYTES = 1 << 30  # Of its copy of the logits in float32.
 
 
@@ -33,7 +36,7 @@ def cache_bytes(config: Any) -> float:
     return budget * (1 - _WORKING_FRACTION) - weights
 
 
-def width_costs(config: Any, widths: Iterable[int]) -> dict[int, float]:
+def width_costs(config: Any, widths: Sequence[int]) -> dict[int, float]:
     """In bytes, with 32 requests running. `config` must speculate, and is of no use afterwards."""
     model, parallel, seats = config.model_config, config.parallel_config, config.scheduler_config.max_num_seqs
     heads = model.get_num_kv_heads(parallel) * (1 if model.use_mla else 2)
@@ -42,9 +45,12 @@ def width_costs(config: Any, widths: Iterable[int]) -> dict[int, float]:
     # vLLM allocates them for every seat, used or not.
     grammar_masks = seats * model.get_vocab_size() / 8 * versions.has_masks_on_device(versions.installed_version())
     recurrent_layers, plain_state = model.get_num_layers(parallel) - layers, _state_bytes(config, 0)
+    for_seats = grammar_masks + seats * (_triton_mla_bytes(config) + recurrent_layers * _kimi_record_bytes(config))
     return {
-        width: width * grammar_masks
-        + _logits_bytes(config, width)
+        # Few drafts a request fill the largest step. What they take, no narrower width gives back.
+        width: _logits_bytes(config, width)
+        - _logits_bytes(config, widths[0])
+        + width * for_seats
         + min(seats, _RUNNING_REQUESTS)
         * (width * position + recurrent_layers * (_state_bytes(config, width) - plain_state))
         for width in widths
@@ -60,7 +66,7 @@ def _logits_bytes(config: Any, width: int) -> int:
 
 
 def _state_bytes(config: Any, width: int) -> int:
-    """Of one request in one recurrent layer. It keeps a state for each drafted token, to return to."""
+    """Of one request in one recurrent layer."""
     from vllm.model_executor.models import ModelRegistry
 
     model = config.model_config
@@ -71,7 +77,31 @@ def _state_bytes(config: Any, width: int) -> int:
     shapes = model_class.get_mamba_state_shape_from_config(config)
     dtypes = model_class.get_mamba_state_dtype_from_config(config)
     state: int = sum(math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=False))
-    return state if getattr(config.cache_config, "use_replayssm", False) else state * (1 + width)
+    return state * (1 + width) if recurrent.saves_each_token(config) else state
+
+
+def _triton_mla_bytes(config: Any) -> int:
+    """Its workspace for one token of a step. Asking vLLM for the back end would start CUDA in this process."""
+    from vllm.platforms import current_platform
+
+    model, parallel, chosen = config.model_config, config.parallel_config, config.attention_config.backend
+    if not model.use_mla:
+        return 0
+    capability = current_platform.is_cuda() and current_platform.get_device_capability()
+    if not (chosen.name == "TRITON_MLA" if chosen else capability and capability.major not in _HOPPER_AND_BLACKWELL):
+        return 0
+    splits = min(1 << (max(model.max_model_len // 512, 1) - 1).bit_length(), 2 * _MOST_MULTIPROCESSORS)
+    heads = model.get_num_attention_heads(parallel) * parallel.decode_context_parallel_size
+    return int(heads * splits * (getattr(model.hf_text_config, "kv_lora_rank", 512) + 1) * 4)
+
+
+def _kimi_record_bytes(config: Any) -> int:
+    """What Kimi K3 keeps of one token in one layer until its commit: a correction in float32, a key and a gate."""
+    if not (getattr(config.cache_config, "use_kda_recoverssm", False) and recurrent.replayssm_width(config)):
+        return 0
+    layer = config.model_config.hf_text_config.linear_attn_config
+    channels = layer["num_heads"] * layer["head_dim"] // config.parallel_config.tensor_parallel_size
+    return int(channels * (4 + 2 * config.model_config.dtype.itemsize))
 
 
 def _weights_bytes(model: Any) -> int:

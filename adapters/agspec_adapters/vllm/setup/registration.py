@@ -10,9 +10,8 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from agspec_adapters.engine.link import Link
 from agspec_adapters.vllm.failures import PluginFailures
 from agspec_adapters.vllm.settings import plugin_settings
-from agspec_adapters.vllm.setup import checks, drafter, hooks, tokenizers
+from agspec_adapters.vllm.setup import checks, drafter, hooks, recurrent, tokenizers
 from agspec_adapters.vllm.setup.flags import REASONS_KEY
-from agspec_adapters.vllm.setup.width import MAX_HYBRID_WIDTH
 from agspec_adapters.vllm.versions import is_newer, newer_warning
 from agspec_proto import lane, setups
 from agspec_proto.tags import Tags, is_off
@@ -50,7 +49,7 @@ def connect(config: Any, found: EngineSetup) -> Link:
     (logger.warning if setup.stepped_down else logger.info)("AgSpec: %s", setups.describe(setup))
     if is_newer(vllm.__version__):
         logger.warning("AgSpec: %s.", newer_warning(vllm.__version__))
-    if model.is_hybrid and setup.width > MAX_HYBRID_WIDTH:
+    if recurrent.saves_each_token(config) and setup.width > recurrent.FUSED_WIDTH:
         logger.warning(
             "AgSpec: a hybrid model reserves a state for each of the %d tokens that a request may draft. "
             "Lower num_speculative_tokens, or let `agspec serve` choose it.",

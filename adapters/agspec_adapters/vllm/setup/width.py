@@ -2,22 +2,21 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from agspec_adapters.vllm import versions
-from agspec_adapters.vllm.settings import UnsupportedSetupError
-from agspec_adapters.vllm.setup import memory
+from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
+from agspec_adapters.vllm.setup import memory, recurrent
 
 MIN_WIDTH, MAX_WIDTH = 4, 64
-MAX_HYBRID_WIDTH = 15
-_MAX_MLA_WIDTH = 15
 _BLIND_WIDTH = 7  # It fits LoRA and ReplaySSM at vLLM's defaults.
 _CACHE_FRACTION = 0.1
+_TOKENS = operator.attrgetter("tokens")
 # `vllm.LLM` takes these in forms that EngineArgs does not, and none bears on the width.
 _NOT_INSPECTED = {
-    *("compilation_config", "structured_outputs_config", "profiler_config", "pooler_config", "kv_transfer_config"),
+    *("compilation_config", "structured_outputs_config", "profiler_config", "pooler_config"),
     *("speculative_config", "scheduler_cls", "worker_cls"),
 }
 
@@ -26,8 +25,8 @@ _NOT_INSPECTED = {
 class Width:
     tokens: int
     reason: str
-    batch_limits: dict[str, int] = field(default_factory=dict)
-    """Engine arguments that make room for it."""
+    arguments: dict[str, int] = field(default_factory=dict)
+    """The engine's, which make room for it."""
 
 
 def choose(arguments: Mapping[str, Any], speculation_at: Callable[[int], Any], wanted: Width | None) -> Width:
@@ -39,25 +38,33 @@ def choose(arguments: Mapping[str, Any], speculation_at: Callable[[int], Any], w
     except Exception:  # If the arguments are wrong, vLLM is about to say so itself.
         return wanted or Width(_BLIND_WIDTH, "a safe guess, as the model's configuration was not given or not read")
     least = wanted.tokens if wanted else MIN_WIDTH
-    limits, hard = _lora_limits(arguments, plain, least)
-    if plain.model_config.is_hybrid and getattr(plain.cache_config, "use_replayssm", False):
-        if hasattr(plain.model_config.hf_text_config, "linear_num_value_heads"):
-            hard.append(_gdn_replay_limit(least))
-        hard.append(Width(plain.cache_config.replayssm_buffer_len - 1, "ReplaySSM's buffer must hold a draft"))
+    added, limits = _lora_limits(arguments, plain, least)
     try:
-        config = _configure({**arguments, **limits}, speculation_at(least))
+        config = _configure({**arguments, **added}, speculation_at(least))
     except Exception as error:
         raise UnsupportedSetupError(f"vLLM cannot verify drafts of {least} tokens in this set-up: {error}") from error
-    chosen = wanted or min([*_preferences(config), *hard], key=lambda width: width.tokens)
-    return dataclasses.replace(chosen, batch_limits=limits)
+    least = config.num_speculative_tokens  # A model drafter may be deeper.
+    if recurrent.uses_replayssm(config) and recurrent.is_gdn(config) and recurrent.replayssm_width(config) < least:
+        raise UnsupportedSetupError(
+            f"remove --use-replayssm: this vLLM's ReplaySSM for GDN layers verifies "
+            f"{recurrent.replayssm_width(config)} drafted tokens, not {least}"
+        )
+    chosen = wanted or min([*_preferences(config), *limits], key=_TOKENS)
+    if not wanted and (replaying := _with_replayssm({**arguments, **added}, plain, speculation_at(least))):
+        other = min([*_preferences(replaying), *limits], key=_TOKENS)
+        if other.tokens > max(chosen.tokens, least - 1):
+            chosen, added = other, added | {"use_replayssm": True}
+    return dataclasses.replace(chosen, arguments=added)
 
 
 def _preferences(config: Any) -> Iterator[Width]:
     yield Width(MAX_WIDTH, "the default")
-    if config.model_config.is_hybrid:
-        yield Width(MAX_HYBRID_WIDTH, "a hybrid model's fused kernels take no more")
-    if config.model_config.use_mla:
-        yield Width(_MAX_MLA_WIDTH, "MLA's kernels pay for each drafted token at every position of the context")
+    if recurrent.uses_single_state(config):
+        yield Width(recurrent.SINGLE_STATE_WIDTH, "the default for GDN layers, with a single state for each request")
+    elif recurrent.uses_replayssm(config) and (most := recurrent.replayssm_width(config)):
+        yield Width(most, "the most for vLLM's ReplaySSM")
+    elif config.model_config.is_hybrid:
+        yield Width(recurrent.FUSED_WIDTH, "a hybrid model's fused kernels take no more")
     allowed = _CACHE_FRACTION * memory.cache_bytes(config)
     costs = memory.width_costs(config, range(MIN_WIDTH, MAX_WIDTH + 1))
     if fitting := [width for width, cost in costs.items() if cost <= allowed]:
@@ -66,13 +73,18 @@ def _preferences(config: Any) -> Iterator[Width]:
         yield Width(MIN_WIDTH, f"the least, although it takes over {_CACHE_FRACTION:.0%} of the cache's memory")
 
 
-def _gdn_replay_limit(least: int) -> Width:
-    """vLLM finds this out only as it builds the layers."""
-    if (most := versions.gdn_replay_width(versions.installed_version())) < least:
-        raise UnsupportedSetupError(
-            f"remove --use-replayssm: this vLLM's ReplaySSM for GDN layers verifies {most} drafted tokens, not {least}"
-        )
-    return Width(most, "ReplaySSM verifies no more in GDN layers")
+def _with_replayssm(arguments: Mapping[str, Any], plain: Any, speculation: Any) -> Any:
+    """The configuration, or None unless the model, the user's flags and AgSpec's settings leave that to us."""
+    if not (plain.model_config.is_hybrid and recurrent.runs_gpu_kernels(plain)) or recurrent.uses_single_state(plain):
+        return None
+    if arguments.get("use_replayssm") is not None or plugin_settings().step_down not in (None, "graphs"):
+        return None
+    try:
+        config = _configure({**arguments, "use_replayssm": True}, speculation)
+        works = recurrent.uses_replayssm(config) and recurrent.replayssm_width(config)
+        return config if works and not (recurrent.is_gdn(config) and recurrent.gdn_refuses_replayssm(config)) else None
+    except Exception:  # vLLM has many reasons, such as a KV connector.
+        return None
 
 
 def _lora_limits(arguments: Mapping[str, Any], plain: Any, least: int) -> tuple[dict[str, int], list[Width]]:
@@ -98,11 +110,14 @@ def _lora_limits(arguments: Mapping[str, Any], plain: Any, least: int) -> tuple[
 
 def _configure(arguments: Mapping[str, Any], speculation: Any = None, context: str = "OPENAI_API_SERVER") -> Any:
     """vLLM's own reading of the arguments, with its defaults for this hardware."""
+    from vllm.config import KVTransferConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.usage.usage_lib import UsageContext
 
     known = {each.name for each in dataclasses.fields(EngineArgs)} - _NOT_INSPECTED
     given = {name: value for name, value in arguments.items() if name in known and value is not None}
+    if isinstance(connector := given.get("kv_transfer_config"), dict):
+        given["kv_transfer_config"] = KVTransferConfig(**connector)  # As `vllm.LLM` does.
     # vLLM writes into the values that it gets.
     parsed = EngineArgs(**copy.deepcopy(given), speculative_config=copy.deepcopy(speculation))
     return parsed.create_engine_config(UsageContext[context])

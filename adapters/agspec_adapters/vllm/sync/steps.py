@@ -12,7 +12,7 @@ from agspec_adapters.engine.link import Row
 from agspec_adapters.vllm import cpu_build
 from agspec_adapters.vllm.budget import Budget
 from agspec_adapters.vllm.setup import registration
-from agspec_adapters.vllm.shapes import Drafts, Shapes
+from agspec_adapters.vllm.shapes import Drafts, Shapes, padded
 from agspec_adapters.vllm.sync import handover, v1_runner
 from agspec_adapters.vllm.versions import has_v2_runner
 from agspec_proto import lane
@@ -26,7 +26,7 @@ class SyncSteps:
         """The drafts of the step that is being processed."""
         self._scheduler, self._budget = scheduler, budget
         width = found.width if found.width_reason else scheduler.num_spec_tokens
-        self._shapes = Shapes(width, max(found.graph_sizes, default=sys.maxsize))
+        self._shapes = Shapes(width, max(found.graph_sizes, default=sys.maxsize), tuple(found.uniform_lens))
         self._has_v1_runner = not has_v2_runner(vllm.__version__)
         self._is_greedy_only = cpu_build.verifies_only_greedy()
         self._busy_since: float | None = None
@@ -79,7 +79,13 @@ class SyncSteps:
             if requests[key].num_computed_tokens == requests[key].num_tokens - 1
         }
         # Requests may have come since the step was sent.
-        return self._shapes.cut(drafts, self._draft_budget()) if drafts and not self._forbidding else {}
+        if not drafts or self._forbidding:
+            return {}
+        budget = self._draft_budget()
+        if not self._shapes.uniform_lens:
+            return self._shapes.cut(drafts, budget)
+        room = {each.request_id: self._room(each) for each in self._scheduler.running if not each.is_prefill_chunk}
+        return padded(drafts, {}, room, self._shapes.uniform_range(drafts, room, budget)[0])
 
     def _draft_budget(self) -> int:
         return min(self._budget.for_drafts(), self._shapes.budget(len(self._scheduler.running)))

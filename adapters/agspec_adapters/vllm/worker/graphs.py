@@ -3,6 +3,7 @@
 Left alone, vLLM captures them only for steps in which every request has a draft of the whole width.
 """
 
+import dataclasses
 import enum
 import sys
 from collections.abc import Iterable, Mapping
@@ -38,8 +39,9 @@ class Level(enum.IntEnum):
 class Graphs:
     """Steps in each time that the runner sets up its attention, which is when it decides what to capture."""
 
-    def __init__(self, runner: Any, level: Level) -> None:
-        self.level = level
+    def __init__(self, runner: Any, level: Level, short_width: int | None = None) -> None:
+        """`short_width`: steps with no longer draft than this have faster kernels, and so graphs of their own."""
+        self.level, self._short_width = level, short_width
         self.capture_error = ""
         self.last_mode = CUDAGraphMode.NONE
         """In which the last step ran."""
@@ -68,14 +70,20 @@ class Graphs:
             builder.reorder_batch_threshold is not None and not _decodes_ragged(builder) for builder in self._builders()
         )
 
+    @property
+    def longest_decoded_draft(self) -> int:
+        """An MLA back end runs a request with a longer one as a prompt, which expands its whole context."""
+        builders = [each for each in self._builders() if hasattr(each, "query_len_support")]
+        return min((each.reorder_batch_threshold - 1 for each in builders), default=sys.maxsize)
+
     def shapes(self, width: int) -> Shapes:
         runner = self._runner
         # Such a back end runs ragged drafts as prompts, which expands the whole context.
         pads_always = runner.model_config.use_mla and self.needs_exact_counts
-        pads = runner.scheduler_config.async_scheduling and (pads_always or self.plan.kind == "uniform")
+        pads = pads_always or (runner.scheduler_config.async_scheduling and self.plan.kind == "uniform")
         largest = decode_cudagraph_capture_max_tokens(runner.compilation_config)
         lens = tuple(length for length in self._uniform_lens if pads and length <= width)
-        return Shapes(width, largest or sys.maxsize, lens, pads and pads_always)
+        return Shapes(width, largest or sys.maxsize, lens, pads_always)
 
     def captured(self) -> list[Any]:
         """The shapes of the model's graphs that are in use."""
@@ -138,6 +146,8 @@ class Graphs:
                 counts[query_len] = _request_counts(sizes, query_len, manager.max_num_reqs)
             manager.decode_query_len = undrafted_len + self._runner.num_speculative_steps
             _list_anew(manager, self._planned.kind == "ragged", counts)
+            if self._short_width:
+                _list_short_twins(manager, undrafted_len + self._short_width)
         self._tables[manager] = undrafted_len, manager._candidates, manager._decode_descs
 
     def _capture_or_step_down(self, *args: Any, **kwargs: Any) -> Any:
@@ -185,6 +195,19 @@ def _list_anew(manager: Any, is_ragged: bool, request_counts: Mapping[int, list[
         full += manager._capture_descs.pop(CUDAGraphMode.FULL, [])
     manager.cudagraph_mode = mode
     manager._capture_descs[CUDAGraphMode.FULL] = sorted(full, key=lambda shape: -shape.num_tokens)
+
+
+def _list_short_twins(manager: Any, query_len: int) -> None:
+    """Each goes before its ragged graph, as vLLM takes the first that fits."""
+
+    def with_twin(shape: Any) -> list[Any]:
+        if (shape.max_query_len or 0) <= query_len or shape.num_tokens > shape.num_reqs * query_len:
+            return [shape]
+        twin = dataclasses.replace(shape, max_query_len=query_len)
+        return [twin, shape] if shape.num_tokens > query_len else [twin]
+
+    for table in (manager._candidates, manager._capture_descs):
+        table.update({key: [each for shape in shapes for each in with_twin(shape)] for key, shapes in table.items()})
 
 
 def _kept(table: Mapping[Any, list[Any]], level: Level, undrafted_len: int) -> dict[Any, list[Any]]:

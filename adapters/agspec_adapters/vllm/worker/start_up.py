@@ -13,9 +13,9 @@ from vllm.v1.worker.gpu_worker import _min_across_ranks
 
 from agspec_adapters.engine.pipeline import WaitCost
 from agspec_adapters.vllm import versions
-from agspec_adapters.vllm.crash_notes import STEP_DOWN_VARIABLE
+from agspec_adapters.vllm.crash_notes import SINGLE_STATE, STEP_DOWN_VARIABLE, is_supervised, noted
 from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
-from agspec_adapters.vllm.setup import drafter
+from agspec_adapters.vllm.setup import drafter, recurrent
 from agspec_adapters.vllm.setup.width import MIN_WIDTH
 from agspec_adapters.vllm.shapes import Shapes
 from agspec_adapters.vllm.worker.graphs import Graphs, Level
@@ -47,16 +47,25 @@ class StartUp:
         self._worker, self._runner = worker, worker.model_runner
         self._settings = plugin_settings()
         step_down, depth = self._settings.step_down, drafter.depth_of(self._runner.speculative_config)
-        self.graphs = Graphs(self._runner, Level.UNDRAFTED if step_down else Level.ALL)
-        self._retrieves = step_down != "retrieval"
+        self._retrieves, self._depth, self._width_reason = step_down != "retrieval", depth, "stepped down"
         limit = {"width": max(MIN_WIDTH, depth), "retrieval": depth}.get(
             step_down or "", self._runner.num_speculative_steps
         )
         self.width: int = min(self._runner.num_speculative_steps, limit)
-        self._causes = [os.environ.get(STEP_DOWN_VARIABLE, "the setting `step-down`")] if step_down else []
-        self._given_up: list[str] = []
+        cause = os.environ.get(STEP_DOWN_VARIABLE) or (step_down and "the setting `step-down`")
+        self._causes = [cause] if cause else []
+        self._given_up = ["no single state"] if SINGLE_STATE in (cause or "") else []
+        self._has_single_state = recurrent.uses_single_state(worker.vllm_config) and self._keep_single_state()
+        short_width = recurrent.FUSED_WIDTH if self._has_single_state else None
+        self.graphs = Graphs(self._runner, Level.UNDRAFTED if step_down else Level.ALL, short_width)
         self._waits = timing.Waits()
         self._blocks: list[Any] = []
+
+    def shapes(self) -> Shapes:
+        """Call it once attention is set up."""
+        if (most := max(self.graphs.longest_decoded_draft, self._depth)) < self.width:
+            self.width, self._width_reason = most, "this MLA back end would run a longer draft as a prompt"
+        return self.graphs.shapes(self.width)
 
     def note_cache(self) -> None:
         """Call it before an extensible cache gets its final size, while its views still divide into its blocks."""
@@ -75,7 +84,7 @@ class StartUp:
         setup.graph_sizes.extend(graphs.draft_sizes())
         setup.uniform_lens.extend(shapes.uniform_lens)
         if self.width < self._runner.num_speculative_steps:
-            setup.width, setup.width_reason = self.width, "stepped down"
+            setup.width, setup.width_reason = self.width, self._width_reason
         if self._causes:
             is_narrow = setup.width_reason or self._settings.step_down == "width"
             given_up = [
@@ -86,6 +95,25 @@ class StartUp:
             setup.stepped_down = f"{' and '.join(filter(None, given_up))}, because of {'; and '.join(self._causes)}"
         self._blocks = []
         return Findings(shapes, self._retrieves, graphs.needs_exact_counts, self._waits.cost, setup)
+
+    @noted(f"setting up {SINGLE_STATE}")
+    def _keep_single_state(self) -> bool:
+        """Or else a few, as the engine can have ReplaySSM only from its start."""
+        from agspec_adapters.vllm.worker.single_state import check, layout
+
+        if not (layers := layout.gdn_layers(self._runner)):
+            return False
+        fault = check.fault(layers, layout.table_columns(self.width)) if self._settings.self_check else ""
+        if _min_across_ranks(not fault):
+            layout.Layout(self._runner, layers)
+            return True
+        cause = f"the self-check of {SINGLE_STATE}: {fault or 'another rank found a fault'}"
+        _start_again_if_possible(cause)
+        self.width = min(self.width, max(MIN_WIDTH, self._depth))
+        self._causes.append(cause)
+        self._given_up.append("no single state")
+        layout.Layout(self._runner, layers, spare_states=self.width)
+        return False
 
     def _check_or_give_up(self, setup: EngineSetup) -> None:
         try:
@@ -101,7 +129,7 @@ class StartUp:
             if get_world_group().world_size > 1 and not is_foreseen:
                 raise  # Other ranks may be waiting in a collective.
             logger.exception("AgSpec: the self-check could not run")
-            self._retrieves, self.width = False, min(self.width, drafter.depth_of(self._runner.speculative_config))
+            self._retrieves, self.width = False, min(self.width, self._depth)
             self.graphs.use(max(self.graphs.level, Level.UNDRAFTED))
             setup.self_check = "could not run"
             self._causes.append(f"a self-check that could not run ({error}); AGSPEC_SELF_CHECK=0 skips it")
@@ -113,7 +141,10 @@ class StartUp:
         with rehearsal.running():
             ladder = Ladder(self._runner, self.graphs, rehearsal, laid_out)
             found = ladder.climb_down(self.width)
-            self.width = found.width
+            if found.width < self.width:
+                if self._has_single_state:
+                    _start_again_if_possible(f"the self-check, with {SINGLE_STATE}: {found.fault}")
+                self.width, self._width_reason = found.width, "stepped down"
             if found.fault:
                 self._causes.append(f"the self-check: {found.fault}")
             if not _min_across_ranks(not found.has_broken_drafter):
@@ -128,3 +159,8 @@ class StartUp:
             f"{time.perf_counter() - started:.1f} s; {found.full_steps} of {found.steps} trials in full graphs; "
             f"a wait costs {self._waits.cost(1, 0):.0%} of a step)"
         )
+
+
+def _start_again_if_possible(cause: str) -> None:
+    if is_supervised():
+        raise SelfCheckError(cause)

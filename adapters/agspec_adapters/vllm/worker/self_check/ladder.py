@@ -24,7 +24,7 @@ _UNGRAPHED_SIZES = [2**power for power in range(1, 10)]
 
 
 class SelfCheckError(RuntimeError):
-    """Even steps without drafts are wrong."""
+    """This engine must not serve."""
 
 
 @dataclass

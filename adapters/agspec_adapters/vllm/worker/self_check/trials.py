@@ -8,7 +8,7 @@ from agspec_adapters.vllm.worker.self_check.seats import Seat, Seats
 
 Trial = dict[Seat, Draft]
 
-_KERNEL_EDGES = (1, 2, 7, 8)  # Attention and recurrent kernels change their path at these lengths.
+_KERNEL_EDGES = (1, 2, 7, 8, 15, 16)  # Attention and recurrent kernels change their path at these lengths.
 
 
 def longest(trial: Trial) -> int:
