@@ -15,7 +15,11 @@ class Cost:
 
     @property
     def name(self) -> str:
-        return next((name for name, cost in _NAMED.items() if cost == self), f"{self.per_token:g}")
+        return next((name for name, cost in _NAMED.items() if cost.per_token == self.per_token), f"{self.per_token:g}")
+
+    def within(self, width: int) -> "Cost":
+        """For an engine that has room for drafts up to that long."""
+        return Cost(self.per_token, min(self.max_draft_len, width))
 
 
 # Roughly a dense 24B model at batch 1 and 32. docs/benchmarks.md has a measured curve.

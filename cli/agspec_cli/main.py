@@ -61,7 +61,7 @@ def doctor(
 
 
 @app.command()
-@options.with_settings("index", "share", "share-memory", tokenizer=_DEFAULT_TOKENIZER, cost="loaded")
+@options.with_settings("index", "share", "share-memory", "cap", tokenizer=_DEFAULT_TOKENIZER, cost="loaded")
 def replay(
     settings: Settings,
     logs: Annotated[list[Path], typer.Argument(metavar="LOGS...", help="Agent logs to measure on: files or folders.")],
@@ -76,13 +76,17 @@ def replay(
             metavar="RATE,RATE,...",
         ),
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="The one that you will serve. A hybrid gets shorter drafts.", show_default="the logs'"),
+    ] = None,
     as_json: AsJson = False,
     html: Html = None,
 ) -> None:
     """Estimate, without a GPU, how much faster logged sessions would decode."""
     from agspec_cli.replay import compare
 
-    compare.run(settings, logs, history or [], policy, drafter, html, as_json=as_json)
+    compare.run(settings, logs, history or [], policy, drafter, model, html, as_json=as_json)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from agspec_adapters import Session
 from agspec_cli.main import app
 from agspec_cli.processes import start_sidecar, stop
+from agspec_cli.replay import width
 from agspec_proto.v1 import engine_pb2
 from harness import SMOL, SOURCE, logs
 from harness.sidecars import Stubs
@@ -37,6 +38,36 @@ def test_json_is_one_object_whose_figures_fit_together(cost, per_token, longest)
     assert figures["corpora"]["global"]["accepted"] > 0
     on_tree = json.loads(agspec(f"{command} --index suffix").stdout)
     assert (on_tree["index"], on_tree["steps"]) == ("suffix", figures["steps"])
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens"),
+    [
+        ("hosted_vllm/Qwen/Qwen3.6-27B", 29),
+        ("qwen3-next-80b-a3b", 29),
+        ("Qwen/Qwen3-8B", 64),
+        ("Qwen/Qwen3-Coder-30B-A3B-Instruct", 64),
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B", 15),
+        ("nvidia/Llama-3.1-Nemotron-70B", 64),
+        ("moonshotai/Kimi-Linear-48B-A3B-Instruct", 4),
+        ("deepseek-ai/DeepSeek-V3.1", 64),
+    ],
+)
+def test_a_models_width_is_told_by_its_name(model, tokens):
+    assert width.usual([model]).tokens == tokens
+
+
+def test_the_forecast_keeps_to_the_models_width(folder):
+    def replayed(flags):
+        return json.loads(agspec(f"replay logs --tokenizer {SMOL} --cost light --json {flags}").stdout)
+
+    (folder / "tuned").mkdir()
+    (folder / "tuned" / "config.json").write_text('{"model_type": "kimi_linear"}')
+    wide, narrow = replayed(""), replayed("--model tuned")
+    assert (wide["width"], narrow["width"], replayed("--model tuned --cap 9")["longest_draft"]) == (64, 4, 9)
+    assert max(each["longest_draft"] for each in narrow["policies"].values()) == 4 < wide["longest_draft"]
+    assert narrow["loads"][0]["speedup"] < wide["loads"][0]["speedup"]
+    assert replayed("--model tuned --drafter 0.8,0.6")["costs"]["light"]["with_agspec"]["longest_draft"] == 4
 
 
 def test_a_drafters_gain_is_forecast_from_the_rates_that_vllm_logs():

@@ -105,10 +105,10 @@ def _baseline(policy: str, cost: Cost) -> tuple[PaperSettings, Sources, bool]:
     longest = cost.max_draft_len
     if policy == "pld":
         lookup = PaperSettings(min_match=2, max_match=5, vote=False)
-        return fixed_length(lookup, 16 if longest > 24 else 5), OWN_CALL, False
+        return fixed_length(lookup, min(16 if cost.is_light else 5, longest)), OWN_CALL, False
     if policy == "sam-decoding":
         return PaperSettings(cap=min(60, longest), first_scale=4, rate=0, margin=5, vote=False), OWN_CALL, True
-    datastore = fixed_length(PaperSettings(min_match=2, max_match=16, margin=1), 10)
+    datastore = fixed_length(PaperSettings(min_match=2, max_match=16, margin=1), min(10, longest))
     if policy == "rest":
         return replace(datastore, use_session=False), replace(OWN_CALL, prompts=False), True
     if policy == "fastcoder":

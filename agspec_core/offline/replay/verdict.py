@@ -27,12 +27,13 @@ class Load:
         return self.speedup / self.free_speedup
 
 
-def loads(lab: Lab, policy: str) -> list[Load]:
+def loads(lab: Lab, policy: str, width: int) -> list[Load]:
     if peer.is_installed():
-        lab.replay_peer([setting.within(cost) for cost in (LIGHT, LOADED) for setting in peer.CANDIDATES])
+        lab.replay_peer([setting.within(cost.within(width)) for cost in (LIGHT, LOADED) for setting in peer.CANDIDATES])
     names = {name: label for name, label in _FREE.items() if name == "pld" or peer.is_installed()}
     found = []
-    for batch, cost in COSTS.items():
+    for batch, widest in COSTS.items():
+        cost = widest.within(width)
         free = {"plain decoding": 1.0} | {
             label: lab.run(name, cost).totals().speedup(cost) for name, label in names.items()
         }

@@ -8,10 +8,11 @@ from typing import Any
 import typer
 from rich.table import Table
 
+from agspec_adapters.vllm.setup.width import Width
 from agspec_cli import inputs
 from agspec_cli.html import replay_page
 from agspec_cli.policy import cost_of, index_of
-from agspec_cli.replay import forecast
+from agspec_cli.replay import forecast, width
 from agspec_cli.terminal import Terminal, terminal_table
 from agspec_core.corpora.live import Corpus
 from agspec_core.offline.replay import peer, verdict
@@ -32,6 +33,7 @@ def run(
     history: list[Path],
     policy: str | None,
     drafter: str | None,
+    model: str | None,
     html: Path | None,
     *,
     as_json: bool,
@@ -66,12 +68,15 @@ def run(
         calls = sum(len(each.calls) for each in episodes)
         summary = f"{len(episodes)} sessions, {calls:,} calls, {tokens:,} tokens ({tokenizer_name})"
         summary += f", {len(past)} sessions of history"
+        models = [model] if model else [settings.tokenizer or "", *(each.trajectory.model for each in episodes)]
+        widest = Width(settings.cap, "set by `cap`") if settings.cap else width.usual(models)
+        summary += f", width {widest.tokens} ({widest.reason})"
         if acceptance:
-            forecasts = forecast.run(lab, acceptance, cost)
+            forecasts = forecast.run(lab, acceptance, cost, widest.tokens)
             progress.stop()
             return forecast.show(summary, acceptance, forecasts, as_json=as_json)
-        cost = cost or LOADED
-        loads = verdict.loads(lab, "paper" if names[0] == "paper" else DEFAULT_POLICY) if has_verdict else []
+        cost, ours = (cost or LOADED).within(widest.tokens), "paper" if names[0] == "paper" else DEFAULT_POLICY
+        loads = verdict.loads(lab, ours, widest.tokens) if has_verdict else []
         scores = {name: lab.run(name, cost) for name in names}
         summary += f", cost {cost.name}, index {index.name}" + ", replies shared" * settings.share
         if html:
@@ -79,7 +84,7 @@ def run(
                 file.write(replay_page.page(loads, summary, scores, cost, lab.profile(cost), loaded).encode())
 
     if as_json:
-        setting = {"index": index.name, "sessions": len(episodes), "share": settings.share}
+        setting = {"index": index.name, "sessions": len(episodes), "share": settings.share, "width": widest.tokens}
         by_load = {"loads": [vars(load) | {"gain": load.gain} for load in loads]} if loads else {}
         typer.echo(json.dumps(_as_json(scores, cost) | setting | by_load))
     else:

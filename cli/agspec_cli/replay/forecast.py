@@ -25,9 +25,9 @@ def acceptance(text: str) -> tuple[float, ...]:
         raise UserError(f"--drafter: {error}") from error
 
 
-def run(lab: Lab, rates: Sequence[float], cost: Cost | None) -> dict[Cost, Forecast]:
+def run(lab: Lab, rates: Sequence[float], cost: Cost | None, width: int) -> dict[Cost, Forecast]:
     forecaster = Forecaster(lab, len(rates))
-    return {each: forecaster.forecast(rates, each) for each in ([cost] if cost else [LIGHT, LOADED])}
+    return {each: forecaster.forecast(rates, each.within(width)) for each in ([cost] if cost else [LIGHT, LOADED])}
 
 
 def show(summary: str, rates: Sequence[float], forecasts: Mapping[Cost, Forecast], *, as_json: bool) -> None:
