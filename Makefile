@@ -19,7 +19,7 @@ PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 # The GPU path of vLLM `latest` or `0.35`, without a GPU.
 rig = PYTHONPATH=$(abspath $(BUILD)/vllm-$1) TRITON_INTERPRET=1 OMP_NUM_THREADS=1
 e2e = $(patsubst %,tests/e2e/test_%.py,$1)
-ENGINE_TESTS := $(call e2e,drafters engine fast_mode graphs models options race sampling self_check serve serve_options width) \
+ENGINE_TESTS := $(call e2e,drafters engine fast_mode graphs models options race sampling self_check serve serve_options single_state width) \
 	tests/faults/test_same_answers.py
 
 # The demo and bench-engine take vLLM's own build where there is an NVIDIA GPU. Of the tests, only test-gpu and race-gpu do.
@@ -34,7 +34,7 @@ export PATH := $(PATH):$(abspath $(BUILD)/tools/bin)
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath $(BUILD)/numa/libraries)
 
 .PHONY: demo test test-with-vllm test-without-vllm test-tools test-quick lint format test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
-	test-scaffolds test-faults test-slow bench-engine bench-step bench-stalls bench-soak bench-gpu bench-replay bench-drafter bench-ablations bench-corpus tune train proto \
+	test-scaffolds test-faults test-slow bench-engine bench-step bench-stalls bench-soak bench-gpu bench-replay bench-drafter bench-width bench-capacity bench-ablations bench-corpus tune train proto \
 	baseline stubs wheel test-install no-gpu clean
 .NOTPARALLEL:
 
@@ -103,7 +103,7 @@ test-gpu race-gpu: export AGSPEC_TEST_GPU := 1
 test-gpu race-gpu: $(if $(HAS_GPU),$(BUILD)/gpu/.vllm $(BUILD)/gpu/.agspec,no-gpu)
 
 test-gpu:
-	$(BUILD)/gpu/bin/pytest $(call e2e,drafters fast_mode graphs models options rollouts sampling self_check) $(ARGS)
+	$(BUILD)/gpu/bin/pytest $(call e2e,drafters fast_mode graphs models options rollouts sampling self_check single_state) $(ARGS)
 
 race-gpu:
 	@$(BUILD)/gpu/bin/python benchmarks/race_gpu.py $(wildcard $(WORKLOADS)/*) $(ARGS)
@@ -134,6 +134,12 @@ bench-replay: $(VENV)/.agspec $(VENV)/.peer
 
 bench-drafter: $(VENV)/.agspec
 	@$(BIN)/python benchmarks/bench_drafter.py $(WORKLOADS) $(ARGS)
+
+bench-width: $(VENV)/.agspec
+	@$(BIN)/python benchmarks/bench_width.py $(WORKLOADS)
+
+bench-capacity: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed
+	@$(call rig,latest) $(BIN)/python benchmarks/bench_capacity.py
 
 bench-ablations: $(VENV)/.agspec
 	@$(BIN)/python benchmarks/bench_ablations.py $(WORKLOADS)

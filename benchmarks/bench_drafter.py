@@ -20,16 +20,16 @@ from agspec_core.policies.cost import LIGHT, LOADED, Cost
 # Acceptance by position, from SemiAnalysisAI/InferenceX: GLM-5.2, and Qwen3.5 with its last figure estimated.
 CURVES = {"3 deep": (0.84, 0.66, 0.49), "7 deep": (0.93, 0.80, 0.66, 0.58, 0.44, 0.39, 0.24)}
 COSTS = {"light": Cost(LIGHT.per_token, 31), "loaded": LOADED}
-_SESSIONS = 6
+SESSIONS = 6
 
 
 def measure(folder: Path, *, tuning: bool, same_mistake: float) -> dict[str, float]:
     history = workloads.history(folder)
     if tuning:
-        half = max(1, min(_SESSIONS, len(history) // 2))
+        half = max(1, min(SESSIONS, len(history) // 2))
         episodes, history = history[:half], history[half:]
     else:
-        sessions = list(logs.read(folder / "eval.jsonl.gz"))[:_SESSIONS]
+        sessions = list(logs.read(folder / "eval.jsonl.gz"))[:SESSIONS]
         episodes = [tokenize(each, workloads.tokenizer()) for each in sessions]
     lab = Lab(Player(workloads.tokenizer()), episodes, history)
     forecaster = Forecaster(lab, max(map(len, CURVES.values())), same_mistake)
