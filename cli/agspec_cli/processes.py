@@ -13,6 +13,7 @@ from typing import IO
 from agspec_proto.errors import UserError
 
 _PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
 _SIDECAR_START_S = 120.0  # It may have a tokenizer to download.
 
 
@@ -35,17 +36,21 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
+def end_with_parent() -> None:
+    """This process then gets SIGTERM, even if its parent is killed."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 def spawn(
     command: Sequence[str], environment: Mapping[str, str] | None = None, log: IO[bytes] | None = None
 ) -> subprocess.Popen[bytes]:
     """Start a child that gets signals only from us, and ends even if we are killed."""
-    prctl = ctypes.CDLL(None).prctl
     return subprocess.Popen(
         command,
         env=environment,
         stderr=log,
         start_new_session=True,
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        preexec_fn=end_with_parent,
     )
 
 

@@ -1,9 +1,11 @@
+import signal
+
 import pytest
 from typer.testing import CliRunner
 
 from agspec_cli.bench import report
 from agspec_cli.bench.methods import Model
-from agspec_cli.bench.race import Heat, Race
+from agspec_cli.bench.race import Heat, Race, RaceError
 from agspec_cli.bench.runs import Result
 from agspec_cli.main import app
 
@@ -39,6 +41,35 @@ def raced(**speeds):
 )
 def test_agspec_is_recommended_only_for_a_clear_gain(speeds, command):
     assert report.recommendation(*raced(plain=[100] * 3, suffix=[120] * 3, **speeds))[1] == command
+
+
+@pytest.mark.parametrize(
+    ("agspec", "said"),
+    [
+        ([20, 500], "This race cannot tell"),
+        ([200], "This race cannot tell"),
+        ([99, 100, 101], "Use plain"),
+        ([50, 70, 60], "Use plain"),
+        ([150, 170, 160], "Use agspec"),
+    ],
+)
+def test_a_wide_interval_names_no_winner(agspec, said):
+    assert report.recommendation(*raced(agspec=agspec, plain=[100] * len(agspec)))[0].startswith(said)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGINT, signal.SIGTERM, None])
+def test_a_race_that_ends_early_keeps_its_results(monkeypatch, fault):
+    race, (first,) = raced(agspec=[200] * 2, plain=[100] * 2)
+
+    def run(race, heat):
+        if heat is not first:
+            if fault:
+                signal.raise_signal(fault)
+            raise RaceError("out of memory")
+
+    monkeypatch.setattr(Race, "run", run)
+    heats, unfinished = race.run_all([first, Heat(8, None)])
+    assert (heats, str(unfinished)) == ([first], "the race was stopped" if fault else "out of memory")
 
 
 def test_the_interval_is_students_over_the_repeats():

@@ -1,11 +1,12 @@
 """`agspec bench` on real vLLM."""
 
 import json
+import signal
 import subprocess
 
 import pytest
 
-from harness import BIN, SMOL, logs
+from harness import BIN, SMOL, eventually, logs
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -37,3 +38,21 @@ def test_random_weights_write_the_logged_replies(folder):
     ours, plain = found["runs"]["1"]["plain"][0]
     assert found["forced"]
     assert ours["tokens"] == plain["steps"] > 1.5 * ours["steps"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_race_leaves_no_process_behind(folder, number):
+    import psutil  # It comes with vLLM.
+
+    logs.write(folder / "log.jsonl", [logs.workload()])
+    command = [BIN / "agspec", "bench", "stand-in", "log.jsonl", "--sessions", "1", "--methods", "plain"]
+    with subprocess.Popen(command, cwd=folder) as process:
+
+        def family():
+            return psutil.Process(process.pid).children(recursive=True)
+
+        eventually(lambda: any("agspec_cli.sidecar" in " ".join(each.cmdline()) for each in family()), 120)
+        started = family()
+        process.send_signal(number)
+    assert len(started) >= 3  # Two engines and a sidecar.
+    eventually(lambda: not [each for each in started if each.is_running() and each.status() != "zombie"], 60)

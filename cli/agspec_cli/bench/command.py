@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from agspec_adapters.vllm.bench import flags as vllm_flags
 from agspec_adapters.vllm.versions import check_version, has_v2_runner, installed_version
 from agspec_cli import inputs
 from agspec_cli.bench import report, stand_in
-from agspec_cli.bench.methods import METHODS, Model
+from agspec_cli.bench.methods import METHODS, SUFFIX_SETTINGS, Model
 from agspec_cli.bench.race import Race, RaceError
 from agspec_cli.bench.runs import new_process, takes_turns
 from agspec_core.offline.replay import peer
@@ -50,8 +52,10 @@ def run(
         task = progress.add_task("Racing", total=None)
 
         def tell(line: str) -> None:
-            inputs.messages.print(line)
             progress.advance(task)
+            done = progress.tasks[task].completed
+            minutes = (time.monotonic() - started) / done * (runs - done) / 60
+            inputs.messages.print(line + f"; about {math.ceil(minutes)} min to go" * (minutes > 0))
 
         model = find_model(named[0], arguments[len(named) :])
         rivals = _rivals(model, chosen)
@@ -61,12 +65,13 @@ def run(
         race = Race(model, tokenizer, past, [rivals] * repeats, tell, share=share, temperature=temperature)
         heats = [race.prepare(episodes, load, tokens) for load in loads]
         runs = len(loads) * repeats * (len(rivals) + (not takes_turns(model)))
+        runs += len(loads) * len(SUFFIX_SETTINGS) * ("suffix-best" in rivals)
         progress.update(task, total=runs)
         inputs.messages.print(f"Racing agspec against {', '.join(rivals)}: {runs} runs, each on a new engine.")
-        for heat in heats:
-            race.run(heat)
-        if not all(heat.pairs for heat in heats):
-            raise RaceError("none of the other methods runs here")
+        started = time.monotonic()
+        heats, unfinished = race.run_all(heats)
+        if not heats:
+            raise unfinished or RaceError("none of the other methods runs here")
         progress.stop()
         if as_json:
             typer.echo(json.dumps(report.as_json(race, heats)))
@@ -75,6 +80,8 @@ def run(
         if html:
             with replacing(html) as file:
                 file.write(report.page(race, heats).encode())
+        if unfinished:
+            raise RaceError(f"the results above are partial: {unfinished}")
 
 
 def find_model(name: str | None, flags: Sequence[str] = ()) -> Model:

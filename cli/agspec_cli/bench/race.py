@@ -1,6 +1,7 @@
 """Races drafting methods on the same logged sessions, at each load."""
 
 import itertools
+import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from agspec_cli.bench.agents import Job
 from agspec_cli.bench.methods import POLICIES, SUFFIX_SETTINGS, Model
 from agspec_cli.bench.runs import Result, RunError, run, takes_turns
+from agspec_cli.processes import stop_signals
 from agspec_core.corpora.global_corpus import write_corpus
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.offline.replay.player import Player
@@ -64,6 +66,22 @@ class Race:
                 f"have {len(chosen)}; lower --sessions, raise --tokens, or give more logs"
             )
         return Heat(sessions, Lab(Player(self.tokenizer), chosen, self.history))
+
+    def run_all(self, heats: Sequence[Heat]) -> tuple[list[Heat], RaceError | None]:
+        """The heats that have results, and what ended the race early, if anything did."""
+        unfinished = None
+        handlers = {number: signal.signal(number, signal.default_int_handler) for number in stop_signals()}
+        try:
+            for heat in heats:
+                self.run(heat)
+        except RaceError as error:
+            unfinished = error
+        except KeyboardInterrupt:
+            unfinished = RaceError("the race was stopped")
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        return [heat for heat in heats if heat.pairs], unfinished
 
     def run(self, heat: Heat) -> None:
         if any("suffix-best" in methods for methods in self.repeats):

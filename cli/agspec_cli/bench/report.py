@@ -14,6 +14,7 @@ from agspec_cli.html import pages
 from agspec_cli.terminal import Terminal, terminal_table
 from agspec_core.policies.cost import LOADED
 
+_WORTH_HAVING = 1.05
 _T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # By degrees of freedom, from 1.
 
 
@@ -40,19 +41,25 @@ def ratio(heats: Sequence[Heat], method: str, other: str) -> Ratio:
 
 
 def recommendation(race: Race, heats: Sequence[Heat]) -> tuple[str, str]:
-    """A sentence and a command. Where AgSpec's lead is within the noise, the set-up with fewer parts wins."""
+    """A sentence and a command. In a tie the set-up with fewer parts wins. A wide interval is no tie."""
     ours, theirs = _best(heats, with_agspec=True), _best(heats, with_agspec=False)
     if not theirs:
         return "Nothing ran without AgSpec, so there is no recommendation.", ""
     gain = ratio(heats, ours, theirs)
-    if (gain.interval[0] if gain.interval else gain.mean) > 1:
-        chosen, why = ours, f"it is {gain} as fast as {theirs}, the best without AgSpec"
+    low, high = gain.interval or (0, math.inf)
+    if low > 1:
+        chosen, sentence = ours, f"Use {ours}: it is {gain} as fast as {theirs}, the best without AgSpec."
+    elif high < _WORTH_HAVING:
+        chosen, sentence = theirs, f"Use {theirs}: {ours} is {gain} as fast, which is no gain worth having."
     else:
-        chosen, why = theirs, f"{ours} is {gain} as fast, which is no clear gain"
-    why += "" if gain.interval else ". That is from one repeat; add --repeats for an interval"
+        chosen = theirs
+        sentence = (
+            f"This race cannot tell whether {ours} is faster than {theirs}: it measured {gain}. "
+            f"Raise --repeats or --tokens. Meanwhile, this serves {theirs}:"
+        )
     flags = [*["--share"] * race.share, *["--agspec-corpus", "CORPUS_OF_YOUR_HISTORY"] * bool(race.history)]
     method = heats[-1].best_suffix if chosen == "suffix-best" else chosen
-    return f"Use {chosen}: {why}.", race.model.command(method, flags)
+    return sentence, race.model.command(method, flags)
 
 
 def show(race: Race, heats: Sequence[Heat]) -> None:

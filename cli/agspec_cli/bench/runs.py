@@ -18,7 +18,7 @@ from agspec_adapters.vllm.versions import has_v2_runner, installed_version
 from agspec_cli.bench import stand_in
 from agspec_cli.bench.agents import Agents, Job
 from agspec_cli.bench.methods import POLICIES, Model
-from agspec_cli.processes import start_sidecar, stop
+from agspec_cli.processes import end_with_parent, start_sidecar, stop
 from agspec_proto import endpoints
 from agspec_proto.settings import Settings
 from agspec_proto.v1.engine_pb2 import GetStatusRequest, GetStatusResponse
@@ -52,8 +52,8 @@ class Result:
 
 
 def new_process() -> ProcessPoolExecutor:
-    """vLLM logs to stdout, which is for our results."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=os.dup2, initargs=(2, 1))
+    """It ends with us or at SIGTERM, and takes along its sidecar and vLLM's workers."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_set_up_process)
 
 
 def takes_turns(model: Model) -> bool:
@@ -69,7 +69,7 @@ class Entrant:
         self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
         self._pool = self._cleanup.enter_context(new_process())
         self._pid = self._pool.submit(os.getpid)
-        self._started = self._pool.submit(_start, job, self._folder)
+        self._started = self._last = self._pool.submit(_start, job, self._folder)
 
     def wait(self, timeout_s: float | None = None) -> None:
         """Until it has started."""
@@ -77,11 +77,15 @@ class Entrant:
 
     def call(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
         """A method of `_Run`."""
-        return self._result(self._pool.submit(_call, method, *arguments), timeout_s)
+        self._last = self._pool.submit(_call, method, *arguments)
+        return self._result(self._last, timeout_s)
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # It has died, and its sidecar with it.
-            self._pool.submit(_close)
+        with contextlib.suppress(RuntimeError, ProcessLookupError):  # It has died, and its sidecar with it.
+            if self._last.done():
+                self._pool.submit(_close)
+            else:
+                os.kill(self._pid.result(), signal.SIGTERM)
         self._cleanup.close()
 
     def _result(self, future: Future[Any], timeout_s: float | None) -> Any:
@@ -89,7 +93,7 @@ class Entrant:
             return future.result(timeout_s)
         except Exception as error:
             if not future.done():  # It must not use the device while others are timed.
-                os.kill(self._pid.result(), signal.SIGKILL)
+                os.killpg(self._pid.result(), signal.SIGKILL)
             logs = (log.read_text(errors="replace").splitlines() for log in self._folder.glob("*.log"))
             ends = [line for lines in logs for line in lines[-_LOG_LINES:]]
             raise RunError("\n".join([" ".join(str(error).split()) or repr(error), *ends])) from error
@@ -183,6 +187,17 @@ class _Run:
 # The state of an engine's process.
 _run: _Run
 _cleanup = contextlib.ExitStack()
+
+
+def _set_up_process() -> None:
+    def end(*_: object) -> None:
+        _close()
+        os.killpg(0, signal.SIGKILL)
+
+    os.dup2(2, 1)  # vLLM logs to stdout, which is for our results.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, end)
+    end_with_parent()
 
 
 def _start(job: Job, folder: Path) -> None:
