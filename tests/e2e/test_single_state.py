@@ -19,7 +19,7 @@ from harness.sidecars import Stubs
 
 pytestmark = [pytest.mark.vllm, pytest.mark.v2]
 
-# Two cache groups of two GDN layers. The interpreter's time goes by the number of heads and tiles.
+# Two cache groups of GDN layers. The interpreter's time goes by the number of heads and tiles.
 SMALL = {
     "num_hidden_layers": 5,
     "layer_types": ["linear_attention"] * 3 + ["full_attention"] * 2,
@@ -48,7 +48,9 @@ def unchecked(monkeypatch):
 
 
 def hybrid(folder, shape):
-    arguments, mtp = tiny_models.with_drafter(folder, "mtp", "gdn", **{} if engines.ON_GPU else shape)
+    arguments, mtp = tiny_models.with_drafter(
+        folder, "mtp", "gdn", **{"linear_num_key_heads": 2} if engines.ON_GPU else shape
+    )
     return arguments | {"max_model_len": 512} | ({"dtype": "bfloat16"} if engines.ON_GPU else {}), mtp
 
 
@@ -72,7 +74,7 @@ def knowing(shape):
 def state_blocks(llm):
     """For each cache group of GDN layers: the tokens in a block, and a request's blocks for drafts."""
     groups = engines.core_of(llm).scheduler.kv_cache_manager.coordinator.single_type_managers
-    return [(each.block_size, each.num_speculative_blocks) for each in groups if hasattr(each, "last_state_block_idx")]
+    return [(each.block_size, each.num_speculative_blocks) for each in groups if type(each).__name__ == "MambaManager"]
 
 
 def abort_in_a_draft(llm):
@@ -110,7 +112,9 @@ def test_a_rejection_at_every_position_leaves_plain_decodings_logits(
     (arguments, mtp, expected), stubs, log = model, Stubs(folder), steps.Log(folder, monkeypatch)
     arguments = arguments | OURS | engines.with_graphs(kind, monkeypatch)
     arguments |= {"enable_prefix_caching": "prefix" in options, "speculative_config": mtp if "mtp" in options else None}
-    monkeypatch.setenv("AGSPEC_SINGLE_STATE", str(int("replayssm" not in options)))
+    if "replayssm" in options:
+        monkeypatch.setenv("AGSPEC_SINGLE_STATE", "0")
+        arguments["kv_cache_memory_bytes"] = 8 << 20  # Too little for a state for each of 7 tokens.
     monkeypatch.setenv("AGSPEC_MODE", "sync" if "sync" in options else "fast")
     positions, rejected = itertools.count(), set()
 
@@ -167,6 +171,18 @@ def test_without_the_commit_the_logits_are_wrong(folder, monkeypatch, unchecked,
         assert gap(engine.call(own_choices, PROMPTS[:1], SCRIPT[:60]), expected) > max(ROUNDING, 0.1)
 
 
+def test_with_tensor_parallelism(folder, monkeypatch, unchecked):
+    engines.allow_two_ranks(monkeypatch)
+    arguments, stubs = hybrid(folder, SMALLEST | {"linear_num_key_heads": 2})[0], Stubs(folder)
+    arguments |= {"tensor_parallel_size": 2, "enforce_eager": True}
+    expected = plainly(arguments, SCRIPT[:50])
+    sidecar = knowing(drafts.ragged_and_partly_wrong)
+    with sidecar.serving(stubs.engine_socket), engines.running(arguments | OURS, stubs.socket) as engine:
+        assert {spare for _, spare in engine.call(state_blocks)} == {0}
+        assert gap(engine.call(own_choices, PROMPTS, SCRIPT[:50]), expected) < ROUNDING
+        assert engine.counts()["accepted"] > 30
+
+
 def gaps_for_every_count(llm):
     import torch
 
@@ -216,7 +232,7 @@ def test_an_engine_that_cannot_start_again_steps_down_by_itself(folder, monkeypa
 
 @pytest.mark.skipif(engines.ON_GPU, reason="it compares tokens, which takes float32")
 def test_serve_starts_it_again_with_replayssm(folder):
-    arguments = hybrid(folder, SMALLEST)[0] | {"max_num_seqs": 2}
+    arguments = hybrid(folder, SMALLEST)[0] | {"max_num_seqs": 2, "kv_cache_memory_bytes": 2 << 20}
     free = {"max_tokens": 30, "ignore_eos": True}
     with engines.running(arguments) as engine:
         (expected,) = engine.generate(PROMPTS[:1], **free)
