@@ -232,12 +232,13 @@ def test_an_engine_that_cannot_start_again_steps_down_by_itself(folder, monkeypa
 
 @pytest.mark.skipif(engines.ON_GPU, reason="it compares tokens, which takes float32")
 def test_serve_starts_it_again_with_replayssm(folder):
-    arguments = hybrid(folder, SMALLEST)[0] | {"max_num_seqs": 2, "kv_cache_memory_bytes": 2 << 20}
+    arguments = hybrid(folder, SMALLEST)[0]
+    small = "--max-num-seqs", "2", "--kv-cache-memory-bytes", str(2 << 20)  # Too small for a state for each token.
     free = {"max_tokens": 30, "ignore_eos": True}
     with engines.running(arguments) as engine:
         (expected,) = engine.generate(PROMPTS[:1], **free)
     with (
-        servers.serving_tiny(folder, arguments, AGSPEC_TEST_FAULT="no_commit") as server,
+        servers.serving_tiny(folder, arguments, *small, AGSPEC_TEST_FAULT="no_commit") as server,
         Session(server.sidecar.socket) as session,
     ):
         for _ in range(2):

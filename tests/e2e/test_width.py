@@ -168,7 +168,7 @@ def test_mamba_2_gets_replayssm_where_memory_is_short(choose):
 
 def test_mla_gets_the_default_unless_tritons_workspace_is_in_the_way(choose):
     long = {"max_position_embeddings": 131_072, "rope_parameters": None}
-    yours = {"max_num_seqs": 64, "kv_cache_memory_bytes": 20 * GIB}
+    yours = {"max_num_seqs": 64, "max_num_batched_tokens": 1 << 18, "kv_cache_memory_bytes": 20 * GIB}
     assert choose("mla", long, **yours) == 64
     # For each position: 64 seats, 4 heads, 256 splits and 513 floats, which is 128 MiB.
     assert choose("mla", long, **yours, attention_backend="TRITON_MLA") == 15
