@@ -65,8 +65,10 @@ class MLABuilder(MLACommonMetadataBuilder):
 
     def build(self, common_prefix_len, common_attn_metadata, *args, **kwargs):
         metadata = super().build(common_prefix_len, common_attn_metadata, *args, **kwargs)
-        if (prompts := common_attn_metadata.is_prefilling) is not None:
-            assert prompts[metadata.num_decodes :].all(), "a decoding request would run as a prompt"
+        if (step := common_attn_metadata).is_prefilling is not None:
+            rest = slice(metadata.num_decodes, len(step.is_prefilling))
+            has_context = (step.seq_lens > step.query_start_loc.diff())[rest]  # vLLM's dummy requests have none.
+            assert not (has_context & ~step.is_prefilling[rest]).any(), "a decoding request would run as a prompt"
         _planned_for[metadata.query_start_loc.data_ptr()] = metadata.max_query_len
         return metadata
 
