@@ -21,6 +21,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
+    os.environ.pop("AGSPEC_GOVERNOR", None)
+    if item.get_closest_marker("vllm"):  # They count on drafts that would lose by the clock. Its own test turns it on.
+        os.environ["AGSPEC_GOVERNOR"] = "0"
     if item.get_closest_marker("v2") and not uses_v2_runner():
         pytest.skip("needs vLLM 0.35 or later: see `make test-vllm-latest`")
 

@@ -13,7 +13,7 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 from agspec_adapters import Session
-from agspec_adapters.vllm.failures import FAILURES_METRIC
+from agspec_adapters.vllm.metrics import FAILURES
 from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_adapters.vllm.setup.flags import MIDDLEWARE
 from agspec_adapters.vllm.setup.tool_parsers import tool_call_format
@@ -98,7 +98,7 @@ def _check_plugin(server: _Server) -> Iterator[Finding]:
     """A count says nothing of when, so it is only a note."""
     with contextlib.suppress(OSError, ValueError):
         for family in text_string_to_metric_families(server.read("/metrics")):
-            for each in family.samples if family.name == FAILURES_METRIC else ():
+            for each in family.samples if family.name == FAILURES else ():
                 yield "note", f"the plugin has counted {each.value:g} of: {each.labels['reason']}; see vLLM's log"
 
 

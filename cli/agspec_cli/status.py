@@ -25,7 +25,7 @@ from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
 _SHOWN_SESSIONS = 10
 _WATCH_PERIOD_S = 1.0
-_GAIN_KEYS = ("tokens_per_step", "decode_seconds", "estimated_saved_seconds")
+_GAIN_KEYS = ("tokens_per_step", "decode_seconds", "estimated_saved_seconds", "speedup", "recent_speedup")
 _LABELS = {
     "shared_bytes": "shared memory",
     "index_bytes": "index memory",
@@ -94,6 +94,8 @@ def _plain(reply: pb.GetStatusResponse) -> dict[str, Any]:
         "skipped_files": dict(reply.skipped_files),
         "evictions": dict(reply.evictions),
         "ignored_groups": dict(reply.ignored_groups),
+        "speedup": _fields(reply.speedup),
+        "recent_speedup": _fields(reply.recent_speedup),
         "engine_setups": list(map(shown_fields, reply.engine_setups)),
         "tallies": [
             _fields(tally)
@@ -125,15 +127,20 @@ def _view(figures: dict[str, Any]) -> Group:
 
 
 def _gain(figures: dict[str, Any]) -> list[str]:
-    tokens, seconds, saved = (figures.get(key, 0) for key in _GAIN_KEYS)
-    lines = [f"tokens a step: {tokens:.2f}" if tokens else "tokens a step: no step yet"] * ("error" not in figures)
-    if seconds and seconds + saved > 0:
-        baseline = "your drafter alone" if any(each["drafter"] for each in figures["engine_setups"]) else "no drafts"
-        lines.append(
-            f"decode time saved (an estimate, against {baseline}): "
-            f"{saved:,.1f} s of {seconds + saved:,.1f} s, or {1 + saved / seconds:.2f}x as fast"
-        )
-    return lines
+    if "error" in figures:
+        return []
+    tokens, seconds, saved, overall, recent = map(figures.__getitem__, _GAIN_KEYS)
+    baseline = "your drafter alone" if any(each["drafter"] for each in figures["engine_setups"]) else "no drafts"
+    lines = [
+        f"tokens a step: {tokens:.2f}" if tokens else "tokens a step: no step yet",
+        f"decoding speed against {baseline}: {_speedup(overall)}; in the last five minutes: {_speedup(recent)}",
+    ]
+    change = f"decode time {'lost' if saved < 0 else 'saved'}: {abs(saved):,.1f} s of {seconds + saved:,.1f} s"
+    return lines + [change] * bool(overall["ratio"])
+
+
+def _speedup(figures: dict[str, float]) -> str:
+    return "{ratio:.2f}x ({low:.2f} to {high:.2f})".format(**figures) if figures["ratio"] else "not known yet"
 
 
 def _shown(name: str, value: Any) -> str:

@@ -3,7 +3,7 @@
 The engine connects and sends its id as 8 bytes. After that, both sides send frames of 32-bit words
 in the host's byte order. A frame starts with the number of words that follow.
 
-    step:   step, rows, late, budget, link_micros, drafter_accepted_tokens, the five fields of StepTiming, then the
+    step:   step, rows, late, budget, drafter_accepted_tokens, the fields of StepTiming and of MeasuredGain, then the
             seven columns of StepRequest, its tokens, then its proposals
     drafts: step, rows, lost, then the four columns of StepResponse, its lost ids, then its tokens
 
@@ -33,7 +33,20 @@ class Timing(NamedTuple):
     context_tokens: int = 0
 
 
-NO_TIMING = Timing()
+class Gain(NamedTuple):
+    """The fields of MeasuredGain."""
+
+    micros: int = 0
+    micros_alone: int = 0
+    error_micros: int = 0
+
+    @classmethod
+    def of(cls, *seconds: float) -> "Gain":
+        scale = min(1e6, (2**32 - 1) / max(*seconds, 1))  # Beyond 71 minutes, only their ratio is kept.
+        return cls(*(int(each * scale) for each in seconds))
+
+
+NO_TIMING, NO_GAIN = Timing(), Gain()
 
 
 @dataclass
@@ -54,7 +67,7 @@ class Step:
     proposal_lens: list[int] = field(default_factory=list)
     proposals: list[int] = field(default_factory=list)
     drafter_accepted_tokens: int = 0
-    link_micros: int = 0
+    gain: Gain = NO_GAIN
 
 
 @dataclass(slots=True)
@@ -77,9 +90,9 @@ def encode_step(step: Step) -> bytes:
         len(step.request_ids),
         step.late_steps,
         step.draft_budget,
-        step.link_micros,
         step.drafter_accepted_tokens,
         *step.timing,
+        *step.gain,
         *step.request_ids,
         *step.offsets,
         *step.token_counts,

@@ -150,6 +150,7 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
                 listen()
             switch.save()
             sessions.expire_idle()
+            engines.speedups.note()
             sessions.memory.make_room()
             if state:
                 state.save()

@@ -58,7 +58,7 @@ bool send_all(int socket, std::span<const std::byte> bytes) {
 }
 
 Step decode(Column frame) {
-  constexpr size_t kHeader = 11, kColumns = 7;
+  constexpr size_t kHeader = 13, kColumns = 7;
   if (frame.size() < kHeader || frame[1] * kColumns > frame.size() - kHeader)
     throw std::invalid_argument("a step frame is too short for its rows");
   size_t rows = frame[1];
@@ -73,12 +73,12 @@ Step decode(Column frame) {
           .finished = column(5),
           .tokens = tokens,
           .draft_budget = frame[3],
-          .timing = {frame[6], frame[7], frame[8], frame[9], frame[10]},
+          .timing = {frame[5], frame[6], frame[7], frame[8], frame[9]},
           .late_steps = frame[2],
           .proposal_lens = column(6),
           .proposals = rest.subspan(tokens.size()),
-          .drafter_accepted_tokens = frame[5],
-          .link_micros = frame[4]};
+          .drafter_accepted_tokens = frame[4],
+          .gain = {frame[10], frame[11], frame[12]}};
 }
 
 void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {

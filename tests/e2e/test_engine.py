@@ -11,7 +11,7 @@ import pytest
 from agspec_adapters import Session
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core.text.tokenizer import load_tokenizer
-from harness import SMOL, SOURCE, drafts, engines, eventually
+from harness import SMOL, SOURCE, drafts, engines, eventually, tiny_models
 from harness.drafts import ragged_and_partly_wrong, right
 from harness.engines import is_connected
 from harness.sidecars import Scripted, Stubs
@@ -212,3 +212,20 @@ def test_no_drafts_run_beside_a_sampled_request_on_the_cpu_build(engine, cases, 
         outputs = engine.generate(prompts, **params, temperature=1, top_k=3)
         assert [len(output) for output in outputs] == [params["max_tokens"]] * len(prompts)
         assert engine.counts()["drafted"] == before
+
+
+@pytest.mark.slow
+def test_the_governor_holds_drafts_back_and_changes_no_token(folder, monkeypatch):
+    arguments, free = tiny_models.arguments(folder), {"max_tokens": 240, "ignore_eos": True}
+    with engines.running(arguments) as plain:
+        expected = plain.generate([[3, 4, 5]], **free)
+    monkeypatch.delenv("AGSPEC_GOVERNOR")
+    with drafts.real_sidecar(folder) as sidecar, engines.running(arguments, sidecar.socket) as ours:
+        with Session(sidecar.socket) as session:
+            tags = session.tag()["extra_body"]["vllm_xargs"]
+            for _ in range(8):
+                assert ours.generate([[3, 4, 5]], **free, extra_args=tags) == expected
+        status = sidecar.status()
+        assert ours.counts()["accepted"] > 1000
+    assert status.decode_seconds > 0
+    assert status.speedup.low < status.speedup.ratio < status.speedup.high

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from agspec_adapters.vllm.failures import FAILURES_VARIABLE
+from agspec_adapters.vllm.metrics import FOLDER_VARIABLE
 from agspec_cli.wrap.folder_session import is_running
 from agspec_proto.v1 import engine_pb2
 from harness import BIN, SOURCE, engines, eventually, processes, scaffolds, servers
@@ -32,7 +32,7 @@ COMMANDS = [
 @pytest.fixture(scope="module")
 def server():
     with tempfile.TemporaryDirectory(prefix="agspec-") as name:
-        inherited = {FAILURES_VARIABLE: f"{name}/the launcher's"}
+        inherited = {FOLDER_VARIABLE: f"{name}/the launcher's"}
         with servers.serving(Path(name), "--enable-scale-out", **inherited) as running:
             yield running
 

@@ -4,6 +4,7 @@ import itertools
 import operator
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 _MAX_REST_STEPS = 256
 # After this many answers without any draft, ever fewer steps ask, so that having nothing to copy is free.
 _DRY_ANSWERS, _MAX_DRY_REST_STEPS = 48, 15
+_MAX_GAINS = 256  # While the sidecar is away.
 _FLUSH_S = 0.25
 _ROWS_PER_TIMEOUT = 128  # A larger batch gets longer, as its forward pass takes longer too.
 
@@ -72,6 +74,8 @@ class Link:
         """What the latest drafts came with: their match lengths and sources."""
         self.drafter_accepted_tokens = 0
         """The engine adds to it, and the next step reports it."""
+        self.gains: deque[lane.Gain] = deque(maxlen=_MAX_GAINS)
+        """Likewise, one for each step."""
         self.busy_s = 0.0
         """Sending the last step, and waiting for its answer."""
         self._vocab_size = vocab_size
@@ -229,7 +233,7 @@ class Link:
         if not step.request_ids:
             return
         step.late_steps, self._unreported_late_steps = self._unreported_late_steps, 0
-        step.link_micros = min(round(self.busy_s * 1e6), step.timing.micros)
+        step.gain = self.gains.popleft() if self.gains else lane.NO_GAIN
         step.drafter_accepted_tokens, self.drafter_accepted_tokens = self.drafter_accepted_tokens, 0
         if any(proposals):
             step.proposal_lens = [*map(len, proposals), *[0] * (len(step.request_ids) - len(proposals))]

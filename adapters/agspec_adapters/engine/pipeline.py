@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from agspec_adapters.engine.governor import Governor
 from agspec_adapters.engine.link import Link, Row
 from agspec_proto import lane
 from agspec_proto.tags import Tags
@@ -43,6 +44,7 @@ class _Step:
     number: int
     output: Output
     is_timed: bool
+    is_held: bool
 
 
 @dataclass(slots=True)
@@ -55,9 +57,17 @@ class _Progress:
 
 class Pipeline:
     def __init__(
-        self, link: Link, *, steps_ahead: int = 1, wait_cost: WaitCost = lambda *_: 0, has_drafter: bool = False
+        self,
+        link: Link,
+        *,
+        steps_ahead: int = 1,
+        wait_cost: WaitCost = lambda *_: 0,
+        has_drafter: bool = False,
+        governor: Governor | None = None,
     ) -> None:
         self.link = link
+        self.governor = governor or Governor(link.gains.append, has_drafter=has_drafter)
+        self._is_held = False
         self._has_drafter = has_drafter
         self._steps_ahead = steps_ahead
         self._wait_cost = wait_cost
@@ -88,7 +98,7 @@ class Pipeline:
 
     def launched(self, output: Output, *, is_timed: bool) -> None:
         """`is_timed`: the step only decodes, so its time says what a draft costs."""
-        self._in_flight.append(_Step(self._launches, output, is_timed))
+        self._in_flight.append(_Step(self._launches, output, is_timed, self._is_held))
         self._launches += 1
 
     def drafts(
@@ -99,6 +109,11 @@ class Pipeline:
 
         None: it has not waited, so the step gets what the engine has without AgSpec.
         """
+        self._is_held = self.governor.holds(len(room))
+        if self._is_held:  # The sidecar gets the tokens afterwards.
+            self._read(keep=self._steps_ahead)
+            self._waited_until = None
+            return None
         if any(room.values()) and self._credit > 0 and self.link.can_ask:
             return self._wait_and_ask(room, proposals, budget)
         self._ask_a_step_late(room, budget)
@@ -157,10 +172,20 @@ class Pipeline:
         while len(self._in_flight) > keep:
             step = self._in_flight.popleft()
             self._progress.steps.append(step)
-            gains = [self._append(key, tokens, step) for key, tokens in step.output() if tokens]
-            if gains:
+            written = {key: tokens for key, tokens in step.output() if tokens}
+            steps_alone = sum(map(self._steps_alone, written, written.values())) / max(len(written), 1)
+            tokens = sum(map(len, written.values()))
+            self.governor.step_ended(len(written), tokens, steps_alone, is_held=step.is_held, is_timed=step.is_timed)
+            gains = [self._append(key, tokens, step) for key, tokens in written.items()]
+            if gains and not step.is_held:
                 earned = sum(gains) / len(gains) - self._wait_cost(len(gains), self.link.busy_s)
                 self._credit = min(max(self._credit + earned, 0), _MAX_CREDIT)
+
+    def _steps_alone(self, key: str, tokens: list[int]) -> float:
+        """At least: beyond its proposal, a model drafter is taken to get its whole depth right at each step."""
+        if len(tokens) == 1 or key not in self._requests or (proposal := self._requests[key].proposal) is None:
+            return 1
+        return 1 + max(0, len(tokens) - 1 - _common_prefix(proposal, tokens)) / (1 + len(proposal))
 
     def _append(self, key: str, tokens: list[int], step: _Step) -> float:
         """Returns the steps that the sidecar's draft saved, or that a late one might have."""

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from typing import Any
 
-from agspec_adapters.vllm.failures import FAILURES_VARIABLE
+from agspec_adapters.vllm.metrics import FOLDER_VARIABLE
 from agspec_adapters.vllm.setup import options
 from agspec_adapters.vllm.setup.flags import METHOD
 
@@ -28,8 +28,8 @@ def engine_arguments(**yours: Any) -> dict[str, Any]:
 
 def register() -> None:
     """vLLM's entry point. It runs in every vLLM process, with or without AgSpec's flags."""
-    if FAILURES_VARIABLE not in os.environ:  # The server's first process. Nothing is created unless AgSpec runs.
-        folder = os.environ[FAILURES_VARIABLE] = f"{tempfile.gettempdir()}/agspec-failures-{secrets.token_hex(8)}"
+    if FOLDER_VARIABLE not in os.environ:  # The server's first process. Nothing is created unless AgSpec runs.
+        folder = os.environ[FOLDER_VARIABLE] = f"{tempfile.gettempdir()}/agspec-failures-{secrets.token_hex(8)}"
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     with contextlib.suppress(ImportError, AttributeError):  # On a release that has moved them, `hooks` says so.
         options.accept_all()

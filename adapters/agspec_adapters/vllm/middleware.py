@@ -6,7 +6,8 @@ import os
 from agspec_adapters.client.session import EDIT_FORMATS, TOOL_CALL_FORMATS
 from agspec_adapters.http.feeder import Formats
 from agspec_adapters.http.middleware import App, Message, Server, SessionMiddleware
-from agspec_adapters.vllm.failures import PluginFailures, add_to_metrics
+from agspec_adapters.vllm import metrics
+from agspec_adapters.vllm.failures import PluginFailures
 from agspec_adapters.vllm.settings import plugin_settings
 from agspec_adapters.vllm.setup.tool_parsers import tool_call_format
 from agspec_proto.settings import Settings
@@ -19,7 +20,7 @@ class Middleware(SessionMiddleware):
     def __init__(self, app: App) -> None:
         settings = plugin_settings()  # A wrong one stops the server at start-up.
         super().__init__(app, settings, functools.partial(_server, settings), PluginFailures())
-        add_to_metrics()
+        metrics.register()
 
 
 def _server(settings: Settings, scope: Message) -> Server:

@@ -48,11 +48,11 @@ class Scheduler(VllmScheduler):
             self._budget.step_planned(step.total_num_scheduled_tokens)
         return step
 
-    def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any, *args: Any, **kwargs: Any) -> Any:
         self._sync.verified = scheduler_output.scheduled_spec_decode_tokens
-        outputs = super().update_from_output(scheduler_output, *args, **kwargs)
+        outputs = super().update_from_output(scheduler_output, model_runner_output, *args, **kwargs)
         with self._failures.guarded("step not sent"):
-            self._sync.send(scheduler_output)
+            self._sync.send(scheduler_output, model_runner_output)
         self._sync.verified = {}
         return outputs
 

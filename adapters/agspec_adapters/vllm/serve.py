@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from agspec_adapters.vllm import engine_arguments
-from agspec_adapters.vllm.failures import FAILURES_VARIABLE
+from agspec_adapters.vllm.metrics import FOLDER_VARIABLE
 from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_adapters.vllm.setup.flags import MIDDLEWARE
 
@@ -33,7 +33,7 @@ def merge_into(parsed: argparse.Namespace) -> None:
 
 def main() -> None:
     """Runs vLLM's own command, and steps in between its parsing and its checks."""
-    os.environ.pop(FAILURES_VARIABLE, None)  # A launcher that has used vLLM would have all its servers count as one.
+    os.environ.pop(FOLDER_VARIABLE, None)  # A launcher that has used vLLM would have all its servers count as one.
     from vllm.entrypoints.cli import main as vllm_command
     from vllm.entrypoints.cli.serve import ServeSubcommand
 

@@ -116,22 +116,6 @@ uint32_t StepCost::trusted_tokens() const {
   return static_cast<uint32_t>(is_on_trial() ? std::min(trusted, 1.0 * kTrialTokens * batch_.requests) : trusted);
 }
 
-Gain StepCost::gain(Timing timing, uint32_t accepted, uint32_t depth) const {
-  if (unit_micros_ == 0 || timing.requests == 0) return {};
-  timing.follows_drafts = batch_.follows_drafts;
-  double predicted = std::max(time(timing), kMinTime);
-  uint32_t requests = timing.requests;
-  Timing alone{0, requests, depth ? requests : 0, requests * depth, timing.context_tokens};
-  double time_alone = std::max(time(alone) - link_micros_ / unit_micros_, kMinTime);
-  // Our tokens are copies, of which a model drafter would have got its whole depth at each step.
-  double steps_alone = 1 + double(accepted) / requests / (1 + depth);
-  double seconds =
-      (timing.micros ? std::min<double>(timing.micros, kPause * predicted * unit_micros_) : predicted * unit_micros_) /
-      1e6;
-  // A step that ran long counts against us: its drafts may be why, as when a new shape is compiled.
-  return {seconds, steps_alone * time_alone * unit_micros_ / 1e6 - seconds};
-}
-
 // Also keeps the counts that this takes.
 bool StepCost::contradicts(const Timing& timing) {
   bool was_trial = is_on_trial() && timing.drafted_tokens > 0;
@@ -172,14 +156,13 @@ void StepCost::seed(std::vector<Timing> timings) {
   request_time_ = saved_time_ = bare_time(batch_);
 }
 
-void StepCost::observe(Timing timing, uint32_t link_micros) {
+void StepCost::observe(Timing timing) {
   if (timing.requests == 0) return;
   // Means over the old batch say little about one of another size.
   double change = std::abs(1.0 * timing.requests - batch_.requests) / std::max(timing.requests, batch_.requests);
   double rate = std::max(kMeanRate, change);
   timing.follows_drafts = batch_.drafted_tokens > 0;
   batch_ = timing;
-  if (timing.micros > 0) link_micros_ += rate * (std::min(link_micros, timing.micros) - link_micros_);
   if (bare_steps_left_ > 0) --bare_steps_left_;
   if (timing.drafted_tokens == 0)
     wet_steps_ = 0;

@@ -23,11 +23,6 @@ struct Timing {
   double mean_context() const { return requests ? double(context_tokens) / requests : 0; }
 };
 
-struct Gain {
-  double seconds = 0;        // Of decoding.
-  double saved_seconds = 0;  // Negative where drafts cost more than they gained.
-};
-
 // One engine's step time as a function of its batch, tracked by a Kalman filter.
 //
 // The time is a constant, plus terms for the requests, their context, a second step in a row without drafts, having any
@@ -43,8 +38,8 @@ class StepCost {
 
   // Starts the fit from steps that the engine timed before it served.
   void seed(std::vector<Timing> timings);
-  // The next step is taken to have a batch like this one's. `link_micros` of its time went on asking for drafts.
-  void observe(Timing timing, uint32_t link_micros);
+  // The next step is taken to have a batch like this one's.
+  void observe(Timing timing);
 
   // The price of one more token in a step that drafts `drafted` already.
   double price_after(size_t drafted) const;
@@ -60,11 +55,8 @@ class StepCost {
   // seen, and one wrong guess in a large batch can take seconds.
   uint32_t trusted_tokens() const;
   // Whether the next step should go without drafts. A busy engine has no such step by itself, and without one the fit
-  // must guess what plain decoding takes, on which both the prices and the gain rest.
+  // must guess what plain decoding takes, on which the prices rest.
   bool wants_bare_step() const { return bare_steps_left_ > 0; }
-  // An estimate for the step last observed, in which `accepted` of our tokens were, against the same engine with only
-  // its own model drafter, which drafts `depth` tokens. Nothing until there is a fit.
-  Gain gain(Timing timing, uint32_t accepted, uint32_t depth) const;
 
  private:
   static constexpr std::array<double, 9> kKnots = {8, 16, 32, 64, 128, 256, 512, 1024, 2048};
@@ -109,7 +101,7 @@ class StepCost {
   std::array<Terms, kTermCount> covariances_{};
   double noise_ = kFirstNoise;  // The variance of a timing, relative to its square.
   Timing batch_;
-  double mean_drafted_ = 0, most_drafted_ = 0, pause_fraction_ = 0, link_micros_ = 0;
+  double mean_drafted_ = 0, most_drafted_ = 0, pause_fraction_ = 0;
   int surprises_ = 0;                  // Timings in a row that were far slower (above 0) or faster than predicted.
   uint32_t dry_steps_ = 0, patience_;  // Steps since one with drafts was timed, and how many may pass before a trial.
   uint32_t wet_steps_ = 0, bare_interval_;  // Steps since one without drafts, and how many may pass.

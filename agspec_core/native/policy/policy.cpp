@@ -38,8 +38,10 @@ void Policy::count_step(std::chrono::duration<double> time, uint32_t late_steps,
   std::lock_guard lock(mutex_);
   step_counts_.by_time[bucket] += 1;
   step_counts_.seconds += time.count();
-  step_counts_.gain.seconds += gain.seconds;
-  step_counts_.gain.saved_seconds += gain.saved_seconds;
+  step_counts_.comparisons += gain.micros > 0;
+  step_counts_.decode_seconds += gain.micros / 1e6;
+  step_counts_.saved_seconds += (double(gain.micros_alone) - gain.micros) / 1e6;
+  step_counts_.saved_variance += (gain.error_micros / 1e6) * (gain.error_micros / 1e6);
   step_counts_.late += late_steps;
   step_counts_.drafter_accepted += drafter_accepted;
 }

@@ -53,6 +53,11 @@ struct Role {
   std::array<std::array<Tally, kFormCount>, kCorpusCount> tallies = {};
 };
 
+// MeasuredGain in engine.proto.
+struct Gain {
+  uint32_t micros = 0, micros_alone = 0, error_micros = 0;
+};
+
 struct StepCounts {
   static constexpr double kFirstBoundSeconds = 25e-6;
   std::array<uint64_t, 13> by_time = {};  // Each bound is twice the one before, and the last bucket has none.
@@ -60,7 +65,8 @@ struct StepCounts {
   uint64_t late = 0;
   uint64_t request_steps = 0, accepted = 0;  // The sums of all the tallies.
   uint64_t drafter_accepted = 0;
-  Gain gain;
+  uint64_t comparisons = 0;  // The gains that engines have reported, and their sums.
+  double decode_seconds = 0, saved_seconds = 0, saved_variance = 0;
 };
 
 // What a policy is asked to continue.

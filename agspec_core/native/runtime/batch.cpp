@@ -82,7 +82,6 @@ Draft draft_once(Policy& policy, LiveIndex& index, Tokens context, const std::st
 
 Batch::Batch(std::shared_ptr<Policy> policy, Setup setup)
     : policy_(std::move(policy)),
-      drafter_depth_(setup.drafter_depth),
       uniform_lens_(std::move(setup.uniform_lens)),
       cost_(policy_->pricing, std::move(setup.graph_sizes)) {
   std::erase_if(uniform_lens_, [](uint32_t len) { return len > kMaxMatch; });
@@ -114,14 +113,12 @@ void Batch::step(const Step& step, Drafts& drafts) {
   std::lock_guard lock(mutex_);
   index_deferred();
   policy_->run_deferred();
-  Timing timing = timing_of(step);
-  cost_.observe(timing, step.link_micros);
+  cost_.observe(timing_of(step));
   auto price = std::max(static_cast<float>(cost_.usual_price()), scarcity_);
   is_hurried_ = drafted_ > kUnhurriedTokens;
   Draft none;
   thread_local std::vector<Draft*> chosen;
   chosen.clear();
-  uint32_t accepted = 0, decoded = 0;
   Tokens tokens = step.tokens, proposals = step.proposals;
   for (size_t i = 0; i < step.request_ids.size(); ++i) {
     Row row{take(tokens, step.token_counts[i]), take(proposals, step.proposal_lens.empty() ? 0 : step.proposal_lens[i]),
@@ -134,24 +131,22 @@ void Batch::step(const Step& step, Drafts& drafts) {
     }
     Request& request = entry->second;
     auto index_lock = request.index->lock_for_step();
-    accepted += observe(request, row);
-    if (!row.written.empty()) ++decoded;
+    observe(request, row);
     propose(request, row, price);
     chosen.push_back(&request.draft);
   }
   drafted_ = 0;
   for (const Draft* draft : chosen) drafted_ += draft->tokens.size();
-  size(chosen, step);
+  cut_drafts(chosen, step);
 
   for (const Draft* draft : chosen) add_row(drafts, *draft);
   for (uint32_t request_id : drafts.lost_request_ids) requests_.erase(request_id);
   for (size_t i = 0; i < step.request_ids.size(); ++i)
     if (step.finished[i]) requests_.erase(step.request_ids[i]);
   if (!chosen.empty()) note_obstacles(step, drafts, price);
-  timing.requests = std::max(timing.requests, decoded);  // Engines leave out those that have just ended.
   if (!chosen.empty())
     policy_->count_step(std::chrono::steady_clock::now() - started, step.late_steps, step.drafter_accepted_tokens,
-                        cost_.gain(timing, accepted, drafter_depth_));
+                        step.gain);
 }
 
 Timing Batch::timing_of(const Step& step) const {
@@ -187,7 +182,7 @@ void Batch::index_deferred() {
   }
 }
 
-uint32_t Batch::observe(Request& request, const Row& row) {
+void Batch::observe(Request& request, const Row& row) {
   LiveText& text = request.index->text();
   uint32_t accepted = row.written.empty() ? 0
                                           : policy_->observe(text, *request.role, request.draft, row.verified_len,
@@ -205,7 +200,6 @@ uint32_t Batch::observe(Request& request, const Row& row) {
   }
   if (row.finished)
     policy_->finish(text, Tokens(text.session_corpus.document(request.document).tokens).last(request.output_len));
-  return accepted;
 }
 
 void Batch::propose(Request& request, const Row& row, float price) {
@@ -224,19 +218,19 @@ void Batch::propose(Request& request, const Row& row, float price) {
   if (draft.chances.empty() && draft.proposed_len < row.proposal.size()) draft.clear();
 }
 
-void Batch::size(std::span<Draft* const> drafts, const Step& step) {
+void Batch::cut_drafts(std::span<Draft* const> drafts, const Step& step) {
   if (cost_.wants_bare_step() && step.proposals.empty()) {
     for (Draft* draft : drafts) draft->clear();
     return;
   }
   // The engine would have verified the proposals without us, so they need no trust.
   size_t trusted = size_t{cost_.trusted_tokens()} + step.proposals.size();
-  if (!uniform_lens_.empty()) return size_uniformly(drafts, step, trusted);
+  if (!uniform_lens_.empty()) return cut_uniformly(drafts, step, trusted);
   auto budget = static_cast<uint32_t>(std::min<size_t>(step.draft_budget ? step.draft_budget : kNone, trusted));
   scarcity_ += kScarcityRate * (cut_to_budget(drafts, cost_, budget) - scarcity_);
 }
 
-void Batch::size_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted) {
+void Batch::cut_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted) {
   if (drafted_ == 0) return;
   // Requests that the sidecar does not know are padded too.
   auto running = static_cast<uint32_t>(std::ranges::count(step.finished, 0u));

@@ -18,7 +18,8 @@ struct Step {
   uint32_t late_steps = 0;
   Column proposal_lens = {};
   Tokens proposals = {};
-  uint32_t drafter_accepted_tokens = 0, link_micros = 0;
+  uint32_t drafter_accepted_tokens = 0;
+  Gain gain = {};
 };
 
 struct Drafts {
@@ -29,7 +30,6 @@ struct Drafts {
 // The fields of EngineSetup in engine.proto that bear on a draft's length.
 struct Setup {
   std::vector<uint32_t> graph_sizes = {};
-  uint32_t drafter_depth = 0;
   std::vector<uint32_t> uniform_lens = {};
   std::vector<Timing> timings = {};
 };
@@ -79,22 +79,20 @@ class Batch {
     bool finished;
   };
 
-  // Learns from the last draft, and indexes the new tokens. Returns how many of ours were accepted.
-  // This and `propose` need the session's lock.
-  uint32_t observe(Request& request, const Row& row);
+  // Learns from the last draft, and indexes the new tokens. This and `propose` need the session's lock.
+  void observe(Request& request, const Row& row);
   // Leaves in `request.draft` the longest draft that might pay.
   void propose(Request& request, const Row& row, float price);
   // Cuts the drafts to the lengths that do pay, within the step's budget.
-  void size(std::span<Draft* const> drafts, const Step& step);
+  void cut_drafts(std::span<Draft* const> drafts, const Step& step);
   // Cuts them to the one of `uniform_lens_` that pays best.
-  void size_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted);
+  void cut_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted);
   // The step's, with the context that its drafts had.
   Timing timing_of(const Step& step) const;
   void index_deferred();
   void note_obstacles(const Step& step, const Drafts& drafts, float price);
 
   const std::shared_ptr<Policy> policy_;
-  const uint32_t drafter_depth_;
   std::vector<uint32_t> uniform_lens_;  // Sorted.
   std::mutex mutex_;
   std::unordered_map<uint32_t, Request> requests_;

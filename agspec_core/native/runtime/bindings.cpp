@@ -38,6 +38,7 @@ namespace {
 
 using Ints = const std::vector<uint32_t>&;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using GainFields = std::array<uint32_t, 3>;
 using TimingFields = std::array<uint32_t, 5>;
 
 Timing timing_of(const TimingFields& fields) { return {fields[0], fields[1], fields[2], fields[3], fields[4]}; }
@@ -88,8 +89,10 @@ void bind_policy(nb::module_& module) {
   nb::class_<StepCounts>(module, "StepCounts")
       .def_ro("by_time", &StepCounts::by_time)
       .def_ro("seconds", &StepCounts::seconds)
-      .def_prop_ro("decode_seconds", [](const StepCounts& self) { return self.gain.seconds; })
-      .def_prop_ro("saved_seconds", [](const StepCounts& self) { return self.gain.saved_seconds; })
+      .def_ro("comparisons", &StepCounts::comparisons)
+      .def_ro("decode_seconds", &StepCounts::decode_seconds)
+      .def_ro("saved_seconds", &StepCounts::saved_seconds)
+      .def_ro("saved_variance", &StepCounts::saved_variance)
       .def_ro("request_steps", &StepCounts::request_steps)
       .def_ro("accepted", &StepCounts::accepted)
       .def_ro("late", &StepCounts::late)
@@ -182,14 +185,14 @@ void bind_batch(nb::module_& module) {
   nb::class_<Batch>(module, "Batch")
       .def(
           "__init__",
-          [](Batch* self, std::shared_ptr<Policy> policy, std::vector<uint32_t> graph_sizes, uint32_t drafter_depth,
+          [](Batch* self, std::shared_ptr<Policy> policy, std::vector<uint32_t> graph_sizes,
              std::vector<uint32_t> uniform_lens, const std::vector<TimingFields>& timings) {
-            Setup setup{std::move(graph_sizes), drafter_depth, std::move(uniform_lens)};
+            Setup setup{std::move(graph_sizes), std::move(uniform_lens)};
             for (const TimingFields& fields : timings) setup.timings.push_back(timing_of(fields));
             new (self) Batch(std::move(policy), std::move(setup));
           },
-          "policy"_a, "graph_sizes"_a = std::vector<uint32_t>{}, "drafter_depth"_a = 0,
-          "uniform_lens"_a = std::vector<uint32_t>{}, "timings"_a = std::vector<TimingFields>{})
+          "policy"_a, "graph_sizes"_a = std::vector<uint32_t>{}, "uniform_lens"_a = std::vector<uint32_t>{},
+          "timings"_a = std::vector<TimingFields>{})
       .def(
           "start",
           [](Batch& self, uint32_t request_id, LiveIndex& index, const std::string& role, Tokens prompt,
@@ -199,18 +202,29 @@ void bind_batch(nb::module_& module) {
           "step",
           [](Batch& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,
              Ints finished, Ints tokens, uint32_t draft_budget, TimingFields timing, uint32_t late_steps,
-             Ints proposal_lens, Ints proposals, uint32_t drafter_accepted_tokens, uint32_t link_micros) {
+             Ints proposal_lens, Ints proposals, uint32_t drafter_accepted_tokens, GainFields gain) {
             Drafts drafts;
-            self.step(
-                {request_ids, offsets, token_counts, verified_lens, max_draft_lens, finished, tokens, draft_budget,
-                 timing_of(timing), late_steps, proposal_lens, proposals, drafter_accepted_tokens, link_micros},
-                drafts);
+            self.step({request_ids,
+                       offsets,
+                       token_counts,
+                       verified_lens,
+                       max_draft_lens,
+                       finished,
+                       tokens,
+                       draft_budget,
+                       timing_of(timing),
+                       late_steps,
+                       proposal_lens,
+                       proposals,
+                       drafter_accepted_tokens,
+                       {gain[0], gain[1], gain[2]}},
+                      drafts);
             return drafts;
           },
           nb::kw_only(), "request_ids"_a, "offsets"_a, "token_counts"_a, "verified_lens"_a, "max_draft_lens"_a,
           "finished"_a, "tokens"_a, "draft_budget"_a = 0, "timing"_a = TimingFields{}, "late_steps"_a = 0,
           "proposal_lens"_a = std::vector<uint32_t>{}, "proposals"_a = std::vector<uint32_t>{},
-          "drafter_accepted_tokens"_a = 0, "link_micros"_a = 0, WithoutGil())
+          "drafter_accepted_tokens"_a = 0, "gain"_a = GainFields{}, WithoutGil())
       .def("stop_reason", &Batch::stop_reason, WithoutGil())
       .def("usual_price", &Batch::usual_price, WithoutGil())
       .def("request_count", &Batch::request_count, WithoutGil());

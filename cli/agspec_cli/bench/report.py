@@ -152,6 +152,6 @@ def _notes(race: Race, heats: Sequence[Heat]) -> list[str]:
             notes.append(f"{at}, AgSpec counted failures: {', '.join(sorted(reasons))}")
         if saved := _saved_seconds(race, heat):
             notes.append(
-                f"{at}, AgSpec saved {saved['timed']} s a run, and its live estimate was {saved['estimated']} s."
+                f"{at}, AgSpec saved {saved['timed']} s a run, and its live figure was {saved['estimated']} s."
             )
     return notes

@@ -43,8 +43,10 @@ class Result:
     draft_seconds: float
     failures: dict[str, int]
     token_price: float
-    """This and the next are the sidecar's, at the end."""
+    """This and the rest are the sidecar's, at the end."""
     estimated_saved_seconds: float
+    live_speedup: tuple[float, float, float] = (0, 0, 0)
+    """With its interval."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -120,6 +122,7 @@ class _Run:
         for name in [name for name in os.environ if name.startswith("AGSPEC_") and "UNTESTED" not in name]:
             del os.environ[name]  # They may name a live sidecar's sockets and files.
         os.environ.update(AGSPEC_SOCKET=str(socket), VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
+        os.environ["AGSPEC_GOVERNOR"] = str(int(job.method != "paper"))  # The published method has none.
         self._sidecar = start_sidecar(socket, *job.sidecar_flags) if job.method in POLICIES else None
         if self._sidecar:
             _cleanup.callback(stop, self._sidecar)
@@ -174,6 +177,7 @@ class _Run:
             dict(agents.failures + self._engine.failures),
             status.token_price,
             status.estimated_saved_seconds - self._warmed_up.estimated_saved_seconds,
+            (status.speedup.ratio, status.speedup.low, status.speedup.high),
         )
 
     def _status(self) -> GetStatusResponse:

@@ -109,6 +109,9 @@ class Settings(Sources):
     self_check = Setting(
         SWITCH, True, PLUGIN, "Before serving, check and time drafts on this model and hardware.", shown_default="on"
     )
+    governor = Setting(
+        SWITCH, True, PLUGIN, "Hold drafts back now and then, to time the gain and stop a loss.", shown_default="on"
+    )
     single_state = Setting(
         SWITCH, True, PLUGIN, "In GDN layers, keep one state for a request, not one a token.", shown_default="on"
     )

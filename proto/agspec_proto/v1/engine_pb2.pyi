@@ -306,6 +306,7 @@ class StepRequest(google.protobuf.message.Message):
     PROPOSALS_FIELD_NUMBER: builtins.int
     DRAFTER_ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
     LINK_MICROS_FIELD_NUMBER: builtins.int
+    GAIN_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     step: builtins.int
     """Echoed in the response, so that the engine can drop a late one."""
@@ -318,9 +319,7 @@ class StepRequest(google.protobuf.message.Message):
     not they went through the sidecar.
     """
     link_micros: builtins.int
-    """How much of `timing.micros` the engine spent sending the step before and waiting for its answer.
-    An engine without AgSpec would not, so the estimate of time saved leaves it out of the baseline.
-    """
+    """Ignored."""
     @property
     def request_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -365,6 +364,10 @@ class StepRequest(google.protobuf.message.Message):
 
     @property
     def proposals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def gain(self) -> global___MeasuredGain:
+        """A comparison that the engine has finished since the last step that was sent, if any."""
+
     def __init__(
         self,
         *,
@@ -384,11 +387,36 @@ class StepRequest(google.protobuf.message.Message):
         proposals: collections.abc.Iterable[builtins.int] | None = ...,
         drafter_accepted_tokens: builtins.int = ...,
         link_micros: builtins.int = ...,
+        gain: global___MeasuredGain | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draft_budget", b"draft_budget", "drafter_accepted_tokens", b"drafter_accepted_tokens", "engine_id", b"engine_id", "finished", b"finished", "late_steps", b"late_steps", "link_micros", b"link_micros", "max_draft_lens", b"max_draft_lens", "offsets", b"offsets", "proposal_lens", b"proposal_lens", "proposals", b"proposals", "request_ids", b"request_ids", "step", b"step", "timing", b"timing", "token_counts", b"token_counts", "tokens", b"tokens", "verified_lens", b"verified_lens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["gain", b"gain", "timing", b"timing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["draft_budget", b"draft_budget", "drafter_accepted_tokens", b"drafter_accepted_tokens", "engine_id", b"engine_id", "finished", b"finished", "gain", b"gain", "late_steps", b"late_steps", "link_micros", b"link_micros", "max_draft_lens", b"max_draft_lens", "offsets", b"offsets", "proposal_lens", b"proposal_lens", "proposals", b"proposals", "request_ids", b"request_ids", "step", b"step", "timing", b"timing", "token_counts", b"token_counts", "tokens", b"tokens", "verified_lens", b"verified_lens"]) -> None: ...
 
 global___StepRequest = StepRequest
+
+@typing.final
+class MeasuredGain(google.protobuf.message.Message):
+    """Some decoding, against steps at the same load from which the engine held our drafts back."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MICROS_FIELD_NUMBER: builtins.int
+    MICROS_ALONE_FIELD_NUMBER: builtins.int
+    ERROR_MICROS_FIELD_NUMBER: builtins.int
+    micros: builtins.int
+    micros_alone: builtins.int
+    """What the same tokens would have taken at the pace of those steps, and the standard error of that."""
+    error_micros: builtins.int
+    def __init__(
+        self,
+        *,
+        micros: builtins.int = ...,
+        micros_alone: builtins.int = ...,
+        error_micros: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error_micros", b"error_micros", "micros", b"micros", "micros_alone", b"micros_alone"]) -> None: ...
+
+global___MeasuredGain = MeasuredGain
 
 @typing.final
 class StepTiming(google.protobuf.message.Message):
@@ -621,6 +649,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     IGNORED_GROUPS_FIELD_NUMBER: builtins.int
     CORPUS_ERROR_FIELD_NUMBER: builtins.int
     DRAFTS_STOPPED_FIELD_NUMBER: builtins.int
+    SPEEDUP_FIELD_NUMBER: builtins.int
+    RECENT_SPEEDUP_FIELD_NUMBER: builtins.int
     has_tokenizer: builtins.bool
     engines: builtins.int
     running_requests: builtins.int
@@ -650,8 +680,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     tokens_per_step: builtins.float
     """Tokens that a request gained in one step, on average. Zero: there has been no step."""
     decode_seconds: builtins.float
-    """The engines' time in decoding steps, and an estimate of how much more they would have taken without our
-    drafts, but with their own model drafter. It comes from the fitted step cost, and is negative for a loss.
+    """The sums of the engines' MeasuredGain: their time in decoding steps, and how much more they would have taken
+    without our drafts, but with their own model drafter. That is negative for a loss.
     """
     estimated_saved_seconds: builtins.float
     shared_tokens: builtins.int
@@ -683,6 +713,12 @@ class GetStatusResponse(google.protobuf.message.Message):
     def ignored_groups(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Model requests whose group was ignored, by reason: malformed, or no secret."""
 
+    @property
+    def speedup(self) -> global___Speedup:
+        """The same as a ratio: since the start, and over the last five minutes."""
+
+    @property
+    def recent_speedup(self) -> global___Speedup: ...
     def __init__(
         self,
         *,
@@ -716,10 +752,36 @@ class GetStatusResponse(google.protobuf.message.Message):
         ignored_groups: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         corpus_error: builtins.str = ...,
         drafts_stopped: builtins.str = ...,
+        speedup: global___Speedup | None = ...,
+        recent_speedup: global___Speedup | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["corpus_error", b"corpus_error", "decode_seconds", b"decode_seconds", "drafter_accepted_tokens", b"drafter_accepted_tokens", "drafting", b"drafting", "drafts_stopped", b"drafts_stopped", "engine_refusal", b"engine_refusal", "engine_setups", b"engine_setups", "engines", b"engines", "estimated_saved_seconds", b"estimated_saved_seconds", "evictions", b"evictions", "has_tokenizer", b"has_tokenizer", "ignored_groups", b"ignored_groups", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "late_steps", b"late_steps", "memory_limit_bytes", b"memory_limit_bytes", "recent_sessions", b"recent_sessions", "refused_events", b"refused_events", "requests", b"requests", "resident_bytes", b"resident_bytes", "retrieval_accepted_tokens", b"retrieval_accepted_tokens", "running_requests", b"running_requests", "sessions", b"sessions", "shared_bytes", b"shared_bytes", "shared_tokens", b"shared_tokens", "skipped_files", b"skipped_files", "tallies", b"tallies", "token_price", b"token_price", "tokens_per_step", b"tokens_per_step", "untagged_requests", b"untagged_requests"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["recent_speedup", b"recent_speedup", "speedup", b"speedup"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["corpus_error", b"corpus_error", "decode_seconds", b"decode_seconds", "drafter_accepted_tokens", b"drafter_accepted_tokens", "drafting", b"drafting", "drafts_stopped", b"drafts_stopped", "engine_refusal", b"engine_refusal", "engine_setups", b"engine_setups", "engines", b"engines", "estimated_saved_seconds", b"estimated_saved_seconds", "evictions", b"evictions", "has_tokenizer", b"has_tokenizer", "ignored_groups", b"ignored_groups", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "late_steps", b"late_steps", "memory_limit_bytes", b"memory_limit_bytes", "recent_sessions", b"recent_sessions", "recent_speedup", b"recent_speedup", "refused_events", b"refused_events", "requests", b"requests", "resident_bytes", b"resident_bytes", "retrieval_accepted_tokens", b"retrieval_accepted_tokens", "running_requests", b"running_requests", "sessions", b"sessions", "shared_bytes", b"shared_bytes", "shared_tokens", b"shared_tokens", "skipped_files", b"skipped_files", "speedup", b"speedup", "tallies", b"tallies", "token_price", b"token_price", "tokens_per_step", b"tokens_per_step", "untagged_requests", b"untagged_requests"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class Speedup(google.protobuf.message.Message):
+    """Of decoding, with its 95% interval. All zero: not known yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RATIO_FIELD_NUMBER: builtins.int
+    LOW_FIELD_NUMBER: builtins.int
+    HIGH_FIELD_NUMBER: builtins.int
+    ratio: builtins.float
+    low: builtins.float
+    high: builtins.float
+    def __init__(
+        self,
+        *,
+        ratio: builtins.float = ...,
+        low: builtins.float = ...,
+        high: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["high", b"high", "low", b"low", "ratio", b"ratio"]) -> None: ...
+
+global___Speedup = Speedup
 
 @typing.final
 class SessionStatus(google.protobuf.message.Message):

@@ -18,7 +18,10 @@ from agspec_proto.v1.engine_pb2 import GetStatusResponse
 _GAUGES = {
     "tokens_per_step": ("tokens_per_step", "Tokens that a request gained in a step, on average since the start"),
     # It can fall, so it is no counter.
-    "estimated_saved_seconds": ("estimated_saved_seconds", "An estimate of the decoding time that drafts saved"),
+    "estimated_saved_seconds": (
+        "estimated_saved_seconds",
+        "Decoding time that drafts saved, against steps without them",
+    ),
     "shared_tokens": ("shared_tokens", "Tokens of shared replies"),
     "shared_bytes": ("shared_bytes", "Memory of the shared replies"),
     "engines": ("engines", "Connected engines"),

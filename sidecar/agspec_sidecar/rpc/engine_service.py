@@ -20,6 +20,7 @@ from agspec_core.text.tokenizer import Tokenizer, TokenizerError
 from agspec_proto import lane, setups
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceServicer
+from agspec_sidecar.observability.speedups import Speedups
 from agspec_sidecar.observability.status import status
 from agspec_sidecar.store.intake import Intake
 from agspec_sidecar.store.lineage import Lineage
@@ -49,6 +50,7 @@ class EngineService(EngineServiceServicer):
         self.batches: dict[int, _native.Batch] = {}
         """By engine id."""
         self.corpus_error = ""
+        self.speedups = Speedups(policy, sessions.clock)
         self._setups: dict[int, pb.EngineSetup] = {}
         self._sessions = sessions
         self._tokenizers = tokenizers
@@ -84,7 +86,6 @@ class EngineService(EngineServiceServicer):
         self.batches[engine_id] = _native.Batch(
             self._policy,
             request.setup.graph_sizes[:_MAX_SETUP_ITEMS],
-            request.setup.drafter_depth,
             request.setup.uniform_lens[:_MAX_SETUP_ITEMS],
             list(map(_timing, request.setup.timings[:_MAX_SETUP_ITEMS])),
         )
@@ -151,6 +152,8 @@ class EngineService(EngineServiceServicer):
         reply = status(self._sessions, self._policy, list(self.batches.values()))
         reply.has_tokenizer, reply.engine_refusal = self._tokenizers.tokenizer is not None, self._refusal
         reply.corpus_error = self.corpus_error
+        reply.speedup.CopyFrom(self.speedups.overall())
+        reply.recent_speedup.CopyFrom(self.speedups.recent())
         reply.engine_setups.extend(list(self._setups.values()))
         return reply
 
@@ -237,7 +240,7 @@ def _step(batch: _native.Batch, request: pb.StepRequest) -> pb.StepResponse:
         proposal_lens=request.proposal_lens[:],
         proposals=request.proposals[:],
         drafter_accepted_tokens=request.drafter_accepted_tokens,
-        link_micros=request.link_micros,
+        gain=(request.gain.micros, request.gain.micros_alone, request.gain.error_micros),
     )
     return pb.StepResponse(
         step=request.step,

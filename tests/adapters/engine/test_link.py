@@ -72,12 +72,14 @@ def test_a_sidecar_of_another_release_is_refused_at_start_up(folder, start_engin
         start_engine()
 
 
-def test_the_links_time_is_reported_as_at_most_the_steps(folder, start_engine):
+def test_each_comparison_is_reported_once(folder, start_engine):
     with scripted(folder) as sidecar:
         engine = start_engine()
         eventually(engine.step)
-        engine.step(lane.Timing(micros=1, requests=1))
-        assert sidecar.steps[-1].link_micros == 1
+        engine.link.gains.extend([lane.Gain(5, 6, 1), lane.Gain(7, 9, 2)])
+        for _ in range(3):
+            engine.step()
+        assert [step.gain.micros_alone for step in sidecar.steps[-3:]] == [6, 9, 0]
 
 
 def test_a_request_that_ends_at_once_still_leaves_its_tokens(sidecar, start_engine, tokenizer):

@@ -5,6 +5,7 @@ import logging
 
 import pytest
 
+from agspec_adapters.engine.governor import Governor
 from agspec_adapters.engine.link import Link
 from agspec_adapters.engine.pipeline import Pipeline
 from agspec_adapters.failures import Failures
@@ -71,6 +72,7 @@ def start(folder):
             )
             stack.callback(link.close)
             options.setdefault("wait_cost", lambda requests, answer_s: 0.1)
+            options.setdefault("governor", Governor(link.gains.append, is_on=False))  # These steps take no time.
             return Engine(Pipeline(link, has_drafter=bool(drafter), **options), sidecar, drafter)
 
         yield engine
@@ -183,3 +185,15 @@ def test_a_sidecar_that_does_worse_than_the_drafter_is_soon_passed_over(start):
     assert engine.waits_in(40) <= 5
     assert engine.last["a"] >= 10 + 3 * 34
     assert sum(step.drafter_accepted_tokens for step in engine.sidecar.steps) > 60
+
+
+def test_a_held_step_neither_waits_nor_asks_and_the_sidecar_catches_up(start):
+    engine = start(counting)
+    engine.add("a", 10)
+    for _ in range(3):
+        engine.step(3)
+    asked, engine.pipeline.governor.holds = len(engine.sidecar.steps), lambda requests: True
+    assert (engine.waits_in(30), len(engine.sidecar.steps)) == (0, asked)
+    del engine.pipeline.governor.holds
+    last = engine.last["a"]
+    assert engine.step(3) == {"a": [last + 1, last + 2, last + 3]}

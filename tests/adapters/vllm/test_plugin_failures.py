@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from agspec_adapters.vllm.failures import FAILURES_VARIABLE, PluginFailures
+from agspec_adapters.vllm.failures import PluginFailures
+from agspec_adapters.vllm.metrics import FOLDER_VARIABLE
 
 
 def test_the_first_of_a_kind_has_its_traceback_but_not_its_message(monkeypatch, caplog):
@@ -21,7 +22,7 @@ def test_the_first_of_a_kind_has_its_traceback_but_not_its_message(monkeypatch, 
 
 @pytest.mark.parametrize(
     ("variable", "registry"),
-    [(FAILURES_VARIABLE, "REGISTRY"), ("PROMETHEUS_MULTIPROC_DIR", "MultiProcessCollector(CollectorRegistry())")],
+    [(FOLDER_VARIABLE, "REGISTRY"), ("PROMETHEUS_MULTIPROC_DIR", "MultiProcessCollector(CollectorRegistry())")],
 )
 def test_the_metric_counts_every_processes_failures(folder, variable, registry):
     def run(code):
@@ -31,5 +32,7 @@ def test_the_metric_counts_every_processes_failures(folder, variable, registry):
 
     for count in (1, 2):
         run(f"failures = PluginFailures(); [failures.add('step not sent', '') for _ in range({count})]")
-    metrics = run(f"add_to_metrics(); print(generate_latest({registry}).decode())")
+        run("metrics.add(metrics.DECODE_SECONDS, 'without', 0.25)")
+    metrics = run(f"metrics.register(); print(generate_latest({registry}).decode())")
     assert 'agspec_plugin_failures_total{reason="step not sent"} 3.0' in metrics
+    assert 'agspec_plugin_decode_seconds_total{drafts="without"} 0.5' in metrics

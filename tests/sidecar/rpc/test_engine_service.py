@@ -32,7 +32,7 @@ def decode_a_batch(connection):
     answers, drafts = [], {}
     for number in range(1, 60):
         step = lane.Step(number, draft_budget=chance.randrange(60), timing=lane.Timing(9000 + number, 20, 5, 9, 7000))
-        step.link_micros = 500 * (number % 3)
+        step.gain = lane.Gain(9000, 9500 + number, 100)
         for request in chance.sample(sorted(offsets), chance.randrange(40)):
             draft = drafts.get(request, [])
             written = [*draft[: chance.randrange(8)], chance.randrange(6)]
@@ -81,11 +81,11 @@ def test_the_fast_lane_and_the_stream_give_identical_drafts(folder, learned):
         with in_process(folder / str(lane_version), **options) as sidecar:
             connection = connect(sidecar, lane_version)
             answers[type(connection.transport)] = decode_a_batch(connection)
-            saved.add(sidecar.status().estimated_saved_seconds)
+            saved.add((sidecar.status().estimated_saved_seconds, sidecar.status().speedup.high))
             connection.close()
     assert answers[FastLane] == answers[GrpcStream]
     assert len(saved) == 1
-    assert saved != {0}
+    assert all(saved.pop())
     assert sum(len(answer.tokens) for answer in answers[FastLane]) > 500
     assert any(answer.lost_request_ids for answer in answers[FastLane])
 

@@ -103,8 +103,10 @@ class Engine:
         """Tells the plugin that the pause since the last step is no part of a step."""
         if pipeline := self._pipeline():
             pipeline._waited_until = None
+            pipeline.governor.skip()
         else:
             self._core.scheduler._sync._busy_since = None
+            self._core.scheduler._sync.governor.skip()
 
     def _drain(self) -> None:
         while self._core.scheduler.has_requests() or self._core.batch_queue:  # Frees the last requests' slots.

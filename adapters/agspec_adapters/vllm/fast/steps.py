@@ -30,11 +30,13 @@ class FastSteps:
         self._is_timed = False
         self._lockstep = lockstep
         if get_tp_group().rank_in_group == 0:
+            link = registration.connect(runner.vllm_config, findings.setup)
             self.pipeline = Pipeline(
-                registration.connect(runner.vllm_config, findings.setup),
+                link,
                 steps_ahead=runner.vllm_config.max_concurrent_batches - 1,
                 wait_cost=findings.wait_cost,
                 has_drafter=self._has_drafter,
+                governor=registration.governor(link, has_drafter=self._has_drafter),
             )
 
     def fill(self, step: Any) -> Any:

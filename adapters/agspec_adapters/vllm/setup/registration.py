@@ -7,7 +7,9 @@ import vllm
 from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from agspec_adapters.engine.governor import Governor
 from agspec_adapters.engine.link import Link
+from agspec_adapters.vllm import metrics
 from agspec_adapters.vllm.failures import PluginFailures
 from agspec_adapters.vllm.settings import plugin_settings
 from agspec_adapters.vllm.setup import checks, drafter, hooks, recurrent, tokenizers
@@ -66,6 +68,17 @@ def connect(config: Any, found: EngineSetup) -> Link:
         timeout_s=timeout_s,
         failures=PluginFailures(),
     )
+
+
+def governor(link: Link, *, has_drafter: bool = False) -> Governor:
+    """Its comparisons go to the sidecar's `status`, and to vLLM's /metrics."""
+
+    def report(gain: lane.Gain) -> None:
+        link.gains.append(gain)
+        metrics.add(metrics.DECODE_SECONDS, "with", gain.micros / 1e6)
+        metrics.add(metrics.DECODE_SECONDS, "without", gain.micros_alone / 1e6)
+
+    return Governor(report, has_drafter=has_drafter, is_on=plugin_settings().governor)
 
 
 def disconnect(link: Link) -> None:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from agspec_adapters.vllm.failures import FAILURES_VARIABLE
+from agspec_adapters.vllm.metrics import FOLDER_VARIABLE
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
 
@@ -23,4 +23,4 @@ def left_by_worker(config: Any) -> EngineSetup:
 
 
 def _left_at(config: Any) -> Path:
-    return Path(os.environ[FAILURES_VARIABLE], f"{config.instance_id}-{config.parallel_config.data_parallel_index}")
+    return Path(os.environ[FOLDER_VARIABLE], f"{config.instance_id}-{config.parallel_config.data_parallel_index}")

@@ -22,6 +22,8 @@ class SyncSteps:
     def __init__(self, scheduler: Any, budget: Budget) -> None:
         found = handover.left_by_worker(scheduler.vllm_config)
         self.link = registration.connect(scheduler.vllm_config, found)
+        self.governor = registration.governor(self.link)
+        self._is_held = False
         self.verified: Drafts = {}
         """The drafts of the step that is being processed."""
         self._scheduler, self._budget = scheduler, budget
@@ -50,8 +52,15 @@ class SyncSteps:
         self._forbidding.discard(key)
         self.link.end(key, len(self.verified.get(key, ())))
 
-    def send(self, step: Any) -> None:
-        if self.link.is_resting:
+    def send(self, step: Any, output: Any) -> None:
+        requests, tokens = len(step.num_scheduled_tokens), sum(map(len, output.sampled_token_ids or ()))
+        drafted = sum(map(len, self.verified.values()))
+        is_timed = step.total_num_scheduled_tokens == requests + drafted and tokens >= requests
+        self.governor.step_ended(requests, tokens, tokens / max(requests, 1), is_held=self._is_held, is_timed=is_timed)
+        if not self._scheduler.running:
+            self.governor.skip()
+        self._is_held = self.governor.holds(len(self._scheduler.running))
+        if self._is_held or self.link.is_resting:
             self._busy_since = time.perf_counter() if self._scheduler.running else None
             self.link.send(())
             return
@@ -63,7 +72,7 @@ class SyncSteps:
             if key in step.num_scheduled_tokens and not request.is_prefill_chunk:
                 rows.append(Row(key, len(self.verified.get(key, ())), min(longest, self._room(request))))
                 context_tokens += request.num_tokens
-        now, drafted = time.perf_counter(), sum(map(len, self.verified.values()))
+        now = time.perf_counter()
         only_these = step.total_num_scheduled_tokens == len(rows) + drafted
         seconds = min(now - self._busy_since, 60) if self._busy_since and only_these else 0
         self._busy_since = now if rows else None

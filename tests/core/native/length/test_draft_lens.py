@@ -16,11 +16,10 @@ TEXT = list(range(1000, 4000))
 class Engine:
     """Each request copies TEXT, with a change every 25 tokens or so. `step_ms(requests, drafted)` is the hardware."""
 
-    def __init__(self, step_ms, cost=None, graph_sizes=(), seed=0, link_ms=0, uniform_lens=(), timings=()):
-        self.link_ms = link_ms
+    def __init__(self, step_ms, cost=None, graph_sizes=(), seed=0, uniform_lens=(), timings=()):
         self.step_ms = step_ms
         self.policy = adaptive.policy(cost)
-        self.batch = _native.Batch(self.policy, graph_sizes, 0, uniform_lens, timings)
+        self.batch = _native.Batch(self.policy, graph_sizes, uniform_lens, timings)
         self.uniform_lens = uniform_lens
         self.written, self.seconds = 0, 0.0
         self.chance = random.Random(seed)
@@ -37,7 +36,7 @@ class Engine:
             written = [self._write(offset, draft) for offset, draft in zip(offsets, drafts, strict=True)]
             drafted = self._verified(list(map(len, drafts)))
             noise = self.chance.lognormvariate(0, 0.05) * (20 if self.chance.random() < 0.01 else 1)
-            step_ms = self.step_ms(requests, drafted) + self.link_ms
+            step_ms = self.step_ms(requests, drafted)
             step_ms += context_ms * sum(len(draft) * context for draft, context in zip(drafts, contexts, strict=True))
             self.drafted = [total + len(draft) for total, draft in zip(self.drafted, drafts, strict=True)]
             micros = round(1000 * noise * step_ms)
@@ -52,7 +51,6 @@ class Engine:
                 finished=[0] * requests,
                 tokens=[token for each in written for token in each],
                 timing=[micros, requests, sum(map(bool, drafts)), drafted, sum(contexts) + sum(offsets)],
-                link_micros=1000 * self.link_ms,
             )
             rest = iter(answer.tokens)
             drafts = [[next(rest) for _ in range(length)] for length in answer.draft_lens]
@@ -83,41 +81,6 @@ def test_the_price_is_fitted_through_noise_and_pauses(requests, price):
     engine = Engine(lambda requests, drafted: 10 * (1 + price * drafted / requests))
     engine.run(requests, 600)
     assert engine.batch.usual_price() == pytest.approx(price, rel=0.5)
-
-
-@pytest.mark.parametrize(("requests", "cost"), [(1, None), (8, None), (32, None), (1, LOADED)])
-def test_the_estimate_of_time_saved_is_near_what_plain_decoding_would_have_added(requests, cost):
-    engine = Engine(gpu, cost)
-    engine.run(requests, 600)
-    saved = engine.written / requests * gpu(requests, 0) / 1000 - engine.seconds
-    assert engine.policy.step_counts().saved_seconds == pytest.approx(saved, rel=0.1)
-
-
-@pytest.mark.parametrize("requests", [1, 8])
-@pytest.mark.parametrize(("link_ms", "after_drafts_ms"), [(3, 0), (0, 3)])
-def test_the_estimate_charges_plain_decoding_with_none_of_our_own_costs(requests, link_ms, after_drafts_ms):
-    drafts = [0]
-
-    def step_ms(requests, drafted):
-        drafts.append(drafted)
-        return gpu(requests, drafted) + after_drafts_ms * (drafts[-2] > 0)
-
-    engine = Engine(step_ms, link_ms=link_ms)
-    engine.run(requests, 600)
-    saved = engine.written / requests * gpu(requests, 0) / 1000 - engine.seconds
-    assert engine.policy.step_counts().saved_seconds == pytest.approx(saved, rel=0.1)
-
-
-def test_a_slow_step_with_a_long_draft_is_a_loss_and_no_sign_that_plain_decoding_is_slow():
-    chance = random.Random(0)
-
-    def step_ms(requests, drafted):
-        return gpu(requests, drafted) * (3.5 if drafted > 8 and chance.random() < 0.1 else 1)
-
-    engine = Engine(step_ms)
-    engine.run(1, 600)
-    saved = engine.written * gpu(1, 0) / 1000 - engine.seconds
-    assert engine.policy.step_counts().saved_seconds == pytest.approx(saved, rel=0.1)
 
 
 @pytest.mark.parametrize(("cost", "bare_steps"), [(None, range(9, 16)), (LOADED, [0])])
