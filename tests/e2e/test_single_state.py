@@ -259,7 +259,8 @@ from triton.compiler import ASTSource
 from agspec_adapters.vllm.worker.single_state import kernels
 
 sizes = dict(CONV_STRIDE=1 << 21, CHANNEL_STRIDE=1, ROW_STRIDE=10240, STATE_STRIDE=1 << 20, TAPS=4, KEY_HEADS=16,
-             HEADS=48, K=128, V=128, BETA_SCALE=1.0, TILE_K=128, TILE_V=32, CHANNELS=10240, TILE=1024)
+             HEADS=48, K=128, V=128, BETA_SCALE=1.0, TILE_K=128, TILE_V=32, CHANNELS=10240, TILE=1024,
+             STATE_ALIGNMENT=8)
 types = dict.fromkeys(["convs", "weights", "dt_biases", "gates"], "*bf16") | dict.fromkeys(sizes, "constexpr")
 types |= dict(offsets="*i64", states="*fp32", a_logs="*fp32", first_row="i32", block_size="i32")
 for kernel in kernels.advance_states, kernels.shift_convs:

@@ -1,5 +1,6 @@
 """Brings all layers' states up to the last accepted token. The host never learns how many were accepted."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from vllm.triton_utils import triton
 from agspec_adapters.vllm.worker.single_state import kernels
 
 _TILE_V, _TILE_CHANNELS = 32, 1024
+_VECTOR = 8  # The most elements that one load takes.
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Commit:
             raise ValueError("the GDN layers differ in layout")
         self._layer, self._firsts, self._block_size = layers[0], tensors[0], block_size
         offsets = [[*map(_offset, own, self._firsts), own[-1].stride(0)] for own in tensors]
+        self._alignment = math.gcd(_VECTOR, *(each[kernels.STATE.value] for each in offsets))
         self._offsets = torch.tensor(offsets, dtype=torch.int64, device=gates[0].device)
 
     def __call__(self, step: Step) -> None:
@@ -53,8 +56,9 @@ class Commit:
         batch, rest = (step.requests, step.sampled, step.computed, step.seq_lens), (len(self._offsets), len(step.rows))
         kernels.advance_states[heads * triton.cdiv(values, _TILE_V), rest[0], rest[1]](
             self._offsets, *self._firsts, *batch, step.query_starts, step.rows.start, self._block_size,
-            *conv.stride(), state.stride(0), layer.conv_kernel_size, layer.num_k_heads // layer.tp_size,
-            heads, keys, values, layer.beta_scale, triton.next_power_of_2(keys), _TILE_V,
+            *conv.stride(), state.stride(0), self._alignment, layer.conv_kernel_size,
+            layer.num_k_heads // layer.tp_size, heads, keys, values, layer.beta_scale,
+            triton.next_power_of_2(keys), _TILE_V,
         )  # fmt: skip
         # Only now, as the first kernel reads the rows that this overwrites.
         kernels.shift_convs[triton.cdiv(conv.shape[1], _TILE_CHANNELS), rest[0], rest[1]](

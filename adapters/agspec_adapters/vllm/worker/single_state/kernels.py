@@ -60,6 +60,7 @@ def advance_states(
     CHANNEL_STRIDE: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     STATE_STRIDE: tl.constexpr,
+    STATE_ALIGNMENT: tl.constexpr,
     TAPS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -85,7 +86,8 @@ def advance_states(
     gates += tl.load(offsets + GATES) + tl.load(query_starts + row) * 2 * HEADS + head
     rate = tl.exp(tl.load(a_logs + tl.load(offsets + A_LOG) + head).to(tl.float32))
     dt_bias = tl.load(dt_biases + tl.load(offsets + DT_BIAS) + head).to(tl.float32)
-    cells = states + tl.load(offsets + STATE) + (head * V + vs[:, None]) * K + ks[None, :]
+    states += tl.multiple_of(tl.load(offsets + STATE), STATE_ALIGNMENT)  # Knowing it halves the registers.
+    cells = states + (head * V + vs[:, None]) * K + ks[None, :]
     mask = (vs < V)[:, None] & (ks < K)[None, :]
     state = tl.load(cells + slot * STATE_STRIDE, mask, 0.0).to(tl.float32)
     for token in range(count):
