@@ -82,7 +82,9 @@ def responses(llm, options):
     usual = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}
     if detection := options.get("repetition_detection"):
         options = options | {"repetition_detection": sampling_params.RepetitionDetectionParams(**detection)}
-    params = [sampling_params.SamplingParams(**usual | each) for each in (options, {})]
+    # Before 0.32, the CPU build ignores a seed unless every request in the batch has one.
+    neighbours = SAMPLED if "seed" in options and versions.installed_version() < "0.32" else {}
+    params = [sampling_params.SamplingParams(**usual | each) for each in (options, neighbours)]
     results = llm.generate([{"prompt_token_ids": each} for each in (PROMPT, NEIGHBOUR)], params, use_tqdm=False)
     found = {"texts": [], "ends": [], "ranked": [], "logprobs": []}
     for result in results:
