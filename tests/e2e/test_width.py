@@ -99,9 +99,9 @@ def test_the_width_is_never_below_four_nor_above_a_hybrid_models_kernels(choose)
 
 
 def test_grammar_masks_count_where_they_are_on_the_device(choose):
-    # 16 MiB a position.
+    # 16 MiB a position, and a little for its cache blocks, within 512 MiB.
     width = choose(overrides=WIDE, max_num_seqs=1024, max_num_batched_tokens=8192, kv_cache_memory_bytes=5 * GIB)
-    assert width == (32 if installed_version() < "0.36" else 64)
+    assert width == (31 if installed_version() < "0.36" else 64)
 
 
 def test_the_logits_of_the_largest_step_count(choose):
