@@ -147,8 +147,10 @@ void lane(Dice& dice) {
   Words stream;
   for (uint32_t offset = 0; offset < 10; ++offset) {
     uint32_t proposed = offset % 3;
-    Words frame = {19 + proposed, offset, 1, 0, 0, 90, 1, 900, 1, 1, 1, 9, 0, offset, 1, 0, 9, 0, proposed, offset % 2};
-    frame.resize(frame.size() + proposed, 1);
+    Words header = {offset, 1, 0, 0, 90, 1, 900, 1, 1, 1, 9, 0, 0}, frame = {0};
+    Words row = {0, offset, 1, 0, 9, 0, proposed}, tokens = {offset % 2}, proposal(proposed, 1);
+    for (const Words& part : {header, row, tokens, proposal}) frame.insert(frame.end(), part.begin(), part.end());
+    frame[0] = frame.size() - 1;
     if (dice.below(5) == 0) frame[dice.below(frame.size())] = dice.below(3) ? dice.below(20) : dice.engine();
     stream.insert(stream.end(), frame.begin(), frame.end());
   }
