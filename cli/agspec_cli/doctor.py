@@ -131,7 +131,7 @@ def _check_sessions(status: pb.GetStatusResponse) -> Iterator[Finding]:
         fix = (
             "requests arrive untagged, so let `vllm_xargs` through your gateway"
             if status.untagged_requests
-            else "send its requests and its files to the same replica"
+            else "send its requests, with their `vllm_xargs`, and its files to the same replica"
         )
         yield "problem", f"{_named(strays)} sent files here, but this sidecar serves none of their requests; {fix}"
     misfits = [

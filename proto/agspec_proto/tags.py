@@ -9,6 +9,7 @@ ROLE_KEY = "agspec_role"
 GROUP_KEY = "agspec_group"
 OFF_KEY = "agspec_off"
 GENERATION_KEY = "agspec_generation"
+_FIRST_CALL_KEY = "agspec_first_call"
 CONVERSATION_KEY = "agspec_conversation"
 """OpenHands' id for the main conversation. A request with another is a sub-agent's."""
 
@@ -29,6 +30,8 @@ class Tags(NamedTuple):
     group: str = ""
     generation: int = 0
     """A later one empties the session, and shuts out the earlier ones."""
+    is_first_call: bool = False
+    """The middleware makes a secret only once a conversation goes on."""
     cache_salt: str = ""
     """vLLM's, so it is not among the arguments."""
 
@@ -37,10 +40,11 @@ class Tags(NamedTuple):
         """`arguments` is a request's `vllm_xargs`."""
         secret, role, group = (str(arguments.get(key) or "") for key in (SECRET_KEY, ROLE_KEY, GROUP_KEY))
         generation = arguments.get(GENERATION_KEY)
-        return cls(secret, role, group, generation % 2**32 if isinstance(generation, int) else 0)
+        generation = generation % 2**32 if isinstance(generation, int) else 0
+        return cls(secret, role, group, generation, bool(arguments.get(_FIRST_CALL_KEY)))
 
     def as_arguments(self) -> dict[str, object]:
-        keys = SECRET_KEY, ROLE_KEY, GROUP_KEY, GENERATION_KEY
+        keys = SECRET_KEY, ROLE_KEY, GROUP_KEY, GENERATION_KEY, _FIRST_CALL_KEY
         return {key: value for key, value in zip(keys, self, strict=False) if value}
 
 

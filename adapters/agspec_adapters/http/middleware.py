@@ -147,6 +147,7 @@ class SessionMiddleware:
             # Most first requests have no second, so they leave no session behind.
             if claim.is_inherited or found.group or not request.is_single_first_call:
                 found = recorded
+            found = found._replace(is_first_call=not found.secret)
         if self._recorder and not request.has_token_ids:
             listeners.append(functools.partial(self._recorder.put, recorded, body))
         if found.secret:

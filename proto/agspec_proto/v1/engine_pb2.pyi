@@ -241,6 +241,7 @@ class StartRequestRequest(google.protobuf.message.Message):
     GROUP_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
+    IS_FIRST_CALL_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     request_id: builtins.int
     """Chosen by the engine. Reusing an id replaces that request."""
@@ -258,6 +259,8 @@ class StartRequestRequest(google.protobuf.message.Message):
     """vLLM's. No text passes between requests with different ones, whatever their secret and group."""
     generation: builtins.int
     """As in OpenSessionRequest. With an earlier one than its session's, the request drafts from its own tokens alone."""
+    is_first_call: builtins.bool
+    """It has no secret only because its conversation has just begun. Its next request will get one."""
     def __init__(
         self,
         *,
@@ -269,8 +272,9 @@ class StartRequestRequest(google.protobuf.message.Message):
         group: builtins.str = ...,
         cache_salt: builtins.str = ...,
         generation: builtins.int = ...,
+        is_first_call: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "engine_id", b"engine_id", "generation", b"generation", "group", b"group", "prompt", b"prompt", "request_id", b"request_id", "role", b"role", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "engine_id", b"engine_id", "generation", b"generation", "group", b"group", "is_first_call", b"is_first_call", "prompt", b"prompt", "request_id", b"request_id", "role", b"role", "secret", b"secret"]) -> None: ...
 
 global___StartRequestRequest = StartRequestRequest
 
@@ -666,7 +670,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     """The whole process, without mapped files, and its budget."""
     memory_limit_bytes: builtins.int
     requests: builtins.int
-    """Model requests, and those of them that named no session."""
+    """Model requests, and those of them that named no session and were no first call."""
     untagged_requests: builtins.int
     refused_events: builtins.int
     """Events for which their session had no room."""

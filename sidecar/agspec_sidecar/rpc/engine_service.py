@@ -103,7 +103,9 @@ class EngineService(EngineServiceServicer):
         key = Key(request.secret, request.cache_salt, request.generation)
         try:
             prompt = array("I", request.prompt)
-            index, member, fitting = self._sessions.seat_request(key, request.group, len(prompt))
+            index, member, fitting = self._sessions.seat_request(
+                key, request.group, len(prompt), is_first_call=request.is_first_call
+            )
             batch.start(request.request_id, index, _role(request.role), prompt[len(prompt) - fitting :], member)
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the prompt is not 32-bit token ids: {error}")

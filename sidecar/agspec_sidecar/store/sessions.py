@@ -144,7 +144,7 @@ class Sessions:
             if not self._senders.get(name):
                 self._senders.pop(name, None)
 
-    def seat_request(self, key: Key, group: str, prompt_len: int) -> Seat:
+    def seat_request(self, key: Key, group: str, prompt_len: int, *, is_first_call: bool = False) -> Seat:
         """In the tagged session's index, or in one that ends with the request."""
         self.memory.make_room()
         secret, room = key.secret, self.memory.session_bytes
@@ -154,7 +154,7 @@ class Sessions:
             session = None
         with self._lock:
             self.counts.requests += 1
-            self.counts.untagged_requests += not is_secret(secret)
+            self.counts.untagged_requests += not (is_secret(secret) or is_first_call)
         if group and not (self._rule.admits_group(group) and is_secret(secret)):
             is_typed = not self._rule.admits_group(group)
             self._ignore_group("malformed" if not is_secret(group) else "typed" if is_typed else "no secret")

@@ -8,7 +8,7 @@ from agspec_adapters.vllm.failures import PluginFailures
 from agspec_core.text.forms import Form
 from agspec_proto.endpoints import MAX_EVENT_CHARS
 from agspec_proto.lineage.joining import Rule
-from agspec_proto.tags import session_id
+from agspec_proto.tags import Tags, session_id
 from agspec_proto.v1 import engine_pb2 as pb
 from harness import SOURCE, eventually, recording_app
 from harness.scaffolds import START, escaped
@@ -41,6 +41,14 @@ def chat(app, messages, headers=None, **more):
     else:
         reply = response.json()["choices"][0]["message"]
     return app.tags.get("agspec_secret"), reply
+
+
+def test_a_first_call_without_a_session_does_not_count_as_untagged(app, sidecar):
+    assert chat(app, ASK)[0] is None
+    engine_id = sidecar.engine.RegisterEngine(pb.RegisterEngineRequest()).engine_id
+    for tags in (Tags.of(app.tags), Tags()):
+        sidecar.engine.StartRequest(pb.StartRequestRequest(engine_id=engine_id, **tags._asdict()))
+    assert (sidecar.status().requests, sidecar.status().untagged_requests) == (2, 1)
 
 
 def forms_of(sidecar, secret):
