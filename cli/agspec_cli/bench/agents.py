@@ -1,5 +1,6 @@
 """Plays logged agents against an engine: each makes its next call as soon as its last one ends."""
 
+import itertools
 import shlex
 import time
 from collections import Counter, deque
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 
 from agspec_adapters import Session
 from agspec_adapters.vllm.bench.engine import Engine
+from agspec_cli.bench import chats
 from agspec_cli.bench.methods import POLICIES, Model
 from agspec_core.offline.trajectory import Episode, TokenizedCall
 
@@ -71,14 +73,11 @@ class Agents:
         """None: the messages' tokens, end to end. Later prompts hold the logged replies, whatever the model wrote."""
         if self._job.model.forced:
             return [None] * len(episode.calls)
-        prompts = []
-        threads: dict[str, list[dict[str, str]]] = {}
-        for call in (each.call for each in episode.calls):
-            earlier = [] if call.fresh else threads.get(call.role, [])
-            messages = [*earlier, {"role": "user", "content": "\n\n".join(item.text for item in call.inputs)}]
-            prompts.append(self._engine.chat_prompt(messages))
-            threads[call.role] = [*messages, {"role": "assistant", "content": episode.trajectory.written(call)}]
-        return prompts
+        offered = chats.tools(episode.trajectory)
+        hello = [{"role": "user", "content": "Hello."}]
+        with_tools = self._engine.chat_prompt(hello, offered) != self._engine.chat_prompt(hello)  # The template's say.
+        each_call = itertools.islice(chats.chats(episode.trajectory, with_tools=with_tools), len(episode.calls))
+        return [self._engine.chat_prompt(messages, offered) for messages in each_call]
 
     def _agent(self, number: int, episode: Episode, prompts: list[list[int] | None]) -> _Agent:
         trajectory, session = episode.trajectory, None
