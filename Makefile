@@ -34,7 +34,7 @@ export PATH := $(PATH):$(abspath $(BUILD)/tools/bin)
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath $(BUILD)/numa/libraries)
 
 .PHONY: demo test test-with-vllm test-without-vllm test-tools test-quick lint format test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
-	test-scaffolds test-faults test-slow bench-engine bench-step bench-stalls bench-soak bench-gpu bench-replay bench-drafter bench-width bench-capacity bench-ablations bench-corpus tune train proto \
+	test-scaffolds test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-drafter bench-width bench-capacity bench-ablations bench-corpus tune train proto \
 	baseline stubs wheel test-install no-gpu clean
 .NOTPARALLEL:
 
@@ -116,6 +116,9 @@ bench-engine: $(if $(HAS_GPU),$(BUILD)/gpu/.vllm $(BUILD)/gpu/.agspec,$(VENV)/.a
 
 bench-step: $(VENV)/.agspec $(VENV)/.peer
 	@$(BIN)/python benchmarks/bench_step.py $(ARGS)
+
+bench-costs: $(VENV)/.agspec
+	@$(BIN)/python benchmarks/bench_costs.py $(ARGS)
 
 bench-soak: $(VENV)/.agspec
 	@$(BIN)/python benchmarks/bench_long_session.py

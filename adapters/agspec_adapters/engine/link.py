@@ -123,7 +123,7 @@ class Link:
             if request and request.start:
                 self._ended.append((request, verified_len))
 
-    def send(self, rows: Iterable[Row], draft_budget: int = 0, timing: lane.Timing = lane.NO_TIMING) -> None:
+    def send(self, rows: Sequence[Row], draft_budget: int = 0, timing: lane.Timing = lane.NO_TIMING) -> None:
         with self._lock:
             self._follow_connector()
             self._awaited = False
@@ -131,7 +131,7 @@ class Link:
                 self._receive(0)  # Too late for its drafts, but it clears the way.
             if self._rest_steps:
                 self._rest_steps -= 1
-            elif self._connection and not self._flight:
+            elif self._connection and not self._flight and (rows or self._ended):
                 started = time.perf_counter()
                 step = lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing)
                 self._send(self._connection, step, rows)

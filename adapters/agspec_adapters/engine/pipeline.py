@@ -112,6 +112,7 @@ class Pipeline:
         self._is_held = self.governor.holds(len(room))
         if self._is_held:  # The sidecar gets the tokens afterwards.
             self._read(keep=self._steps_ahead)
+            self.link.send(())  # Requests that have ended.
             self._waited_until = None
             return None
         if any(room.values()) and self._credit > 0 and self.link.can_ask:
@@ -122,6 +123,11 @@ class Pipeline:
     def drain(self) -> None:
         """For an engine that has nothing to launch, and so would never get to its last steps' tokens."""
         self._read(keep=0)
+
+    def skip(self) -> None:
+        """The time since the last step is no part of the next."""
+        self._waited_until = None
+        self.governor.skip()
 
     def reshaped(self, drafts: Mapping[str, Sequence[int]]) -> None:
         """The engine has cut or padded the last drafts to these."""

@@ -41,13 +41,15 @@ class Engine:
     def failures(self) -> Counter[str]:
         return Counter(link.failures.counts if self._with_agspec and (link := self._drafting()) else {})
 
-    def chat_prompt(self, messages: list[dict[str, str]]) -> list[int] | None:
+    def chat_prompt(self, messages: list[dict[str, Any]], tools: Sequence[Any] = ()) -> list[int] | None:
         """None if the model has no chat template."""
         tokenizer = self._llm.get_tokenizer()
         if not getattr(tokenizer, "chat_template", True):
             return None
         return list(
-            tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, return_dict=False)
+            tokenizer.apply_chat_template(
+                messages, tools=list(tools) or None, add_generation_prompt=True, tokenize=True, return_dict=False
+            )
         )
 
     def submit(
@@ -101,12 +103,7 @@ class Engine:
 
     def resume(self) -> None:
         """Tells the plugin that the pause since the last step is no part of a step."""
-        if pipeline := self._pipeline():
-            pipeline._waited_until = None
-            pipeline.governor.skip()
-        else:
-            self._core.scheduler._sync._busy_since = None
-            self._core.scheduler._sync.governor.skip()
+        (self._pipeline() or self._core.scheduler._sync.in_turn).skip()
 
     def _drain(self) -> None:
         while self._core.scheduler.has_requests() or self._core.batch_queue:  # Frees the last requests' slots.

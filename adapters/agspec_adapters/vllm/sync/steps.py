@@ -3,11 +3,11 @@ just before the next.
 """
 
 import sys
-import time
 from typing import Any
 
 import vllm
 
+from agspec_adapters.engine.in_turn import InTurn
 from agspec_adapters.engine.link import Row
 from agspec_adapters.vllm import cpu_build
 from agspec_adapters.vllm.budget import Budget
@@ -15,15 +15,13 @@ from agspec_adapters.vllm.setup import registration
 from agspec_adapters.vllm.shapes import Drafts, Shapes, padded
 from agspec_adapters.vllm.sync import handover, v1_runner
 from agspec_adapters.vllm.versions import has_v2_runner
-from agspec_proto import lane
 
 
 class SyncSteps:
     def __init__(self, scheduler: Any, budget: Budget) -> None:
         found = handover.left_by_worker(scheduler.vllm_config)
         self.link = registration.connect(scheduler.vllm_config, found)
-        self.governor = registration.governor(self.link)
-        self._is_held = False
+        self.in_turn = InTurn(self.link, registration.governor(self.link))
         self.verified: Drafts = {}
         """The drafts of the step that is being processed."""
         self._scheduler, self._budget = scheduler, budget
@@ -31,7 +29,6 @@ class SyncSteps:
         self._shapes = Shapes(width, max(found.graph_sizes, default=sys.maxsize), tuple(found.uniform_lens))
         self._has_v1_runner = not has_v2_runner(vllm.__version__)
         self._is_greedy_only = cpu_build.verifies_only_greedy()
-        self._busy_since: float | None = None
         self._forbidding: set[str] = set()  # Requests beside which no other may have a draft.
 
     def add(self, request: Any) -> None:
@@ -54,15 +51,9 @@ class SyncSteps:
 
     def send(self, step: Any, output: Any) -> None:
         requests, tokens = len(step.num_scheduled_tokens), sum(map(len, output.sampled_token_ids or ()))
-        drafted = sum(map(len, self.verified.values()))
-        is_timed = step.total_num_scheduled_tokens == requests + drafted and tokens >= requests
-        self.governor.step_ended(requests, tokens, tokens / max(requests, 1), is_held=self._is_held, is_timed=is_timed)
-        if not self._scheduler.running:
-            self.governor.skip()
-        self._is_held = self.governor.holds(len(self._scheduler.running))
-        if self._is_held or self.link.is_resting:
-            self._busy_since = time.perf_counter() if self._scheduler.running else None
-            self.link.send(())
+        draft_lens = list(map(len, self.verified.values()))
+        is_timed = step.total_num_scheduled_tokens == requests + sum(draft_lens) and tokens >= requests
+        if not self.in_turn.step_ended(requests, tokens, is_timed=is_timed, running=len(self._scheduler.running)):
             return
         budget = self._draft_budget()
         longest = 0 if self._forbidding else min(self._shapes.width, budget)
@@ -72,12 +63,7 @@ class SyncSteps:
             if key in step.num_scheduled_tokens and not request.is_prefill_chunk:
                 rows.append(Row(key, len(self.verified.get(key, ())), min(longest, self._room(request))))
                 context_tokens += request.num_tokens
-        now = time.perf_counter()
-        only_these = step.total_num_scheduled_tokens == len(rows) + drafted
-        seconds = min(now - self._busy_since, 60) if self._busy_since and only_these else 0
-        self._busy_since = now if rows else None
-        timing = lane.Timing(round(seconds * 1e6), len(rows), len(self.verified), drafted, context_tokens)
-        self.link.send(rows, budget, timing)
+        self.in_turn.ask(rows, budget, requests, draft_lens, context_tokens)
 
     def collect(self) -> Drafts:
         """The drafts of requests that are still decoding: a cache reset may have preempted some."""

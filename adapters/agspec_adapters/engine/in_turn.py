@@ -1,0 +1,41 @@
+"""Drafts for an engine that plans a step only when the one before it has ended."""
+
+import time
+from collections.abc import Sequence
+
+from agspec_adapters.engine.governor import Governor
+from agspec_adapters.engine.link import Link, Row
+from agspec_proto import lane
+
+
+class InTurn:
+    """After each step call `step_ended`, then `ask` if it says so, and collect from the link before the next."""
+
+    def __init__(self, link: Link, governor: Governor) -> None:
+        self.link, self.governor = link, governor
+        self._is_held = False
+        self._last_end: float | None = None
+        self._micros = 0
+
+    def step_ended(self, requests: int, tokens: int, *, is_timed: bool, running: int) -> bool:
+        """Whether to ask for drafts for the `running` requests. `is_timed`: the step only decoded."""
+        began, self._last_end = self._last_end, time.perf_counter()
+        self._micros = round(min(self._last_end - began, 60) * 1e6) if began and is_timed else 0
+        self.governor.step_ended(requests, tokens, tokens / max(requests, 1), is_held=self._is_held, is_timed=is_timed)
+        if not running:
+            self.skip()
+        self._is_held = self.governor.holds(running)
+        if self._is_held or self.link.is_resting:
+            self.link.send(())  # Requests that have ended.
+            return False
+        return True
+
+    def ask(self, rows: Sequence[Row], budget: int, requests: int, draft_lens: Sequence[int], context: int) -> None:
+        """The last three describe the step that has ended."""
+        micros = self._micros if len(rows) == requests else 0
+        self.link.send(rows, budget, lane.Timing(micros, len(rows), len(draft_lens), sum(draft_lens), context))
+
+    def skip(self) -> None:
+        """The time since the last step is no part of the next."""
+        self._last_end = None
+        self.governor.skip()
