@@ -16,8 +16,9 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("AGSPEC_") and not name.startswith("AGSPEC_TEST_")]:
     del os.environ[name]
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
-# A shell starts background jobs with SIGINT ignored, and the tests' children would inherit that.
+# A shell starts background jobs with SIGINT ignored, as nohup does SIGHUP, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):
