@@ -117,16 +117,17 @@ def take_drafts(buffer: bytearray) -> Drafts | None:
     size = (count + 1) * _WORD.size
     if len(buffer) < size:
         return None
-    _, step, rows, lost, *body = array("I", buffer[:size]).tolist()
+    words = array("I", buffer[:size])
     del buffer[:size]
+    (_, step, rows, lost), body = words[:4], words[4:]
     if 4 * rows + lost > len(body):
         raise ValueError(f"a drafts frame of {count} words cannot hold {rows} rows and {lost} lost ids")
     return Drafts(
         step,
-        draft_lens=body[:rows],
-        match_lens=body[rows : 2 * rows],
-        corpora=body[2 * rows : 3 * rows],
-        forms=body[3 * rows : 4 * rows],
-        lost_request_ids=body[4 * rows : 4 * rows + lost],
-        tokens=body[4 * rows + lost :],
+        draft_lens=body[:rows].tolist(),
+        match_lens=body[rows : 2 * rows].tolist(),
+        corpora=body[2 * rows : 3 * rows].tolist(),
+        forms=body[3 * rows : 4 * rows].tolist(),
+        lost_request_ids=body[4 * rows : 4 * rows + lost].tolist(),
+        tokens=body[4 * rows + lost :].tolist(),
     )

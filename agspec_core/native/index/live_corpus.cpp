@@ -23,11 +23,12 @@ uint32_t LiveCorpus::open(Tokens lead, uint32_t form, size_t room, uint64_t wall
   return document;
 }
 
-void LiveCorpus::append(uint32_t document, Tokens tokens) {
-  const std::vector<Token>& held = documents_[document].tokens;
+void LiveCorpus::append(uint32_t document, Tokens tokens, size_t unindexed) {
+  std::vector<Token>& held = documents_[document].tokens;
   if (size_t size = held.size() + tokens.size(); size > held.capacity()) reserve(document, size + size / 8 + 64);
-  for (Token token : tokens) {
-    documents_[document].tokens.push_back(token);
+  held.insert(held.end(), tokens.begin(), tokens.begin() + unindexed);
+  for (Token token : tokens.subspan(unindexed)) {
+    held.push_back(token);
     index_->extend(documents_, document);
   }
   token_count_ += tokens.size();

@@ -94,7 +94,7 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
   for (uint32_t match_len = 0;;) {
     if (match_len < kTrustedMatch || voters.all().empty()) {
       voters.gather(text);
-      voters.gather_variants(text, shapes_);
+      if (draft.tokens.empty()) voters.gather_variants(text, shapes_);
       if (cursor.drift > 0) voters.resume(cursor.broke_off(), text);
     }
     voters.nominate(cursor.anchor, text);

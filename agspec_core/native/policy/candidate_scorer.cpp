@@ -123,6 +123,8 @@ class VoteCount {
         candidate.form = leader->form;
       }
       if (supports_[i].weight >= kFinalistFraction * supports_[0].weight) {
+        candidate.slots = TokenStats::slots(context_, candidate.token);
+        scorer_.token_stats.prefetch(candidate.slots);
         prediction.finalist_count += 1;
         rest -= supports_[i].weight;
       }
@@ -133,7 +135,6 @@ class VoteCount {
     for (size_t i = 0; i < finalists.size(); ++i) {
       Prediction::Candidate& each = finalists[i];
       each.inputs = describe(i, supports_[i].leader ? *supports_[i].leader : *majority.leader, std::max(rest, 1.f));
-      each.slots = TokenStats::slots(context_, each.token);
       float log_odds = scorer_.model.log_odds(each.inputs) + scorer_.token_stats.bias(each.slots);
       each.chance = std::exp(std::clamp(log_odds, -20.f, 20.f));
       total += each.chance;
@@ -267,6 +268,7 @@ class VoteCount {
 
 Prediction& CandidateScorer::score(std::span<const Voter> voters, Tokens context, const CopyCursor& cursor) const {
   VoteCount count(*this, context, cursor);
+  for (const Voter& voter : voters) token_stats.prefetch_age(voter.next());
   for (const Voter& voter : voters) count.add(voter);
   count.close(state.predictions.emplace_back());
   return state.predictions.back();

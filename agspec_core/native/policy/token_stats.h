@@ -18,6 +18,11 @@ class TokenStats {
     return {slot(mix(0, token)), slot(one), slot(mix(one + 1, token)), slot(mix(two, token))};
   }
 
+  void prefetch(const Slots& slots) const {
+    for (uint16_t slot : slots) __builtin_prefetch(&biases_[slot]);
+  }
+  void prefetch_age(Token token) const { __builtin_prefetch(&written_at_[mix(0, token) % kAgeSlots]); }
+
   // In log-odds: how much more often than predicted the model wrote this.
   float bias(const Slots& slots) const {
     int sum = 0;

@@ -1,6 +1,8 @@
 #include "policy/vote_model.h"
 
+#include <bit>
 #include <cmath>
+#include <cstring>
 
 namespace agspec {
 namespace {
@@ -9,6 +11,9 @@ constexpr float kVoterRate = 0.1f, kCandidateRate = 0.04f, kOddsScale = 0.25f;
 constexpr float kServingSquares = 5, kTrainingSquares = 0.1f;
 // Without a ceiling, AdaGrad would stop learning in a sidecar that runs for weeks.
 constexpr float kMaxSquares = 1000;
+
+// Left to itself, GCC adds up the hidden layer one float at a time.
+using Four = float __attribute__((vector_size(4 * sizeof(float))));
 
 }  // namespace
 
@@ -44,11 +49,19 @@ VoteModel::Pass VoteModel::forward(const CandidateInputs& inputs) const {
   Layer hidden;
   float log_odds = inputs.log_odds;
   for (size_t h = 0; h < kHidden; ++h) hidden[h] = weights_[kOddsWeights + h] * inputs.log_odds * kOddsScale;
+  auto sums = std::bit_cast<std::array<Four, kHidden / 4>>(hidden);
   for (size_t i = 0; i < kCandidateFeatureCount; ++i) {
     size_t row = i * kCandidateBuckets + inputs.buckets[i];
     log_odds += weights_[kDirectWeights + row];
-    for (size_t h = 0; h < kHidden; ++h) hidden[h] += weights_[kHiddenWeights + row * kHidden + h];
+    const float* added = &weights_[kHiddenWeights + row * kHidden];
+    for (Four& sum : sums) {
+      Four four;
+      std::memcpy(&four, added, sizeof four);
+      sum += four;
+      added += 4;
+    }
   }
+  hidden = std::bit_cast<Layer>(sums);
   for (float& value : hidden) value = value > 0 ? value : 0;
   for (size_t h = 0; h < kHidden; ++h) log_odds += hidden[h] * weights_[kOutputWeights + h];
   return {log_odds, hidden};

@@ -6,15 +6,15 @@ namespace agspec {
 namespace {
 
 constexpr size_t kLevels = HashChains::kLengths.size();
-// How far to walk each of HashChains's chains. Twice as far drafted no better.
-constexpr std::array<uint32_t, kLevels> kSessionDepths = {12, 8, 6, 4, 4};
+// How far to walk each of HashChains's chains. Twice as far gains 0.1%.
+constexpr std::array<uint32_t, kLevels> kSessionDepths = {6, 6, 4, 4, 4};
 constexpr std::array<uint32_t, kLevels> kWorkspaceDepths = {2, 2, 2, 2, 2};
 constexpr std::array<uint32_t, kLevels> kSharedDepths = {6, 8, 6, 4, 3};
 constexpr uint32_t kGlobalVoters = 16;
 constexpr uint32_t kAgreementLen = 24;
 constexpr uint32_t kMinEditedMatch = 6;
 constexpr uint32_t kMaxOwnSkips = 24, kSharedAgeUnit = 16;
-constexpr uint32_t kMaxVariants = 12, kVariantDepth = 3, kMaxMatchForVariants = 2;
+constexpr uint32_t kMaxVariants = 12, kVariantDepth = 2, kMaxMatchForVariants = 1;
 constexpr uint32_t kResumeReach = 96, kResumers = 3;
 
 // The session corpus, as `walk` reads it and the workspace.

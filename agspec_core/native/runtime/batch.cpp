@@ -12,7 +12,7 @@ constexpr uint32_t kStoppedSteps = 40, kStoppedLateSteps = 3, kStoppedStarts = 3
 constexpr uint32_t kMaxPaddedRequests = 4096;  // Bounds the work that a wrong count can cause.
 constexpr std::chrono::seconds kLongestPrefill(60);
 // A vote takes about a microsecond. With more tokens than this in a step, votes on each would make it late.
-constexpr size_t kUnhurriedTokens = 1024, kMinDeferred = 16;
+constexpr size_t kUnhurriedTokens = 1024, kLongCopy = 16;
 
 void check(const Step& step) {
   for (Column column : {step.offsets, step.token_counts, step.verified_lens, step.max_draft_lens, step.finished})
@@ -111,14 +111,13 @@ void Batch::step(const Step& step, Drafts& drafts) {
   drafts.chances.clear();
 
   std::lock_guard lock(mutex_);
-  index_deferred();
   policy_->run_deferred();
   cost_.observe(timing_of(step));
   auto price = std::max(static_cast<float>(cost_.usual_price()), scarcity_);
   is_hurried_ = drafted_ > kUnhurriedTokens;
   Draft none;
-  thread_local std::vector<Draft*> chosen;
-  chosen.clear();
+  std::vector<Draft*> chosen;
+  std::vector<std::pair<Request*, Row>> rows;
   Tokens tokens = step.tokens, proposals = step.proposals;
   for (size_t i = 0; i < step.request_ids.size(); ++i) {
     Row row{take(tokens, step.token_counts[i]), take(proposals, step.proposal_lens.empty() ? 0 : step.proposal_lens[i]),
@@ -127,14 +126,17 @@ void Batch::step(const Step& step, Drafts& drafts) {
     if (entry == requests_.end() || entry->second.output_len != step.offsets[i]) {
       drafts.lost_request_ids.push_back(step.request_ids[i]);
       chosen.push_back(&none);
-      continue;
+    } else {
+      rows.emplace_back(&entry->second, row);
+      chosen.push_back(&entry->second.draft);
     }
-    Request& request = entry->second;
-    auto index_lock = request.index->lock_for_step();
-    observe(request, row);
-    propose(request, row, price);
-    chosen.push_back(&request.draft);
   }
+  crew_.each(rows.size(), [&](size_t number) {
+    auto& [request, row] = rows[number];
+    auto index_lock = request->index->lock_for_step();
+    observe(*request, row);
+    propose(*request, row, price);
+  });
   drafted_ = 0;
   for (const Draft* draft : chosen) drafted_ += draft->tokens.size();
   cut_drafts(chosen, step);
@@ -164,24 +166,6 @@ Timing Batch::timing_of(const Step& step) const {
   return timing;
 }
 
-void Batch::run_deferred() {
-  {
-    std::lock_guard lock(mutex_);
-    index_deferred();
-  }
-  policy_->run_deferred();
-}
-
-void Batch::index_deferred() {
-  if (!std::exchange(has_unindexed_, false)) return;
-  for (auto& [id, request] : requests_) {
-    if (request.unindexed.empty()) continue;
-    auto index_lock = request.index->lock_for_step();
-    request.index->text().session_corpus.append(request.document, request.unindexed);
-    request.unindexed.clear();
-  }
-}
-
 void Batch::observe(Request& request, const Row& row) {
   LiveText& text = request.index->text();
   uint32_t accepted = row.written.empty() ? 0
@@ -191,13 +175,9 @@ void Batch::observe(Request& request, const Row& row) {
   context.insert(context.end(), row.written.begin(), row.written.end());
   if (context.size() > 2 * kMaxMatch) context.erase(context.begin(), context.end() - kMaxMatch);
   request.output_len += static_cast<uint32_t>(row.written.size());
-  // A long accepted draft is a copy, so the next draft can do without it.
-  if (is_hurried_ && accepted >= kMinDeferred && !row.finished && text.index_kind == IndexKind::kHashChains) {
-    request.unindexed.assign(row.written.begin(), row.written.end());
-    has_unindexed_ = true;
-  } else {
-    text.session_corpus.append(request.document, row.written);
-  }
+  // A long accepted draft is a copy of text that the index has already, and indexing it is most of a hurried step.
+  bool is_copy = is_hurried_ && accepted >= kLongCopy && text.index_kind == IndexKind::kHashChains;
+  text.session_corpus.append(request.document, row.written, is_copy ? accepted : 0);
   if (row.finished)
     policy_->finish(text, Tokens(text.session_corpus.document(request.document).tokens).last(request.output_len));
 }
@@ -219,10 +199,6 @@ void Batch::propose(Request& request, const Row& row, float price) {
 }
 
 void Batch::cut_drafts(std::span<Draft* const> drafts, const Step& step) {
-  if (cost_.wants_bare_step() && step.proposals.empty()) {
-    for (Draft* draft : drafts) draft->clear();
-    return;
-  }
   // The engine would have verified the proposals without us, so they need no trust.
   size_t trusted = size_t{cost_.trusted_tokens()} + step.proposals.size();
   if (!uniform_lens_.empty()) return cut_uniformly(drafts, step, trusted);

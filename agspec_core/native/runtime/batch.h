@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "policy/policy.h"
+#include "runtime/crew.h"
 #include "runtime/live_index.h"
 
 namespace agspec {
@@ -51,7 +52,7 @@ class Batch {
   void step(const Step& step, Drafts& drafts);
 
   // Call it after sending a step's answer. Otherwise the next step does this work.
-  void run_deferred();
+  void run_deferred() { policy_->run_deferred(); }
 
   size_t request_count();
   double usual_price();
@@ -69,7 +70,6 @@ class Batch {
     size_t prompt_len;
     uint32_t output_len = 0;
     Draft draft = {};
-    std::vector<Token> unindexed = {};  // Output that a hurried step has left for `run_deferred`.
   };
 
   // One request's part of a step.
@@ -89,7 +89,6 @@ class Batch {
   void cut_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted);
   // The step's, with the context that its drafts had.
   Timing timing_of(const Step& step) const;
-  void index_deferred();
   void note_obstacles(const Step& step, const Drafts& drafts, float price);
 
   const std::shared_ptr<Policy> policy_;
@@ -100,8 +99,9 @@ class Batch {
   uint32_t late_steps_ = 0, roomless_steps_ = 0, costly_steps_ = 0, stepless_starts_ = 0;  // Each in a row.
   std::chrono::steady_clock::time_point stepless_since_;
   size_t drafted_ = 0;  // In the last step, before it was cut to its budget.
-  bool is_hurried_ = false, has_unindexed_ = false;
+  bool is_hurried_ = false;
   float scarcity_ = 0;  // While tokens are short, a token costs what another request would have saved with it.
+  Crew crew_;
 };
 
 }  // namespace agspec

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <numeric>
 #include <random>
 #include <string>
 #include <thread>
@@ -184,6 +185,14 @@ void threads(Dice& dice) {
       for (int i = 0; i < 4; ++i) number < 2 ? rig.ingest(own) : rig.decode(own, number < 4 ? shared : other, 5);
       shared.run_deferred();
     });
+  // A step that is large enough to be spread over threads, with several requests in each session.
+  Words ids(24), zeros(24), ones(24, 1), limits(24, 8);
+  std::iota(ids.begin(), ids.end(), 0);
+  Batch large(rig.policy);
+  for (uint32_t id : ids) large.start(id, rig.indexes[id % 2], "r", Words{0, 1, 0, 1, 0});
+  Drafts drafts;
+  for (uint32_t offset = 0; offset < 5; ++offset)
+    large.step({ids, Words(24, offset), ones, ones, limits, zeros, Words(24, (offset + 1) % 2), 0, {}}, drafts);
 }
 
 }  // namespace fuzz

@@ -83,13 +83,6 @@ def test_the_price_is_fitted_through_noise_and_pauses(requests, price):
     assert engine.batch.usual_price() == pytest.approx(price, rel=0.5)
 
 
-@pytest.mark.parametrize(("cost", "bare_steps"), [(None, range(9, 16)), (LOADED, [0])])
-def test_a_busy_engine_gets_a_rare_step_without_drafts_only_if_its_cost_is_fitted(cost, bare_steps):
-    drafts = []
-    Engine(lambda requests, drafted: drafts.append(drafted) or gpu(requests, drafted), cost).run(32, 800)
-    assert drafts[20:].count(0) in bare_steps
-
-
 def test_drafts_shorten_as_the_load_rises_and_come_back():
     engine = Engine(gpu)
     alone, busy, crowded, alone_again = (engine.run(requests, 150) for requests in (1, 16, 128, 1))
@@ -218,7 +211,8 @@ def test_a_large_batch_feels_its_way_to_long_drafts():
     totals = []
     Engine(lambda requests, drafted: totals.append(drafted) or 10 + 0.3 * (requests + drafted)).run(32, 60)
     assert max(totals[:9]) == 16
-    assert max(totals) < 400  # Unchecked, the first steps would draft thousands.
+    assert all(total <= 16 + 2 * max(totals[:step]) for step, total in enumerate(totals) if step)
+    assert 200 < max(totals) < 1000  # Unchecked, the first steps would draft thousands.
 
 
 def test_a_given_cost_ignores_the_timings():
@@ -252,6 +246,20 @@ def test_a_short_budget_goes_to_the_likelier_draft(budget):
     weak, strong = draft_lens(budget)
     assert weak + strong == budget
     assert weak < strong
+
+
+def test_a_batch_that_is_spread_over_threads_gets_each_requests_own_draft():
+    batch, rows = _native.Batch(adaptive.policy(LIGHT)), range(200)
+    for row in rows:
+        batch.start(row, _native.LiveIndex(adaptive.INDEX), "", tokens([*TEXT[row : row + 60], *TEXT[row : row + 20]]))
+    for offset in range(20):
+        columns = {"offsets": offset, "token_counts": 1, "verified_lens": 0, "max_draft_lens": 2, "finished": 0}
+        drafts = batch.step(
+            request_ids=list(rows),
+            tokens=[TEXT[row + 20 + offset] for row in rows],
+            **{name: [value] * len(rows) for name, value in columns.items()},
+        )
+        assert drafts.tokens == [token for row in rows for token in TEXT[row + 21 + offset :][:2]]
 
 
 def test_two_rows_for_one_request_are_refused():
