@@ -1,9 +1,8 @@
 """Where the client and the plugin put the errors that they must not raise."""
 
-import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import grpc
 
@@ -23,12 +22,23 @@ class Failures:
         if self.counts[reason] == 1:
             self._logger.warning("AgSpec: %s (%s). This costs speed only.", reason, describe(cause))
 
-    @contextlib.contextmanager
-    def guarded(self, reason: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.add(reason, error)
+    def guarded(self, reason: str) -> "_Guard":
+        return _Guard(self, reason)
+
+
+class _Guard(NamedTuple):
+    """An engine enters several at each step, and a generator takes longer to make."""
+
+    failures: Failures
+    reason: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.failures.add(self.reason, error)
+        return isinstance(error, Exception)
 
 
 def describe(cause: BaseException | str) -> str:

@@ -4,6 +4,7 @@ A *hold* is a few steps without retrieval. Holds begin at random tokens, and eac
 would have taken. A *pause* is a long hold, which follows a loss. Each load has its own of both.
 """
 
+import functools
 import math
 import random
 import time
@@ -104,7 +105,7 @@ class Governor:
             self._count_retrieval(load, seconds, tokens / requests, steps_alone)
 
     def _load(self, requests: int) -> _Load:
-        return self._loads[round(math.log(requests, _LOAD_RATIO))]
+        return self._loads[_load_number(requests)]
 
     def _count_retrieval(self, load: _Load, seconds: float, tokens: float, steps_alone: float) -> None:
         load.tokens_to_hold -= tokens
@@ -143,3 +144,8 @@ class Governor:
         seconds, alone = load.held_s + others.seconds, load.held_s + others.tokens * token_s
         self._report(Gain.of(seconds, alone, others.tokens * error_s))
         load.others, load.held_s, load.gain = _Tally(), 0, load.gain + _GAIN_RATE * (alone / seconds - load.gain)
+
+
+@functools.cache
+def _load_number(requests: int) -> int:
+    return round(math.log(requests, _LOAD_RATIO))

@@ -139,6 +139,8 @@ class Link:
 
     def collect(self) -> dict[str, list[int]]:
         """The drafts for the rows last sent, by key. Each is within its limit and the vocabulary."""
+        if not self._awaited:
+            return {}
         with self._lock:
             return self._collect()
 
@@ -160,8 +162,8 @@ class Link:
                         self._send(self._connection, lane.Step(next(self._numbers)), ())
 
     def _collect(self) -> dict[str, list[int]]:
-        flight, awaited, self._awaited = self._flight, self._awaited, False
-        if flight is None or not awaited:
+        flight, self._awaited = self._flight, False
+        if flight is None:
             return {}
         timeout_s = self._timeout_s * max(1, len(flight.keys) / _ROWS_PER_TIMEOUT)
         started = time.perf_counter()

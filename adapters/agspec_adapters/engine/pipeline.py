@@ -52,7 +52,7 @@ class _Progress:
     """What the steps that were just read have done."""
 
     keys: dict[str, None] = field(default_factory=dict)
-    steps: list[_Step] = field(default_factory=list)
+    are_timed: list[bool] = field(default_factory=list)
 
 
 class Pipeline:
@@ -110,7 +110,7 @@ class Pipeline:
         None: it has not waited, so the step gets what the engine has without AgSpec.
         """
         self._is_held = self.governor.holds(len(room))
-        if self._is_held:  # The sidecar gets the tokens afterwards.
+        if self._is_held or self.link.is_resting:  # The sidecar gets the tokens afterwards.
             self._read(keep=self._steps_ahead)
             self.link.send(())  # Requests that have ended.
             self._waited_until = None
@@ -161,7 +161,7 @@ class Pipeline:
         rows = [
             self._row(key, room.get(key, 0), proposed.get(key, ())) for key in progress.keys if key in self._requests
         ]
-        self.link.send(rows, budget, self._timing(micros, rows) if progress.steps else lane.NO_TIMING)
+        self.link.send(rows, budget, self._timing(micros, rows) if progress.are_timed else lane.NO_TIMING)
         return self.link.collect()
 
     def _row(self, key: str, room: int, proposal: Sequence[int]) -> Row:
@@ -177,13 +177,14 @@ class Pipeline:
         """Takes the tokens of all but the last `keep` steps. The engine has waited for those before them anyway."""
         while len(self._in_flight) > keep:
             step = self._in_flight.popleft()
-            self._progress.steps.append(step)
+            self._progress.are_timed.append(step.is_timed)
             written = {key: tokens for key, tokens in step.output() if tokens}
-            steps_alone = sum(map(self._steps_alone, written, written.values())) / max(len(written), 1)
-            tokens = sum(map(len, written.values()))
+            tokens, steps_alone = sum(map(len, written.values())), 1.0
+            if tokens > len(written):
+                steps_alone = sum(map(self._steps_alone, written, written.values())) / len(written)
             self.governor.step_ended(len(written), tokens, steps_alone, is_held=step.is_held, is_timed=step.is_timed)
             gains = [self._append(key, tokens, step) for key, tokens in written.items()]
-            if gains and not step.is_held:
+            if gains and not step.is_held and (self._credit or any(gains)):
                 earned = sum(gains) / len(gains) - self._wait_cost(len(gains), self.link.busy_s)
                 self._credit = min(max(self._credit + earned, 0), _MAX_CREDIT)
 
@@ -198,13 +199,8 @@ class Pipeline:
         request = self._requests.get(key)
         if request is None or step.number < request.first_step:
             return 0
-        late, proposal, request.late_draft, request.proposal = request.late_draft, request.proposal, (), None
-        accepted = len(tokens) - 1
-        # What a model drafter got or would have got alone. Where its token was the step's last, it was at least that.
-        alone = accepted * self._has_drafter if proposal is None else _common_prefix(proposal, tokens)
-        self.link.drafter_accepted_tokens += min(alone, accepted)
-        hoped = max(len(late), accepted) if late and late[0] == tokens[0] else accepted
-        gain = (hoped - alone) / (1 + alone)
+        had_draft = len(tokens) > 1 or request.late_draft or request.proposal is not None
+        gain = self._gain(request, tokens) if had_draft else 0
         self._progress.keys[key] = None
         for token in tokens:
             request.tokens.append(token)
@@ -214,10 +210,19 @@ class Pipeline:
                 break
         return gain
 
+    def _gain(self, request: _Request, tokens: list[int]) -> float:
+        late, proposal, request.late_draft, request.proposal = request.late_draft, request.proposal, (), None
+        accepted = len(tokens) - 1
+        # What a model drafter got or would have got alone. Where its token was the step's last, it was at least that.
+        alone = accepted * self._has_drafter if proposal is None else _common_prefix(proposal, tokens)
+        self.link.drafter_accepted_tokens += min(alone, accepted)
+        hoped = max(len(late), accepted) if late and late[0] == tokens[0] else accepted
+        return (hoped - alone) / (1 + alone)
+
     def _micros_until(self, now: float) -> int:
         """Zero unless one step lies between two waits, and all its requests go on."""
-        steps, keys = self._progress.steps, self._progress.keys
-        if self._waited_until and len(steps) == 1 and steps[0].is_timed and keys.keys() <= self._requests.keys():
+        are_timed, keys = self._progress.are_timed, self._progress.keys
+        if self._waited_until and are_timed == [True] and keys.keys() <= self._requests.keys():
             return round(min(now - self._waited_until, 60) * 1e6)
         return 0
 

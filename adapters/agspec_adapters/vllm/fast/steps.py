@@ -46,7 +46,8 @@ class FastSteps:
         if self._has_drafter and step.total_num_scheduled_tokens:
             self._depth = step.num_spec_tokens_to_schedule
         budget = shapes.budget(len(fillers), depth)
-        room = {key: min(len(each), shapes.width, budget) for key, each in fillers.items()}
+        most = min(shapes.width, budget)
+        room = {key: min(len(each), most) for key, each in fillers.items()}
         self._is_timed = step.total_num_scheduled_tokens == len(fillers) + sum(map(len, fillers.values()))
         is_uniform = bool(shapes.uniform_lens) and (self._is_timed or shapes.pads_beside_prompts)
 
