@@ -53,15 +53,20 @@ double StepCost::prior_variance(size_t term, double requests) {
 
 StepCost::Terms StepCost::terms(const Timing& batch) const {
   double requests = batch.requests, drafted = batch.drafted_tokens, tokens = padded(requests + drafted);
-  Terms terms = {1,
-                 batch.context_tokens / kContextUnit,
-                 std::min(drafted, 1.0),
-                 requests,
-                 double(batch.drafting_requests),
-                 graph_sizes_.empty() ? 0 : drafted,
-                 tokens - requests,
-                 drafted * (batch.drafted_context ? batch.drafted_context : batch.mean_context()) / kContextUnit};
-  for (size_t k = 0; k < kKnots.size(); ++k) terms[kFirstKnot + k] = std::max(0.0, tokens - kKnots[k]);
+  Terms terms;
+  terms[kConstant] = 1;
+  terms[kContext] = batch.context_tokens / kContextUnit;
+  terms[kAnyDraft] = drafted > 0;
+  terms[kRequests] = requests;
+  terms[kDrafting] = batch.drafting_requests;
+  terms[kUnpadded] = graph_sizes_.empty() ? 0 : drafted;
+  terms[kDrafted] = tokens - requests;
+  terms[kDraftedContext] =
+      drafted * (batch.drafted_context ? batch.drafted_context : batch.mean_context()) / kContextUnit;
+  for (size_t k = 0; k < kKnots.size(); ++k) {
+    terms[kFirstJump + k] = tokens > kKnots[k];
+    terms[kFirstKnot + k] = std::max(0.0, tokens - kKnots[k]);
+  }
   return terms;
 }
 
@@ -91,6 +96,8 @@ double StepCost::price_after(size_t drafted) const {
   if (!has_prices()) return pricing_.price;
   double tokens = double(batch_.requests) + drafted;
   double time = slope(padded(tokens)) * (padded(tokens + 1) - padded(tokens)) + unpadded_time();
+  for (size_t k = 0; k < kKnots.size(); ++k)
+    if (padded(tokens) <= kKnots[k] && kKnots[k] < padded(tokens + 1)) time += cost_of(kFirstJump + k);
   return std::max((time + (drafted == 0 ? cost_of(kAnyDraft) : 0)) / request_time(), kMinPrice);
 }
 

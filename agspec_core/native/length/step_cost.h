@@ -25,9 +25,10 @@ struct Timing {
 // One engine's step time as a function of its batch, tracked by a Kalman filter.
 //
 // The time is a constant, plus terms for the requests, their context, having any
-// draft, each draft, the tokens drafted times their context, and the tokens drafted, whose cost may change at each of
-// kKnots tokens in the step: a GPU's first hundred are nearly free. An engine that replays graphs pads each step to a
-// graph's size, and the padding counts as tokens. A real token may cost more than padding does, as it loads experts.
+// draft, each draft, the tokens drafted times their context, and the tokens drafted, whose cost may change or jump at
+// each of kKnots tokens in the step: a GPU's first hundred are nearly free. An engine that replays graphs pads each
+// step to a graph's size, and the padding counts as tokens. A real token may cost more than padding does, as it loads
+// experts.
 //
 // A wrong price could stop all drafts, and with them the data that would correct it. So costs fade unless timings
 // keep them up, and the fit starts afresh when the engine's pace changes, as after a warm-up. Whether drafts pay at
@@ -62,7 +63,8 @@ class StepCost {
     kConstant,
     kContext,
     kAnyDraft,
-    kRequests,
+    kFirstJump,  // At each knot, as kernels work in tiles.
+    kRequests = kFirstJump + kKnots.size(),
     kDrafting,
     kUnpadded,
     kDrafted,
@@ -88,7 +90,7 @@ class StepCost {
   static double prior_variance(size_t term, double requests);
   bool has_fit() const { return fit_.unit_micros > 0; }
   bool has_prices() const { return pricing_.fitted && has_fit(); }
-  double cost_of(Term term) const { return std::max(0.0, fit_.means[term]); }
+  double cost_of(size_t term) const { return std::max(0.0, fit_.means[term]); }
   double request_time() const { return fit_.saved_time / batch_.requests; }
   double padded(double tokens) const;
   Terms terms(const Timing& batch) const;
