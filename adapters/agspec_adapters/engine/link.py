@@ -18,7 +18,7 @@ from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 _MAX_REST_STEPS = 256
-# After this many answers without any draft, ever fewer steps ask, so that having nothing to copy is free.
+# After this many answers without a draft that began right, ever fewer steps ask, so that having nothing to copy is free.
 _DRY_ANSWERS, _MAX_DRY_REST_STEPS = 48, 15
 _MAX_GAINS = 256  # While the sidecar is away.
 _FLUSH_S = 0.25
@@ -43,7 +43,7 @@ class _Request:
     start: Start | None = None
     prompt_len: int = 0
     sent_len: int = 0  # How many of `tokens` the sidecar has.
-    drafted: bool = False  # Whether the engine got the sidecar's latest draft.
+    drafted: int | None = None  # The first token of the sidecar's latest draft, if the engine got it.
 
 
 @dataclass(slots=True)
@@ -179,8 +179,8 @@ class Link:
             return {}
         self._late_steps = 0
         self.last_answer = answer
-        self._dry_answers = 0 if answer.tokens else self._dry_answers + 1
-        if self._dry_answers > _DRY_ANSWERS:
+        self._dry_answers += 1
+        if self._dry_answers > _DRY_ANSWERS and not answer.tokens:
             self._rest_steps = min(self._dry_answers // 16, _MAX_DRY_REST_STEPS)
 
         drafts = {}
@@ -189,7 +189,7 @@ class Link:
             if draft_len:
                 end += draft_len
                 if request := self._requests.get(key):
-                    request.drafted = True
+                    request.drafted = answer.tokens[end - draft_len]
                     drafts[key] = answer.tokens[end - draft_len : end]
         return drafts
 
@@ -210,7 +210,7 @@ class Link:
     def _start(self, request: _Request) -> None:
         if self._connection:
             request.prompt_len = request.sent_len = len(request.tokens)
-            request.drafted = False
+            request.drafted = None
             prompt = request.tokens[: request.prompt_len]
             request.start = Start(self._connection, next(self._numbers), request.tags, prompt)
             self._connector.send(request.start)
@@ -221,6 +221,8 @@ class Link:
             request = self._requests.get(key)
             if request is None:
                 continue
+            if request.drafted is not None and request.drafted in request.tokens[request.sent_len : request.sent_len + 1]:
+                self._dry_answers = 0
             if request.start is None:
                 self._start(request)
             elif _add_row(step, request, verified_len, max_draft_len, finished=False):
@@ -300,10 +302,10 @@ def _add_row(step: lane.Step, request: _Request, verified_len: int, max_draft_le
     step.request_ids.append(start.request_id)
     step.offsets.append(request.sent_len - request.prompt_len)
     step.token_counts.append(len(tokens))
-    step.verified_lens.append(verified_len if request.drafted else 0)
+    step.verified_lens.append(0 if request.drafted is None else verified_len)
     step.max_draft_lens.append(max_draft_len)
     step.finished.append(int(finished))
     step.tokens += tokens
     request.sent_len += len(tokens)
-    request.drafted = False
+    request.drafted = None
     return True
