@@ -1,17 +1,20 @@
 """Turns a session's files and tool outputs into indexed documents."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 from agspec_core import _native
+from agspec_core.corpora.habits import Habits
 from agspec_core.corpora.workspace import Workspace
 from agspec_core.text import diffs
-from agspec_core.text.forms import Form, ascii_spellings, render
+from agspec_core.text.forms import Form, Spelling
 from agspec_core.text.screening import reason_to_skip
 from agspec_core.text.shell import diffs_working_tree
 from agspec_core.text.tokenizer import Tokenizer, digest
 from agspec_core.text.views import File, shown_in
+
+_KEPT_OUTPUTS, _KEPT_OUTPUT_CHARS = 32, 1 << 16  # The latest, for a spelling that is found later.
 
 
 class Corpus(IntEnum):
@@ -27,21 +30,49 @@ class Corpus(IntEnum):
 class Indexer:
     """Feeds one session's index. One thread at a time may add text, while any number draft.
 
-    `skipped` counts the files that are left out, by reason.
+    `skipped` counts the files that are left out, by reason. `forms` are what a sender expects the model to write.
     """
 
-    def __init__(self, index: _native.LiveIndex, tokenizer: Tokenizer, skipped: Counter[str] | None = None) -> None:
+    def __init__(
+        self,
+        index: _native.LiveIndex,
+        tokenizer: Tokenizer,
+        skipped: Counter[str] | None = None,
+        habits: Habits | None = None,
+    ) -> None:
         self.workspace = Workspace(index, tokenizer)
+        self._habits = habits or Habits()
+        self._latest_outputs: deque[str] = deque()
         self._tokenizer = tokenizer
         self._skipped: Counter[str] = Counter() if skipped is None else skipped
         self._outputs: set[bytes] = set()
 
-    def add_file(self, path: str, text: str, forms: Sequence[Form], *, replaces: bool = False) -> None:
+    @property
+    def held_bytes(self) -> int:
+        """Beside the index."""
+        return self.workspace.held_bytes + sum(map(len, tuple(self._latest_outputs)))
+
+    def expect(self, forms: Sequence[Form]) -> None:
+        """Also brings what it holds into the spellings that the model has turned out to write."""
+        self._habits.expect(forms)
+        if (spellings := self._habits.spellings) != (before := self.workspace.spellings):
+            self.workspace.respell(spellings)
+            for text in self._latest_outputs:
+                self._add_output(text, [each for each in spellings if each not in before])
+
+    def note_reply(self, reply: str) -> None:
+        self._habits.note(
+            reply, [*reversed(self._latest_outputs), *(view.text for view in reversed(self.workspace.views))]
+        )
+        self.expect(())
+
+    def add_file(self, path: str, text: str, forms: Sequence[Form] = (), *, replaces: bool = False) -> None:
         """Index a file or a part of one. It wins ties against earlier text for the same path, or `replaces` it."""
+        self.expect(forms)
         if reason := reason_to_skip(path, text):
             self._skipped[reason] += 1
         else:
-            self.workspace.add(path, text, forms, replaces=replaces)
+            self.workspace.add(path, text, replaces=replaces)
 
     def delete_file(self, path: str) -> None:
         self.workspace.delete(path)
@@ -53,33 +84,40 @@ class Indexer:
 
     def add_tool_output(self, text: str, forms: Sequence[Form], command: str = "", path: str = "") -> list[File]:
         """Index the files that an output shows in the workspace, and other output in the session corpus."""
+        self.expect(forms)
         files = []
         for shown in shown_in(text, command, path):
             for file in shown.files:
-                self.add_file(file.path, file.text, forms)
+                self.add_file(file.path, file.text)
             files += shown.files
             if shown.other:
-                self._add_other(shown.other, forms, command)
+                self._add_other(shown.other, command)
         return files
 
-    def _add_other(self, text: str, forms: Sequence[Form], command: str) -> None:
+    def _add_other(self, text: str, command: str) -> None:
         changes = diffs.changes_in(text)
         is_applied = bool(changes) and _is_applied(changes, text, command)
         for change in changes:
             if is_applied:
-                self._add_change(change, forms)
+                self._add_change(change)
             elif change.path and not reason_to_skip(change.path, ""):
-                self.add_file("", "".join(hunk.new for hunk in change.hunks), forms)
+                self.add_file("", "".join(hunk.new for hunk in change.hunks))
         if reason := reason_to_skip("", text):
             self._skipped[reason] += 1
         elif not any(reason_to_skip(change.path or change.old_path or "", "") for change in changes):
-            for form in forms:
-                for rendered in (*ascii_spellings(text, form), render(text, form)):
-                    if (key := digest(rendered)) not in self._outputs:
-                        self._outputs.add(key)
-                        self.workspace.index.add_tool_output(self._tokenizer.encode(rendered), form)
+            self._add_output(text, self.workspace.spellings)
+            self._latest_outputs.append(text[-_KEPT_OUTPUT_CHARS:])
+            while len(self._latest_outputs) > _KEPT_OUTPUTS or sum(map(len, self._latest_outputs)) > _KEPT_OUTPUT_CHARS:
+                self._latest_outputs.popleft()
 
-    def _add_change(self, change: diffs.Change, forms: Sequence[Form]) -> None:
+    def _add_output(self, text: str, spellings: Iterable[Spelling]) -> None:
+        for spelling in spellings:
+            for rendered in (*spelling.ascii_stretches(text), spelling.render(text)):
+                if (key := digest(rendered)) not in self._outputs:
+                    self._outputs.add(key)
+                    self.workspace.index.add_tool_output(self._tokenizer.encode(rendered), spelling.form)
+
+    def _add_change(self, change: diffs.Change) -> None:
         old_path = self.workspace.known_as(change.old_path) if change.old_path else None
         held = self.workspace.text_of(old_path) if old_path else ""
         updated = diffs.apply(held, change) if held and change.path else None
@@ -90,9 +128,9 @@ class Indexer:
         path = old_path if old_path and change.path == change.old_path else self.workspace.known_as(change.path)
         if updated is not None:
             if updated != held or path != old_path:
-                self.add_file(path, updated, forms, replaces=True)
+                self.add_file(path, updated, replaces=True)
         elif change.hunks:
-            self.add_file(path, "".join(hunk.new for hunk in change.hunks), forms)
+            self.add_file(path, "".join(hunk.new for hunk in change.hunks))
 
 
 def _is_applied(changes: Sequence[diffs.Change], text: str, command: str) -> bool:

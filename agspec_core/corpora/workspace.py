@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from agspec_core import _native
 from agspec_core.text import pieces
-from agspec_core.text.forms import Form, ascii_spellings, render, render_piece
+from agspec_core.text.forms import Spelling
 from agspec_core.text.tokenizer import Tokenizer, digest
 
 _MAX_VIEWS = 32  # Of one file.
@@ -18,11 +18,11 @@ _MAX_DEPTH = 16  # Of the folders by which two names of one file are matched.
 
 @dataclass(eq=False)
 class _Document:
-    """One form of one text, in the index. Files with the same text share it."""
+    """One spelling of one text, in the index. Files with the same text share it."""
 
     key: Hashable
     number: int
-    form: Form
+    spelling: Spelling
     owner: int
     """The earliest file that has it."""
     tokens: "dict[int, array[int]]"
@@ -37,7 +37,6 @@ class View:
 
     path: str
     text: str
-    forms: Sequence[Form]
     is_edited: bool
     member: int
     documents: list[_Document] = field(default_factory=list)
@@ -70,6 +69,7 @@ class Workspace:
         self.index = index
         self.member = 0
         """Whose files the next calls are about."""
+        self.spellings: Sequence[Spelling] = ()
         self.views: dict[View, bytes] = {}
         """The oldest first, with their digests."""
         self.held_bytes = 0
@@ -84,13 +84,13 @@ class Workspace:
     def _files(self) -> dict[str, _File]:
         return self._trees[self.member].files
 
-    def add(self, path: str, text: str, forms: Sequence[Form], *, replaces: bool) -> None:
+    def add(self, path: str, text: str, *, replaces: bool) -> None:
         version, key = next(self._clock), digest(text)
         if path not in self._files:
             self._files[path] = _File(version)
             for ending in _endings(path):
                 self._trees[self.member].by_ending[ending].add(path)
-        file, view = self._files[path], View(path, text, forms, replaces and bool(path), self.member)
+        file, view = self._files[path], View(path, text, replaces and bool(path), self.member)
         outdated = list(file.views.values()) if view.is_edited else _outdated_by(view, key, file.views)
         view.is_edited |= key in file.views and file.views[key].is_edited
         released = [document for old in outdated for document in self._forget(old)]
@@ -105,6 +105,19 @@ class Workspace:
             file.views[key], self.views[view] = view, key
             self._count(view, key, 1)
             self._free(released)
+
+    def respell(self, spellings: Sequence[Spelling]) -> None:
+        """All that it holds, and all that comes later."""
+        self.spellings = spellings
+        for view, key in self.views.items():
+            released, view.documents = view.documents, []
+            for document in released:
+                document.views.remove(view)
+            order = self._trees[view.member].files[view.path].order
+            try:
+                self._index_view(view, key, order, max((each.version for each in released), default=0), [])
+            finally:
+                self._free(released)
 
     def delete(self, path: str) -> None:
         for view in list(self._files[path].views.values()) if path in self._files else ():
@@ -141,13 +154,13 @@ class Workspace:
         return next(iter(longer or shorter)) if len(longer) + len(shorter) == 1 and path not in self._files else path
 
     def _index_view(self, view: View, key: bytes, order: int, version: int, released: list[_Document]) -> None:
-        wanted = dict(reversed(list(_renderings(view, key))))  # Of forms that read the same, the first.
+        wanted = dict(reversed(list(_renderings(view.text, key, self.spellings))))  # Of equal ones, the first.
         # An old version that no file has any more hands its place, and its unchanged pieces, to the new one.
-        spare = {each.form: each for each in released if not each.views and each.key not in wanted}
-        for name, (form, parts, is_whole) in reversed(wanted.items()):
+        spare = {each.spelling: each for each in released if not each.views and each.key not in wanted}
+        for name, (spelling, parts, is_whole) in reversed(wanted.items()):
             if (document := self._documents.get(name)) is None:
-                old = spare.pop(form, None) if is_whole else None
-                document = self._documents[name] = self._index_document(name, form, parts, is_whole, order, old)
+                old = spare.pop(spelling, None) if is_whole else None
+                document = self._documents[name] = self._index_document(name, spelling, parts, is_whole, order, old)
             document.views.add(view)
             view.documents.append(document)
             is_first = order <= document.owner or len(document.views) == 1
@@ -168,21 +181,21 @@ class Workspace:
         self.held_bytes += (bool(after) - bool(before)) * len(view.text)
 
     def _index_document(
-        self, key: Hashable, form: Form, parts: list[str], is_whole: bool, order: int, old: _Document | None
+        self, key: Hashable, spelling: Spelling, parts: list[str], is_whole: bool, order: int, old: _Document | None
     ) -> _Document:
         tokens, cuts, by_piece = array("I"), [], {}
         for number, part in enumerate(parts):
             name = hash((part, number == 0, number == len(parts) - 1))
             if (encoded := old.tokens.get(name) if old else None) is None:
-                rendered = render_piece(part, form, number == 0, number == len(parts) - 1) if is_whole else part
+                rendered = spelling.render_piece(part, number == 0, number == len(parts) - 1) if is_whole else part
                 encoded = self._tokenizer.encode(rendered)
             by_piece[name] = encoded
             tokens += encoded
             cuts.append(len(tokens))
-        place = self.index.add_file(tokens, form, order, 0, cuts[:-1], old.number if old else None)
+        place = self.index.add_file(tokens, spelling.form, order, 0, cuts[:-1], old.number if old else None)
         if old:
             self._unlist(old)
-        document = _Document(key, place, form, order, by_piece if len(parts) > 1 else {})
+        document = _Document(key, place, spelling, order, by_piece if len(parts) > 1 else {})
         self.held_bytes += _bytes_of(document)
         return document
 
@@ -207,12 +220,14 @@ class Workspace:
         self.held_bytes -= _bytes_of(document)
 
 
-def _renderings(view: View, key: bytes) -> Iterator[tuple[Hashable, tuple[Form, list[str], bool]]]:
-    """By a key that equal texts share: the form, the pieces, and whether they are the whole view, still unrendered."""
-    parts = pieces.split(view.text)
-    for form in view.forms:
-        yield from ((digest(stretch), (form, [stretch], False)) for stretch in ascii_spellings(view.text, form))
-        yield (key, form) if len(parts) > 1 else digest(render(view.text, form)), (form, parts, True)
+def _renderings(
+    text: str, key: bytes, spellings: Sequence[Spelling]
+) -> Iterator[tuple[Hashable, tuple[Spelling, list[str], bool]]]:
+    """By a key that equal texts share: the spelling, the pieces, and whether they are the whole text, unrendered."""
+    parts = pieces.split(text)
+    for spelling in (each.of(text) for each in spellings):
+        yield from ((digest(stretch), (spelling, [stretch], False)) for stretch in spelling.ascii_stretches(text))
+        yield (key, spelling) if len(parts) > 1 else digest(spelling.render(text)), (spelling, parts, True)
 
 
 def _outdated_by(view: View, key: bytes, earlier: dict[bytes, View]) -> list[View]:

@@ -16,7 +16,6 @@ from agspec_adapters import Session
 from agspec_adapters.vllm.metrics import FAILURES
 from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_adapters.vllm.setup.flags import MIDDLEWARE
-from agspec_adapters.vllm.setup.tool_parsers import tool_call_format
 from agspec_adapters.vllm.versions import check_version, installed_version, is_newer, newer_warning
 from agspec_cli.status import NoSidecarError, read_status
 from agspec_cli.terminal import printable
@@ -134,23 +133,6 @@ def _check_sessions(status: pb.GetStatusResponse) -> Iterator[Finding]:
             else "send its requests, with their `vllm_xargs`, and its files to the same replica"
         )
         yield "problem", f"{_named(strays)} sent files here, but this sidecar serves none of their requests; {fix}"
-    misfits = [
-        each for each in sessions if tool_call_format(each.tool_parser) == "json" and pb.FORM_ESCAPED not in each.forms
-    ]
-    if misfits:
-        yield (
-            "problem",
-            f"{_named(misfits)} lack the escaped form, but the tool parser {misfits[0].tool_parser} means JSON; "
-            "unset AGSPEC_TOOL_CALL_FORMAT",
-        )
-    if wasteful := [
-        each for each in sessions if tool_call_format(each.tool_parser) == "raw" and pb.FORM_ESCAPED in each.forms
-    ]:
-        yield (
-            "problem",
-            f"{_named(wasteful)} have the escaped form, but the tool parser {wasteful[0].tool_parser} means raw text; "
-            'unset AGSPEC_TOOL_CALL_FORMAT, and do not pass tool_call_format="json"',
-        )
 
 
 def _is_stray(session: pb.SessionStatus) -> bool:

@@ -13,6 +13,7 @@ import structlog
 
 from agspec_core import _native
 from agspec_core.corpora.global_corpus import CorpusFile
+from agspec_core.corpora.habits import Prior
 from agspec_core.policies import adaptive
 from agspec_core.policies.profile import Profile
 from agspec_core.text.tokenizer import Tokenizer
@@ -73,6 +74,8 @@ class Config:
     sharing: Sharing | None = None
     watch: Sequence[Path] = ()
     rule: Rule = DEFAULT_RULE
+    is_frozen: bool = False
+    """No session learns from another."""
     limits: Limits = field(default_factory=lambda: Limits.of(Settings()))
 
 
@@ -97,7 +100,9 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
     if socket == engine_socket:
         raise AddressError("--socket and --engine-socket must differ: only engines may ask for drafts")
 
-    sessions = Sessions(config.index_kind, limits=config.limits, rule=config.rule)
+    sessions = Sessions(
+        config.index_kind, limits=config.limits, rule=config.rule, prior=None if config.is_frozen else Prior()
+    )
     tokenizers = TokenizerSlot(config.tokenizer, config.corpus)
     if config.corpus:
         _check_corpus(config.corpus)

@@ -14,7 +14,6 @@ from agspec_adapters.http.identity import identify
 from agspec_cli import doctor as doctor_module
 from agspec_cli.main import app
 from agspec_proto.v1 import engine_pb2 as pb
-from agspec_proto.v1 import sessions_pb2
 from harness import BIN, SOURCE
 from harness.sidecars import Stubs
 
@@ -82,15 +81,6 @@ def test_what_becomes_of_tags(sidecar, start_request, monkeypatch, gateway, vers
         found = problems(sidecar, "--url", url)
     assert problem in found
     assert len(found.splitlines()) == bool(problem)
-
-
-@pytest.mark.parametrize(("parser", "said"), [("hermes", "RAW"), ("qwen3_coder", "JSON")])
-def test_forms_that_do_not_fit_the_parser(sidecar, start_request, parser, said):
-    request = sessions_pb2.OpenSessionRequest(
-        secret="s" * 32, tool_parser=parser, tool_call_format=f"TOOL_CALL_FORMAT_{said}"
-    )
-    sidecar.sessions.OpenSession(request)
-    assert f"the tool parser {parser} means" in problems(sidecar)
 
 
 def test_files_at_a_sidecar_that_serves_none_of_the_requests(sidecar, start_request):

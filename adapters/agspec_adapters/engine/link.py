@@ -18,7 +18,7 @@ from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 _MAX_REST_STEPS = 256
-# After this many answers without a draft that began right, ever fewer steps ask, so that having nothing to copy is free.
+# After this many answers without a draft that began right, ever fewer steps ask: having nothing to copy is free.
 _DRY_ANSWERS, _MAX_DRY_REST_STEPS = 48, 15
 _MAX_GAINS = 256  # While the sidecar is away.
 _FLUSH_S = 0.25
@@ -221,7 +221,7 @@ class Link:
             request = self._requests.get(key)
             if request is None:
                 continue
-            if request.drafted is not None and request.drafted in request.tokens[request.sent_len : request.sent_len + 1]:
+            if request.drafted in request.tokens[request.sent_len : request.sent_len + 1]:
                 self._dry_answers = 0
             if request.start is None:
                 self._start(request)

@@ -152,7 +152,9 @@ void AdaptivePolicy::learn(LiveText& live_text, Role&, const Draft& draft, const
   if (!draft.state) return;
 
   auto& state = static_cast<RequestState&>(*draft.state);
-  thread_local VoteModel::Gradients gradients;  // So that other engines wait only while they are handed over.
+  auto& [gradients, merges] = state.lessons;
+  gradients.voters.reserve(state.votes.size());
+  gradients.candidates.reserve(Prediction::kCandidates);
   size_t votes_start = 0;
   bool on_path = true;
   for (size_t i = 0; i < verification.written.size(); ++i) {
@@ -160,10 +162,8 @@ void AdaptivePolicy::learn(LiveText& live_text, Role&, const Draft& draft, const
       const Prediction& prediction = state.predictions[i];
       Token truth = verification.written[i];
       on_path = prediction.chosen == truth;
-      if (prediction.proposed != kNone) {
-        std::lock_guard lock(mutex_);
-        merge_.learn(prediction.evidence, prediction.proposed == truth, prediction.winner().token == truth);
-      }
+      if (prediction.proposed != kNone)
+        merges.push_back({prediction.evidence, prediction.proposed == truth, prediction.winner().token == truth});
       if (!prediction.is_empty()) {
         learn_prediction(prediction, std::span(state.votes).first(prediction.votes_end).subspan(votes_start), truth,
                          *live_text.token_stats, gradients);
@@ -180,13 +180,14 @@ void AdaptivePolicy::learn(LiveText& live_text, Role&, const Draft& draft, const
     }
     for (Place& place : state.substitutions) ++place.offset;
   }
-  auto hand_over = [](auto& from, auto& to) {
-    to.insert(to.end(), from.begin(), from.end());
-    from.clear();
-  };
+}
+
+void AdaptivePolicy::settle(const Draft& draft) {
+  if (!draft.state) return;
+  Lessons lessons = std::exchange(static_cast<RequestState&>(*draft.state).lessons, {});
   std::lock_guard lock(mutex_);
-  hand_over(gradients.voters, gradients_.voters);
-  hand_over(gradients.candidates, gradients_.candidates);
+  for (const Lessons::Merge& each : lessons.merges) merge_.learn(each.evidence, each.was_proposed, each.was_retrieved);
+  gradients_.push_back(std::move(lessons.gradients));
 }
 
 void AdaptivePolicy::learn_prediction(const Prediction& prediction, std::span<const Prediction::Vote> votes,
@@ -215,7 +216,7 @@ void AdaptivePolicy::finish(const LiveText& live_text, Tokens reply) {
 }
 
 void AdaptivePolicy::run_deferred() {
-  thread_local VoteModel::Gradients gradients;  // Swapped in and out, so that both keep their memory.
+  decltype(gradients_) gradients;
   decltype(finished_) finished;
   {
     std::lock_guard lock(mutex_);
@@ -228,10 +229,11 @@ void AdaptivePolicy::run_deferred() {
       for (size_t i = start; i < std::min(start + kLearningSlice, queue.size()); ++i)
         model_.learn(queue[i].first, queue[i].second);
     }
-    queue.clear();
   };
-  apply(gradients.voters);
-  apply(gradients.candidates);
+  for (const VoteModel::Gradients& each : gradients) {
+    apply(each.voters);
+    apply(each.candidates);
+  }
   for (const Reply& reply : finished) add_shared(reply.tokens, reply.author, reply.wall);
 }
 

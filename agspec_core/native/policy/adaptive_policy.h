@@ -20,6 +20,8 @@ class AdaptivePolicy final : public Policy {
 
   void check(const LiveText& live_text) const override;
   void propose(const LiveText& live_text, const DraftQuery& query, Draft& draft) override;
+  bool allows_any_order() const override { return true; }
+  void settle(const Draft& draft) override;
   void finish(const LiveText& live_text, Tokens reply) override;
   void run_deferred() override;
 
@@ -60,7 +62,7 @@ class AdaptivePolicy final : public Policy {
 
   // Under mutex_.
   MergeModel merge_;
-  VoteModel::Gradients gradients_;
+  std::vector<VoteModel::Gradients> gradients_;
   std::vector<Reply> finished_;
 };
 

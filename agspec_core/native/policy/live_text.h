@@ -21,6 +21,7 @@ struct LiveText {
   const IndexKind index_kind;
   LiveCorpus session_corpus;
   Workspace workspace;
+  std::vector<uint32_t> new_replies;              // The session corpus's documents whose requests have ended lately.
   const std::unique_ptr<TokenStats> token_stats;  // Only for hash chains.
 };
 

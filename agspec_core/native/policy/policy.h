@@ -123,6 +123,10 @@ class Policy {
   // Returns how many were accepted beyond a model drafter's.
   uint32_t observe(LiveText& live_text, Role& role, const Draft& draft, uint32_t verified_len, Tokens written,
                    bool finished);
+  // Whether requests of different sessions can be observed and drafted for in any order, to the same effect.
+  virtual bool allows_any_order() const { return false; }
+  // Takes in what `observe` found that concerns all sessions. Called for a step's requests in their order.
+  virtual void settle(const Draft&) {}
   // Takes a request's whole output.
   virtual void finish(const LiveText&, Tokens /* reply */) {}
   // Does the work that `observe` and `finish` put off, which need not hold up a step. Needs no session lock.

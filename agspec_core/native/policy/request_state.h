@@ -104,6 +104,16 @@ class Affinities {
   std::array<Slot, 128> slots_;
 };
 
+// What one step of a request has to teach the models that all sessions share.
+struct Lessons {
+  struct Merge {
+    MergeModel::Evidence evidence;
+    bool was_proposed, was_retrieved;
+  };
+  VoteModel::Gradients gradients;
+  std::vector<Merge> merges;
+};
+
 // What the adaptive policy remembers about one request.
 struct RequestState final : PolicyState {
   std::vector<Prediction::Vote> votes;
@@ -114,6 +124,7 @@ struct RequestState final : PolicyState {
   std::array<Place, Prediction::kCandidates> substitutions;
   std::array<Rename, 64> renames;
   float hit_rate = 0.5f;
+  Lessons lessons;
 
   void forget_predictions() {
     votes.clear();

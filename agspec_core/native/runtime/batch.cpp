@@ -13,6 +13,7 @@ constexpr uint32_t kMaxPaddedRequests = 4096;  // Bounds the work that a wrong c
 constexpr std::chrono::seconds kLongestPrefill(60);
 // A vote takes about a microsecond. With more tokens than this in a step, votes on each would make it late.
 constexpr size_t kUnhurriedTokens = 1024, kLongCopy = 16;
+constexpr size_t kMaxNewReplies = 4;
 
 void check(const Step& step) {
   for (Column column : {step.offsets, step.token_counts, step.verified_lens, step.max_draft_lens, step.finished})
@@ -117,7 +118,7 @@ void Batch::step(const Step& step, Drafts& drafts) {
   is_hurried_ = drafted_ > kUnhurriedTokens;
   Draft none;
   std::vector<Draft*> chosen;
-  std::vector<std::pair<Request*, Row>> rows;
+  std::vector<Row> rows;
   Tokens tokens = step.tokens, proposals = step.proposals;
   for (size_t i = 0; i < step.request_ids.size(); ++i) {
     Row row{take(tokens, step.token_counts[i]), take(proposals, step.proposal_lens.empty() ? 0 : step.proposal_lens[i]),
@@ -127,16 +128,12 @@ void Batch::step(const Step& step, Drafts& drafts) {
       drafts.lost_request_ids.push_back(step.request_ids[i]);
       chosen.push_back(&none);
     } else {
-      rows.emplace_back(&entry->second, row);
+      row.request = &entry->second;
+      rows.push_back(row);
       chosen.push_back(&entry->second.draft);
     }
   }
-  crew_.each(rows.size(), [&](size_t number) {
-    auto& [request, row] = rows[number];
-    auto index_lock = request->index->lock_for_step();
-    observe(*request, row);
-    propose(*request, row, price);
-  });
+  draft_rows(rows, price);
   drafted_ = 0;
   for (const Draft* draft : chosen) drafted_ += draft->tokens.size();
   cut_drafts(chosen, step);
@@ -149,6 +146,30 @@ void Batch::step(const Step& step, Drafts& drafts) {
   if (!chosen.empty())
     policy_->count_step(std::chrono::steady_clock::now() - started, step.late_steps, step.drafter_accepted_tokens,
                         step.gain);
+}
+
+// One thread takes all of a session's rows, in their order, so that the drafts do not depend on the threads.
+void Batch::draft_rows(std::span<const Row> rows, float price) {
+  auto session = [&](const Row* row) { return policy_->allows_any_order() ? row->request->index.get() : nullptr; };
+  std::vector<const Row*> sorted;
+  for (const Row& row : rows) sorted.push_back(&row);
+  std::ranges::stable_sort(sorted, {}, session);
+  std::vector<size_t> starts;
+  for (size_t i = 0; i < sorted.size(); ++i)
+    if (i == 0 || session(sorted[i]) != session(sorted[i - 1])) starts.push_back(i);
+  starts.push_back(sorted.size());
+  crew_.each(starts.size() - 1, [&](size_t number) {
+    for (size_t i = starts[number]; i < starts[number + 1]; ++i) {
+      Request& request = *sorted[i]->request;
+      auto index_lock = request.index->lock_for_step();
+      observe(request, *sorted[i]);
+      propose(request, *sorted[i], price);
+    }
+  });
+  for (const Row& row : rows) {
+    policy_->settle(row.request->draft);
+    if (row.finished) finish(*row.request);
+  }
 }
 
 Timing Batch::timing_of(const Step& step) const {
@@ -178,8 +199,14 @@ void Batch::observe(Request& request, const Row& row) {
   // A long accepted draft is a copy of text that the index has already, and indexing it is most of a hurried step.
   bool is_copy = is_hurried_ && accepted >= kLongCopy && text.index_kind == IndexKind::kHashChains;
   text.session_corpus.append(request.document, row.written, is_copy ? accepted : 0);
-  if (row.finished)
-    policy_->finish(text, Tokens(text.session_corpus.document(request.document).tokens).last(request.output_len));
+}
+
+void Batch::finish(Request& request) {
+  auto index_lock = request.index->lock_for_step();
+  LiveText& text = request.index->text();
+  policy_->finish(text, Tokens(text.session_corpus.document(request.document).tokens).last(request.output_len));
+  if (text.new_replies.size() == kMaxNewReplies) text.new_replies.erase(text.new_replies.begin());
+  text.new_replies.push_back(request.document);
 }
 
 void Batch::propose(Request& request, const Row& row, float price) {

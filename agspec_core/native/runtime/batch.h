@@ -77,8 +77,11 @@ class Batch {
     Tokens written, proposal;
     uint32_t verified_len, max_draft_len;
     bool finished;
+    Request* request = nullptr;
   };
 
+  void draft_rows(std::span<const Row> rows, float price);
+  void finish(Request& request);
   // Learns from the last draft, and indexes the new tokens. This and `propose` need the session's lock.
   void observe(Request& request, const Row& row);
   // Leaves in `request.draft` the longest draft that might pay.

@@ -68,6 +68,8 @@ void bind_index(nb::module_& module) {
           "wall", [](LiveIndex& self) { return self.text().wall.load(); },
           [](LiveIndex& self, uint64_t wall) { self.text().wall = wall; })
       .def("remove_file", &LiveIndex::remove_file, "document"_a, WithoutGil())
+      .def("take_replies", &LiveIndex::take_replies, WithoutGil())
+      .def("has_replies", &LiveIndex::has_replies, WithoutGil())
       .def("compact", &LiveIndex::compact, WithoutGil())
       .def("shed", &LiveIndex::shed, "token_count"_a, WithoutGil())
       .def("workspace_bytes", &LiveIndex::workspace_bytes, WithoutGil())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from agspec_core import _native
+from agspec_core.corpora.habits import Habits, Prior
 from agspec_core.corpora.live import Indexer
 from agspec_core.offline.replay.score import NO_DRAFT, CallScore, Score, Step, verify
 from agspec_core.offline.trajectory import Episode, TokenizedCall
@@ -36,17 +37,21 @@ class Player:
     index_kind: _native.IndexKind = _native.IndexKind.sam
     progress: Progress = lambda tokens: None
 
-    def play(self, episode: Episode, policy: _native.Policy, sources: Sources) -> list[CallScore]:
+    def play(
+        self, episode: Episode, policy: _native.Policy, sources: Sources, prior: Prior | None = None
+    ) -> list[CallScore]:
         batch = _native.Batch(policy)
         steps = []
-        for call, index in self.indexed_calls(episode, sources):
+        for call, index in self.indexed_calls(episode, sources, prior):
             prompt = call.prompt if sources.prompts else call.prompt[-_CONTEXT_ONLY_TOKENS:]
             batch.start(0, index, call.call.role, prompt)
             steps.append(_decode(batch, call.output.tolist()))
             self.progress(len(call.output))
         return call_scores(episode, steps)
 
-    def indexed_calls(self, episode: Episode, sources: Sources) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
+    def indexed_calls(
+        self, episode: Episode, sources: Sources, prior: Prior | None = None
+    ) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
         """Each call with its index, which holds the files and tool outputs that came before the call."""
         trajectory = episode.trajectory
         forms = forms_for(diffs=trajectory.edit_format == "diff", json_tool_calls=trajectory.tool_call_format == "json")
@@ -57,16 +62,19 @@ class Player:
             key = call.call.role if sources.scope == "call" else ""
             if key not in live or (sources.scope == "call" and call.call.fresh):
                 index = _native.LiveIndex(self.index_kind)
-                live[key] = index, Indexer(index, self.tokenizer)
+                live[key] = index, Indexer(index, self.tokenizer, habits=Habits(prior))
             index, indexer = live[key]
             for file in call.call.files if sources.files else ():
                 indexer.add_file(file.path, file.text, forms)
             for result in call.call.results if sources.tool_outputs else ():
                 indexer.add_tool_output(result.text, forms, result.command, result.path)
             yield call, index
+            if sources.forms:
+                indexer.note_reply(trajectory.written(call.call))
 
     def play_all(self, episodes: Sequence[Episode], policy: _native.Policy, sources: Sources) -> Score:
-        return Score([call for episode in episodes for call in self.play(episode, policy, sources)])
+        prior = Prior()
+        return Score([call for episode in episodes for call in self.play(episode, policy, sources, prior)])
 
 
 def call_scores(episode: Episode, steps: Sequence[list[Step]]) -> list[CallScore]:

@@ -101,9 +101,13 @@ class Settings(Sources):
         number(0.000001, 60_000), 10.0, PLUGIN, "How long a step waits for its drafts, for each 128 requests."
     )
     tool_call_format = Setting(
-        choice("raw", "json"), None, PLUGIN, "How the model writes a call's arguments.", "by `--tool-call-parser`"
+        choice("raw", "json"),
+        None,
+        PLUGIN,
+        "A first guess at how the model writes a call's arguments.",
+        "by `--tool-call-parser`",
     )
-    edit_format = Setting(choice("text", "diff"), None, PLUGIN, "How the model writes edits.", "as each session shows")
+    edit_format = Setting(choice("text", "diff"), None, PLUGIN, "The same, for its edits.", "as each session shows")
     record = Setting(PATH, None, PLUGIN, "A folder in which the middleware logs conversations, for replay.")
     record_size = Setting(SIZE, 1 << 30, PLUGIN, "For that folder. The oldest logs go first.")
     self_check = Setting(

@@ -90,7 +90,7 @@ class OpenSessionRequest(google.protobuf.message.Message):
     A name that a person could type is ignored, unless the sidecar has the setting `one-team`.
     """
     tool_parser: builtins.str
-    """The engine's `--tool-call-parser`, for `agspec doctor`. Adapters leave it empty."""
+    """The engine's `--tool-call-parser`, for `status`. Adapters leave it empty."""
     cache_salt: builtins.str
     """The `cache_salt` of the session's model requests, which may be empty. Unset: that of its first request."""
     generation: builtins.int

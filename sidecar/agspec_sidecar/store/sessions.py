@@ -11,6 +11,7 @@ from typing import NamedTuple
 import structlog
 
 from agspec_core import _native
+from agspec_core.corpora.habits import Prior
 from agspec_core.corpora.workspace import member_bit
 from agspec_core.text.forms import Form, forms_for
 from agspec_proto.lineage.joining import DEFAULT_RULE, GROUP_ADVICE, Rule, wall
@@ -73,6 +74,7 @@ class Session:
 
     @property
     def forms(self) -> tuple[Form, ...]:
+        """A first guess, which its store corrects from its replies."""
         said = tuple(self.json_tool_calls)
         return forms_for(diffs=self.diffs, json_tool_calls=said[0] if len(said) == 1 else None)
 
@@ -96,7 +98,9 @@ class Sessions:
         clock: Callable[[], float] = time.monotonic,
         limits: Limits | None = None,
         rule: Rule = DEFAULT_RULE,
+        prior: Prior | None = None,
     ) -> None:
+        self._prior = prior
         self._rule = rule
         self.limits = limits or Limits.of(Settings())
         self.counts = Counts()
@@ -281,7 +285,7 @@ class Sessions:
             return self._touch(session)
 
     def _new_store(self) -> TextStore:
-        return TextStore(self._index_kind, self.counts.skipped_files)
+        return TextStore(self._index_kind, self.counts.skipped_files, self._prior)
 
     def _empty_group(self, leaver: Session) -> None:
         """Before its salt was known, its adapter's text went to the members without one. All send theirs again."""

@@ -1,15 +1,17 @@
 """The text of one session, or of all the sessions in a group."""
 
+import contextlib
 import itertools
 import threading
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import structlog
 
 from agspec_core import _native
+from agspec_core.corpora.habits import Habits, Prior
 from agspec_core.corpora.live import Indexer
 from agspec_core.corpora.workspace import View
 from agspec_core.text.forms import Form
@@ -38,7 +40,8 @@ class Event:
 class TextStore:
     """Thread-safe. Events wait here until there is a tokenizer."""
 
-    def __init__(self, index_kind: _native.IndexKind, skipped: Counter[str]) -> None:
+    def __init__(self, index_kind: _native.IndexKind, skipped: Counter[str], prior: Prior | None = None) -> None:
+        self.habits = Habits(prior)
         self.last_used = 0.0
         self.is_dormant = False
         """Its index was evicted, and its files wait as events for its next use."""
@@ -67,11 +70,7 @@ class TextStore:
     @property
     def bytes(self) -> int:
         index, indexer = self._index, self._indexer
-        return (
-            self._pending_chars
-            + (index.memory_bytes() if index else 0)
-            + (indexer.workspace.held_bytes if indexer else 0)
-        )
+        return self._pending_chars + (index.memory_bytes() if index else 0) + (indexer.held_bytes if indexer else 0)
 
     @property
     def pending_chars(self) -> int:
@@ -90,6 +89,10 @@ class TextStore:
     @property
     def has_requests(self) -> bool:
         return bool((index := self._index) and index.request_count())
+
+    @property
+    def has_replies(self) -> bool:
+        return bool((index := self._index) and index.has_replies())
 
     def keep(self, event: Event, forms: Sequence[Form]) -> None:
         with self._lock:
@@ -110,7 +113,7 @@ class TextStore:
             with self._lock:
                 old = self._index, self._indexer
                 views = self._indexer.workspace.views if self._indexer else ()
-                self._pending.extendleft((_event_for(view), view.forms) for view in reversed(views))
+                self._pending.extendleft((_event_for(view), ()) for view in reversed(views))
                 if self.is_dormant:
                     self.epoch = next(_epochs)
                     self._pending.clear()
@@ -147,19 +150,32 @@ class TextStore:
         opened: list[File] = []
         with self._indexing:
             self.is_dormant = False
+            for reply in self._index.take_replies() if self._index else ():
+                with _logged(len(reply)):
+                    self._indexer_with(tokenizer).note_reply(
+                        tokenizer.decode([each for each in reply if each < tokenizer.vocab_size])
+                    )
             while True:
                 with self._lock:
                     if not self._pending:
                         return opened
                     event, forms = self._pending.popleft()
                     self._pending_chars -= event.chars
-                    self._index = self._index or _native.LiveIndex(self._index_kind)
-                    indexer = self._indexer = self._indexer or Indexer(self._index, tokenizer, self._skipped)
-                try:
-                    opened += _add(indexer, event, forms)
-                except Exception as error:
-                    # Raising would break the stream, and its client would resend the event for ever.
-                    log.error("event_not_indexed", error=type(error).__name__, chars=event.chars)
+                with _logged(event.chars):
+                    opened += _add(self._indexer_with(tokenizer), event, forms)
+
+    def _indexer_with(self, tokenizer: Tokenizer) -> Indexer:
+        self._indexer = self._indexer or Indexer(self.index, tokenizer, self._skipped, self.habits)
+        return self._indexer
+
+
+@contextlib.contextmanager
+def _logged(chars: int) -> Iterator[None]:
+    """Raising would break the stream, and its client would resend the event for ever."""
+    try:
+        yield
+    except Exception as error:
+        log.error("event_not_indexed", error=type(error).__name__, chars=chars)
 
 
 def _event_for(view: View) -> Event:

@@ -78,6 +78,7 @@ struct Rig {
       });
     if (dice.below(3) == 0) index.compact();
     if (may_shed && dice.below(4) == 0) indexes[0] = index.shed(dice.below(900));
+    index.take_replies();
     index.bytes();
     policy->roles();
     policy->step_counts();
@@ -185,11 +186,12 @@ void threads(Dice& dice) {
       for (int i = 0; i < 4; ++i) number < 2 ? rig.ingest(own) : rig.decode(own, number < 4 ? shared : other, 5);
       shared.run_deferred();
     });
-  // A step that is large enough to be spread over threads, with several requests in each session.
+  // A step that is large enough to be spread over threads, with several requests in some sessions.
   Words ids(24), zeros(24), ones(24, 1), limits(24, 8);
   std::iota(ids.begin(), ids.end(), 0);
   Batch large(rig.policy);
-  for (uint32_t id : ids) large.start(id, rig.indexes[id % 2], "r", Words{0, 1, 0, 1, 0});
+  for (uint32_t id : ids)
+    large.start(id, id < 8 ? rig.indexes[id % 2] : LiveIndex::create(rig.kind), "r", Words{0, 1, 0, 1, 0});
   Drafts drafts;
   for (uint32_t offset = 0; offset < 5; ++offset)
     large.step({ids, Words(24, offset), ones, ones, limits, zeros, Words(24, (offset + 1) % 2), 0, {}}, drafts);
