@@ -16,7 +16,7 @@ import grpc
 from agspec_adapters.failures import Failures
 from agspec_adapters.http.fair_queue import FairQueue
 from agspec_proto.chat.requests import Request
-from agspec_proto.chat.results import NewResults, Result, writes_diffs
+from agspec_proto.chat.results import NewResults, writes_diffs
 from agspec_proto.endpoints import MAX_EVENT_CHARS, connect
 from agspec_proto.tags import Tags, is_secret
 from agspec_proto.v1 import sessions_pb2 as pb
@@ -26,6 +26,7 @@ _THREADS = 4
 _MAX_QUEUED_CHARS = 128 << 20
 _MAX_SESSIONS = 10_000
 _TIMEOUT_S = 60.0
+_PREDICTION_PATH = "<prediction>"
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,14 @@ class Feeder:
         if not is_queued and not self._enqueue(feed, 0, functools.partial(self._read, feed, tags)):
             del feed.waiting[tags.role]
 
-    def _enqueue(self, feed: _Feed, chars: int, call: Callable[[], None]) -> bool:
+    def close(self, tags: Tags) -> None:
+        """Once all that was put has been read."""
+        with self._lock:
+            feed = self._feeds.pop((tags.secret, tags.cache_salt), _Feed(tags))
+        closing = pb.CloseSessionRequest(secret=tags.secret)
+        self._enqueue(feed, 0, lambda: self._connected().CloseSession(closing, timeout=_TIMEOUT_S))
+
+    def _enqueue(self, feed: _Feed, chars: int, call: Callable[[], object]) -> bool:
         def run() -> None:
             try:
                 call()
@@ -88,18 +96,26 @@ class Feeder:
             request = feed.waiting.pop(tags.role)
         if self._connected().OpenSession(self._opening(feed, tags, request), timeout=_TIMEOUT_S).needs_text:
             feed.results = NewResults()
+        if request.prediction:  # As an edited file, it takes the last one's place, and overrules the prompt's quotes.
+            edit = pb.FileEdited(
+                path=_PREDICTION_PATH, text=request.prediction[: MAX_EVENT_CHARS - len(_PREDICTION_PATH)]
+            )
+            self._send(pb.StreamEventsRequest(**_named(tags), file_edited=edit))
         for result in (result for turns in request.conversations for result in feed.results.take(turns)):
             if len(result.text) > MAX_EVENT_CHARS:
                 self._failures.add("tool result too large", f"the limit is {MAX_EVENT_CHARS} characters")
             else:
-                self._enqueue(feed, len(result.text), functools.partial(self._send, tags, result))
+                event = pb.StreamEventsRequest(**_named(tags), tool_output=pb.ToolOutput(**vars(result)))
+                self._enqueue(feed, len(result.text), functools.partial(self._send, event))
 
     def _opening(self, feed: _Feed, tags: Tags, request: Request) -> pb.OpenSessionRequest:
         formats, turns = self._formats, (turn for turns in request.conversations for turn in turns)
         feed.diffs = (
             formats.edit == pb.EDIT_FORMAT_DIFF if formats.edit else feed.diffs or writes_diffs(request.tools, turns)
         )
-        if request.tools:
+        if request.writes_json and (not request.tools or formats.tool_call == pb.TOOL_CALL_FORMAT_RAW):
+            feed.tool_call = pb.TOOL_CALL_FORMAT_JSON
+        elif request.tools:
             # Raw was said for an earlier request without tools, so only JSON now covers an unknown parser.
             unknown = pb.TOOL_CALL_FORMAT_JSON if feed.tool_call else pb.TOOL_CALL_FORMAT_UNSPECIFIED
             feed.tool_call = formats.tool_call or unknown
@@ -114,8 +130,7 @@ class Feeder:
             tool_parser=formats.tool_parser if request.tools else "",
         )
 
-    def _send(self, tags: Tags, result: Result) -> None:
-        event = pb.StreamEventsRequest(**_named(tags), tool_output=pb.ToolOutput(**vars(result)))
+    def _send(self, event: pb.StreamEventsRequest) -> None:
         for answer in self._connected().StreamEvents(iter([event]), timeout=_TIMEOUT_S):
             if answer.refusal:
                 self._failures.add("tool result refused", answer.refusal)

@@ -3,15 +3,18 @@
 import asyncio
 import functools
 import json
+import secrets
 import threading
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from agspec_adapters.failures import Failures
 from agspec_adapters.http import identity
 from agspec_adapters.http.feeder import Feeder, Formats
 from agspec_adapters.http.lineage import Lineage
+from agspec_adapters.http.prediction import Encode, PredictionUsage
 from agspec_adapters.http.recorder import Recorder
 from agspec_proto import tags
 from agspec_proto.chat.replies import ReplyReader
@@ -41,10 +44,22 @@ class Server(NamedTuple):
     formats: Formats
     api_keys: Sequence[str]
     """vLLM leaves some routes open. A request there without one of these gets nothing from us."""
+    encode: Encode | None = None
+    """Its tokenizer's."""
+
+
+@dataclass
+class _Exchange:
+    """What a request asks to be done with its response."""
+
+    listeners: list[OnReply] = field(default_factory=list)
+    usage: PredictionUsage | None = None
+    own_session: Tags | None = None
+    """One that was opened for this request alone, and ends with it."""
 
 
 class SessionMiddleware:
-    """Responses pass through unchanged. A request that it cannot read does too.
+    """Responses pass through unchanged, but for the counts of a prediction. So does a request that it cannot read.
 
     Whatever takes time runs on a thread, so the event loop goes on serving other requests.
     """
@@ -68,8 +83,8 @@ class SessionMiddleware:
             return await self._app(scope, receive, send)
         if scope.setdefault(_OWNER_KEY, self) is not self:  # Installed twice, it would index everything twice.
             return await self._app(scope, receive, send)
-        listeners: list[OnReply] = []
-        is_read, response = False, ReplyReader()
+        exchange = _Exchange()
+        listeners, is_read, response = exchange.listeners, False, ReplyReader()
 
         # Only once the app asks for the body, so that a request which it refuses costs nothing.
         async def receive_tagged() -> Message:
@@ -82,7 +97,7 @@ class SessionMiddleware:
                 if not message.get("more_body"):
                     body = b"".join(chunks)
                     with self._failures.guarded("request not tagged"):
-                        body = await self._off_loop(self._tag, scope, body, listeners)
+                        body = await self._off_loop(self._tag, scope, body, exchange)
                     return {"type": "http.request", "body": body, "more_body": False}
             return message
 
@@ -95,10 +110,18 @@ class SessionMiddleware:
                 except Exception as error:
                     self._failures.add("reply not followed", error)
                     listeners.clear()
-            await send(message)
+            if exchange.usage and exchange.usage.takes(message):
+                for each in await self._off_loop(exchange.usage.filled, message):
+                    await send(each)
+            else:
+                await send(message)
 
         scope["headers"] = [header for header in scope["headers"] if header[0] != b"content-length"]
-        await self._app(scope, receive_tagged, send_on)
+        try:
+            await self._app(scope, receive_tagged, send_on)
+        finally:
+            if exchange.own_session and self._feeder:
+                self._feeder.close(exchange.own_session)
 
     async def _off_loop(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
@@ -113,7 +136,7 @@ class SessionMiddleware:
         while listeners and (is_last or response.is_done):
             await self._off_loop(listeners.pop(), response)
 
-    def _tag(self, scope: Message, raw: bytes, listeners: list[OnReply]) -> bytes:
+    def _tag(self, scope: Message, raw: bytes, exchange: _Exchange) -> bytes:
         body, server = json.loads(raw), self._server_of(scope)
         # Of a header that is sent twice, vLLM takes the first.
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
@@ -125,7 +148,7 @@ class SessionMiddleware:
             is_pooling = scope["path"].endswith("/invocations") and "input" in body
             if is_pooling or not any(map(body.get, ("messages", "input", "prompt", "token_ids"))):
                 return raw
-            arguments |= self._join(server, headers, body | {"vllm_xargs": arguments}, listeners).as_arguments()
+            arguments |= self._join(server, headers, body | {"vllm_xargs": arguments}, exchange).as_arguments()
         added = (
             {"vllm_xargs": arguments} if sampling is None else {"sampling_params": sampling | {"extra_args": arguments}}
         )
@@ -134,22 +157,27 @@ class SessionMiddleware:
         # JSON's last value for a key wins, so the client's own bytes stay as they are.
         return b"".join([end[:-1], b",", json.dumps(added)[1:].encode()])
 
-    def _join(self, server: Server, headers: dict[str, str], body: dict[str, Any], listeners: list[OnReply]) -> Tags:
+    def _join(self, server: Server, headers: dict[str, str], body: dict[str, Any], exchange: _Exchange) -> Tags:
         found, request = identity.identify(headers, body, self._rule), Request.of(body)
         if found.group and not self._rule.admits_group(found.group):
             self._failures.add("group ignored", GROUP_ADVICE)  # The sidecar counts it, from the request's tag.
         recorded = found
         has_secret = identity.given_secret(headers, body)
         if not has_secret and (claim := self._lineage.claim(identity.caller(headers, body), found, request)):
-            listeners.append(functools.partial(self._lineage.offer, claim, request))
+            exchange.listeners.append(functools.partial(self._lineage.offer, claim, request))
             if claim.is_inherited or not found.secret:
                 recorded = found._replace(secret=claim.secret, generation=claim.generation)
             # Most first requests have no second, so they leave no session behind.
-            if claim.is_inherited or found.group or not request.is_single_first_call:
+            will_go_on = not request.is_single_first_call or (request.tools and request.has_files)
+            if claim.is_inherited or found.group or will_go_on:
                 found = recorded
             found = found._replace(is_first_call=not found.secret)
+        if not found.secret and (request.prediction or request.has_files):
+            found = exchange.own_session = found._replace(secret=secrets.token_hex(16), is_first_call=False)
+        if request.prediction and server.encode:
+            exchange.usage = PredictionUsage(request.prediction, server.encode, self._failures)
         if self._recorder and not request.has_token_ids:
-            listeners.append(functools.partial(self._recorder.put, recorded, body))
+            exchange.listeners.append(functools.partial(self._recorder.put, recorded, body))
         if found.secret:
             with self._feeder_lock:
                 self._feeder = self._feeder or Feeder(self._settings.socket, server.formats, self._failures)

@@ -1,7 +1,9 @@
 """The class for `vllm serve --middleware`."""
 
+import copy
 import functools
 import os
+from typing import Any
 
 from agspec_adapters.client.session import EDIT_FORMATS, TOOL_CALL_FORMATS
 from agspec_adapters.http.feeder import Formats
@@ -24,9 +26,17 @@ class Middleware(SessionMiddleware):
 
 
 def _server(settings: Settings, scope: Message) -> Server:
-    arguments = getattr(getattr(scope.get("app"), "state", None), "args", None)
+    state = getattr(scope.get("app"), "state", None)
+    arguments, client = getattr(state, "args", None), getattr(state, "engine_client", None)
     parser = getattr(arguments, "tool_call_parser", None) or ""
     edit_format = EDIT_FORMATS.get(settings.edit_format or "", pb.EDIT_FORMAT_UNSPECIFIED)
     formats = Formats(parser, TOOL_CALL_FORMATS[settings.tool_call_format or tool_call_format(parser)], edit_format)
     keys = getattr(arguments, "api_key", None) or [os.environ.get("VLLM_API_KEY")]
-    return Server(formats, list(filter(None, keys)))
+    encode = client and (lambda text: _own_tokenizer(client).encode(text, add_special_tokens=False))
+    return Server(formats, list(filter(None, keys)), encode)
+
+
+@functools.cache
+def _own_tokenizer(client: Any) -> Any:
+    """vLLM's would fail a request that changed its truncation while one of our threads was using it."""
+    return copy.deepcopy(client.get_tokenizer())

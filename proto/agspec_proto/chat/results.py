@@ -16,6 +16,8 @@ _PREAMBLE = re.compile(
     r"(?:(?:Chunk ID|Exit code|Wall time|Process|Original token|Total output).*\n){1,9}Output:\n|OBSERVATION:\n"
 )
 _EXIT_CODE = re.compile(r"(?:Exit code:|exited with code|<returncode>) ?(-?\d)")
+_ATTACHMENT = re.compile(r"^ {0,3}```|<\w{0,20}(?:file|path|attach|document)", re.MULTILINE)
+_NUMBERED_LINES = re.compile(r"(?:^ {0,8}L?\d.{0,400}\n){8}", re.MULTILINE)
 _PASTED = ":"  # A command that does nothing, so that a diff in a user's turn is not taken for an edit.
 _OUTPUT_KEYS = ("output", "output_head", "output_tail")
 
@@ -52,7 +54,7 @@ class NewResults:
 
 
 class ResultReader:
-    """Takes a conversation's turns in order. Many agents send their results as the user's later turns."""
+    """Takes a conversation's turns in order. A user's turn may be a result too, or have a file attached."""
 
     def __init__(self) -> None:
         self._reply: Turn | None = None
@@ -60,7 +62,9 @@ class ResultReader:
         self._commands: list[str] | None = None
 
     def is_result(self, turn: Turn) -> bool:
-        return bool(turn.text) and (turn.role == "tool" or (turn.role == "user" and self._reply is not None))
+        return bool(turn.text) and (
+            turn.role == "tool" or (turn.role == "user" and (self._reply is not None or has_file(turn.text)))
+        )
 
     def read(self, turn: Turn) -> list[Result]:
         if turn.role == "assistant":
@@ -82,6 +86,15 @@ class ResultReader:
         fenced = self._commands
         is_output = turn.role == "tool" or "<returncode>" in turn.text[:1000]  # A person may answer a command too.
         return "", {"command": fenced[0]} if len(fenced) == 1 and is_output else {}
+
+
+def has_file(text: str) -> bool:
+    """Whether a prompt seems to show one: in a block of code, in a tag with its path, or with its lines numbered."""
+    return bool(_ATTACHMENT.search(text)) or has_numbered_lines(text)
+
+
+def has_numbered_lines(text: str) -> bool:
+    return bool(_NUMBERED_LINES.search(text))
 
 
 def arguments_of(call: Call) -> dict[str, Any]:

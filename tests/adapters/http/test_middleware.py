@@ -152,6 +152,52 @@ def test_a_side_call_without_tools_does_not_cost_the_escaped_form(sidecar, monke
         assert forms_of(sidecar, secret) == {(Form.RAW, Form.ESCAPED)}
 
 
+def tool(**properties):
+    return {"tools": [{"function": {"name": "edit", "parameters": {"type": "object", "properties": properties}}}]}
+
+
+TEXT = {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    ("body", "writes_json"),
+    [
+        (tool(edits={"type": "array", "items": TEXT}), True),
+        (tool(steps={"type": "array", "items": {"type": "object", "properties": {"oldText": TEXT}}}), True),
+        (tool(change={"anyOf": [{"type": "null"}, {"type": "object"}]}), True),
+        (tool(old=TEXT, command=TEXT), False),
+        (tool(todos={"type": "array", "items": {"type": "object", "properties": {"content": TEXT}}}), False),
+        ({"response_format": {"type": "json_object"}}, True),
+        ({"text": {"format": {"type": "json_schema"}}}, True),
+        ({"response_format": {"type": "text"}}, False),
+    ],
+)
+def test_a_request_shows_that_a_raw_model_will_write_json(sidecar, monkeypatch, body, writes_json):
+    monkeypatch.setenv("AGSPEC_SOCKET", str(sidecar.socket))
+    with recording_app.serving("qwen3_coder") as app:
+        secret, _ = chat(app, ASK + CAT, {"X-Session-ID": ID}, **body)
+        eventually(lambda: sidecar.status().indexed_tokens)
+        assert forms_of(sidecar, secret) == {(Form.RAW, Form.ESCAPED)[: 1 + writes_json]}
+
+
+@pytest.mark.parametrize("gutter", ["{}: ", "{:6}\t", ""])
+def test_a_file_in_the_first_prompt_is_indexed_without_an_id(app, sidecar, gutter):
+    lines = "".join(gutter.format(number) + line for number, line in enumerate((2 * SOURCE).splitlines(True), 1))
+    secret, _ = chat(app, [{"role": "user", "content": f"Fix it.\n```python\n{lines}```"}], tools=TOOLS)
+    eventually(lambda: sidecar.status().indexed_tokens and sidecar.draft(secret, escaped(START)).form == Form.ESCAPED)
+
+
+def test_a_prediction_without_an_id_is_drafted_from_and_leaves_no_session(app, sidecar):
+    app.release.clear()
+    body = {"messages": ASK, "stream": True, "prediction": {"content": [{"type": "text", "text": SOURCE}]}}
+    with app.client.stream("POST", "chat/completions", json=body) as response:
+        eventually(lambda: sidecar.status().indexed_tokens)
+        assert sidecar.draft(app.tags["agspec_secret"], START).text.startswith(" ValueError")
+        app.release.set()
+        response.read()
+    eventually(lambda: sidecar.status().sessions == 0)
+
+
 def test_a_first_diff_gives_earlier_files_the_diff_forms(app, sidecar):
     secret, _ = chat(app, ASK + CAT, {"X-Session-ID": ID}, tools=TOOLS)
     eventually(lambda: sidecar.status().indexed_tokens)
