@@ -41,13 +41,13 @@ export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
 	@$(DEMO_VENV)/bin/python examples/demo.py
 
-# One vLLM at a time, with all else beside it.
+# One vLLM at a time, with all else beside it. It gets one thread, as several would spin while they wait for a core.
 test: $(VENV)/.agspec $(VENV)/.peer $(BUILD)/vllm-latest/.installed test-tools
 	$(MAKE) test-without-vllm > $(BUILD)/test.log 2>&1 & \
 	$(MAKE) test-with-vllm; first=$$?; wait $$!; second=$$?; cat $(BUILD)/test.log; exit $$((first + second))
 
 test-with-vllm: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed $(BUILD)/mini/.installed
-	$(BIN)/pytest -m "vllm and not (short or v2 or slow or scaffolds)" $(ARGS)
+	VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 $(BIN)/pytest -m "vllm and not (short or v2 or slow or scaffolds)" $(ARGS)
 	$(call rig,latest) $(BIN)/pytest -m "vllm and short" tests/e2e
 
 test-without-vllm: lint test-tools $(BUILD)/asan/fuzz

@@ -58,7 +58,8 @@ def test_an_installed_copy_drafts(folder, source):
             run("git", *identity, *arguments, cwd=repository)
         requirement = f"git+file://{repository}"
     else:
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, repository, cwd=folder)
+        flags = "--no-deps", "--config-settings", "cmake.build-type=None"  # Unoptimised, it builds in half the time.
+        run(sys.executable, "-m", "pip", "wheel", *flags, "--wheel-dir", folder, repository, cwd=folder)
         (requirement,) = folder.glob("*.whl")
 
     run(sys.executable, "-m", "venv", "env", cwd=folder)
