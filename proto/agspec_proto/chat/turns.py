@@ -1,12 +1,25 @@
-"""One view of the messages of the chat, Responses and Messages APIs."""
+"""One view of the messages of the chat, Responses and Messages APIs, and of those that are made of `parts`."""
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-_ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
+_ROLES = {"developer": "system", "function": "tool", "ipython": "tool", "toolResult": "tool", "model": "assistant"}
+# Kinds of part, in any of their spellings: tool_call, toolCall, tool-call. The last have no text that a model writes.
+_PART = re.compile(
+    r"(?P<text>((in|out)put_|summary_|reasoning_)?text|content|refusal)"
+    r"|(?P<thought>thinking|reasoning)"
+    r"|(?P<call>(tool|function).?(use|call)|toolCallId)"
+    r"|(?P<result>(tool|function).?(result|(call.)?response))"
+    r"|(?P<nothing>((in|out)put_)?(image|audio|video|file|document)(.?(url|data|pil|embeds))?|inline.?data|blob|uri"
+    r"|redacted.?(thinking|reasoning)|thought.?signature|cache.?point|tool_reference|step.start)",
+    re.IGNORECASE,
+)
+_BOOKKEEPING_ITEMS = ("additional_tools", "item_reference", "mcp_list_tools", "compaction", "ghost_snapshot")
+_CALLS_KEY = re.compile(r"call|tool.?use", re.IGNORECASE)
 
 
 class MessageError(ValueError):
@@ -24,18 +37,21 @@ class Call:
 @dataclass
 class Turn:
     role: str
-    """system, user, assistant or tool, if the message was a valid one."""
+    """system, user, assistant or tool, if the message was a valid one. Empty if the turn only carries `unread`."""
     text: str = ""
     calls: list[Call] = field(default_factory=list)
     reasoning: str = ""
     answers: str = ""
     """For a tool's result, the id of its call."""
     failed: bool = False
+    unread: list[str] = field(default_factory=list)
+    """The kind of each part that was not understood. Only its plain text, if it had any, is in `text`."""
 
     def join(self, *parts: "Turn") -> "Turn":
         self.text += "".join(part.text for part in parts)
         self.reasoning += "".join(part.reasoning for part in parts)
         self.calls += (call for part in parts for call in part.calls)
+        self.unread += (kind for part in parts for kind in part.unread)
         return self
 
 
@@ -57,9 +73,10 @@ def turns_of(items: Iterable[Any]) -> list[Turn]:
             for turn in turns_in(item):
                 # Responses spreads one reply over several items, which only it gives a type and no usage.
                 is_part = item.get("type") and "usage" not in item and "output" not in item
-                if is_part and turns and turn.role == turns[-1][0].role == "assistant":
+                if turns and (not turn.role or (is_part and turn.role == turns[-1][0].role == "assistant")):
                     turns[-1].append(turn)
                 else:
+                    turn.role = turn.role or "system"
                     turns.append([turn])
         except MessageError as error:
             raise MessageError(f"message {number}: {error}") from error
@@ -74,7 +91,8 @@ def turns_in(item: Any, default_role: str = "") -> Iterator[Turn]:
     if item.get("object") == "response":  # mini-swe-agent keeps whole responses among its messages.
         yield reply_in(list_at(item, "output"))
     elif kind.endswith("_call_output"):
-        yield Turn("tool", text_of(item.get("output")), answers=string_at(item, "call_id"))
+        output = item.get("output")
+        yield Turn("tool", text_of(output), answers=string_at(item, "call_id"), unread=unread_in(output))
     elif kind.endswith("_call"):
         arguments = item.get("arguments") or item.get("input") or item.get("action")
         yield Turn("assistant", calls=[call_of(item.get("call_id"), item.get("name") or kind, arguments)])
@@ -82,11 +100,13 @@ def turns_in(item: Any, default_role: str = "") -> Iterator[Turn]:
         yield Turn("assistant", reasoning=text_of(item.get("content")) or text_of(item.get("summary")))
     elif kind == "message" or "content" in item:
         yield from _message(item, string_at(item, "role") or default_role)
+    elif kind not in _BOOKKEEPING_ITEMS:
+        yield Turn("", unread=[kind])
 
 
 def reply_in(items: Iterable[Any]) -> Turn:
     turns = (turn for item in items for turn in turns_in(item, "assistant"))
-    return Turn("assistant").join(*(turn for turn in turns if turn.role == "assistant"))
+    return Turn("assistant").join(*(turn for turn in turns if turn.role in ("assistant", "")))
 
 
 def tool_names(body: dict[str, Any]) -> list[str]:
@@ -118,6 +138,12 @@ def text_of(content: Any) -> str:
     return text_of(content.get("text", content.get("content"))) if isinstance(content, dict) else ""
 
 
+def unread_in(content: Any) -> list[str]:
+    """The kinds of the parts that `text_of` does not do justice to."""
+    kinds = map(_kind_of, content) if isinstance(content, list) else ()
+    return [kind for kind, meaning in kinds if meaning not in ("text", "nothing")]
+
+
 def string_at(entry: Any, *keys: str) -> str:
     """An optional string some levels down."""
     for key in keys:
@@ -141,7 +167,8 @@ def decoded(value: Any) -> Any:
 def _message(item: dict[str, Any], role: str) -> Iterator[Turn]:
     if not role:
         raise MessageError("'role' is missing")
-    turn = Turn(_ROLES.get(role, role), answers=string_at(item, "tool_call_id"))
+    turn = Turn(_ROLES.get(role, role), answers=text_of(_first(item, "tool_call_id", "toolCallId")))
+    turn.failed = bool(item.get("isError"))
     turn.reasoning = text_of(item.get("reasoning_content") or item.get("reasoning"))
     for call in [*list_at(item, "tool_calls"), *filter(None, [item.get("function_call")])]:
         if not isinstance(call, dict) or not isinstance(
@@ -149,21 +176,65 @@ def _message(item: dict[str, Any], role: str) -> Iterator[Turn]:
         ):
             raise MessageError("a tool call is not an object")
         turn.calls.append(call_of(call.get("id"), inner.get("name"), inner.get("arguments", inner.get("input"))))
-    content: Any = item.get("content")
+    content: Any = item.get("content") or item.get("parts")
     texts, thoughts, has_results = [], [], False
     for part in content if isinstance(content, list) else [content]:
-        match string_at(part, "type"):
-            case "tool_use":
-                turn.calls.append(call_of(part.get("id"), part.get("name"), part.get("input")))
-            case "tool_result":
-                has_results = True
-                answers, failed = string_at(part, "tool_use_id"), bool(part.get("is_error"))
-                yield Turn("tool", text_of(part.get("content")), answers=answers, failed=failed)
-            case "thinking" | "reasoning":
-                thoughts.append(text_of(part.get("thinking") or part))
-            case _:
-                texts.append(text_of(part))
+        kind, meaning = _kind_of(part)
+        body = part[kind] if meaning in ("call", "result") and isinstance(part.get(kind), dict) else part
+        if meaning == "call":
+            id, name = _first(body, "id", "toolCallId", "toolUseId", "call_id"), _first(body, "name", "toolName")
+            turn.calls.append(call_of(id, name, _first(body, "input", "arguments", "args")))
+            turn.unread += [kind] * (name is None)
+        elif meaning == "result":
+            has_results = True
+            yield _result(body)
+        elif meaning == "thought" or (isinstance(part, dict) and part.get("thought") is True):
+            thoughts.append(text_of(part.get(kind) or part))
+        elif meaning != "nothing":  # A blob's content is its bytes.
+            texts.append(text_of(part) or (string_at(part, kind) if meaning == "text" else ""))
+            turn.unread += [kind] * (not meaning)
     # Gateways give the same thinking in both places.
     turn.text, turn.reasoning = "".join(texts), "".join(thoughts) or turn.reasoning
-    if turn.text or not has_results:
+    if turn.role == "assistant" and not turn.calls:  # What it wrote may be under a key that we do not know.
+        is_empty = _first(item, "content", "parts") is None and not turn.reasoning
+        lists = (key for key, value in item.items() if value and isinstance(value, list))
+        turn.unread += [key for key in lists if is_empty or _CALLS_KEY.search(key)]
+    if turn.text or turn.calls or turn.reasoning or not has_results:
         yield turn
+    elif turn.unread:
+        yield Turn("", unread=turn.unread)
+
+
+def _kind_of(part: Any) -> tuple[str, str]:
+    """With its group in `_PART`, or none. Gemini's and Bedrock's parts have no type, but a key that tells it."""
+    if not isinstance(part, dict):
+        return ("list", "") if isinstance(part, list) else ("text", "text")
+    kinds = [kind] if (kind := string_at(part, "type")) else [key for key, value in part.items() if value is not None]
+    known = [(kind, match.lastgroup or "") for kind in kinds if (match := _PART.fullmatch(kind))]
+    if kinds and not known:
+        return text_of(kinds[0]), ""
+    kind, meaning = min(known, key=lambda each: each[1] == "nothing", default=("", "nothing"))
+    is_misshapen = meaning in ("text", "thought") and not isinstance(_first(part, kind, "text", "content"), str | list)
+    return kind, "" if is_misshapen else meaning
+
+
+def _result(part: dict[str, Any]) -> Turn:
+    """A tool may answer with text, with parts, with text in a wrapper, or with any JSON."""
+    value = _first(part, "content", "response", "result", "output")
+    failed = part.get("is_error") or part.get("isError") or string_at(value, "error")
+    if isinstance(value, dict):
+        inner = _first(value, "output", "content", "text", "value", "error")
+        value = inner if isinstance(inner, str | list) else value
+    is_parts = isinstance(value, list) and all(isinstance(each, str) or _is_part(each) for each in value)
+    if not (is_parts or isinstance(value, str | None)):
+        value = json.dumps(value, ensure_ascii=False)
+    answers = text_of(_first(part, "tool_use_id", "toolCallId", "toolUseId", "id"))
+    return Turn("tool", text_of(value), answers=answers, failed=bool(failed), unread=unread_in(value))
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, dict) and ("type" in value or bool(_kind_of(value)[1]))
+
+
+def _first(entry: dict[str, Any], *keys: str) -> Any:
+    return next((entry[key] for key in keys if entry.get(key) is not None), None)
