@@ -3,7 +3,8 @@
 import json
 import re
 from array import array
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from agspec_core.policies.roles import role_name
@@ -21,6 +22,8 @@ class Input:
     text: str
     results: tuple[Result, ...] = ()
     """What the sidecar would be sent of it, if it is a tool's output."""
+    tool_calls: tuple["ToolCall", ...] = field(default=(), compare=False)
+    """If it is an earlier reply, the calls that `text` ends with."""
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,30 @@ class Trajectory:
     model: str
     tool_call_style: ToolCallStyle
     calls: tuple[Call, ...]
+    unread: tuple[str, ...] = ()
+    """The kind of each part of the log that was not understood."""
+    is_style_stated: bool = False
+    """Whether the log itself says how its tool calls are spelled."""
+    template: Callable[[tuple[ToolCall, ...]], str] | None = None
+    """Spells a reply's tool calls. `tool_call_style` then tells whether strings are escaped, and is the fallback."""
 
     def written(self, call: Call) -> str:
         """All that the model decoded in a call."""
-        return call.output + "".join(tool_call.spelled(self.tool_call_style) for tool_call in call.tool_calls)
+        return call.output + self._spelled(call.tool_calls)
+
+    def respelled(self, style: ToolCallStyle, template: Callable[[tuple[ToolCall, ...]], str] | None) -> "Trajectory":
+        """As another model would have written it, in the prompts too."""
+        new = replace(self, tool_call_style=style, template=template)
+
+        def respell(item: Input) -> Input:
+            text = item.text.removesuffix(self._spelled(item.tool_calls)) + new._spelled(item.tool_calls)
+            return replace(item, text=text) if item.tool_calls else item
+
+        return replace(new, calls=tuple(replace(call, inputs=tuple(map(respell, call.inputs))) for call in self.calls))
+
+    def _spelled(self, calls: tuple[ToolCall, ...]) -> str:
+        rendered = self.template(calls) if self.template and calls else ""
+        return rendered or "".join(call.spelled(self.tool_call_style) for call in calls)
 
     @property
     def edit_format(self) -> Literal["text", "diff"]:

@@ -11,12 +11,16 @@ from agspec_core.offline.logs import (
     atif,
     claude_code,
     codex,
+    gemini_cli,
     messages,
     opencode,
     openhands,
     parquet,
+    pi,
     requests,
     swe_agent,
+    traces,
+    verl,
     vllm_log,
     workload,
 )
@@ -28,7 +32,11 @@ from agspec_proto.files.text import FileError, read_text
 
 T = TypeVar("T")
 
-_FORMATS = "docs/replay.md lists them"
+_ADVICE = (
+    "docs/replay.md lists the formats. For any other agent, record its requests with the setting `record` "
+    "(agspec serve MODEL --agspec-record FOLDER), or convert its log to ATIF"
+)
+_UNKNOWN = f"not a log of a known kind. {_ADVICE}"
 _NOTES = ([".md"], [".txt"], [".log"])
 _SKIPPED_FOLDERS = {"node_modules", "__pycache__", "__MACOSX"}
 
@@ -61,7 +69,7 @@ def load(paths: Sequence[Path], on_skip: Callable[[FileError], None]) -> list[Tr
 
     trajectories = [trajectory for _, found in each_source(paths, read_logs, on_skip) for trajectory in found]
     if not trajectories:
-        raise FileError(paths[0], f"holds no agent logs that can be read ({_FORMATS})")
+        raise FileError(paths[0], f"holds no agent logs that can be read. {_ADVICE}")
     return without_copies(trajectories)
 
 
@@ -104,12 +112,12 @@ def read(source: Path) -> list[Trajectory]:
                 raise BrokenLogError(path, vllm_log.ADVICE)
             break
         if not text.lstrip().startswith(("{", "[")):
-            raise UnknownFormatError(path, f"not a log of a known kind ({_FORMATS})" if text.strip() else "is empty", 1)
+            raise UnknownFormatError(path, _UNKNOWN if text.strip() else "is empty", 1)
         try:
             values = list(json_values(path, text))
         except FileError as error:
             if _suffixes(path)[-1:] in _NOTES and not text.lstrip().startswith('{"'):
-                raise UnknownFormatError(path, f"not a log of a known kind ({_FORMATS})", 1) from error
+                raise UnknownFormatError(path, _UNKNOWN, 1) from error
             raise
         for line, value in values:
             is_spread = isinstance(value, list) and (len(values) == 1 or not messages.is_conversation(value))
@@ -122,6 +130,9 @@ def _parse(source: Path, entries: Iterable[tuple[Path, int, Any]]) -> list[Traje
     trajectories: list[Trajectory] = []
     streams = (
         openhands.Events(source.name, openhands.saved_model(source)),
+        traces.Spans(source.name),
+        gemini_cli.Records(source.name),
+        pi.Entries(source.name),
         codex.Entries(source.name),
         requests.Exchanges(source.name),
         claude_code.Entries(source.name),
@@ -132,7 +143,7 @@ def _parse(source: Path, entries: Iterable[tuple[Path, int, Any]]) -> list[Traje
     try:
         for number, (path, line, entry) in enumerate(entries):
             entry = {"messages": entry} if messages.is_conversation(entry) else entry
-            whole = (each for each in (workload, atif, openhands, opencode, swe_agent) if each.takes(entry))
+            whole = (each for each in (workload, atif, openhands, opencode, swe_agent, verl) if each.takes(entry))
             if isinstance(entry, dict) and (reader := next(whole, None)):
                 trajectories += reader.parse(entry, f"{source.name}:{line}" if number else source.name)
             elif stream := next((stream for stream in streams if stream.takes(entry)), None):
@@ -140,7 +151,7 @@ def _parse(source: Path, entries: Iterable[tuple[Path, int, Any]]) -> list[Traje
             elif number:
                 raise ShapeError("this entry is of no known kind, unlike those before it")
             else:
-                raise UnknownFormatError(path, f"not a log of a known kind ({_FORMATS})", line)
+                raise UnknownFormatError(path, _UNKNOWN, line)
         if not line:
             raise UnknownFormatError(source, "is empty", 1)
         return trajectories + [trajectory for stream in streams for trajectory in stream.finish()]
@@ -153,7 +164,9 @@ def _parse(source: Path, entries: Iterable[tuple[Path, int, Any]]) -> list[Traje
 def _with_calls(source: Path, trajectories: list[Trajectory]) -> list[Trajectory]:
     found = [trajectory for trajectory in trajectories if trajectory.calls]
     if not found:
-        raise BrokenLogError(source, "holds no replies of a model")
+        kinds = [kind for trajectory in trajectories for kind in trajectory.unread]
+        cause = f", but entries of the unknown kind {kinds[0][:60]!r}" if kinds else ""
+        raise BrokenLogError(source, f"holds no replies of a model{cause}. {_ADVICE}")
     return found
 
 

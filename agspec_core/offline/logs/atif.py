@@ -5,7 +5,7 @@ from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation, logged_call
 from agspec_core.offline.trajectory import Trajectory
-from agspec_proto.chat.turns import Turn, string_at, text_of
+from agspec_proto.chat.turns import Turn, string_at, text_of, unread_in
 from agspec_proto.files.json_data import ShapeError, field
 
 # Harbor adds these. The model neither wrote the first nor saw the second.
@@ -34,6 +34,7 @@ class _Agent:
         for number, step in enumerate(field(self._record, "steps", list), 1):
             try:
                 source = field(step, "source", str)
+                self._conversation.unread += unread_in(step.get("message"))
                 role = "sub-agent" if field(step, "extra", dict, {}).get("is_sidechain") else self._role
                 if source == "agent":
                     open_role = self._reply(step, role, open_role)
@@ -69,10 +70,11 @@ class _Agent:
     def _observe(self, result: Any, role: str) -> None:
         for reference in field(result, "subagent_trajectory_ref", list, []):
             self._read_child(string_at(reference, "trajectory_id"))
+        self._conversation.unread += unread_in(result.get("content"))
         text = _APPENDIX.split(text_of(result), maxsplit=1)[0]
         self._conversation.add(Turn("tool", text, answers=string_at(result, "source_call_id")), role)
 
     def _read_child(self, name: str) -> None:
         if name in self._children:
-            self._conversation.resend([], 0, "sub-agent")
+            self._conversation.restart(role="sub-agent")
             _Agent(self._conversation, self._children.pop(name), "sub-agent").read()

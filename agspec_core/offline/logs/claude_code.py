@@ -1,10 +1,10 @@
-"""Claude Code's session files, and its `stream-json` output."""
+"""Claude Code's session files, and its `stream-json` output. Qwen Code's are the same, with Gemini's messages."""
 
 from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.trajectory import Trajectory
-from agspec_proto.chat.turns import string_at, turns_in
+from agspec_proto.chat.turns import list_at, string_at, turns_in, turns_of
 
 _OWN_KEYS = {"sessionId", "session_id", "leafUuid", "messageId", "parentUuid"}
 
@@ -12,7 +12,7 @@ _OWN_KEYS = {"sessionId", "session_id", "leafUuid", "messageId", "parentUuid"}
 class Entries:
     def __init__(self, name: str) -> None:
         self._conversation = Conversation(name)
-        self._seen: set[str] = set()
+        self._seen: set[tuple[str, int]] = set()
         self._last_replies: dict[str, str] = {}  # By role, the message's id.
 
     def takes(self, entry: Any) -> bool:
@@ -21,13 +21,22 @@ class Entries:
 
     def add(self, entry: Any) -> None:
         uuid, message = string_at(entry, "uuid"), entry.get("message")
-        is_repeat = uuid and uuid in self._seen
-        self._seen.add(uuid)
+        key = uuid, hash(str(list_at(message, "parts")))  # Qwen Code may spread a message over records of one uuid.
+        is_repeat = uuid and key in self._seen
+        self._seen.add(key)
         role = "sub-agent" if entry.get("isSidechain") or entry.get("parent_tool_use_id") else "main"
         if entry.get("subtype") == "compact_boundary" or (role == "sub-agent" and entry.get("parentUuid", "") is None):
-            self._conversation.resend([], 0, role)
-        model, id = string_at(message, "model"), string_at(message, "id")
-        if is_repeat or entry["type"] not in ("user", "assistant") or model == "<synthetic>":  # Its own notices.
+            self._conversation.restart(role=role)
+        elif history := list_at(entry.get("systemPayload"), "compressedHistory"):
+            self._conversation.restart(turns_of(history), role)
+        model = string_at(message, "model") or string_at(entry, "model")
+        id = string_at(message, "id") or uuid * (entry["type"] == "assistant")
+        if is_repeat or model == "<synthetic>":  # Its own notices.
+            return
+        if entry["type"] not in ("user", "assistant", "tool_result"):
+            self._conversation.unread += [string_at(entry, "type")] * (
+                entry["type"] != "system" and isinstance(message, dict)
+            )
             return
         self._conversation.model = self._conversation.model or model
         for turn in turns_in(message, entry["type"]):

@@ -22,14 +22,14 @@ class Entries:
             self._conversation.model = self._conversation.model or string_at(payload, "model")
             self._is_replying = False
         elif entry["type"] == "compacted":
-            self._conversation.resend([], 0)
+            self._conversation.restart()
             self._is_replying = False
         for turn in turns_in(payload) if entry["type"] == "response_item" else ():
             if turn.role == "assistant" and self._is_replying:
                 self._conversation.continue_reply(turn)
             else:
                 self._conversation.add(turn)
-            self._is_replying = turn.role == "assistant"
+            self._is_replying = turn.role == "assistant" if turn.role else self._is_replying
 
     def finish(self) -> list[Trajectory]:
         return [self._conversation.finish()]

@@ -2,21 +2,20 @@
 
 import contextlib
 import json
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from agspec_core.offline.trajectory import Call, Input, ToolCall, ToolCallStyle, Trajectory
+from agspec_core.offline.spelling import style_by_name
+from agspec_core.offline.trajectory import Call, Input, ToolCall, Trajectory
 from agspec_proto.chat import turns
 from agspec_proto.chat.results import NewResults, ResultReader
 from agspec_proto.chat.turns import Turn
 from agspec_proto.files import json_data
 from agspec_proto.lineage.proofs import random_part
 
-# Logs show tool calls as JSON whatever the model wrote, so only its name tells.
-_XML_MODELS = re.compile(r"qwen-?3(-coder|\.[5-9])", re.IGNORECASE)
+ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass
@@ -34,6 +33,9 @@ class Conversation:
     def __init__(self, name: str, model: str = "") -> None:
         self.name = name
         self.model = model
+        self.unread: list[str] = []
+        """The kind of each part of the log that was not understood."""
+        self._resent_unread: Counter[str] = Counter()  # The most of each kind in any one request.
         self._calls: list[Call] = []
         self._agents: defaultdict[str, _Agent] = defaultdict(_Agent)
         self._resent = NewResults()
@@ -43,7 +45,8 @@ class Conversation:
         if turn.role != "assistant":
             return self.add_context(turn, role)
         agent = self._agents[role]
-        agent.last_reply = replace(turn, calls=turn.calls[:])
+        self.unread += turn.unread
+        agent.last_reply = replace(turn, calls=turn.calls[:], unread=[])
         agent.results.read(agent.last_reply)
         calls, name = tuple(map(spellable, turn.calls)), random_part(id) or _name_of(turn)
         self._calls.append(Call(role, tuple(agent.inputs), turn.reasoning + turn.text, calls, (), agent.fresh, name))
@@ -52,15 +55,18 @@ class Conversation:
     def add_context(self, turn: Turn, role: str = "main") -> None:
         """A turn that the model only reads, even an assistant's."""
         agent = self._agents[role]
-        if turn.role not in ("system", "user", "assistant", "tool"):
+        self.unread += turn.unread
+        if turn.role in ROLES:
+            agent.inputs.append(replace(_as_input(turn), results=tuple(agent.results.read(turn))))
+        elif turn.role:
             raise json_data.ShapeError(f"a message has the unknown role {turn.role!r}")
-        agent.inputs.append(Input(self._as_prompt(turn), tuple(agent.results.read(turn))))
 
     def continue_reply(self, turn: Turn, role: str = "main") -> None:
         """For logs that split one reply. What was observed in between goes to the next call."""
         agent = self._agents[role]
         if agent.last_reply is None:
             return self.add(turn, role)
+        self.unread += turn.unread
         agent.last_reply.join(turn)
         last, calls = self._calls[agent.last_call], tuple(map(spellable, turn.calls))
         output = last.output + turn.reasoning + turn.text
@@ -68,22 +74,24 @@ class Conversation:
             last, output=output, tool_calls=last.tool_calls + calls, id=last.id or _name_of(turn)
         )
 
+    def restart(self, prompt: Iterable[Turn] = (), role: str = "main") -> None:
+        """The role's next prompt begins anew, with turns whose results have been sent already."""
+        agent = self._agents[role]
+        agent.fresh, agent.inputs = True, list(map(_as_input, prompt))
+
     def resend(self, prompt: list[Turn], known: int, role: str = "main") -> None:
         """A request's whole prompt. Its first `known` turns are the role's last prompt and reply, if that is not 0."""
         agent = self._agents[role]
         agent.fresh = not known
-        agent.inputs = [Input(self._as_prompt(turn)) for turn in prompt[known:]]
+        agent.inputs = list(map(_as_input, prompt[known:]))
+        unread = Counter(kind for turn in prompt if turn.role != "assistant" for kind in turn.unread)
+        self._resent_unread |= unread + Counter(f"role {turn.role}" for turn in prompt if turn.role not in ROLES)
         agent.inputs.append(Input("", tuple(self._resent.take(prompt))))
 
     def finish(self) -> Trajectory:
-        return Trajectory(self.name, self.model, self._style, tuple(self._calls))
-
-    @property
-    def _style(self) -> ToolCallStyle:
-        return "xml" if _XML_MODELS.search(self.model) else "json"
-
-    def _as_prompt(self, turn: Turn) -> str:
-        return turn.text + "".join(spellable(call).spelled(self._style) for call in turn.calls)
+        unread = (*self.unread, *self._resent_unread.elements())
+        trajectory = Trajectory(self.name, self.model, "json", tuple(self._calls), unread)
+        return trajectory.respelled("xml", None) if style_by_name(self.model) == "xml" else trajectory
 
 
 def without_copies(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
@@ -95,7 +103,7 @@ def without_copies(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
         keys = [(call.id, hash((call.output, call.tool_calls))) for call in trajectory.calls]
         for call, key in zip(trajectory.calls, keys, strict=True):
             if (copy := carried.pop(call.role, None)) and not call.fresh:
-                inputs = (*copy.inputs, Input(trajectory.written(copy)), *call.inputs)
+                inputs = (*copy.inputs, Input(trajectory.written(copy), (), copy.tool_calls), *call.inputs)
                 call = replace(call, inputs=inputs, fresh=copy.fresh)
             if call.id and key in seen:
                 carried[call.role] = call
@@ -120,6 +128,11 @@ def logged_call(entry: Any, id: object = "", name_key: str = "name") -> turns.Ca
     """The arguments may be JSON text or an object, and may sit under `function`."""
     entry = json_data.field(entry, "function", dict, entry)
     return turns.call_of(id, json_data.field(entry, name_key, str), entry.get("arguments"))
+
+
+def _as_input(turn: Turn) -> Input:
+    calls = tuple(map(spellable, turn.calls))
+    return Input(turn.text + "".join(call.spelled("json") for call in calls), (), calls)
 
 
 def _name_of(reply: Turn) -> str:

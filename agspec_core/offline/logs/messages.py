@@ -30,7 +30,7 @@ class Rows:
 
     def add(self, entry: Any) -> None:
         entry = request_in(entry) or entry
-        messages = [_usual(each) for each in _messages_of(entry) or ()]
+        messages = [usual(each) for message in _messages_of(entry) or () for each in (*_malformed(message), message)]
         system = [Turn("system", text_of(entry[key])) for key in ("system", "instructions") if entry.get(key)]
         turns = system + [turn for turn in turns_of(messages) if turn.role != "exit"]  # mini-swe-agent's closing entry.
         ends = _ends(turns)
@@ -65,7 +65,7 @@ class Messages:
         return _is_message(entry) or bool(self._messages and string_at(entry, "type"))
 
     def add(self, entry: Any) -> None:
-        turns_of([_usual(entry)])  # So that a mistake is reported with its line.
+        turns_of([usual(entry)])  # So that a mistake is reported with its line.
         self._messages.append(entry)
 
     def finish(self) -> list[Trajectory]:
@@ -94,14 +94,30 @@ def _messages_of(entry: dict[str, Any]) -> list[Any] | None:
     return None
 
 
-def _usual(message: Any) -> Any:
+def usual(message: Any) -> Any:
     """ShareGPT and others have their own names for a message's fields and speakers."""
     if not _is_message(message):
         return message
     role = string_at(message, "role") or string_at(message, "from")
     content = next(filter(None, map(message.get, ("content", "value", "text", "system_prompt"))), None)
-    calls = decoded(message.get("tool_calls"))
+    content = list_at(message, "parts") or content  # Beside parts, the content is only their text.
+    calls = decoded(message.get("tool_calls")) or list_at(message.get("additional_kwargs"), "tool_calls")
     return message | {"role": _SPEAKERS.get(role, role), "content": content, "tool_calls": calls}
+
+
+def _malformed(message: Any) -> list[Any]:
+    """mini-swe-agent keeps a reply that it could not parse only in its complaint about it."""
+    if string_at(message, "role") != "user" or not isinstance(extra := message.get("extra"), dict):
+        return []
+    response = decoded(extra.get("response"))
+    if items := list_at(response, "output"):
+        return [{"object": "response", "output": items}]
+    for choice in list_at(response, "choices")[:1]:
+        if isinstance(choice, dict) and isinstance(choice.get("message"), dict):
+            return [choice["message"] | {"role": "assistant"}]
+    # Failing JSON, it keeps Python's repr of the response. That call counts, with a part that is not understood.
+    content = extra.get("model_response") or (response and [{"type": "extra.response"}])
+    return [{"role": "assistant", "content": content}] if content else []
 
 
 def _ends(turns: list[Turn]) -> dict[int, bytes]:

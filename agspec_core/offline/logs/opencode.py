@@ -7,6 +7,8 @@ from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import Turn, call_of, list_at, string_at
 from agspec_proto.files.json_data import field
 
+_BOOKKEEPING = ("step-start", "step-finish", "snapshot", "patch", "file", "agent", "retry", "compaction")
+
 
 def takes(entry: dict[str, Any]) -> bool:
     return any(string_at(message, "info", "role") for message in list_at(entry, "messages")[:1])
@@ -34,4 +36,6 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
                     for each in (turn, *results):
                         conversation.add(each)
                     turn, results = Turn(role), []
+                case kind if kind not in _BOOKKEEPING:
+                    conversation.unread.append(string_at(part, "type"))
     return [conversation.finish()]

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation, logged_call
+from agspec_core.offline.logs.requests import response_in
 from agspec_core.offline.trajectory import Trajectory
-from agspec_proto.chat.replies import ReplyReader
-from agspec_proto.chat.turns import Turn, list_at, string_at, text_of
+from agspec_proto.chat.turns import Turn, list_at, string_at, text_of, unread_in
 from agspec_proto.files.json_data import ShapeError, field, json_values
 from agspec_proto.files.text import FileError, read_text
 
@@ -77,6 +77,9 @@ class Events:
     def _add_sdk_event(self, event: Any) -> None:
         """Other kinds are bookkeeping that no model sees."""
         add, call_id = self._conversation.add, string_at(event, "tool_call_id")
+        for holder in (event.get("llm_message"), event.get("observation")):
+            self._conversation.unread += unread_in(list_at(holder, "content"))
+        self._conversation.unread += unread_in(event.get("thought"))
         match event["kind"]:
             case "SystemPromptEvent":
                 add(Turn("system", text_of(event.get("system_prompt")) + text_of(event.get("dynamic_context"))))
@@ -111,8 +114,7 @@ class Events:
             if text := text_of(event.get("content")):
                 add(Turn("tool", text, answers=string_at(metadata, "tool_call_id")))
         elif response := field(metadata, "model_response", dict, {}):
-            reader = ReplyReader()
-            reader.add(response)
+            reader = response_in(response)
             self._conversation.model = self._conversation.model or string_at(response, "model")
             for reply in () if self._is_same_response(reader.id) else reader.replies().values():
                 add(reply, id=reader.id)

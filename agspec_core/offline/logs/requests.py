@@ -10,7 +10,7 @@ from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat import record as recorded
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
-from agspec_proto.chat.turns import Turn, decoded, string_at
+from agspec_proto.chat.turns import Turn, decoded, list_at, reply_in, string_at
 from agspec_proto.files.json_data import ShapeError
 from agspec_proto.lineage import claims, proofs
 from agspec_proto.lineage.offers import Offers
@@ -26,6 +26,28 @@ class _Session:
     conversation: Conversation
     prompts: dict[str, list[int]] = field(default_factory=dict)
     """By role, a hash of each turn of its last prompt and reply."""
+
+
+class Response(ReplyReader):
+    """Its first reply also names the parts that were not understood."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kinds: list[str] = []
+
+    def add(self, event: dict[str, Any]) -> None:
+        super().add(event)
+        whole = event.get("response") if self.is_done else event
+        messages = [choice.get("message") for choice in list_at(event, "choices") if isinstance(choice, dict)]
+        messages += list_at(whole, "output") or [event] * (event.get("role") == "assistant")
+        messages += [{"content": [event["content_block"]]}] if "content_block" in event else []
+        self._kinds += reply_in(filter(None, messages)).unread
+
+    def replies(self) -> dict[int, Turn]:
+        replies = super().replies()
+        for reply in list(replies.values())[:1]:
+            reply.unread = self._kinds[:]
+        return replies
 
 
 class Exchanges:
@@ -49,7 +71,7 @@ class Exchanges:
             raise ShapeError(
                 f"record format version {entry.get('version')!r}, but this release reads {recorded.VERSION}"
             )
-        body, response = request_in(entry) or {}, _response_in(entry)
+        body, response = request_in(entry) or {}, response_in(entry)
         try:
             request = Request.of(body)
         except (TypeError, AttributeError, OverflowError) as error:
@@ -99,8 +121,8 @@ def request_in(entry: Any, depth: int = 0) -> dict[str, Any] | None:
     return entry if any(map(entry.get, ("messages", "input", "prompt"))) else None
 
 
-def _response_in(entry: Any, depth: int = 0) -> ReplyReader:
-    reader, entry = ReplyReader(), decoded(entry)
+def response_in(entry: Any, depth: int = 0) -> Response:
+    reader, entry = Response(), decoded(entry)
     if isinstance(entry, str) and "data:" in entry:
         reader.feed(entry.encode(errors="replace"), is_last=True)
     elif isinstance(entry, list):  # The events of a stream.
@@ -108,6 +130,6 @@ def _response_in(entry: Any, depth: int = 0) -> ReplyReader:
             reader.add(event)
     elif isinstance(entry, dict):
         reader.add(entry)
-        inner = (_response_in(entry[key], depth + 1) for key in _RESPONSE_KEYS if key in entry and depth < 2)
+        inner = (response_in(entry[key], depth + 1) for key in _RESPONSE_KEYS if key in entry and depth < 2)
         return next((each for each in itertools.chain([reader], inner) if each.replies()), reader)
     return reader

@@ -34,7 +34,7 @@ def _attempt(entry: Any, name: str) -> Trajectory:
                 if message.get("is_demo"):
                     conversation.add(Turn("system", turn.text))
                 elif turn.role != "assistant":
-                    conversation.add(replace(turn, role="tool") if replies else turn)
+                    conversation.add(replace(turn, role="tool") if replies and turn.role else turn)
                 else:
                     for retry in retries.pop(replies, []):
                         conversation.add(retry)

@@ -28,6 +28,7 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
         model=field(entry, "model", str, ""),
         tool_call_style="xml" if style == "xml" else "json",
         calls=tuple(_call(call, files.get(number, [])) for number, call in enumerate(calls)),
+        is_style_stated=True,
     )
     return [trajectory]
 

@@ -42,11 +42,14 @@ def rewritten(value):
     """With unknown keys everywhere, and each text as a list of parts."""
     if isinstance(value, list):
         return [rewritten(item) for item in value]
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or "gts" in value:  # verl's texts are always strings.
         return value
     listed = {key: logs.parts(value[key]) for key in ("content", "output") if isinstance(value.get(key), str)}
     return (
-        {key: item if key in ("arguments", "input", "state") else rewritten(item) for key, item in value.items()}
+        {
+            key: item if key in ("arguments", "args", "input", "state") else rewritten(item)
+            for key, item in value.items()
+        }
         | listed
         | {"x": [1]}
     )
@@ -70,6 +73,7 @@ def test_every_format_however_saved_gives_the_same_calls(tmp_path, name, saved):
     (trajectory,) = readers.read(tmp_path / "log")
     assert texts(trajectory.calls) == EXPECTED
     assert files_of(trajectory.calls[1]) == (File("headers.py", SOURCE),)
+    assert trajectory.unread == ()
 
 
 def test_mini_swe_agent_1_shows_observations_as_user_messages(tmp_path):
@@ -150,9 +154,11 @@ GOOD = json.dumps(logs.workload()).encode()
             ":1: a tool call's arguments are nested",
         ),
         (b"INFO [logger.py:7] Received request a: params: None.", ": is vLLM's log, but lacks the text"),
+        (b'{"input": null, "output": "a", "gts": 1, "step": 1}', ":1: 'input' is missing"),
+        (b'{"type": "say", "sessionId": "s", "message": {}}', ": holds no replies of a model, but entries of the"),
         (b"PAR1 and no more", ": damaged Parquet data"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_broken_file_gets_its_name_line_and_cause(tmp_path, data, message):
     (tmp_path / "bad.jsonl").write_bytes(data)

@@ -1,0 +1,48 @@
+"""verl's dumps of rollouts. A row is a rendered prompt, and all the turns after it as one text."""
+
+import re
+from typing import Any
+
+from agspec_core.offline.logs.conversation import Conversation
+from agspec_core.offline.trajectory import Trajectory
+from agspec_proto.chat.turns import Turn, call_of, decoded, string_at, text_of
+from agspec_proto.files.json_data import field
+
+# Special tokens are left out as a rule, so only the roles' names and a result's tags mark what the model did not write.
+_SPECIAL = re.compile(r"<\|(?:im_start|im_end|endoftext)\|>")
+_OTHERS_TURN = re.compile(
+    r"\n?(?:(?:user|tool)\n)?(?<![^\n>])((?:<tool_response>.*?(?:</tool_response>\s*|\Z))+)(?:assistant\n|assistant\Z)?"
+    r"|\n?(?<![\w ])(?:user|tool|ipython)\n((?:(?!\nuser\n).)*?)\n?(?<! )assistant\n",
+    re.DOTALL,
+)
+_RESULT = re.compile(r"<tool_response>\n?(.*?)\n?(?:</tool_response>|\Z)", re.DOTALL)
+_CALL_TAG = re.compile(r"\n?<tool_call>")
+
+
+def takes(entry: dict[str, Any]) -> bool:
+    has_texts = all(isinstance(entry.get(key), str) for key in ("input", "output")) and "instruction" not in entry
+    is_scored = has_texts and entry.keys() & {"gts", "score", "step"} and isinstance(decoded(entry["input"]), str)
+    return bool(is_scored) or entry.keys() >= {"gts", "step"}
+
+
+def parse(entry: Any, name: str) -> list[Trajectory]:
+    conversation = Conversation(name)
+    conversation.add(Turn("user", text_of(field(entry, "input", str))))
+    pieces = _OTHERS_TURN.split(_SPECIAL.sub("", text_of(field(entry, "output", str))))
+    for reply, results, said in zip(pieces[::3], [*pieces[1::3], ""], [*pieces[2::3], ""], strict=True):
+        if reply.strip():
+            conversation.add(_reply(reply))
+        for result in _RESULT.findall(results or ""):
+            conversation.add(Turn("tool", result))
+        if said:
+            conversation.add(Turn("user", said))
+    return [conversation.finish()]
+
+
+def _reply(text: str) -> Turn:
+    """Calls in Hermes' format are parsed, as their strings are escaped. Any others stay the text that they are."""
+    said, *tagged = _CALL_TAG.split(text)
+    calls = [decoded(each.rstrip().removesuffix("</tool_call>")) for each in tagged]
+    if not all(string_at(call, "name") for call in calls):
+        return Turn("assistant", text)
+    return Turn("assistant", said, [call_of("", call["name"], call.get("arguments")) for call in calls])

@@ -1,0 +1,57 @@
+"""What a model's small files say, from its folder or from the hub's cache."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from agspec_proto.chat.turns import list_at, string_at
+
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+
+
+def model_type(model: str) -> str:
+    """Empty unless its configuration is on this machine."""
+    return string_at(_json(_read(model, "config.json")), "model_type")
+
+
+def chat_template(model: str, *, download: bool) -> str:
+    """Empty if it has none, or the hub cannot be reached."""
+    if download and model.count("/") == 1 and _folder(model) is None:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        disable_progress_bars()
+        with contextlib.suppress(Exception):  # A served name need not be the hub's, and its errors share no class.
+            snapshot_download(model, allow_patterns=list(_TEMPLATE_FILES))
+    plain, *configs = (_read(model, name) for name in _TEMPLATE_FILES)
+    return plain or next(filter(None, (_template_in(_json(config)) for config in configs)), "")
+
+
+def _template_in(config: Any) -> str:
+    named = {string_at(each, "name"): string_at(each, "template") for each in list_at(config, "chat_template")}
+    return string_at(config, "chat_template") or named.get("tool_use") or named.get("default", "")
+
+
+def _folder(model: str) -> Path | None:
+    """A tokenizer's file stands for the folder that holds it."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        if model and (path := Path(model).expanduser()).exists():
+            return path if path.is_dir() else path.parent
+    return None
+
+
+def _read(model: str, name: str) -> str:
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(OSError, ValueError):
+        path = folder / name if (folder := _folder(model)) else try_to_load_from_cache(model, name)
+        if isinstance(path, str | Path):
+            return Path(path).read_text("utf-8-sig")
+    return ""
+
+
+def _json(text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None

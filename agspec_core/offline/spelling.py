@@ -1,0 +1,60 @@
+"""How a model writes its tool calls. Logs hold them as JSON, whatever it wrote."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from agspec_core.offline import model_files
+from agspec_core.offline.chat_template import ChatTemplate, TemplateError
+from agspec_core.offline.trajectory import ToolCallStyle, Trajectory
+
+# The families that write a call's strings raw, by a model's name or its configuration's `model_type`.
+_RAW = re.compile(
+    r"qwen.?3.?coder|(qwen.?3.?|glm.?(4.?)?)[5-9](?![\d.]*b)|glm4.moe|glm.moe|minimax.?m[2-9]|seed.?oss"
+    r"|deepseek.?v(3.?2(?!\d)|[4-9])|(?<![a-z])step-?3(?!\d)|nemotron.?3(?!.\db)",
+    re.IGNORECASE,
+)
+
+
+def style_by_name(model: str) -> ToolCallStyle:
+    """The raw families' tags differ, but it is the escaping that decides what can be copied."""
+    return "xml" if _RAW.search(model) else "json"
+
+
+class Speller:
+    """`model` and `tokenizer` are the user's, and may be looked up on the hub. A log's model never is."""
+
+    def __init__(self, model: str | None, tokenizer: str | None, warn: Callable[[str], None]) -> None:
+        self._given = [name for name in (model, tokenizer) if name]
+        self._has_model = bool(model)
+        self._warn = warn
+        self._template = functools.cache(self._load)
+
+    def respell(self, trajectory: Trajectory) -> Trajectory:
+        """As the first of the models whose template or name tells how."""
+        if trajectory.is_style_stated or not any(call.tool_calls for call in trajectory.calls):
+            return trajectory
+        for name in self._given + [trajectory.model] * (not self._has_model):
+            if template := self._template(name):
+                return trajectory.respelled(template.style, template)
+            path = Path(name)
+            named = path.parent.name if path.suffix == ".json" else path.name
+            if style_by_name(f"{named} {model_files.model_type(name)}") == "xml":
+                return trajectory.respelled("xml", None)
+        return trajectory.respelled("json", None)
+
+    def _load(self, name: str) -> ChatTemplate | None:
+        try:
+            source = model_files.chat_template(name, download=name in self._given)
+            return ChatTemplate.of(source, name) if source else None
+        except TemplateError as error:
+            self._warn(f"the chat template of {name} is not used: {error}")
+            return None
+
+
+def description(trajectories: Sequence[Trajectory]) -> list[str]:
+    """Each way in which their tool calls are spelled."""
+    names = {"json": "JSON strings, in Hermes' format", "xml": "raw strings, in Qwen3-Coder's format"}
+    with_calls = (each for each in trajectories if any(call.tool_calls for call in each.calls))
+    return sorted({str(each.template or names[each.tool_call_style]) for each in with_calls})
