@@ -22,6 +22,7 @@ def agspec(arguments, code=0):
 @pytest.fixture(autouse=True)
 def files(folder, monkeypatch):
     monkeypatch.chdir(folder)
+    monkeypatch.setattr("agspec_core.offline.replay.verdict.MIN_TOKENS", 50)  # So that one short session will do.
     logs.write(folder / "logs" / "eval.jsonl", [logs.workload()])
     logs.write(folder / "logs" / "history.jsonl", [logs.workload(f"{SOURCE}{n}", str(n)) for n in range(3)])
 
@@ -138,6 +139,31 @@ def test_the_report_is_self_contained_and_log_text_stays_text(folder):
     assert page.tags.count("svg") == 3
     assert answer in page.text
     assert f"{hostile} (cap " in page.text
+
+
+def test_every_report_names_the_parts_that_were_not_understood(folder):
+    odd = {"role": "assistant", "content": [{"type": "<b>\x1b[2J"}] * 2}
+    logs.write(folder / "odd.jsonl", [{"messages": [*logs.MESSAGES, odd]}])
+    command, named = "replay odd.jsonl --policy pld --model GLM-4.6", "2 of kind '<b>\\x1b[2J'"
+    result = agspec(f"{command} --html page.html")
+    for report in (result.stdout, Page((folder / "page.html").read_text()).text):
+        assert named in report
+        assert "spelled with raw strings" in report
+    assert "odd.jsonl" in result.stderr
+    assert json.loads(agspec(f"{command} --json").stdout)["unread"] == {"<b>\x1b[2J": 2}
+
+
+def test_a_log_too_short_to_tell_gets_no_verdict(folder, monkeypatch):
+    monkeypatch.setattr("agspec_core.offline.replay.verdict.MIN_TOKENS", 500)
+    command = f"replay logs/eval.jsonl --tokenizer {SMOL}"
+    shown = agspec(f"{command} --policy pld --html page.html").stdout, agspec(f"{command} --drafter 0.8").stdout
+    figures = json.loads(agspec(f"{command} --json").stdout)
+    assert f"wrote {figures['tokens']} tokens" in figures["no_verdict"]
+    assert "loads" not in figures
+    for report in (*shown, Page((folder / "page.html").read_text()).text):
+        assert figures["no_verdict"] in report
+        assert not any(words in report for words in ("as fast as", "would decode", "batch size"))
+    assert json.loads(agspec(f"{command} --drafter 0.8 --json").stdout)["costs"]["light"]["gain"] is None
 
 
 def test_what_the_commands_build_is_what_the_sidecar_serves(folder):

@@ -10,6 +10,8 @@ from agspec_core.policies.cost import LIGHT, LOADED, Cost
 COSTS = {1: LIGHT, 16: Cost(0.03, 24), 32: LOADED, 64: Cost(0.2, 24)}
 PASSES = 2 * len(COSTS) + 1
 """Over the episodes, at most."""
+MIN_TOKENS = 500
+"""Below this, one copied line more or less moves the gain by several percent."""
 _FREE = {"suffix-decoding-tuned": "suffix decoding", "pld": "prompt lookup"}
 
 
@@ -25,6 +27,16 @@ class Load:
     @property
     def gain(self) -> float:
         return self.speedup / self.free_speedup
+
+
+def too_short(tokens: int) -> str:
+    """Why there is no verdict. Empty if there can be one."""
+    if tokens >= MIN_TOKENS:
+        return ""
+    return (
+        f"No verdict: these logs are too short to tell. The model wrote {tokens} tokens in them, and a forecast "
+        f"needs at least {MIN_TOKENS}. Pass more sessions."
+    )
 
 
 def loads(lab: Lab, policy: str, width: int) -> list[Load]:

@@ -18,8 +18,9 @@ _MAX_SHOWN_TOKENS = 1500
 
 
 def page(
+    lead: str,
     loads: list[verdict.Load],
-    summary: str,
+    notes: list[str],
     scores: Mapping[str, Score],
     cost: Cost,
     profile: Profile,
@@ -30,13 +31,13 @@ def page(
     labels = "; ".join(f"{each}: {LABELS[each]}" for each in scores)
     call = _telling_call(score)
     styles = sorted({_style(step.corpus) for step in call.steps if step.accepted})
+    by_load = f"<h2>Gain by batch size</h2><p>Speed-ups are over plain decoding.</p>{pages.table(verdict.table(loads))}"
     return pages.page(
         "AgSpec replay",
-        verdict.sentence(loads),
+        lead,
         [
-            f"<p>{escape(summary)}</p>",
-            "<h2>Gain by batch size</h2><p>Speed-ups are over plain decoding.</p>",
-            pages.table(verdict.table(loads)),
+            *(f"<p>{escape(note)}</p>" for note in notes),
+            by_load if loads else "",
             "<h2>Speed-up by policy</h2>",
             f"<p>Modelled, not timed: tokens / (steps + {cost.per_token:g} &times; drafted tokens).</p>",
             charts.bars({each: other.totals().speedup(cost) for each, other in scores.items()}, "&times;"),

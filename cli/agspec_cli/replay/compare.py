@@ -13,6 +13,7 @@ from agspec_cli import inputs
 from agspec_cli.html import replay_page
 from agspec_cli.policy import cost_of, index_of
 from agspec_cli.replay import forecast, width
+from agspec_cli.replay.reading import Reading
 from agspec_cli.terminal import Terminal, terminal_table
 from agspec_core.corpora.live import Corpus
 from agspec_core.offline.replay import peer, verdict
@@ -20,6 +21,7 @@ from agspec_core.offline.replay.lab import Lab
 from agspec_core.offline.replay.labels import DEFAULT_POLICY, LABELS
 from agspec_core.offline.replay.player import Player
 from agspec_core.offline.replay.score import Score, Totals
+from agspec_core.offline.spelling import Speller
 from agspec_core.policies.cost import LOADED, Cost
 from agspec_core.text.tokenizer import Caching
 from agspec_proto.errors import UserError
@@ -44,17 +46,18 @@ def run(
     names = [] if acceptance else _policies(policy, "paper" if settings.index else DEFAULT_POLICY)
     if settings.share and names[:1] not in ([], [DEFAULT_POLICY]):
         raise UserError("--share is for the policy `adaptive`")
-    has_verdict = not acceptance and (html or not (as_json and policy))
     cost, index = cost_of(settings), index_of(settings)
     logs, history = _split_workload(logs, history)
     with inputs.progress_bar() as progress:
         if html:
             inputs.refuse_overwrite(html, [*logs, *history], "--html")
         tokenizer_name, loaded = inputs.tokenizer_or_default(settings.tokenizer)
-        episodes = inputs.episodes(logs, loaded)
-        past = inputs.episodes(history, loaded)
+        speller = Speller(model, settings.tokenizer, inputs.warn)
+        episodes, past = inputs.episodes(logs, loaded, speller), inputs.episodes(history, loaded, speller)
+        reading = Reading(episodes, past)
+        has_verdict = not (acceptance or reading.too_short) and (html or not (as_json and policy))
         if {each.trajectory.calls for each in episodes} & {each.trajectory.calls for each in past}:
-            inputs.messages.print("warning: some sessions are also in the history, which inflates every figure")
+            inputs.warn("some sessions are also in the history, which inflates every figure")
 
         tokens = sum(each.token_count for each in episodes)
         total = forecast.PASSES * tokens if acceptance else len(names) * tokens + sum(each.token_count for each in past)
@@ -74,21 +77,23 @@ def run(
         if acceptance:
             forecasts = forecast.run(lab, acceptance, cost, widest.tokens)
             progress.stop()
-            return forecast.show(summary, acceptance, forecasts, as_json=as_json)
+            return forecast.show(summary, reading, acceptance, forecasts, as_json=as_json)
         cost, ours = (cost or LOADED).within(widest.tokens), "paper" if names[0] == "paper" else DEFAULT_POLICY
         loads = verdict.loads(lab, ours, widest.tokens) if has_verdict else []
         scores = {name: lab.run(name, cost) for name in names}
         summary += f", cost {cost.name}, index {index.name}" + ", replies shared" * settings.share
+        lead = verdict.sentence(loads) if loads else reading.too_short
+        notes = [summary, *reading.notes()]
         if html:
             with replacing(html) as file:
-                file.write(replay_page.page(loads, summary, scores, cost, lab.profile(cost), loaded).encode())
+                file.write(replay_page.page(lead, loads, notes, scores, cost, lab.profile(cost), loaded).encode())
 
     if as_json:
         setting = {"index": index.name, "sessions": len(episodes), "share": settings.share, "width": widest.tokens}
         by_load = {"loads": [vars(load) | {"gain": load.gain} for load in loads]} if loads else {}
-        typer.echo(json.dumps(_as_json(scores, cost) | setting | by_load))
+        typer.echo(json.dumps(_as_json(scores, cost) | setting | reading.as_json() | by_load))
     else:
-        _print_tables(loads, summary, scores, cost)
+        _print_tables(lead, loads, notes, scores, cost)
 
 
 def _policies(name: str | None, first: str) -> list[str]:
@@ -134,7 +139,9 @@ def _as_json(scores: Mapping[str, Score], cost: Cost) -> dict[str, Any]:
     }
 
 
-def _print_tables(loads: list[verdict.Load], summary: str, scores: Mapping[str, Score], cost: Cost) -> None:
+def _print_tables(
+    lead: str, loads: list[verdict.Load], notes: list[str], scores: Mapping[str, Score], cost: Cost
+) -> None:
     console = Terminal()
 
     def table(heading: str, rows: Mapping[str, Totals]) -> None:
@@ -148,9 +155,10 @@ def _print_tables(loads: list[verdict.Load], summary: str, scores: Mapping[str, 
         console.print(shown)
 
     name, score = next(iter(scores.items()))
-    console.print(verdict.sentence(loads), soft_wrap=True)
-    console.print(terminal_table(verdict.table(loads)))
-    console.print(summary, soft_wrap=True)
+    console.print(lead, soft_wrap=True)
+    if loads:
+        console.print(terminal_table(verdict.table(loads)))
+    console.print("\n".join(notes), soft_wrap=True)
     table(f"{name}, by role", score.by_call(lambda call: call.role))
     if not name.startswith("suffix-decoding"):  # It does not say which tree a draft came from.
         table(f"{name}, by corpus", {Corpus(key).name.lower(): totals for key, totals in score.by_corpus().items()})

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 from rich.table import Table
 
+from agspec_cli.replay.reading import Reading
 from agspec_cli.terminal import Terminal
 from agspec_core.offline.replay.forecast import DRAFTER_COST, Forecast, Forecaster, parse_acceptance
 from agspec_core.offline.replay.lab import Lab
@@ -30,14 +31,20 @@ def run(lab: Lab, rates: Sequence[float], cost: Cost | None, width: int) -> dict
     return {each: forecaster.forecast(rates, each.within(width)) for each in ([cost] if cost else [LIGHT, LOADED])}
 
 
-def show(summary: str, rates: Sequence[float], forecasts: Mapping[Cost, Forecast], *, as_json: bool) -> None:
+def show(
+    summary: str, reading: Reading, rates: Sequence[float], forecasts: Mapping[Cost, Forecast], *, as_json: bool
+) -> None:
     if as_json:
-        by_cost = {cost.name: _figures(forecast, cost) for cost, forecast in forecasts.items()}
-        typer.echo(json.dumps({"modelled": True, "acceptance": rates, "costs": by_cost}))
+        no_gain = {"gain": None} if reading.too_short else {}
+        by_cost = {cost.name: _figures(forecast, cost) | no_gain for cost, forecast in forecasts.items()}
+        typer.echo(json.dumps({"modelled": True, "acceptance": rates, "costs": by_cost} | reading.as_json()))
         return
     console = Terminal(soft_wrap=True)
     gains = " and ".join(f"{forecast.gain(cost):.2f}x at cost {cost.name}" for cost, forecast in forecasts.items())
-    console.print(f"Modelled, not timed: with AgSpec your drafter would decode {gains}.\n{summary}")
+    lead = reading.too_short or f"Modelled, not timed: with AgSpec your drafter would decode {gains}."
+    console.print("\n".join([lead, summary, *reading.notes()]))
+    if reading.too_short:
+        return
     table = Table("cost", "drafts", "tokens/step", "AgSpec's share", "over plain")
     for cost, forecast in forecasts.items():
         fraction = f"{forecast.retrieval_accepted / max(1, forecast.merged.accepted):.0%}"

@@ -11,6 +11,7 @@ from agspec_cli.policy import cost_of, index_of
 from agspec_cli.terminal import Terminal
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.offline.replay.player import Player
+from agspec_core.offline.spelling import Speller
 from agspec_core.policies.cost import LOADED
 from agspec_core.policies.profile import ALL
 from agspec_core.text.tokenizer import fingerprint
@@ -21,7 +22,7 @@ def measure(settings: Settings, logs: list[Path], output: Path) -> None:
     with inputs.progress_bar() as progress:
         inputs.refuse_overwrite(output, logs)
         _, loaded = inputs.tokenizer_or_default(settings.tokenizer)
-        episodes = inputs.episodes(logs, loaded)
+        episodes = inputs.episodes(logs, loaded, Speller(None, settings.tokenizer, inputs.warn))
         task = progress.add_task("Profiling", total=sum(episode.token_count for episode in episodes))
         player = Player(loaded, index_of(settings), lambda tokens: progress.advance(task, tokens))
         measured = Lab(player, episodes).profile(cost_of(settings) or LOADED)

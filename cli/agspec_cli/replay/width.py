@@ -1,13 +1,12 @@
 """The draft width that a model would get on a GPU with vLLM 0.36, told without vLLM."""
 
-import contextlib
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from agspec_adapters.vllm.setup import recurrent
 from agspec_adapters.vllm.setup.width import MAX_WIDTH, MIN_WIDTH, Width
+from agspec_core.offline.model_files import model_type
 
 # By a model's name, or its configuration's `model_type`.
 _HYBRIDS = {
@@ -25,20 +24,10 @@ def usual(models: Iterable[str]) -> Width:
     """The narrowest of them."""
     widths = [Width(MAX_WIDTH, "the default")]
     for model in sorted(set(filter(None, models))):
-        family = _model_type(model) or Path(model).name
+        family = model_type(model) or Path(model).name
         widths += [
             Width(tokens, f"{model} {reason}")
             for pattern, (tokens, reason) in _HYBRIDS.items()
             if re.search(pattern, family, re.IGNORECASE)
         ]
     return min(widths, key=lambda width: width.tokens)
-
-
-def _model_type(model: str) -> str:
-    """Empty unless its configuration is on this machine: a log's model name is not sent to the hub."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        config = Path(model, "config.json") if Path(model).is_dir() else try_to_load_from_cache(model, "config.json")
-        return str(json.loads(Path(config).read_bytes())["model_type"])  # type: ignore[arg-type]
-    return ""
