@@ -23,6 +23,7 @@ def test_a_rewrite_takes_a_quarter_of_the_steps_and_is_the_same_text(folder):
     import openai  # It comes with vLLM.
 
     flags = "--load-format", "auto", "--worker-cls", "auto", "--max-model-len", "1024", "--agspec-cost", "light"
+    flags += "--agspec-cap", "64"  # The tests' small cache would narrow it.
     with servers.serving(folder, *flags, model=SMOL) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         asked = {"model": "stand-in", "messages": MESSAGES, "temperature": 0, "max_tokens": 240, "extra_body": GOES_ON}
@@ -44,7 +45,7 @@ def test_a_rewrite_takes_a_quarter_of_the_steps_and_is_the_same_text(folder):
         print(f"steps: {plain_steps} plain, {unpredicted_steps} without a prediction, {predicted_steps} with")
         assert predicted.choices[0].message.content == text
         assert predicted_steps <= plain_steps / 4
-        assert "def " in text
+        assert predicted_steps < unpredicted_steps
 
         counts = predicted.usage.completion_tokens_details
         predicted_len = len(load_tokenizer(SMOL).encode(prediction["content"]))
