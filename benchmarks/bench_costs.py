@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +22,7 @@ from agspec_adapters.engine.governor import Governor
 from agspec_adapters.engine.in_turn import InTurn
 from agspec_adapters.engine.link import Row
 from agspec_adapters.engine.pipeline import Pipeline
+from agspec_core.offline.replay.score import verify
 from agspec_proto.tags import Tags
 from bench_step import library
 from steppers import Sidecar
@@ -136,7 +136,7 @@ class Engine:
         written = {}
         for key in self._keys:
             left = self._left[key]
-            count = len(os.path.commonprefix([drafts.get(key, []), left[:-1]])) + 1
+            count = verify(drafts.get(key, ()), left, 0).accepted + 1
             written[key], left[:count] = left[:count], []
             self._tokens[key] += written[key]
             self.written += count
