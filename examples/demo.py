@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download
 from rich.console import Console
 from rich.text import Text
 
@@ -88,6 +89,9 @@ def decode(with_agspec: bool, log: Path) -> Run:
     # In float32, verifying many tokens at once rounds closely enough to decoding them one by one.
     arguments: dict[str, Any] = {
         "model": MODEL,
+        "revision": Path(
+            hf_hub_download(MODEL, "config.json")
+        ).parent.name,  # A mirror may name a later one than it has.
         "dtype": "float32",
         "enforce_eager": True,
         "max_model_len": 2048,

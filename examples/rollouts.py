@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download
+
 from agspec_adapters.vllm import engine_arguments
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,7 +36,8 @@ def train() -> None:
     from vllm import LLM
 
     small = {"max_model_len": 512, "kv_cache_memory_bytes": 1 << 28, "dtype": "float32", "enforce_eager": True}
-    llm = LLM(**engine_arguments(model=MODEL, **small, disable_log_stats=False))
+    revision = Path(hf_hub_download(MODEL, "config.json")).parent.name  # A mirror may name a later one than it has.
+    llm = LLM(**engine_arguments(model=MODEL, revision=revision, **small, disable_log_stats=False))
     for task in TASKS:
         messages = [{"role": "user", "content": task}]
         prompt = llm.get_tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)

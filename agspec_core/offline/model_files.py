@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from agspec_core.text import hub
 from agspec_proto.chat.turns import list_at, string_at
 
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
@@ -18,12 +19,7 @@ def model_type(model: str) -> str:
 def chat_template(model: str, *, download: bool) -> str:
     """Empty if it has none, or the hub cannot be reached."""
     if download and model.count("/") == 1 and _folder(model) is None:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import disable_progress_bars
-
-        disable_progress_bars()
-        with contextlib.suppress(Exception):  # A served name need not be the hub's, and its errors share no class.
-            snapshot_download(model, allow_patterns=list(_TEMPLATE_FILES))
+        hub.download(model, _TEMPLATE_FILES)
     plain, *configs = (_read(model, name) for name in _TEMPLATE_FILES)
     return plain or next(filter(None, (_template_in(_json(config)) for config in configs)), "")
 
@@ -42,12 +38,9 @@ def _folder(model: str) -> Path | None:
 
 
 def _read(model: str, name: str) -> str:
-    from huggingface_hub import try_to_load_from_cache
-
     with contextlib.suppress(OSError, ValueError):
-        path = folder / name if (folder := _folder(model)) else try_to_load_from_cache(model, name)
-        if isinstance(path, str | Path):
-            return Path(path).read_text("utf-8-sig")
+        if path := folder / name if (folder := _folder(model)) else hub.cached(model, name):
+            return path.read_text("utf-8-sig")
     return ""
 
 

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import tokenizers
 
+from agspec_core.text import hub
 from agspec_proto.errors import UserError
 
 _END_TOKENS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|endoftext|>", "</s>")
@@ -145,23 +146,13 @@ def tokenizer_file(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_file():
         return path
-    folder = path if path.is_dir() else _download(name)
+    cause = "" if path.is_dir() else hub.download(name, _FILE_NAMES)
     for file_name in _FILE_NAMES:
-        if (folder / file_name).is_file():
-            return folder / file_name
+        if (file := path / file_name if path.is_dir() else hub.cached(name, file_name)) and file.is_file():
+            return file
+    if cause:
+        raise TokenizerError(f"{name} is not a file or folder, and the model hub said: {cause}")
     raise TokenizerError(f"{name} has neither a tokenizer.json nor a tekken.json")
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(_FILE_NAMES)))
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise TokenizerError(f"{name} is not a file or folder, and the model hub said: {cause}") from error
 
 
 def _require_mistral_common() -> Path:

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness import BIN, SMOL, eventually, logs
+from harness import BIN, SMOL, eventually, logs, smol_revision
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -24,6 +24,7 @@ def bench(folder, model, *flags):
 
 def test_a_real_model_writes_freely_with_the_users_flags(folder):
     flags = "--max-model-len 512 --dtype float32 --enforce-eager --kv-cache-memory-bytes 268435456 --port 8123"
+    flags += f" --revision {smol_revision()}"
     found = bench(folder, SMOL, "--methods", "plain,ngram", *flags.split())
     assert not found["forced"]
     assert f"serve {SMOL} {flags}" in found["command"]

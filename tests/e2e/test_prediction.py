@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 from agspec_core.text.tokenizer import load_tokenizer
-from harness import ROOT, SMOL, servers
+from harness import ROOT, SMOL, servers, smol_revision
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -24,7 +24,7 @@ def test_a_rewrite_takes_a_quarter_of_the_steps_and_is_the_same_text(folder):
 
     flags = "--load-format", "auto", "--worker-cls", "auto", "--max-model-len", "1024", "--agspec-cost", "light"
     flags += "--agspec-cap", "64"  # The tests' small cache would narrow it.
-    with servers.serving(folder, *flags, model=SMOL) as server:
+    with servers.serving(folder, *flags, "--revision", smol_revision(), model=SMOL) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         asked = {"model": "stand-in", "messages": MESSAGES, "temperature": 0, "max_tokens": 240, "extra_body": GOES_ON}
 

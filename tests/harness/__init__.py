@@ -19,6 +19,13 @@ def parse_header(line):
 '''
 
 
+def smol_revision():
+    """The commit of the files that the hub serves. A mirror may name a later one, which vLLM then cannot list."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(SMOL, "config.json")).parent.name
+
+
 def about(topic):
     """The start of a sentence. The default policy drafts little after a short match."""
     return f"The {topic} is the subject of this line, and what everybody knows about the {topic} is"

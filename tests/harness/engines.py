@@ -10,6 +10,7 @@ import pytest
 
 from agspec_adapters.vllm import engine_arguments
 from agspec_adapters.vllm.versions import has_v2_runner, installed_version
+from harness import SMOL, smol_revision
 
 ON_GPU = os.environ.get("AGSPEC_TEST_GPU") == "1"
 """Set by `make test-gpu`."""
@@ -111,6 +112,8 @@ class Engine:
 @contextlib.contextmanager
 def running(arguments, socket=None, merge=True, before=None):
     """With the plugin if there is a socket, and otherwise plain. `before` is called in its process first."""
+    if arguments["model"] == SMOL:
+        arguments = arguments | {"revision": smol_revision()}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), before) as pool:
         pool.submit(_start, arguments, str(socket or ""), merge).result(900)
         yield Engine(pool)

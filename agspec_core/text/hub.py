@@ -1,0 +1,29 @@
+"""A model's small files, from the Hugging Face hub."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+
+def download(model: str, names: Collection[str]) -> str:
+    """Caches those that it has. Returns why it could not, if so; the cache may have them from before."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        # Not `snapshot_download`: a mirror may name a later commit than it has.
+        for name in set(list_repo_files(model)).intersection(names):
+            hf_hub_download(model, name)
+    except Exception as error:  # Its errors share no class.
+        return str(error).strip().partition("\n")[0]
+    return ""
+
+
+def cached(model: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        path = try_to_load_from_cache(model, name)
+    except ValueError:  # It cannot be a model's name.
+        return None
+    return Path(path) if isinstance(path, str) else None
