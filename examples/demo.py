@@ -91,7 +91,7 @@ def decode(with_agspec: bool, log: Path) -> Run:
         "model": MODEL,
         "revision": Path(
             hf_hub_download(MODEL, "config.json")
-        ).parent.name,  # A mirror may name a later one than it has.
+        ).parent.name,  # A mirror may lack the latest.
         "dtype": "float32",
         "enforce_eager": True,
         "max_model_len": 2048,

@@ -6,13 +6,14 @@ from pathlib import Path
 
 def download(model: str, names: Collection[str]) -> str:
     """Caches those that it has. Returns why it could not, if so; the cache may have them from before."""
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import hf_hub_download, model_info
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     try:
-        # Not `snapshot_download`: a mirror may name a later commit than it has.
-        for name in set(list_repo_files(model)).intersection(names):
+        # Not `snapshot_download`: a mirror may name a later commit than it has. Of the calls that list files,
+        # only this one fails at once without a network.
+        for name in {each.rfilename for each in model_info(model).siblings or ()}.intersection(names):
             hf_hub_download(model, name)
     except Exception as error:  # Its errors share no class.
         return str(error).strip().partition("\n")[0]

@@ -21,7 +21,7 @@ REPLY = {"role": "assistant", "content": "So.", "tool_calls": [{"name": "sh", "a
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("tuned").mkdir()
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name, **_: pytest.fail(f"asked for {name}"))
+    monkeypatch.setattr("huggingface_hub.model_info", lambda name, **_: pytest.fail(f"asked for {name}"))
 
 
 def respelled(model=None, tokenizer=None, logged="private/model", warn=pytest.fail):
