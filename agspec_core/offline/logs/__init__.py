@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from agspec_core.offline.logs import (
     aider,
     atif,
+    chatdev,
     claude_code,
     codex,
     gemini_cli,
@@ -107,6 +108,8 @@ def read(source: Path) -> list[Trajectory]:
         text = read_text(path)
         if aider.is_history(text):
             return _with_calls(path, aider.parse(text, path.name))
+        if chatdev.is_log(text):
+            return _with_calls(path, chatdev.parse(text, path.name))
         if vllm_log.is_log(text):
             if not (entries := [(path, *exchange) for exchange in vllm_log.exchanges(text)]):
                 raise BrokenLogError(path, vllm_log.ADVICE)
