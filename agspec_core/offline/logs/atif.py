@@ -27,6 +27,7 @@ class _Agent:
     def __init__(self, conversation: Conversation, entry: Any, role: str) -> None:
         self._conversation, self._record, self._role = conversation, entry, role
         embedded = enumerate(field(entry, "subagent_trajectories", list, []))
+        self._announcer = ""  # The role of the last step, if that was a reply without tool calls.
         self._children = {string_at(each, "trajectory_id") or str(number): each for number, each in embedded}
 
     def read(self) -> None:
@@ -40,7 +41,7 @@ class _Agent:
                     open_role = self._reply(step, role, open_role)
                 elif source in ("user", "system"):
                     self._conversation.add(Turn(source, text_of(step.get("message"))), role)
-                    open_role = ""
+                    open_role = self._announcer = ""
                 else:
                     raise ShapeError(f"'source' must be system, user or agent, not {source!r}")
                 for result in field(field(step, "observation", dict, {}), "results", list, []):
@@ -57,13 +58,15 @@ class _Agent:
         text = "" if calls and _FILLER.fullmatch(message) else message
         turn = Turn("assistant", text, calls, text_of(step.get("reasoning_content")))
         self._conversation.model = self._conversation.model or string_at(step, "model_name")
+        is_announced, self._announcer = role == self._announcer and text != message, "" if calls else role
         if step.get("is_copied_context") or step.get("llm_call_count") == 0:  # No model wrote it in this run.
             self._conversation.add_context(turn, role)
+            self._announcer = ""
             return ""
-        # Only the first step of a reply has metrics. A log without any has one step for each reply.
-        if role == open_role and not (step.get("metrics") or step.get("llm_call_count")):
+        # Only the first step of a reply has metrics. In a log without any, only filler shows that a reply was split.
+        if (role == open_role or is_announced) and not (step.get("metrics") or step.get("llm_call_count")):
             self._conversation.continue_reply(turn, role)
-            return role
+            return open_role
         self._conversation.add(turn, role)
         return role if step.get("metrics") else ""
 
