@@ -1,5 +1,6 @@
 """The workload format of docs/replay.md: one session a line."""
 
+from dataclasses import asdict
 from typing import Any
 
 from agspec_core.offline.logs.conversation import logged_call, spellable
@@ -33,6 +34,27 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
     return [trajectory]
 
 
+def entry_of(trajectory: Trajectory) -> dict[str, Any]:
+    """What `parse` reads back as the same calls."""
+    calls = [
+        {
+            "agent": call.role,
+            "context": "fresh" if call.fresh else "append",
+            "new_input": [{"text": item.text, "results": list(map(asdict, item.results))} for item in call.inputs],
+            "output": call.output,
+            "tool_calls": list(map(asdict, call.tool_calls)),
+        }
+        for call in trajectory.calls
+    ]
+    files = [
+        {"before_call": number, "path": file.path, "text": file.text}
+        for number, call in enumerate(trajectory.calls)
+        for file in call.files
+    ]
+    header = {"id": trajectory.id, "model": trajectory.model, "tool_call_style": trajectory.tool_call_style}
+    return header | {"calls": calls, "files": files}
+
+
 def _call(entry: Any, files: list[File]) -> Call:
     context = field(entry, "context", str, "append")
     if context not in ("append", "fresh"):
@@ -52,4 +74,10 @@ def _call(entry: Any, files: list[File]) -> Call:
 def _input(entry: Any) -> Input:
     is_result = field(entry, "kind", str, "user") == "tool"
     text = text_of(entry.get("text"))
-    return Input(text, (Result(text),) if is_result else ())
+    results = field(entry, "results", list, [{"text": text}] if is_result else [])
+    return Input(text, tuple(map(_result, results)))
+
+
+def _result(entry: Any) -> Result:
+    command, path = field(entry, "command", str, ""), field(entry, "path", str, "")
+    return Result(text_of(entry.get("text")), command, path)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agspec_core.offline import logs as readers
+from agspec_core.offline.logs import workload
 from agspec_core.offline.trajectory import Call, Input, ToolCall, tokenize
 from agspec_core.text.views import File, shown_in
 from agspec_proto.files.text import FileError, read_text
@@ -224,6 +225,22 @@ def test_atif_counts_what_a_model_wrote_in_this_run_and_its_subagents(tmp_path):
         ("sub-agent", "child"),
         ("main", "second"),
     ]
+
+
+def test_atif_without_metrics_joins_a_tool_call_to_the_text_that_announces_it(tmp_path):
+    said = {"source": "agent", "message": "I will."}
+    called = {"source": "agent", "message": "Executed bash c1", "tool_calls": [{"function_name": "bash"}]}
+    steps = [said, called, called, said, said, {"source": "user", "message": "Go on."}, called]
+    (trajectory,) = readers.read(logs.write(tmp_path / "a.json", [{"schema_version": "ATIF-v1.5", "steps": steps}]))
+    replies = [(call.output, len(call.tool_calls)) for call in trajectory.calls]
+    assert replies == [("I will.", 1), ("", 1), ("I will.", 0), ("I will.", 0), ("", 1)]
+
+
+@pytest.mark.parametrize("name", logs.FORMATS)
+def test_every_format_keeps_its_calls_when_written_as_a_workload(tmp_path, name):
+    (logged,) = readers.read(logs.write(tmp_path / "log", logs.FORMATS[name]))
+    (written,) = readers.read(logs.write(tmp_path / "workload", [workload.entry_of(logged)]))
+    assert written == replace(logged, is_style_stated=True)
 
 
 def test_parquet_rows_read_as_json_rows_do(tmp_path):
