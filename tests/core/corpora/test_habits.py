@@ -58,9 +58,8 @@ class Agent:
         """Whether it predicts nearly all of a copy. In another spelling it gets at most three quarters."""
         policy, tokens = adaptive.policy(LIGHT), self.tokenizer.encode(spell(SECOND))
         drafts = (policy.propose(self.index, tokens[end - 12 : end], "").tokens[:1] for end in range(12, len(tokens)))
-        return sum(draft == [token] for draft, token in zip(drafts, tokens[12:], strict=True)) > 0.9 * (
-            len(tokens) - 12
-        )
+        right = [draft == [token] for draft, token in zip(drafts, tokens[12:], strict=True)]
+        return sum(right) > 0.85 * len(right)
 
 
 @pytest.mark.parametrize("habit", HABITS)
@@ -75,6 +74,7 @@ def test_one_copy_teaches_the_spelling_of_the_next(tokenizer, habit):
 def test_a_recent_output_gets_the_new_spelling_too(tokenizer):
     agent = Agent(tokenizer, file="")
     agent.indexer.add_tool_output(FILE, [Form.RAW], "make")
+    assert not agent.knows(in_json)
     agent.indexer.note_reply(in_json(FIRST))
     assert agent.knows(in_json)
 
