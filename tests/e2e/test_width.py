@@ -160,6 +160,15 @@ def test_replayssm_is_not_chosen_where_it_would_fail_or_narrow(choose, overrides
 
 
 @needs_the_latest
+def test_prefill_and_decode_get_one_width_whatever_their_memory_and_steps_down(choose):
+    apart = AS_ON_A_GPU | {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}}
+    assert [choose("gdn", QWEN, **apart, max_num_seqs=seats) for seats in (1, 256)] == [4, 4]
+    assert "each side" in choose.reason
+    for step in ("width", "retrieval"):
+        assert choose("gdn", QWEN, {"AGSPEC_CAP": "9", "AGSPEC_STEP_DOWN": step}, **apart) == 9
+
+
+@needs_the_latest
 def test_mamba_2_gets_replayssm_where_memory_is_short(choose):
     large = NEMOTRON | {"mamba_num_heads": 256}
     assert choose(overrides=large, **AS_ON_A_GPU, use_replayssm=False) == 4

@@ -22,7 +22,8 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     speculation = _speculation(yours)
     own = (speculation.get("speculator_options") or {}).get(drafter.OPTION) or {}
     names_classes = yours.get("scheduler_cls") or yours.get("worker_cls") not in (None, "auto")
-    if settings.step_down == "retrieval" and not names_classes:  # Those derive from ours, and need the rest.
+    step_down = None if settings.step_down and width.must_stay(merged) else settings.step_down
+    if step_down == "retrieval" and not names_classes:  # Those derive from ours, and need the rest.
         return merged | {"speculative_config": own or None}
     hooks.check(version)
     merged["scheduler_cls"] = yours.get("scheduler_cls") or SCHEDULER
@@ -49,7 +50,7 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
         return ours | speculation | ours
 
     chosen = width.choose(merged, speculation_at, _set_width(speculation, settings.cap))
-    if settings.step_down == "width" and chosen.tokens > width.MIN_WIDTH:
+    if step_down == "width" and chosen.tokens > width.MIN_WIDTH:
         chosen = dataclasses.replace(chosen, tokens=width.MIN_WIDTH, reason="stepped down")
     if (depth := own.get("num_speculative_tokens") or 0) > chosen.tokens:
         chosen = dataclasses.replace(chosen, tokens=depth, reason="the drafter's depth")

@@ -25,6 +25,13 @@ def uses_replayssm(config: Any) -> bool:
     return bool(config.model_config.is_hybrid and getattr(config.cache_config, "use_replayssm", False))
 
 
+def shares_states(config: Any) -> bool:
+    """With other engines, as when prefill and decode are apart. A state's layout depends on the width."""
+    connector = config.kv_transfer_config
+    is_shared = connector and connector.kv_connector and "Offload" not in connector.kv_connector
+    return bool(is_shared and (config.model_config.is_hybrid or config.model_config.is_attention_free))
+
+
 def uses_single_state(config: Any) -> bool:
     """Whether the worker will, if its check passes."""
     settings = plugin_settings()
@@ -34,7 +41,7 @@ def uses_single_state(config: Any) -> bool:
         and versions.has_single_state(versions.installed_version())
         and is_gdn(config)
         and runs_gpu_kernels(config)
-        and not uses_replayssm(config)
+        and not (uses_replayssm(config) or shares_states(config))
         # The commit needs one batch a step, and weights that stay where they are.
         and not (config.parallel_config.use_ubatching or config.offload_config.prefetch.offload_group_size)
     )

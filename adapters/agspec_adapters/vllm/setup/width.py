@@ -37,6 +37,8 @@ def choose(arguments: Mapping[str, Any], speculation_at: Callable[[int], Any], w
         plain = _configure(arguments)
     except Exception:  # If the arguments are wrong, vLLM is about to say so itself.
         return wanted or Width(_BLIND_WIDTH, "a safe guess, as the model's configuration was not given or not read")
+    if recurrent.shares_states(plain):
+        wanted = wanted or Width(MIN_WIDTH, "a hybrid model needs the same on each side of a KV connector")
     least = wanted.tokens if wanted else MIN_WIDTH
     added, limits = _lora_limits(arguments, plain, least)
     try:
@@ -55,6 +57,14 @@ def choose(arguments: Mapping[str, Any], speculation_at: Callable[[int], Any], w
         if other.tokens > max(chosen.tokens, least - 1):
             chosen, added = other, added | {"use_replayssm": True}
     return dataclasses.replace(chosen, arguments=added)
+
+
+def must_stay(arguments: Mapping[str, Any]) -> bool:
+    """Whether other engines count on it, so that no step down may change it."""
+    try:
+        return bool(arguments.get("kv_transfer_config")) and recurrent.shares_states(_configure(arguments))
+    except Exception:  # As in `choose`.
+        return False
 
 
 def _preferences(config: Any) -> Iterator[Width]:
