@@ -1,7 +1,7 @@
 # Every target sets up what it needs under $(BUILD). The CPU build of vLLM needs Python 3.11 to 3.14.
 PYTHON ?= python3
 BUILD ?= .build
-WORKLOADS ?= ../shared/traces/workloads
+WORKLOADS ?= $(BUILD)/workloads
 WORKLOAD ?= $(WORKLOADS)/swe-agent
 ARGS ?=
 # OpenHands needs 3.12 or later. The variable makes a pyenv shim work.
@@ -14,6 +14,9 @@ NATIVE := CMakeLists.txt $(wildcard agspec_core/native/*/* sidecar/native/*)
 TYPESCRIPT := examples/typescript
 BUF := $(TYPESCRIPT)/node_modules/.bin/buf
 CLANG_FORMAT := clang-format-22 $(filter %.cpp %.h,$(NATIVE)) tests/core/native/fuzz.cpp
+CLIENT := client/pyproject.toml $(shell find adapters cli proto sidecar/agspec_sidecar/watch -name '*.py')
+CLIENT_ENTRIES := --follow-imports silent $(addprefix cli/agspec_cli/,main.py app.py doctor.py options.py processes.py wrap) \
+	$(addprefix adapters/agspec_adapters/,client scaffolds) proto sidecar/agspec_sidecar/watch
 PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 
 # The GPU path of vLLM `latest` or `0.35`, without a GPU.
@@ -21,6 +24,8 @@ rig = PYTHONPATH=$(abspath $(BUILD)/vllm-$1) TRITON_INTERPRET=1 OMP_NUM_THREADS=
 e2e = $(patsubst %,tests/e2e/test_%.py,$1)
 ENGINE_TESTS := $(call e2e,drafters engine fast_mode graphs models options race sampling self_check serve serve_options single_state width) \
 	tests/faults/test_same_answers.py
+
+QUICK := not (vllm or install or languages or sanitizers or scaffolds or slow)
 
 # The demo and bench-engine take vLLM's own build where there is an NVIDIA GPU. Of the tests, only test-gpu and race-gpu do.
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
@@ -35,7 +40,7 @@ export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath 
 
 .PHONY: demo test test-with-vllm test-without-vllm test-tools test-quick lint format test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
 	test-scaffolds test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-drafter bench-width bench-capacity bench-ablations bench-corpus tune train proto \
-	baseline stubs wheel test-install no-gpu clean
+	baseline stubs wheel client-wheel test-install test-lowest no-gpu clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
@@ -56,12 +61,20 @@ test-without-vllm: lint test-tools $(BUILD)/asan/fuzz
 test-tools: $(patsubst %,$(BUILD)/%/.installed,protoc tools mini) $(TYPESCRIPT)/dist/client.js
 
 test-quick: $(VENV)/.agspec
-	$(BIN)/pytest -m "not (vllm or install or languages or sanitizers or scaffolds or slow)" $(ARGS)
+	$(BIN)/pytest -m "$(QUICK)" $(ARGS)
 
 test-install: $(VENV)/.agspec
 	$(BIN)/pytest -m install $(ARGS)
 
-test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands clis) $(BUILD)/gateway/.scaffold
+# The lowest release that pyproject.toml allows of each dependency.
+test-lowest: $(VENV)/.tools
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) $(BUILD)/lowest
+	$(BIN)/uv pip install --quiet --python $(BUILD)/lowest --resolution lowest-direct --editable '.[parquet,tekken]'
+	$(BIN)/uv pip freeze --python $(BUILD)/lowest --exclude-editable > $(BUILD)/lowest/pins.txt
+	$(BIN)/uv pip install --quiet --python $(BUILD)/lowest -c $(BUILD)/lowest/pins.txt -r requirements/test.txt
+	$(BUILD)/lowest/bin/pytest -m "$(QUICK)" $(ARGS)
+
+test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands clis) $(BUILD)/gateway/.scaffold $(BUILD)/router/.scaffold
 	$(BIN)/pytest -m scaffolds $(ARGS)
 
 test-faults: $(VENV)/.agspec $(VENV)/.vllm $(BUILD)/asan/fuzz $(BUILD)/tsan/fuzz $(BUILD)/haproxy/.installed
@@ -75,6 +88,7 @@ lint: $(VENV)/.agspec $(BUILD)/tools/.installed $(BUILD)/protoc/.installed $(BUF
 	$(BIN)/ruff format --check
 	$(CLANG_FORMAT) --dry-run --Werror
 	$(BIN)/mypy
+	for platform in darwin win32; do $(BIN)/mypy --platform $$platform --cache-dir $(BUILD)/mypy-$$platform $(CLIENT_ENTRIES) || exit 1; done
 	$(BIN)/lint-imports
 	$(BUF) lint proto
 	$(BUF) breaking proto --against proto/released.binpb
@@ -178,7 +192,10 @@ baseline: $(VENV)/.agspec $(BUF)
 	cd tests && PYTHONPATH=../benchmarks $(abspath $(BIN))/python -m harness.surface release/$$(git rev-parse --short=7 HEAD)
 	$(BUF) build proto --exclude-source-info --output proto/released.binpb
 
-# One for each of these Pythons that the machine has, in dist/.
+client-wheel:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist ./client
+
+# One for each of these Pythons that the machine has, and the client's, in dist/.
 WHEEL_PYTHONS ?= $(patsubst %,python3.%,10 11 12 13 14)
 wheel: $(VENV)/.tools
 	rm -rf $(BUILD)/wheels dist
@@ -187,11 +204,12 @@ wheel: $(VENV)/.tools
 	done
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist $(BUILD)/wheels/*.whl
 	for wheel in dist/*.whl; do $(BIN)/auditwheel show $$wheel || exit 1; done
+	$(MAKE) client-wheel
 
 clean:
 	rm -rf $(BUILD)
 
-$(VENV)/.tools $(BUILD)/gpu/.tools $(BUILD)/rl/.tools: requirements/dev.txt
+$(VENV)/.tools $(BUILD)/gpu/.tools $(BUILD)/rl/.tools: requirements/dev.txt requirements/test.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) -r $<
 	@touch $@
@@ -219,22 +237,23 @@ $(BUILD)/vllm-latest/.installed $(BUILD)/vllm-0.35/.installed: $(BUILD)/%/.insta
 	$(BIN)/python scripts/assemble_rig.py $< $(@D)
 	@touch $@
 
-# Each scaffold gets an environment of its own, and then AgSpec, as it does for users.
+# Each scaffold gets an environment of its own, and then AgSpec's client, as it does for users.
 $(BUILD)/mini/.scaffold: PACKAGES = mini-swe-agent==2.4.6
 # The protobuf that aider's browser extra pins.
 $(BUILD)/aider/.scaffold: PACKAGES = aider-chat==0.86.2 protobuf==6.33.5
 $(BUILD)/openhands/.scaffold: PACKAGES = $(patsubst %,openhands-%==1.58.2,sdk tools agent-server)
 $(BUILD)/gateway/.scaffold: PACKAGES = 'litellm[proxy]==1.108.22'
+$(BUILD)/router/.scaffold: PACKAGES = vllm-router==0.1.17
 $(BUILD)/openhands/.scaffold: PYTHON = $(OPENHANDS_PYTHON)
 
-$(patsubst %,$(BUILD)/%/.scaffold,mini aider openhands gateway): | $(VENV)/.tools
+$(patsubst %,$(BUILD)/%/.scaffold,mini aider openhands gateway router): | $(VENV)/.tools
 	$(PYTHON) -m venv --clear $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) $(PACKAGES)
 	$(@D)/bin/pip freeze > $(@D)/pins.txt
 	@touch $@
 
-$(patsubst %,$(BUILD)/%/.installed,mini aider openhands): %/.installed: %/.scaffold pyproject.toml
-	$(@D)/bin/python $(PIP_INSTALL) --editable .
+$(patsubst %,$(BUILD)/%/.installed,mini aider openhands): %/.installed: %/.scaffold $(CLIENT)
+	$(@D)/bin/python $(PIP_INSTALL) ./client
 	@touch $@
 
 $(BUILD)/clis/.installed: | $(BUILD)/tools/.installed

@@ -11,7 +11,7 @@ from typing import Any
 
 import steppers
 import workloads
-from agspec_adapters.http.middleware import Message, Receive, Send
+from agspec_adapters.http.asgi import Message, Receive, Send
 from agspec_adapters.vllm.middleware import Middleware
 from bench_step import library
 

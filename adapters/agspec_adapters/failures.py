@@ -4,8 +4,6 @@ import logging
 from collections import Counter
 from typing import NamedTuple
 
-import grpc
-
 from agspec_proto.files.text import FileError
 from agspec_proto.settings.sources import SettingError
 
@@ -42,7 +40,7 @@ class _Guard(NamedTuple):
 
 
 def describe(cause: BaseException | str) -> str:
-    if isinstance(cause, grpc.Call):
-        return str(cause.details())
+    if callable(details := getattr(cause, "details", None)):  # An error of grpcio, which an agent must not load.
+        return str(details())
     # Other messages may quote the text that was being handled.
     return str(cause) if isinstance(cause, str | OSError | SettingError | FileError) else type(cause).__name__

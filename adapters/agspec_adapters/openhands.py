@@ -88,7 +88,7 @@ def _start_remote(conversation: Any, *args: Any, **options: Any) -> tuple[Any, A
 
     def tagged(llm: Any, role: str) -> Any:
         ours = {"extra_body": llm.litellm_extra_body, "extra_headers": llm.extra_headers}
-        ours = run.tag_for(llm.model, ours, role, base_url=llm.base_url)
+        ours = run.tag_for(llm.model, ours, role, base_url=llm.base_url, api_key=llm.api_key)
         if "vllm_xargs" in ours["extra_body"]:
             ours["extra_body"]["vllm_xargs"][CONVERSATION_KEY] = str(options["conversation_id"])
         return llm.model_copy(update={"litellm_extra_body": ours["extra_body"], "extra_headers": ours["extra_headers"]})
@@ -118,8 +118,7 @@ def _end(conversation: Any) -> None:
 
 def _tag(options: dict[str, Any], llm: Any, *_: Any, **__: Any) -> dict[str, Any] | None:
     listener = _listeners.get((options.get("extra_headers") or {}).get("x-litellm-session-id", ""))
-    return (
-        listener.run.tag_for(llm.model, options, patches.role.get() or listener.role, base_url=llm.base_url)
-        if listener
-        else None
-    )
+    if listener is None:
+        return None
+    role = patches.role.get() or listener.role
+    return listener.run.tag_for(llm.model, options, role, base_url=llm.base_url, api_key=llm.api_key)

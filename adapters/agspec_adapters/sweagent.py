@@ -56,9 +56,8 @@ def _tag(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any] | None:
         return None
     config, tagged = model.config, copy.copy(model)
     role = patches.role.get() or "main"
-    arguments = run.tag_for(
-        config.name, config.completion_kwargs, role, api_base=config.api_base, fallbacks=config.fallbacks
-    )
+    added = {"api_base": config.api_base, "api_key": config.choose_api_key(), "fallbacks": config.fallbacks}
+    arguments = run.tag_for(config.name, config.completion_kwargs, role, **added)
     tagged.config = config.model_copy(update={"completion_kwargs": arguments})
     return (tagged, *args), kwargs
 

@@ -9,10 +9,10 @@ from agspec_core.corpora.habits import Habits
 from agspec_core.corpora.workspace import Workspace
 from agspec_core.text import diffs
 from agspec_core.text.forms import Form, Spelling
-from agspec_core.text.screening import reason_to_skip
 from agspec_core.text.shell import diffs_working_tree
 from agspec_core.text.tokenizer import Tokenizer, digest
 from agspec_core.text.views import File, shown_in
+from agspec_proto.files.screening import reason_to_skip
 
 _KEPT_OUTPUTS, _KEPT_OUTPUT_CHARS = 32, 1 << 16  # The latest, for a spelling that is found later.
 

@@ -1,1 +1,1 @@
-"""Turns tool output into documents: views, diffs, forms, screening and tokenizers."""
+"""Turns tool output into documents: views, diffs, forms and tokenizers."""

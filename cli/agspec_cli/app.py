@@ -1,5 +1,6 @@
 """What the two commands share. They import a subcommand's code only to run it, so that `--help` is quick."""
 
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +10,7 @@ from agspec_proto.errors import UserError
 from agspec_proto.settings import Settings
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+_CLIENT_COMMANDS = ("wrap", "doctor")
 
 
 class _ReportingErrors(TyperGroup):
@@ -20,6 +22,15 @@ class _ReportingErrors(TyperGroup):
 
             typer.echo(printable(f"error: {error}"), err=True)
             raise typer.Exit(1) from error
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if name not in _CLIENT_COMMANDS and "--help" not in rest and not find_spec("agspec_core._native"):
+            raise UserError(
+                f"this is the client's wheel, which has only {' and '.join(_CLIENT_COMMANDS)}; "
+                f"`{name}` needs the whole of AgSpec, on Linux"
+            )
+        return name, command, rest
 
 
 def new_app(summary: str) -> typer.Typer:

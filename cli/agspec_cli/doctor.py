@@ -2,81 +2,116 @@
 
 import contextlib
 import json
+import secrets
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+import httpx
 import typer
+from google.protobuf import json_format
 from prometheus_client.parser import text_string_to_metric_families
 
-from agspec_adapters import Session
+from agspec_adapters.client.channel import TextLostError
+from agspec_adapters.client.grpc_channel import GrpcChannel
+from agspec_adapters.client.http_channel import HttpChannel
+from agspec_adapters.client.sender import open_channel
+from agspec_adapters.failures import describe as describe_error
 from agspec_adapters.vllm.metrics import FAILURES
 from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_adapters.vllm.setup.flags import MIDDLEWARE
 from agspec_adapters.vllm.versions import check_version, installed_version, is_newer, newer_warning
-from agspec_cli.status import NoSidecarError, read_status
 from agspec_cli.terminal import printable
+from agspec_proto.endpoints import Address, ModelServer, metadata
 from agspec_proto.lineage.joining import GROUP_ADVICE
 from agspec_proto.settings import Settings
 from agspec_proto.settings.sources import SettingError
 from agspec_proto.setups import describe
+from agspec_proto.tags import ROLE_HEADER, SECRET_HEADER, Tags, session_id
 from agspec_proto.v1 import engine_pb2 as pb
+from agspec_proto.v1 import sessions_pb2
 
 Finding = tuple[Literal["ok", "note", "problem"], str]
 
 _STRAY_EVENTS, _STRAY_S = 3, 5.0
 _PROBE_WAIT_S = 2.0
+_CALL_S = 5.0
+_ROUTER_FIX = "have the router hash X-Session-ID"
 
 
-def examine(settings: Settings, url: str | None, api_key: str) -> int:
+def examine(settings: Settings, server: ModelServer | None) -> int:
     """Prints each finding, and returns how many are problems."""
-    server = _Server(url, api_key) if url else None
     problems = 0
-    for level, text in _findings(settings, server):
+    for level, text in _findings(settings, _Server(server) if server else None):
         problems += level == "problem"
         typer.echo(printable(f"{level:8}{text}"))
     return problems
 
 
 class _Server:
-    def __init__(self, url: str, api_key: str) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        )
+    def __init__(self, address: ModelServer) -> None:
+        self.address = address
 
     def call(self, route: str, body: dict[str, Any] | None = None, headers: dict[str, str] | None = None) -> Any:
         """OSError or ValueError: it failed."""
         return json.loads(self.read(route, body, headers))
 
     def read(self, route: str, body: dict[str, Any] | None = None, headers: dict[str, str] | None = None) -> str:
-        data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(self.url + route, data, self._headers | (headers or {}))
-        with urllib.request.urlopen(request, timeout=60) as response:
-            return str(response.read().decode())
+        url, headers = self.address.root + route, metadata(self.address) | (headers or {})
+        try:
+            response = httpx.request("POST" if body else "GET", url, json=body, headers=headers, timeout=60)
+        except httpx.HTTPError as error:
+            raise ConnectionError(type(error).__name__) from None
+        if not response.is_success:
+            raise ConnectionError(f"HTTP {response.status_code} {response.reason_phrase}")
+        return response.text
 
 
 def _findings(settings: Settings, server: _Server | None) -> Iterator[Finding]:
-    socket, engine_socket = settings.socket, settings.engine_address
     yield _check_vllm(server, settings)
     if server:
         yield from _check_plugin(server)
-    try:
-        status = read_status(engine_socket)
-        yield "ok", f"a sidecar answers at {engine_socket}"
+    causes = []
+    addresses: list[Address] = [settings.client_address(), *([server.address] if server else [])]
+    for address in addresses:
+        try:
+            status = _status(address, settings)
+            break
+        except (OSError, ValueError, json_format.ParseError) as error:
+            causes.append(f"{address} ({describe_error(error)})")
+    else:
+        fix = "start one with `agspec serve`" + ("" if server else ", or pass the --url of a server elsewhere")
+        yield "problem", f"no sidecar answers at {' or at '.join(causes)}; {fix}"
+        return
+    if causes and settings.tcp:
+        yield "note", f"gRPC is out of reach at {causes[0]}"
+    yield "ok", f"a sidecar answers at {address}, and adapters will send their files there"
+    if status is None:
+        yield "note", "over `tcp` a sidecar says nothing of its engine"
+    else:
         yield from _check_engine(status)
         yield from _check_sessions(status)
-        if any(setup.stepped_down and not setup.width for setup in status.engine_setups):
-            yield "note", "without retrieval, tags are of no use and were not checked"
-        elif server:
-            yield from _check_tags(server, socket, engine_socket)
-        else:
-            yield "note", "pass --url to check that tags get through"
-    except NoSidecarError as error:
-        yield "problem", str(error)
+    if status and any(setup.stepped_down and not setup.width for setup in status.engine_setups):
+        yield "note", "without retrieval, tags are of no use and were not checked"
+    elif server:
+        yield from _check_tags(server, address)
+    else:
+        yield "note", "pass --url to check that tags get through"
+
+
+def _status(address: Address, settings: Settings) -> pb.GetStatusResponse | None:
+    if isinstance(address, ModelServer):
+        with contextlib.closing(HttpChannel(address, "")) as through_http:
+            answer = through_http.post("GetStatus", {}, _CALL_S)
+        return json_format.ParseDict(answer, pb.GetStatusResponse(), ignore_unknown_fields=True)
+    if isinstance(address, Path):
+        service = pb.DESCRIPTOR.services_by_name["EngineService"]
+        with contextlib.closing(GrpcChannel(settings.engine_address, "", service)) as channel:
+            return cast(pb.GetStatusResponse, channel.call("GetStatus", pb.GetStatusRequest(), _CALL_S))
+    with contextlib.closing(GrpcChannel(address, "")) as channel, contextlib.suppress(TextLostError):
+        channel.call("GetSession", sessions_pb2.GetSessionRequest(), _CALL_S)
+    return None
 
 
 def _check_vllm(server: _Server | None, settings: Settings) -> Finding:
@@ -145,32 +180,39 @@ def _named(sessions: list[pb.SessionStatus]) -> str:
     return f"{len(sessions)} session(s), such as {sessions[0].session_id},"
 
 
-def _check_tags(server: _Server, socket: Path, engine_socket: Path) -> Iterator[Finding]:
-    def arrives(session: Session, body: dict[str, Any], headers: dict[str, str]) -> bool:
-        server.call(
-            "/v1/completions", {"model": model, "prompt": "ok", "max_tokens": 1, "temperature": 0, **body}, headers
-        )
-        deadline = time.monotonic() + _PROBE_WAIT_S
-        while not any(
-            each.session_id == session.id and each.requests for each in read_status(engine_socket).recent_sessions
-        ):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.1)
-        return True
+def _check_tags(server: _Server, address: Address) -> Iterator[Finding]:
+    """As an agent would: a file goes to `address`, and a request of the same session to the model."""
 
-    before = read_status(engine_socket).requests
+    def arrives(body: Callable[[str], dict[str, Any]], header: Callable[[str], dict[str, str]]) -> bool:
+        secret = secrets.token_hex(16)
+        request = {"model": model, "prompt": "ok", "max_tokens": 1, "temperature": 0} | body(secret)
+        with contextlib.closing(open_channel(address, session_id(secret))) as channel:
+            channel.call("OpenSession", sessions_pb2.OpenSessionRequest(secret=secret), _CALL_S)
+            try:
+                server.call("/v1/completions", request, {"X-Session-ID": session_id(secret)} | header(secret))
+                deadline = time.monotonic() + _PROBE_WAIT_S
+                while not channel.call("GetSession", sessions_pb2.GetSessionRequest(secret=secret), _CALL_S).requests:
+                    if time.monotonic() > deadline:
+                        return False
+                    time.sleep(0.1)
+                return True
+            finally:
+                channel.call("CloseSession", sessions_pb2.CloseSessionRequest(secret=secret), _CALL_S)
+
     try:
         model = server.call("/v1/models")["data"][0]["id"]
-        with Session(socket) as first, Session(socket) as second:
-            tagged = first.tag(role="doctor")
-            in_body = arrives(first, tagged["extra_body"], tagged["extra_headers"])
-            in_header = arrives(second, {}, {"X-AgSpec-Secret": second.secret, "X-AgSpec-Role": "doctor"})
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        yield "problem", f"{server.url} did not serve a request ({error}); check --url and --api-key"
+        in_body = arrives(lambda secret: {"vllm_xargs": Tags(secret, "doctor").as_arguments()}, lambda _: {})
+        in_header = arrives(lambda _: {}, lambda secret: {SECRET_HEADER: secret, ROLE_HEADER: "doctor"})
+    except TextLostError:
+        yield "problem", f"one session's calls reach several replicas; {_ROUTER_FIX}"
         return
-    if read_status(engine_socket).requests == before:
-        yield "problem", f"requests to {server.url} do not reach this sidecar's engine; check the URL and AGSPEC_SOCKET"
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        yield "problem", f"{server.address} did not serve a request ({error}); check --url and --api-key"
+        return
+    if not (in_body or in_header):
+        fix = "check the URL and AGSPEC_SOCKET" if isinstance(address, Path) else _ROUTER_FIX
+        lost = f"tagged requests to {server.address} do not reach this sidecar's engine"
+        yield "problem", f"{lost}; {fix}, and let `vllm_xargs` through any gateway"
         return
     yield (
         ("ok", "tags in the body get through")

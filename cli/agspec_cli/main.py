@@ -22,15 +22,22 @@ corpus_app = typer.Typer(help="Build and inspect the global corpus.", no_args_is
 app.add_typer(corpus_app, name="corpus")
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
 def serve(
+    context: typer.Context,
     vllm_arguments: Annotated[
-        list[str], typer.Argument(metavar="MODEL [VLLM FLAGS]...", help="Passed on to `vllm serve`.")
-    ],
+        list[str] | None, typer.Argument(metavar="MODEL [VLLM FLAGS]...", help="Passed on to `vllm serve`.")
+    ] = None,
     socket: Annotated[str | None, typer.Option(help="Short for --agspec-socket.", metavar="PATH")] = None,
     share: Annotated[bool | None, typer.Option(help="Short for --agspec-share.", show_default=False)] = None,
 ) -> None:
-    """Run the sidecar and vLLM together. Any setting can be given as --agspec-NAME VALUE."""
+    """Run the sidecar and vLLM together. Any setting can be given as --agspec-NAME VALUE.
+
+    For vLLM's own help, pass -h, --help=all, or --help=WORD for a group or a flag.
+    """
+    if not vllm_arguments or "--help" in vllm_arguments:
+        typer.echo(context.get_help(), err=not vllm_arguments)
+        raise typer.Exit(0 if vllm_arguments else 2)
     from agspec_cli.serve import supervisor
 
     flags, arguments = options.take_serve_flags(vllm_arguments)
@@ -39,25 +46,27 @@ def serve(
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
-@options.with_settings("config", "socket", "tcp", "tls-ca", "token-file", "group", "servers")
+@options.with_settings("config", "socket", "tcp", "tls-ca", "token-file", "url", "group", "servers")
 def wrap(settings: Settings, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
     """Run an unmodified agent with its adapter, or any other command with a session on this folder."""
     from agspec_cli.wrap import launch
 
-    launch.become(command, settings)
+    launch.wrap(command, settings)
 
 
 @app.command()
-@options.with_settings(*options.SIDECAR_ADDRESS)
+@options.with_settings(*options.SIDECAR_ADDRESS, url="")
 def doctor(
     settings: Settings,
-    url: Annotated[str | None, typer.Option(help="The base URL that agents use. It gets two tiny requests.")] = None,
-    api_key: Annotated[str, typer.Option(envvar="OPENAI_API_KEY", show_default=False)] = "",
+    api_key: Annotated[str, typer.Option(help="For --url.", show_default="$AGSPEC_API_KEY or $OPENAI_API_KEY")] = "",
 ) -> None:
-    """Check a set-up, and name the fix for each problem. The exit code is 1 if there is one."""
+    """Check a set-up, and name the fix for each problem. The exit code is 1 if there is one.
+
+    A --url gets two tiny requests.
+    """
     from agspec_cli.doctor import examine
 
-    raise typer.Exit(1 if examine(settings, url, api_key) else 0)
+    raise typer.Exit(1 if examine(settings, settings.model_server(api_key=api_key)) else 0)
 
 
 @app.command()

@@ -13,7 +13,7 @@ from typing import IO
 from agspec_proto.errors import UserError
 
 _PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 _SIDECAR_START_S = 120.0  # It may have a tokenizer to download.
 
 
@@ -32,13 +32,15 @@ def python_module(name: str) -> list[str]:
 
 def stop_signals() -> list[signal.Signals]:
     """SIGHUP comes when the terminal closes, unless `nohup` has it ignored."""
+    if sys.platform == "win32":
+        raise NotImplementedError
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
-def end_with_parent() -> None:
-    """This process then gets SIGTERM, even if its parent is killed."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+def end_with_parent(number: int = signal.SIGTERM) -> None:
+    """On Linux, this process then gets that signal, even if its parent is killed."""
+    _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def spawn(
@@ -55,6 +57,8 @@ def spawn(
 
 
 def stop(process: subprocess.Popen[bytes], grace_s: float = 10.0) -> None:
+    if sys.platform == "win32":
+        raise NotImplementedError
     process.terminate()
     try:
         process.wait(grace_s)

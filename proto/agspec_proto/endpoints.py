@@ -1,7 +1,9 @@
 """Where a sidecar listens, and how its clients connect."""
 
+import hmac
 import ipaddress
 import os
+import re
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +17,10 @@ if TYPE_CHECKING:
 
 MAX_MESSAGE_BYTES = 64 << 20  # A tokenizer's definition can take 30 MB.
 MAX_EVENT_CHARS = 8 << 20  # Fits a message even at four bytes a character.
+HTTP_ROUTE = "/v1/agspec/"
+"""Before a method's name, on the model server's port."""
+KEY_PROOF_FIELD = "agspec_key_proof"
+KEEPALIVE_S, KEEPALIVE_TIMEOUT_S = 60, 20  # A peer that vanishes sends nothing, and a NAT forgets a quiet connection.
 MESSAGE_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -26,15 +32,10 @@ _CHANNEL_OPTIONS = [
     # With a shared pool, a new channel would inherit an old one's back-off.
     ("grpc.use_local_subchannel_pool", 1),
 ]
-# A peer that vanishes sends nothing, and a NAT forgets a quiet connection.
-_KEEPALIVE = [
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-_TCP_CHANNEL_OPTIONS = [*_CHANNEL_OPTIONS, *_KEEPALIVE]
 TCP_SERVER_OPTIONS = [
-    *_KEEPALIVE,
+    ("grpc.keepalive_time_ms", 1000 * KEEPALIVE_S),
+    ("grpc.keepalive_timeout_ms", 1000 * KEEPALIVE_TIMEOUT_S),
+    ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 ]
@@ -52,6 +53,25 @@ class Remote:
         return self.address
 
 
+@dataclass(frozen=True)
+class ModelServer:
+    """A base URL as agents are given it, with or without /v1. Its middleware passes calls on to its sidecar."""
+
+    url: str = field(repr=False)
+    api_key: str = field(default="", repr=False)
+
+    @property
+    def root(self) -> str:
+        return self.url.strip().rstrip("/").removesuffix("/v1")
+
+    def __str__(self) -> str:
+        return re.sub(r"//[^/]*@", "//", self.root, count=1)  # Without a password.
+
+
+Address = Path | Remote | ModelServer
+_user_id = getattr(os, "getuid", lambda: 0)  # Windows has neither that nor a sidecar.
+
+
 class AddressError(UserError):
     """The sidecar cannot listen where it was told to."""
 
@@ -65,7 +85,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 def default_folder() -> Path:
     """Independent of the environment, so that a shell, a service and a cron job all agree."""
-    return Path(f"/tmp/agspec-{os.getuid()}")
+    return Path(f"/tmp/agspec-{_user_id()}")
 
 
 def is_loopback(address: str) -> bool:
@@ -76,11 +96,16 @@ def is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
-def metadata(address: Path | Remote, routing_id: str = "") -> tuple[tuple[str, str], ...]:
+def metadata(address: Address, routing_id: str = "") -> dict[str, str]:
     """For each call. A router sends it to the replica that gets the model requests with the same id."""
-    token = address.token if isinstance(address, Remote) else ""
-    pairs = (("authorization", token and f"Bearer {token}"), ("x-session-id", routing_id))
-    return tuple(pair for pair in pairs if pair[1])
+    token = "" if isinstance(address, Path) else address.token if isinstance(address, Remote) else address.api_key
+    pairs = {"authorization": token and f"Bearer {token}", "x-session-id": routing_id}
+    return {name: value for name, value in pairs.items() if value}
+
+
+def key_proof(api_key: str) -> str:
+    """Stands for the key in a call's body, as vLLM's router drops the headers of a path that it does not know."""
+    return hmac.new(api_key.encode(errors="replace"), b"agspec", "sha256").hexdigest()
 
 
 def engine_socket(socket: Path) -> Path:
@@ -93,7 +118,7 @@ def check_folder(socket: Path) -> None:
     if socket.parent != default_folder():
         return
     status = socket.parent.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != _user_id() or status.st_mode & 0o022:
         raise PermissionError(f"{socket.parent} must be a folder that only you can write to")
 
 
@@ -101,14 +126,9 @@ def grpc_target(socket: Path) -> str:
     return f"unix:{quote(str(socket.absolute()))}"
 
 
-def connect(address: Path | Remote) -> "grpc.Channel":
-    """The channel connects on first use."""
-    import grpc  # The settings import this module, and `--help` must not wait for gRPC.
+def connect(socket: Path) -> "grpc.Channel":
+    """For the server's side: an agent must not load grpcio. The channel connects on first use."""
+    import grpc
 
-    if isinstance(address, Path):
-        check_folder(address)
-        return grpc.insecure_channel(grpc_target(address), options=_CHANNEL_OPTIONS)
-    if address.tls_ca or (address.token and not is_loopback(address.address)):
-        credentials = grpc.ssl_channel_credentials(address.tls_ca.read_bytes() if address.tls_ca else None)
-        return grpc.secure_channel(address.address, credentials, options=_TCP_CHANNEL_OPTIONS)
-    return grpc.insecure_channel(address.address, options=_TCP_CHANNEL_OPTIONS)
+    check_folder(socket)
+    return grpc.insecure_channel(grpc_target(socket), options=_CHANNEL_OPTIONS)

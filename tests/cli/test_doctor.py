@@ -14,7 +14,7 @@ from agspec_adapters.http.identity import identify
 from agspec_cli import doctor as doctor_module
 from agspec_cli.main import app
 from agspec_proto.v1 import engine_pb2 as pb
-from harness import BIN, SOURCE
+from harness import BIN, SOURCE, recording_app
 from harness.sidecars import Stubs
 
 
@@ -81,6 +81,16 @@ def test_what_becomes_of_tags(sidecar, start_request, monkeypatch, gateway, vers
         found = problems(sidecar, "--url", url)
     assert problem in found
     assert len(found.splitlines()) == bool(problem)
+
+
+def test_a_server_on_another_machine_is_judged_through_its_url(folder, tokenizer):
+    with recording_app.replica(folder / "server", tokenizer, api_key=["right"]) as app:
+        assert problems(Stubs(folder), "--url", app.url, "--api-key", "right") == ""
+        assert "API key" in problems(Stubs(folder), "--url", app.url, "--api-key", "other")
+        app.sidecar.engine.SetDrafting(pb.SetDraftingRequest(drafting=False))
+        assert "switched off" in problems(Stubs(folder), "--url", app.url, "--api-key", "right")
+    with recording_app.serving(installed=0) as app:
+        assert "without AgSpec's middleware" in problems(Stubs(folder), "--url", app.url)
 
 
 def test_files_at_a_sidecar_that_serves_none_of_the_requests(sidecar, start_request):

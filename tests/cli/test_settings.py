@@ -91,6 +91,8 @@ def test_help_imports_no_large_library(words):
     command = [sys.executable, "-X", "importtime", BIN / program, *subcommand, "--help"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
+    if not any(name.startswith("typer._click") for name in imported):  # Such an old typer loads it for any help.
+        imported.discard("rich")
     assert imported & {"typer", "grpc", "numpy", "tokenizers", "rich", "prometheus_client"} == {"typer"}
 
 

@@ -1,10 +1,13 @@
 import contextlib
+import fcntl
 import json
 import os
 import pty
+import secrets
 import signal
 import subprocess
 import sys
+import termios
 import threading
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from agspec_adapters import Session
 from agspec_adapters.http.identity import identify
 from agspec_cli.wrap import folder_files, folder_session
 from agspec_proto.tags import session_id
-from harness import BIN, SOURCE, about, eventually, free_port
+from harness import BIN, SOURCE, about, eventually, free_port, processes, recording_app
 from harness.scaffolds import QUIET, environment_of
 from harness.sidecars import Stubs
 
@@ -29,16 +32,89 @@ def test_without_a_sidecar_it_warns_and_passes_on_streams_arguments_and_the_exit
     process = wrap(folder, "sh", "-c", 'cat; echo "$1"; yes | head -0; exit 7', "sh", "--help")
     output, errors = process.communicate("in\n", timeout=60)
     assert (process.returncode, output) == (7, "in\n--help\n")
-    assert [line.split()[1] for line in errors.splitlines()] == ["no", "session"]
+    assert [line.split()[1] for line in errors.splitlines()] == ["no", "session", "no"]
+    assert "is not known" in errors.splitlines()[-1]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_the_command_has_the_terminal_and_gets_the_signal(folder, number):
     _, terminal = pty.openpty()
     process = wrap(folder, "sh", "-c", "test -t 0 && echo $$ && exec sleep 60", stdin=terminal)
-    assert int(process.stdout.readline()) == process.pid
+    command = int(process.stdout.readline())
     process.send_signal(number)
     assert process.wait(30) == -number
+    eventually(lambda: not processes.is_running(command))
+
+
+def test_keys_reach_the_command_once_and_it_can_be_suspended(folder):
+    program = """
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGUSR1])
+print(os.getpid(), flush=True)
+while signal.sigwait([signal.SIGINT, signal.SIGUSR1]) == signal.SIGINT:
+    print("interrupted", flush=True)
+"""
+    keys, terminal = pty.openpty()
+    own_terminal = {"start_new_session": True, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
+    process = wrap(folder, sys.executable, "-c", program, stdin=terminal, **own_terminal)
+    command = int(process.stdout.readline())
+    os.kill(process.pid, signal.SIGSTOP)  # So that a second one could not merge with the first.
+    os.write(keys, b"\x03")
+    assert process.stdout.readline() == "interrupted\n"
+    os.kill(process.pid, signal.SIGCONT)
+    process.send_signal(signal.SIGUSR1)
+    assert (process.communicate(timeout=30)[0], process.returncode) == ("", 0)
+
+    process = wrap(folder, "sh", "-c", "echo $$; kill -STOP $$; exit 3")
+    command = int(process.stdout.readline())
+    eventually(lambda: processes.state_of(process.pid) == processes.state_of(command) == "T")
+    process.send_signal(signal.SIGCONT)
+    assert process.wait(30) == 3
+
+
+# What macOS or Windows lacks. Linux's own watcher and sockets still do the work.
+ELSEWHERE = """
+import os, signal, socket, sys, watchdog.observers, asyncio, ctypes, sysconfig, urllib.request
+sysconfig.get_config_vars()
+for module, names in ((os, "getuid O_PATH sysconf"), (signal, "sigwaitinfo")):
+    for name in names.split():
+        delattr(module, name)
+sys.platform = "darwin"
+sys.modules.update(dict.fromkeys(["grpc", "agspec_core._native", "numpy"]))
+
+def forbid(event, arguments):
+    is_proc = event == "open" and str(arguments[0]).startswith("/proc")
+    if is_proc or (event == "socket.connect" and arguments[0].family == socket.AF_UNIX):
+        raise FileNotFoundError(f"no {event} here")
+
+sys.addaudithook(forbid)
+"""
+
+
+def test_on_a_laptop_the_folder_goes_to_the_models_url_and_to_its_groups_replica(folder, tokenizer):
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(ELSEWHERE)
+    (project := folder / "project").mkdir()
+    (project / "a.py").write_text(SOURCE)
+    program = """
+import httpx, os
+headers = {"OpenAI-Project": os.environ["OPENAI_PROJECT_ID"], "Authorization": "Bearer right"}
+request = httpx.post(os.environ["OPENAI_BASE_URL"] + "/completions", json={"prompt": "a"}, headers=headers).request
+print(os.environ["AGSPEC_SECRET"], request.headers["x-session-id"], flush=True)
+input()
+"""
+    group = secrets.token_hex(16)
+    with recording_app.replica(folder / "server", tokenizer, api_key=["right"]) as app:
+        variables = {"OPENAI_BASE_URL": app.url, "OPENAI_API_KEY": "right", "AGSPEC_GROUP": group}
+        variables |= {"PYTHONPATH": str(folder / "site")}
+        process = wrap(folder, sys.executable, "-c", program, cwd=project, variables=variables)
+        secret, route = process.stdout.readline().split()
+        assert route == secret.partition(".")[2] == session_id(group)
+        eventually(lambda: app.sidecar.draft(secret, "def parse_header").text.startswith("(line"))
+        doctor = [BIN / "agspec", "doctor", "--url", app.url, "--socket", folder / "nobody.sock"]
+        subprocess.run(doctor, env=os.environ | variables, check=True, timeout=60)
+        errors = process.communicate("\n", timeout=30)[1]
+    assert [line.split()[1] for line in errors.splitlines()] == ["session", "drafts"]
 
 
 def test_a_missing_command_exits_as_in_a_shell(folder):
@@ -88,8 +164,9 @@ def test_any_other_command_gets_a_session_that_follows_its_folder(folder, sideca
     process = wrap(folder, sys.executable, "-c", program, cwd=project, variables=urls)
     environment = json.loads(process.stdout.readline())
     secret = environment["AGSPEC_SECRET"]
-    name, _, value = environment["ANTHROPIC_CUSTOM_HEADERS"].partition(": ")
-    for headers in ({name.lower(): value}, {"openai-project": environment["OPENAI_PROJECT_ID"]}):
+    custom = dict(line.lower().split(": ") for line in environment["ANTHROPIC_CUSTOM_HEADERS"].splitlines())
+    assert custom["x-session-id"] == session_id(secret)
+    for headers in (custom, {"openai-project": environment["OPENAI_PROJECT_ID"]}):
         assert identify(headers, {}).secret == secret
 
     eventually(lambda: sidecar.status().indexed_tokens)
@@ -111,7 +188,7 @@ def test_the_folders_session_ends_once_the_command_turns_out_to_be_a_scaffold(fo
     # A child that imports a scaffold is not the command.
     program = (
         "import os, subprocess, sys; subprocess.run([sys.executable, '-c', 'import minisweagent.agents.default']);"
-        "print(os.path.exists(os.environ['AGSPEC_FOLDER_LEASE']), flush=True); input();"
+        "print(not os.path.getsize(os.environ['AGSPEC_FOLDER_LEASE']), flush=True); input();"
         "import minisweagent.agents.default; input()"
     )
     process = wrap(

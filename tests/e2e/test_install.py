@@ -1,10 +1,12 @@
 """The package works outside the checkout, with only its base dependencies."""
 
+import importlib.metadata
 import shutil
 import subprocess
 import sys
 
 import pytest
+import tomllib
 
 from agspec_core.corpora.global_corpus import CorpusFile
 from agspec_core.text.tokenizer import load_tokenizer
@@ -35,6 +37,33 @@ stop(sidecar)
 
 def run(*command, cwd):
     return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True, timeout=900).stdout
+
+
+@pytest.mark.short
+def test_the_client_installs_without_a_compiler_and_says_what_it_lacks(folder):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT / "client", cwd=folder)
+    (wheel,) = folder.glob("*-py3-none-any.whl")
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    flags = "--only-binary", ":all:", "--no-compile"
+    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", *flags, wheel, cwd=folder)
+    assert run("env/bin/agspec", "--version", cwd=folder) == f"{importlib.metadata.version('agspec')}+client\n"
+
+    def result(*arguments):
+        return subprocess.run(["env/bin/agspec", *arguments], cwd=folder, capture_output=True, text=True)
+
+    assert "this is the client's wheel" in result("replay", "log.jsonl").stderr
+    assert "no sidecar answers" in result("doctor", "--socket", "nobody.sock").stdout
+    wrapped = result("wrap", "--socket", "nobody.sock", "--", "echo", "ran")
+    assert (wrapped.stdout, [line.split()[1] for line in wrapped.stderr.splitlines()]) == (
+        "ran\n",
+        ["no", "session", "no"],
+    )
+
+
+@pytest.mark.short
+def test_the_client_has_the_bounds_of_the_whole():
+    client, whole = (tomllib.loads((ROOT / each / "pyproject.toml").read_text())["project"] for each in ("client", "."))
+    assert set(client["dependencies"]) < set(whole["dependencies"])
 
 
 @pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.short), "git"])

@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 
 from agspec_adapters.vllm.metrics import FOLDER_VARIABLE
-from agspec_cli.wrap.folder_session import is_running
 from agspec_proto.v1 import engine_pb2
 from harness import BIN, SOURCE, engines, eventually, processes, scaffolds, servers
-from harness.processes import children, sidecar_pid
+from harness.processes import children, is_running, sidecar_pid
 
 pytestmark = pytest.mark.vllm
 scripted = pytest.mark.skipif(engines.uses_v2_runner(), reason="replies can be scripted only on the V1 runner")
@@ -27,6 +26,7 @@ COMMANDS = [
     f"cat > headers.py <<'EOF'\n{EDITED}EOF",
     "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",
 ]
+MODEL_CLASS = "--model-class", "agspec_adapters.mini.Model"
 
 
 @pytest.fixture(scope="module")
@@ -37,23 +37,22 @@ def server():
             yield running
 
 
-def run_mini(server, folder, socket_path):
-    server.script([servers.tool_call("bash", {"command": command}) for command in COMMANDS])
+def run_mini(server, folder, socket_path, commands=COMMANDS, *, wrapped=False):
+    server.script([servers.tool_call("bash", {"command": command}) for command in commands])
     (folder / "headers.py").write_text(ORIGINAL)
     (folder / "forced.yaml").write_text(json.dumps({"model": {"model_kwargs": {"temperature": 0, "max_tokens": 300}}}))
     flags = "-m hosted_vllm/stand-in -c mini.yaml -c forced.yaml -t edit -y --exit-immediately -o run.json"
-    command = [
-        scaffolds.environment_of("mini") / "bin/mini",
-        "--model-class",
-        "agspec_adapters.mini.Model",
-        *flags.split(),
-    ]
-    scaffolds.run(command, folder, socket_path, wrapped=False, HOSTED_VLLM_API_BASE=f"{server.url}/v1")
+    client = scaffolds.environment_of("mini") / "bin"  # It has only the client's wheel.
+    start = [client / "agspec", "wrap", "--", client / "mini"] if wrapped else [client / "mini", *MODEL_CLASS]
+    result = scaffolds.run(
+        [*start, *flags.split()], folder, socket_path, wrapped=False, HOSTED_VLLM_API_BASE=server.url + "/v1"
+    )
 
     trajectory = (folder / "run.json").read_text()
     assert json.loads(trajectory)["info"]["exit_status"] == "Submitted"
     assert (folder / "headers.py").read_text() == EDITED
     assert "agspec_secret" not in trajectory
+    return result.stderr
 
 
 @scripted
@@ -65,10 +64,16 @@ def test_mini_swe_agent_gets_accepted_drafts_from_the_file_it_opened(server, fol
 
 
 @scripted
-def test_without_its_own_link_to_the_sidecar_the_middleware_indexes_its_outputs(server, folder):
-    before = server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE)
-    run_mini(server, folder, folder / "nobody.sock")
-    assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= before + 20
+def test_with_only_the_models_url_the_client_gets_drafts_from_lines_that_it_never_saw(server, folder):
+    before = server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE), server.sidecar.accepted()
+    said = run_mini(
+        server, folder, folder / "nobody.sock", ["head -1 headers.py", "sleep 1", *COMMANDS[1:]], wrapped=True
+    )
+    assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= before[0] + 20
+    assert said.splitlines()[-1].startswith(f"agspec: drafts wrote {server.sidecar.accepted() - before[1]} of ")
+    assert "no sidecar answers" not in said
+    command = [scaffolds.environment_of("mini") / "bin/agspec", "doctor", "--url", server.url]
+    assert scaffolds.run(command, folder, folder / "nobody.sock", wrapped=False).stdout.count("ok  ") == 5
 
 
 PARAMETERS = {"type": "object", "properties": {"command": {"type": "string"}}}

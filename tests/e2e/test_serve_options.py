@@ -10,8 +10,9 @@ import pytest
 
 from agspec_adapters import Session
 from agspec_adapters.vllm.setup.flags import MIDDLEWARE
+from agspec_adapters.vllm.versions import installed_version
 from agspec_proto.v1 import engine_pb2
-from harness import BIN, engines, eventually, servers, steps, tiny_models
+from harness import BIN, engines, eventually, free_port, servers, steps, tiny_models
 
 pytestmark = [pytest.mark.vllm, pytest.mark.v2]
 PROMPT, LENGTH = [3, 4, 5, 6, 7], 32
@@ -32,6 +33,21 @@ def test_a_conflict_is_refused_however_it_is_spelt(folder, flags, file, reason):
     assert result.returncode == 1
     assert any(line.startswith("error: ") and reason in line for line in result.stderr.splitlines()), result.stderr
     assert "Loading model" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("flag", "shown"),
+    [
+        ("--help=all", "--max-num-seqs"),
+        ("--help=ModelConfig", "--dtype"),
+        ("-h", "Config Groups"),
+        ("--help", "--share"),
+    ],
+)
+def test_each_form_of_help_starts_nothing(folder, flag, shown):
+    command = [BIN / "agspec", "serve", "--socket", folder / "missing/s.sock", flag]
+    assert shown in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert not (folder / "missing").exists()
 
 
 @pytest.fixture(scope="module")
@@ -126,12 +142,16 @@ def chat(llm, messages, options):
     return output.text, list(output.token_ids)
 
 
-def test_the_rust_front_end_serves_tagged_requests(folder, model):
+@pytest.mark.parametrize(("choice", "needs_rust"), [("1", False), ("auto", False), ("auto", True)])
+def test_either_front_end_serves_tagged_requests(folder, model, choice, needs_rust):
+    if choice == "auto" and installed_version() < "0.36":
+        pytest.skip("needs vLLM 0.36")
     arguments, expected = model
+    flags = ["--grpc-port", free_port()] * needs_rust
     with (
-        servers.serving_tiny(folder, arguments, VLLM_USE_RUST_FRONTEND="1") as server,
+        servers.serving_tiny(folder, arguments, *flags, VLLM_USE_RUST_FRONTEND=choice) as server,
         Session(server.sidecar.socket) as session,
     ):
         assert [complete(server, session) for _ in range(2)] == [expected] * 2
         eventually(lambda: server.sidecar.accepted() > 20)
-    assert "the Rust front end takes no middleware" in server.log.read_text()
+    assert ("the Rust front end takes no middleware" in server.log.read_text()) == (choice == "1" or needs_rust)

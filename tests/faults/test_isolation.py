@@ -1,13 +1,16 @@
+import contextlib
+
 import grpc
 import pytest
 
 from agspec_adapters import Session
+from agspec_adapters.client.channel import SERVICE
+from agspec_adapters.client.grpc_channel import GrpcChannel
 from agspec_adapters.http.identity import identify
-from agspec_proto import endpoints
 from agspec_proto.endpoints import AddressError
 from agspec_proto.settings import Settings
 from agspec_proto.tags import Tags
-from agspec_proto.v1 import engine_pb2, engine_pb2_grpc, sessions_pb2, sessions_pb2_grpc
+from agspec_proto.v1 import engine_pb2, sessions_pb2
 from agspec_sidecar.rpc.access import Tcp
 from harness import SOURCE, eventually, free_port, processes
 
@@ -81,36 +84,27 @@ def test_the_canary_reaches_no_log_metric_error_or_state(folder, encode):
 
 def test_tcp_takes_only_tls_with_the_token_and_never_gives_drafts(folder, tls, monkeypatch):
     address = f"127.0.0.1:{free_port()}"
+
+    def refusal(method, request, service=SERVICE):
+        channel = GrpcChannel(Settings().client_address(address), "", service)
+        with pytest.raises(OSError) as caught, contextlib.closing(channel):
+            channel.call(method, request, 10)
+        return str(caught.value)
+
     opening = sessions_pb2.OpenSessionRequest(secret="s" * 32)
-
-    def code(call):
-        with pytest.raises(grpc.RpcError) as caught, endpoints.connect(Settings().client_address(address)) as channel:
-            call(channel)
-        return caught.value.code()
-
-    def open_session(channel):
-        sessions_pb2_grpc.SessionServiceStub(channel).OpenSession(
-            opening, timeout=10, metadata=endpoints.metadata(Settings().client_address(address))
-        )
-
-    def ask_for_draft(channel):
-        request = engine_pb2.DraftTextRequest(secret=session.secret, context=LEAD)
-        engine_pb2_grpc.EngineServiceStub(channel).DraftText(
-            request, timeout=10, metadata=endpoints.metadata(Settings().client_address(address))
-        )
-
     with processes.running(folder, "--tcp", address, *tls[0]) as sidecar:
-        assert code(open_session) == grpc.StatusCode.UNAVAILABLE
+        assert "token" not in refusal("OpenSession", opening)
         monkeypatch.setenv("AGSPEC_TLS_CA", str(tls[1]))
         for token in ("", "u" * 32):
             monkeypatch.setenv("AGSPEC_TOKEN", token)
-            assert code(open_session) == grpc.StatusCode.UNAUTHENTICATED
+            assert "the token is missing or wrong" in refusal("OpenSession", opening)
         monkeypatch.setenv("AGSPEC_TOKEN", TOKEN)
         with Session(tcp=address) as session:
             session.open_file("launch.py", FILE)
             assert session.wait_indexed(30)
             assert sidecar.draft(session.secret, LEAD).text.startswith(" z")
-            assert code(ask_for_draft) == grpc.StatusCode.UNIMPLEMENTED
+            request = engine_pb2.DraftTextRequest(secret=session.secret, context=LEAD)
+            assert "not found" in refusal("DraftText", request, engine_pb2.DESCRIPTOR.services_by_name["EngineService"])
 
 
 @pytest.mark.parametrize("given", [{}, {"token_file": "t"}, {"tls_cert": "c", "tls_key": "k"}])

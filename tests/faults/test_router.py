@@ -177,7 +177,6 @@ def test_requests_go_where_their_files_do_which_is_by_the_group_if_there_is_one(
             {"X-AgSpec-Secret": secret, "X-AgSpec-Group": group},
             {"X-AgSpec-Secret": f"{secret}.{session_id(group)}"},
             {"OpenAI-Project": f"agspec-{secret}.{session_id(group)}"},
-            {"OpenAI-Project": f"agspec-{secret}.{group}"},
         ]
         for key, forms in ((secret, alone), (group, in_group)):
             seen.add(files := fleet.ask({"X-Session-ID": session_id(key)}, "/v1/agspec/StreamEvents"))

@@ -29,6 +29,16 @@ def children(pid):
     return found
 
 
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return state_of(pid) != "Z"
+    return False
+
+
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+
+
 def sidecar_pid(server):
     return next(pid for pid, command in children(server.process.pid).items() if "agspec_cli.sidecar" in command)
 

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import json
+import logging
+import os
 import secrets
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import uvicorn
@@ -14,8 +17,13 @@ from starlette.middleware import Middleware as Layer
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from agspec_adapters.engine.connection import Connection
+from agspec_adapters.failures import Failures
 from agspec_adapters.vllm.middleware import Middleware
+from agspec_proto.tags import Tags
+from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 from harness import eventually
+from harness.sidecars import in_process
 
 
 class App:
@@ -23,6 +31,7 @@ class App:
 
     def __init__(self):
         self.bodies = []
+        self.on_request = lambda tags: None
         self.release = threading.Event()
         self.release.set()
 
@@ -33,6 +42,11 @@ class App:
             body["sampling_params"].get("extra_args", {}) if "sampling_params" in body else body.get("vllm_xargs", {})
         )
 
+    async def refuse(self, request):
+        """As vLLM does without the middleware."""
+        self.bodies.append(await request.body())
+        return Response(status_code=404)
+
     async def answer(self, request):
         if request.headers.get("authorization") == "Bearer wrong":
             return Response(status_code=401)
@@ -41,6 +55,7 @@ class App:
             body = dict(json.loads(self.bodies[-1]))
         except (ValueError, TypeError):
             return Response(b"bad", 400)
+        self.on_request(self.tags)
         message = {"role": "assistant", "content": body.get("say", "")}
         if body.get("call"):
             message["tool_calls"] = [{"id": f"chatcmpl-tool-{secrets.token_hex(8)}", "function": {"name": "bash"}}]
@@ -59,20 +74,38 @@ class App:
 
 
 @contextlib.contextmanager
+def replica(folder, tokenizer, **options):
+    """The same with a `sidecar` of its own, which counts the requests as an engine's."""
+    folder.mkdir(exist_ok=True)
+    with in_process(folder, tokenizer) as sidecar, contextlib.ExitStack() as stack:
+        with mock.patch.dict(os.environ, AGSPEC_SOCKET=str(sidecar.socket)):
+            app = stack.enter_context(serving(**options))
+        engine = Connection(sidecar.engine_socket, RegisterEngineRequest(), Failures(logging.root))
+        stack.callback(engine.close)
+        app.sidecar, app.on_request = sidecar, lambda tags: engine.start_request(0, Tags.of(tags), [1])
+        yield app
+
+
+@contextlib.contextmanager
 def serving(tool_parser="hermes", installed=1, api_key=None):
     """Yields the app, with a `client` for it."""
     app = App()
-    web = Starlette(
-        routes=[Route("/{route:path}", app.answer, methods=["POST"])], middleware=[Layer(Middleware)] * installed
-    )
+    routes = [
+        Route("/health", lambda _: Response()),
+        Route("/v1/models", lambda _: JSONResponse({"data": [{"id": "m"}]})),
+        Route("/v1/agspec/{method}", app.refuse, methods=["POST"]),
+        Route("/{route:path}", app.answer, methods=["POST"]),
+    ]
+    web = Starlette(routes=routes, middleware=[Layer(Middleware)] * installed)
     web.state.args = SimpleNamespace(tool_call_parser=tool_parser, api_key=api_key)
     server = uvicorn.Server(uvicorn.Config(web, host="127.0.0.1", port=0, log_level="error"))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     eventually(lambda: server.started)
     port = server.servers[0].sockets[0].getsockname()[1]
+    app.url = f"http://127.0.0.1:{port}/v1"
     try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", trust_env=False, timeout=30) as app.client:
+        with httpx.Client(base_url=app.url, trust_env=False, timeout=30) as app.client:
             yield app
     finally:
         app.release.set()

@@ -1,5 +1,6 @@
 """The client's bounded queue of events, which also keeps sent ones for a restarted sidecar."""
 
+import itertools
 from collections import deque
 from dataclasses import dataclass
 from typing import Literal
@@ -41,6 +42,12 @@ class Outbox:
             dropped += not self._sent
             self._chars -= (self._sent or self.unsent).popleft().chars
         return dropped
+
+    def oldest(self, chars: int) -> list[Event]:
+        """The unsent events that fit in `chars`, and always the first."""
+        totals = enumerate(itertools.accumulate(event.chars for event in self.unsent))
+        count = next((max(number, 1) for number, total in totals if total > chars), len(self.unsent))
+        return list(itertools.islice(self.unsent, count))
 
     def mark_sent(self, event: Event) -> None:
         if not self.unsent or self.unsent[0] is not event:

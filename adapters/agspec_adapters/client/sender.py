@@ -1,40 +1,58 @@
 """The thread that carries one session's events to the sidecar, through any outage."""
 
 import atexit
-import queue
+import contextlib
+import os
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
-import grpc
-
+from agspec_adapters.client.channel import Channel, TextLostError
+from agspec_adapters.client.grpc_channel import GrpcChannel
+from agspec_adapters.client.http_channel import HttpChannel
 from agspec_adapters.client.outbox import Event, Outbox
-from agspec_adapters.failures import Failures
-from agspec_proto.endpoints import Remote, connect, metadata
+from agspec_adapters.failures import Failures, describe
+from agspec_proto.endpoints import Address, ModelServer
 from agspec_proto.tags import session_id
 from agspec_proto.v1 import sessions_pb2 as pb
-from agspec_proto.v1.sessions_pb2_grpc import SessionServiceStub
 
 _RETRY_S = 0.5
+_MOST_ROUNDS_APART = 32
 _CALL_TIMEOUT_S = 2.0
 _EXIT_WAIT_S = 1.0
-_WANTS_TEXT_AGAIN = grpc.StatusCode.NOT_FOUND, grpc.StatusCode.CANCELLED
+_BATCH_CHARS = 200_000  # Proxies often take a megabyte.
 
 _running: set["Sender"] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)  # Their threads stay with the parent.
+
+
+def open_channel(address: Address, routing_id: str) -> Channel:
+    return HttpChannel(address, routing_id) if isinstance(address, ModelServer) else GrpcChannel(address, routing_id)
 
 
 class Sender:
-    def __init__(self, address: Path | Remote, opening: pb.OpenSessionRequest, failures: Failures) -> None:
-        self._address = address
+    """Takes the first of `addresses` that answers. `on_close` gets the session's last counts."""
+
+    def __init__(
+        self,
+        addresses: Sequence[Address],
+        opening: pb.OpenSessionRequest,
+        failures: Failures,
+        on_close: Callable[[pb.GetSessionResponse], None] | None = None,
+        *,
+        expects_server: bool = False,
+    ) -> None:
         self._opening = opening
-        self._metadata = metadata(address, session_id(opening.group or opening.secret))
         self._failures = failures
-        self._changed = threading.Condition()  # Guards the three fields below.
+        self._on_close = on_close
+        self._changed = threading.Condition()  # Guards the fields below.
+        self._causes = dict.fromkeys(addresses, "")  # Why each failed.
+        self._expects_server = expects_server
+        self._failed_rounds = 0
         self._outbox = Outbox()
-        self._stub: SessionServiceStub | None = None  # Set while the session is open at the sidecar.
+        self._channel: Channel | None = None  # Set while the session is open at the sidecar.
         self._closed = False
-        self._cancel_stream: Callable[[], bool] = lambda: False
         self._thread = threading.Thread(target=self._run, name="agspec-client", daemon=True)
 
     def start(self) -> None:
@@ -42,6 +60,15 @@ class Sender:
         _running.add(self)
         atexit.unregister(_close_all)
         atexit.register(_close_all)
+
+    def add_server(self, server: ModelServer | None) -> None:
+        """Where a model call went. Until the first, a sender that `expects_server` reports no outage."""
+        with self._changed:
+            self._expects_server = False
+            if server and server not in self._causes:
+                self._causes[server] = ""
+                self._failed_rounds = 0
+                self._changed.notify_all()
 
     def put(self, event: Event) -> None:
         with self._changed:
@@ -56,85 +83,110 @@ class Sender:
         self._opening.edit_format = pb.EDIT_FORMAT_DIFF
         return is_news
 
+    def outage(self, timeout_s: float) -> str:
+        """Waits until each address has been tried. Empty if one answers."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._channel or self._failed_rounds, timeout_s)
+            causes = (f"{address}: {cause or 'no answer yet'}" for address, cause in self._causes.items())
+            return "" if self._channel else "; ".join(causes)
+
     def wait_indexed(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or (self._stub and not self._outbox.unsent), timeout_s)
-            stub = None if self._closed or self._outbox.unsent else self._stub
-        if stub is None:
+            self._changed.wait_for(lambda: self._closed or (self._channel and not self._outbox.unsent), timeout_s)
+            channel = None if self._closed or self._outbox.unsent else self._channel
+        if channel is None:
             return False
-        request = pb.WaitIndexedRequest(secret=self._opening.secret)
-        stub.WaitIndexed(request, timeout=deadline - time.monotonic(), metadata=self._metadata)
+        channel.call("WaitIndexed", pb.WaitIndexedRequest(secret=self._opening.secret), deadline - time.monotonic())
         return True
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            channel = self._channel
             self._changed.notify_all()
-        self._cancel_stream()
+        if channel:
+            channel.interrupt()
 
     def join(self, timeout_s: float) -> None:
         self._thread.join(timeout_s)
 
     def _run(self) -> None:
         while True:
-            try:
-                with connect(self._address) as channel:
-                    self._serve(SessionServiceStub(channel))
-            except Exception as error:
-                code = error.code() if isinstance(error, grpc.Call) else None
-                if not self._closed and code not in _WANTS_TEXT_AGAIN:
-                    self._failures.add(f"no sidecar at {self._address}", error)
+            # A model server without AgSpec is asked ever more rarely.
+            rounds = self._failed_rounds
+            is_due = rounds & (rounds - 1) == 0 or rounds % _MOST_ROUNDS_APART == 0
+            known = list(self._causes)
+            answered = any(self._try(each) for each in known if is_due or not isinstance(each, ModelServer))
             with self._changed:
-                self._stub = None
+                self._channel = None
                 self._outbox.resend()
-                if self._changed.wait_for(lambda: self._closed, _RETRY_S):
+                if len(known) < len(self._causes) and not self._closed:
+                    continue
+                self._failed_rounds += 1
+                self._changed.notify_all()
+                is_outage = not (answered or self._closed or self._expects_server)
+            if is_outage:
+                self._failures.add("no sidecar answers", self.outage(0))
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or not self._failed_rounds, _RETRY_S)
+                if self._closed:
                     self._outbox = Outbox()
                     break
         _running.discard(self)
 
-    def _serve(self, stub: SessionServiceStub) -> None:
-        edit_format = self._opening.edit_format
-        stub.OpenSession(self._opening, timeout=_CALL_TIMEOUT_S, metadata=self._metadata)
-        requests: queue.SimpleQueue[pb.StreamEventsRequest | None] = queue.SimpleQueue()
+    def _try(self, address: Address) -> bool:
+        """Returns whether a sidecar was there to the end."""
         try:
-            stream = stub.StreamEvents(iter(requests.get, None), metadata=self._metadata)
-            self._cancel_stream = stream.cancel
+            routing_id = session_id(self._opening.group or self._opening.secret)
+            with contextlib.closing(open_channel(address, routing_id)) as channel:
+                self._serve(channel)
+        except Exception as error:
+            self._channel = None
+            self._causes[address] = describe(error)
+            return self._closed or isinstance(error, TextLostError)
+        return True
+
+    def _serve(self, channel: Channel) -> None:
+        secret, edit_format = self._opening.secret, self._opening.edit_format
+        # No text leaves before this shows that AgSpec is at the other end.
+        if channel.call("OpenSession", self._opening, _CALL_TIMEOUT_S).session_id != session_id(secret):
+            raise ConnectionError("the answer is not AgSpec's")
+        ended = threading.Event()
+
+        def on_end() -> None:
             with self._changed:
-                self._stub = stub
+                ended.set()
                 self._changed.notify_all()
-            # An idle stream must notice a restart too, so that the files are back for the next call.
-            if stream.add_callback(self._on_stream_end):
-                while event := self._next_event():
-                    if edit_format != self._opening.edit_format:
-                        edit_format = self._opening.edit_format
-                        stub.OpenSession(self._opening, timeout=_CALL_TIMEOUT_S, metadata=self._metadata)
-                    requests.put(self._request(event))
-                    refusal = next(stream).refusal
-                    if refusal:
-                        self._failures.add("event refused", refusal)
-                    with self._changed:
+
+        try:
+            channel.listen(secret, on_end)
+            while (events := self._next_events(channel, ended)) is not None:
+                if edit_format != self._opening.edit_format:
+                    edit_format = self._opening.edit_format
+                    channel.call("OpenSession", self._opening, _CALL_TIMEOUT_S)
+                for refusal in channel.send(list(map(self._request, events))):
+                    self._failures.add("event refused", refusal)
+                with self._changed:
+                    for event in events:
                         self._outbox.mark_sent(event)
-                        self._changed.notify_all()
+                    self._changed.notify_all()
         finally:
-            requests.put(None)
             if self._closed:
-                stub.CloseSession(
-                    pb.CloseSessionRequest(secret=self._opening.secret),
-                    timeout=_CALL_TIMEOUT_S,
-                    metadata=self._metadata,
-                )
+                if self._on_close:
+                    with contextlib.suppress(OSError):
+                        self._on_close(channel.call("GetSession", pb.GetSessionRequest(secret=secret), _CALL_TIMEOUT_S))
+                channel.call("CloseSession", pb.CloseSessionRequest(secret=secret), _CALL_TIMEOUT_S)
 
-    def _next_event(self) -> Event | None:
-        """None once the session is closed or the stream has ended."""
+    def _next_events(self, channel: Channel, ended: threading.Event) -> list[Event] | None:
+        """None once the session is closed. An idle one must notice a restart too, to be ready for the next call."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._stub is None or self._outbox.unsent)
-            return None if self._closed or self._stub is None else self._outbox.unsent[0]
-
-    def _on_stream_end(self) -> None:
-        with self._changed:
-            self._stub = None
+            self._channel = channel
+            if not self._outbox.unsent:
+                self._failed_rounds = 0
             self._changed.notify_all()
+            self._changed.wait_for(lambda: self._closed or ended.is_set() or self._outbox.unsent, channel.idle_s)
+            return None if self._closed else self._outbox.oldest(_BATCH_CHARS)
 
     def _request(self, event: Event) -> pb.StreamEventsRequest:
         request = pb.StreamEventsRequest(secret=self._opening.secret)

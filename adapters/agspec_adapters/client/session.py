@@ -1,5 +1,6 @@
 """The fail-open client."""
 
+import functools
 import logging
 
 # Exit hooks run last first. If our finalizer came before this module's hook, that would wait for ever for a child
@@ -12,10 +13,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from agspec_adapters.client import report
 from agspec_adapters.client.outbox import Event
 from agspec_adapters.client.sender import Sender
 from agspec_adapters.failures import Failures
 from agspec_proto import tags
+from agspec_proto.endpoints import Address
 from agspec_proto.settings import Settings
 from agspec_proto.settings.sources import SettingError
 from agspec_proto.v1 import sessions_pb2 as pb
@@ -37,17 +40,23 @@ class Session:
     Args:
         socket: The sidecar's `--socket`. By default `$AGSPEC_SOCKET`, or the sidecar's own default.
         tcp: The sidecar's `--tcp` address, to use in place of a socket. By default `$AGSPEC_TCP`.
+        url: The model's base URL, for when neither of those answers. By default `$AGSPEC_URL`.
+        api_key: The key for `url`. By default `$AGSPEC_API_KEY`, or `$OPENAI_API_KEY`.
         edit_format: "diff" if the model writes diffs or patches.
         tool_call_format: How the model writes tool-call arguments. By default both are covered.
         group: A secret of 16 to 256 characters. Sessions with the same one share all their text, as
             rollouts of one task may. By default `$AGSPEC_GROUP`, or none.
     """
 
+    _EXPECTS_SERVER = False
+
     def __init__(
         self,
         socket: str | os.PathLike[str] | None = None,
         *,
         tcp: str | None = None,
+        url: str | None = None,
+        api_key: str | None = None,
         edit_format: Literal["text", "diff"] = "text",
         tool_call_format: Literal["raw", "json"] | None = None,
         group: str | None = None,
@@ -71,9 +80,14 @@ class Session:
             opening.tool_call_format = TOOL_CALL_FORMATS[tool_call_format]
         except (KeyError, TypeError):
             self._failures.add("unknown format", "edit_format is text or diff; tool_call_format is raw or json")
+        addresses: list[Address] = []
+        with self._failures.guarded("address ignored"):
+            addresses.append(Path(socket) if socket and not tcp else settings.client_address(tcp))
+        with self._failures.guarded("URL ignored"):
+            addresses += filter(None, [settings.model_server(url, api_key)])
         with self._failures.guarded("client not started"):
-            address = Path(socket) if socket and not tcp else settings.client_address(tcp)
-            sender = Sender(address, opening, self._failures)
+            on_close = functools.partial(report.add, path) if (path := os.environ.get(report.VARIABLE)) else None
+            sender = Sender(addresses, opening, self._failures, on_close, expects_server=self._EXPECTS_SERVER)
             sender.start()
             self._sender = sender
             weakref.finalize(self, sender.close)  # Some scaffolds have no end hook.

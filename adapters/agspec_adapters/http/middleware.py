@@ -5,13 +5,14 @@ import functools
 import json
 import secrets
 import threading
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from agspec_adapters.failures import Failures
-from agspec_adapters.http import identity
+from agspec_adapters.http import asgi, identity, relay
+from agspec_adapters.http.asgi import App, Message, Receive, Send
 from agspec_adapters.http.feeder import Feeder, Formats
 from agspec_adapters.http.lineage import Lineage
 from agspec_adapters.http.prediction import Encode, PredictionUsage
@@ -19,14 +20,11 @@ from agspec_adapters.http.recorder import Recorder
 from agspec_proto import tags
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
+from agspec_proto.endpoints import HTTP_ROUTE
 from agspec_proto.lineage.joining import GROUP_ADVICE, Rule
 from agspec_proto.settings import Settings
 from agspec_proto.tags import Tags
 
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Message, Receive, Send], Awaitable[None]]
 OnReply = Callable[[ReplyReader], None]
 
 _TOKEN_ROUTE = "/inference/v1/generate"
@@ -75,11 +73,15 @@ class SessionMiddleware:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="agspec-middleware")
         self._lineage = Lineage(settings.engine_address, self._rule, failures)
         self._recorder = Recorder(settings.record, settings.record_size, failures) if settings.record else None
+        self._relay = relay.Relay(settings)
         self._feeder: Feeder | None = None
         self._feeder_lock = threading.Lock()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] != "POST" or not scope["path"].endswith(_ROUTES):
+        is_post = scope["type"] == "http" and scope["method"] == "POST"
+        if is_post and scope["path"].endswith(HTTP_ROUTE + (method := scope["path"].rpartition("/")[2])):
+            return await asgi.send_json(send, *await self._pass_on(method, scope, receive))
+        if not (is_post and scope["path"].endswith(_ROUTES)):
             return await self._app(scope, receive, send)
         if scope.setdefault(_OWNER_KEY, self) is not self:  # Installed twice, it would index everything twice.
             return await self._app(scope, receive, send)
@@ -123,6 +125,13 @@ class SessionMiddleware:
             if exchange.own_session and self._feeder:
                 self._feeder.close(exchange.own_session)
 
+    async def _pass_on(self, method: str, scope: Message, receive: Receive) -> relay.Answer:
+        if (body := await asgi.read_body(receive, relay.MAX_BODY_BYTES)) is None:
+            return relay.refusal(413, f"the limit is {relay.MAX_BODY_BYTES >> 20} MiB")
+        keys = self._server_of(scope).api_keys
+        call = method, body, () if identity.has_key(asgi.headers_of(scope), keys) else keys
+        return await asyncio.get_running_loop().run_in_executor(self._relay.threads, self._relay.answer, *call)
+
     async def _off_loop(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
@@ -137,9 +146,7 @@ class SessionMiddleware:
             await self._off_loop(listeners.pop(), response)
 
     def _tag(self, scope: Message, raw: bytes, exchange: _Exchange) -> bytes:
-        body, server = json.loads(raw), self._server_of(scope)
-        # Of a header that is sent twice, vLLM takes the first.
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+        body, server, headers = json.loads(raw), self._server_of(scope), asgi.headers_of(scope)
         sampling = body["sampling_params"] if scope["path"].endswith(_TOKEN_ROUTE) else None
         arguments = (body.get("vllm_xargs") or {}) | ((sampling or {}).get("extra_args") or {})
         if not identity.has_key(headers, server.api_keys) or identity.opts_out(headers, body):

@@ -2,14 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from agspec_adapters.failures import Failures
+from agspec_adapters.http.asgi import Message
 from agspec_proto.chat.replies import ReplyReader
 
 Encode = Callable[[str], Sequence[int]]
-Message = MutableMapping[str, Any]
 
 _MAX_COMPARED_TOKENS = 1 << 16  # Of the prediction. It bounds the memory.
 

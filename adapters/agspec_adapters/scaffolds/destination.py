@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from agspec_proto.endpoints import split_address
+from agspec_proto.endpoints import ModelServer, split_address
 from agspec_proto.settings import Settings
 
 _PRIVATE_DOMAINS = (".localhost", ".local", ".localdomain", ".internal", ".lan", ".home.arpa", ".svc", ".test")
@@ -24,7 +24,8 @@ def is_own(url: str, settings: Settings) -> bool:
     """Its host cannot be a public one, or the settings name it. DNS is not asked: private links resolve vendors too."""
     host = (urlsplit(url).hostname or "").rstrip(".")
     named = {each.strip().lower() for each in settings.servers.split(",")}
-    if not host or host in named or (settings.tcp and host == split_address(settings.tcp)[0].lower()):
+    named |= {urlsplit(settings.url).hostname or "", split_address(settings.tcp)[0].lower() if settings.tcp else ""}
+    if not host or host in named:
         return bool(host)
     try:
         return not ipaddress.ip_address(host).is_global
@@ -32,15 +33,19 @@ def is_own(url: str, settings: Settings) -> bool:
         return "." not in host or host.endswith(_PRIVATE_DOMAINS)
 
 
-def urls_of(model: str, arguments: Mapping[str, Any]) -> list[str]:
-    """Where LiteLLM may send a call with these arguments. An empty one stands for a vendor's own API."""
+def servers_of(model: str, arguments: Mapping[str, Any]) -> list[ModelServer]:
+    """Where LiteLLM may send a call with these arguments. An empty URL stands for a vendor's own API."""
     import litellm  # Every scaffold that has an adapter has loaded it.
 
     given = arguments.get("base_url") or arguments.get("api_base")
-    _, provider, _, url = litellm.get_llm_provider(model, arguments.get("custom_llm_provider"), given)
+    _, provider, found_key, url = litellm.get_llm_provider(model, arguments.get("custom_llm_provider"), given)
     url = url or litellm.api_base or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE") or ""
-    urls = [url if provider in _COMPATIBLE_PROVIDERS else ""]
+    key = arguments.get("api_key") or found_key
+    if provider != "hosted_vllm":  # That one is not sent OpenAI's key.
+        key = key or litellm.api_key or litellm.openai_key or os.environ.get("OPENAI_API_KEY")
+    key = key.get_secret_value() if hasattr(key, "get_secret_value") else key
+    servers = [ModelServer(url if provider in _COMPATIBLE_PROVIDERS else "", key or "")]
     for fallback in arguments.get("fallbacks") or ():
         changes = {"model": fallback} if isinstance(fallback, str) else fallback
-        urls += urls_of(changes.get("model", model), {**arguments, **changes, "fallbacks": ()})
-    return urls
+        servers += servers_of(changes.get("model", model), {**arguments, **changes, "fallbacks": ()})
+    return servers

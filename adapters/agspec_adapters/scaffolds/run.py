@@ -27,6 +27,8 @@ Shell = Callable[[str], str]
 
 
 class Run(Session):
+    _EXPECTS_SERVER = True
+
     def __init__(self, shell: Shell | None = None, **options: Any) -> None:
         super().__init__(**options)
         self.shell = shell
@@ -36,8 +38,11 @@ class Run(Session):
     def tag_for(self, model: str, arguments: Mapping[str, Any], role: str, **more: Any) -> dict[str, Any]:
         """Tags a LiteLLM call if it goes to the user's own server. `more` are arguments that the scaffold will add."""
         with guarded("call not tagged"):
-            urls = destination.urls_of(model, {**arguments, **{key: value for key, value in more.items() if value}})
-            foreign = [url for url in urls if not destination.is_own(url, self._settings)]
+            added = {key: value for key, value in more.items() if value}
+            servers = destination.servers_of(model, {**arguments, **added})
+            foreign = [each.url for each in servers if not destination.is_own(each.url, self._settings)]
+            if self._sender:
+                self._sender.add_server(None if foreign else servers[0])
             if not foreign:
                 return self.tag(arguments, role=role)
             if host := urlsplit(foreign[0]).hostname:

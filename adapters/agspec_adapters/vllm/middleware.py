@@ -6,8 +6,9 @@ import os
 from typing import Any
 
 from agspec_adapters.client.session import EDIT_FORMATS, TOOL_CALL_FORMATS
+from agspec_adapters.http.asgi import App, Message
 from agspec_adapters.http.feeder import Formats
-from agspec_adapters.http.middleware import App, Message, Server, SessionMiddleware
+from agspec_adapters.http.middleware import Server, SessionMiddleware
 from agspec_adapters.vllm import metrics
 from agspec_adapters.vllm.failures import PluginFailures
 from agspec_adapters.vllm.settings import plugin_settings

@@ -13,9 +13,7 @@ from agspec_adapters.vllm.setup.flags import MIDDLEWARE
 
 
 def merge_into(parsed: argparse.Namespace) -> None:
-    from vllm import envs
     from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.logger import init_logger
 
     names = [each.name for each in dataclasses.fields(AsyncEngineArgs) if hasattr(parsed, each.name)]
     yours = {name: getattr(parsed, name) for name in names}
@@ -23,12 +21,20 @@ def merge_into(parsed: argparse.Namespace) -> None:
     # What it leaves out has been folded into `speculative_config`.
     vars(parsed).update(dict.fromkeys(yours) | merged | {"model": parsed.model})
     parsed.use_replayssm = bool(merged.get("use_replayssm"))
+    if MIDDLEWARE not in parsed.middleware:
+        parsed.middleware = [*parsed.middleware, MIDDLEWARE]
+
+
+def fit_front_end(parsed: argparse.Namespace) -> None:
+    """Once vLLM has chosen. Under `auto` it takes the Python one, unless the model or a flag needs the other."""
+    from vllm import envs
+    from vllm.logger import init_logger
+
     if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
+        parsed.middleware.remove(MIDDLEWARE)
         init_logger("vllm.agspec").warning(
             "AgSpec: the Rust front end takes no middleware, so only the requests that an adapter tags have sessions."
         )
-    elif MIDDLEWARE not in parsed.middleware:
-        parsed.middleware = [*parsed.middleware, MIDDLEWARE]
 
 
 def main() -> None:
@@ -51,6 +57,7 @@ def main() -> None:
         except UnsupportedSetupError as error:
             sys.exit(f"error: {error}")
         validate(command, parsed)
+        fit_front_end(parsed)
 
     ServeSubcommand.validate, ServeSubcommand.subparser_init = merge_and_validate, add_parser_with_a_choice
     sys.argv.insert(1, "serve")

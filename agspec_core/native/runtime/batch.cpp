@@ -91,13 +91,13 @@ Batch::Batch(std::shared_ptr<Policy> policy, Setup setup)
 }
 
 void Batch::start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const std::string& role, Tokens prompt,
-                  Members member) {
+                  Members member, std::shared_ptr<Usage> usage) {
   policy_->check(index->text());
   auto ticket = index->ticket;
   uint32_t document = index->add_prompt(prompt);
   Tokens tail = last(prompt, kMaxMatch);
   Request request{std::move(index), std::move(ticket),          &policy_->role(role), member,
-                  document,         {tail.begin(), tail.end()}, prompt.size()};
+                  document,         {tail.begin(), tail.end()}, prompt.size(),        std::move(usage)};
   std::lock_guard lock(mutex_);
   if (stepless_starts_++ == 0) stepless_since_ = std::chrono::steady_clock::now();
   requests_.insert_or_assign(request_id, std::move(request));
@@ -196,6 +196,10 @@ void Batch::observe(Request& request, const Row& row) {
   context.insert(context.end(), row.written.begin(), row.written.end());
   if (context.size() > 2 * kMaxMatch) context.erase(context.begin(), context.end() - kMaxMatch);
   request.output_len += static_cast<uint32_t>(row.written.size());
+  if (request.usage) {
+    request.usage->output_tokens += row.written.size();
+    request.usage->accepted_tokens += accepted;
+  }
   // A long accepted draft is a copy of text that the index has already, and indexing it is most of a hurried step.
   bool is_copy = is_hurried_ && accepted >= kLongCopy && text.index_kind == IndexKind::kHashChains;
   text.session_corpus.append(request.document, row.written, is_copy ? accepted : 0);

@@ -35,6 +35,11 @@ struct Setup {
   std::vector<Timing> timings = {};
 };
 
+// What a session's requests have written, and how much of it was our drafts.
+struct Usage : std::enable_shared_from_this<Usage> {
+  std::atomic<uint64_t> output_tokens = 0, accepted_tokens = 0;
+};
+
 // Drafts for a context that belongs to no request. It indexes nothing, and learns nothing.
 Draft draft_once(Policy& policy, LiveIndex& index, Tokens context, const std::string& role, Members member = 1);
 
@@ -45,7 +50,7 @@ class Batch {
 
   // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
   void start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const std::string& role, Tokens prompt,
-             Members member = 1);
+             Members member = 1, std::shared_ptr<Usage> usage = {});
 
   // Observes each row's new tokens, proposes its next draft, and then sizes the drafts together.
   // Throws invalid_argument, having changed nothing, if the columns do not fit together.
@@ -68,6 +73,7 @@ class Batch {
     uint32_t document;           // In the session corpus; output is appended to it.
     std::vector<Token> context;  // At least the last kMaxMatch tokens.
     size_t prompt_len;
+    std::shared_ptr<Usage> usage;  // May be null.
     uint32_t output_len = 0;
     Draft draft = {};
   };

@@ -84,6 +84,12 @@ void bind_policy(nb::module_& module) {
       .def_ro("match_len", &Draft::match_len)
       .def_prop_ro("corpus", [](const Draft& self) { return uint32_t{self.corpus}; })
       .def_ro("form", &Draft::form);
+  // Made natively, so that a step can let go of it without the GIL.
+  nb::class_<Usage>(module, "Usage")
+      .def(nb::new_([] { return std::make_shared<Usage>(); }))
+      .def_prop_ro("output_tokens", [](const Usage& self) { return self.output_tokens.load(); })
+      .def_prop_ro("accepted_tokens", [](const Usage& self) { return self.accepted_tokens.load(); });
+
   nb::class_<Tally>(module, "Tally")
       .def_ro("steps", &Tally::steps)
       .def_ro("drafted", &Tally::drafted)
@@ -197,9 +203,12 @@ void bind_batch(nb::module_& module) {
           "timings"_a = std::vector<TimingFields>{})
       .def(
           "start",
-          [](Batch& self, uint32_t request_id, LiveIndex& index, const std::string& role, Tokens prompt,
-             Members member) { self.start(request_id, index.shared_from_this(), role, prompt, member); },
-          "request_id"_a, "index"_a, "role"_a, "prompt"_a, "member"_a = 1, WithoutGil())
+          [](Batch& self, uint32_t request_id, LiveIndex& index, const std::string& role, Tokens prompt, Members member,
+             Usage* usage) {
+            self.start(request_id, index.shared_from_this(), role, prompt, member,
+                       usage ? usage->shared_from_this() : nullptr);
+          },
+          "request_id"_a, "index"_a, "role"_a, "prompt"_a, "member"_a = 1, "usage"_a = nb::none(), WithoutGil())
       .def(
           "step",
           [](Batch& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,

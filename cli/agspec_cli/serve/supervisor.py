@@ -1,13 +1,15 @@
 """`agspec serve`: vLLM with the right flags, beside a sidecar that is kept alive."""
 
 import contextlib
+import os
 import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 
 from agspec_adapters.vllm import cpu_build
 from agspec_adapters.vllm.versions import check_version, installed_version
-from agspec_cli.processes import SidecarStartError, start_sidecar, stop, stop_signals
+from agspec_cli.processes import SidecarStartError, python_module, start_sidecar, stop, stop_signals
 from agspec_cli.serve.vllm_process import VllmProcess
 from agspec_proto.settings import Settings
 from agspec_proto.settings.sources import Reader
@@ -19,6 +21,9 @@ _MAX_RESTART_WAIT_S = 30.0
 def serve(arguments: Sequence[str], settings: Settings) -> int:
     """Run until vLLM ends, and return its exit code."""
     version = installed_version()
+    if any(each == "-h" or each.startswith("--help=") for each in arguments):
+        with cpu_build.command_environment(version, os.environ) as environment:
+            return subprocess.call([*python_module("agspec_adapters.vllm.serve"), *arguments], env=environment)
     settings.check(Reader.SIDECAR | Reader.PLUGIN)
     check_version(version, settings)
     socket = settings.socket.absolute()

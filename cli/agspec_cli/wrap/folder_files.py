@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -41,7 +42,9 @@ def sources_among(folder: Path, paths: Iterable[Path]) -> list[Path]:
 
 
 def can_be_watched(folder: Path) -> bool:
-    """Each folder takes an inotify watch, and the user's editor needs some too."""
+    """On Linux each folder takes an inotify watch, and the user's editor needs some too."""
+    if sys.platform != "linux":
+        return True
     limit = min((int(path.read_text()) for path in map(Path, _WATCH_LIMITS) if path.exists()), default=8192)
     return next(itertools.islice(os.walk(folder), limit // 2, None), None) is None
 

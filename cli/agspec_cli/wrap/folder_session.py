@@ -1,12 +1,6 @@
-"""The helper process of `agspec wrap`: keeps a session on the working folder for as long as the command runs.
+"""Keeps a session on the working folder, for a command that has no adapter."""
 
-A command that turns out to be a scaffold ends the session early, by writing to the file $AGSPEC_FOLDER_LEASE.
-"""
-
-import contextlib
 import functools
-import os
-import sys
 import threading
 import time
 from collections import Counter
@@ -15,6 +9,7 @@ from pathlib import Path
 from agspec_adapters import Session
 from agspec_adapters.failures import describe
 from agspec_cli.wrap import folder_files
+from agspec_cli.wrap.command import say
 from agspec_sidecar.watch.watcher import Watcher
 
 # Nobody says which files the command opens. So it gets the latest changed ones, and all that change later.
@@ -23,19 +18,8 @@ _MIN_FILE_BYTES = 256  # What each counts as, which bounds their number.
 _MAX_NEW_FILES = 2000
 _POLL_S, _WATCHED_POLL_S = 1.0, 30.0  # Even a watched folder may run out of watches later.
 _POLL_FRACTION = 20  # Polling takes at most one part in this many of a core.
-_MESSAGES = 3  # The command's stderr.
 
-
-class _GivenSession(Session):
-    def _new_secret(self) -> str:
-        return os.environ["AGSPEC_SECRET"]
-
-
-@functools.cache
-def _say(message: str) -> None:
-    """Once."""
-    with contextlib.suppress(OSError):
-        os.write(_MESSAGES, f"agspec: {message}\n".encode(errors="replace"))
+_say = functools.cache(say)  # Each thing once.
 
 
 class _Folder:
@@ -83,39 +67,8 @@ class _Folder:
             self._follow(path)
 
 
-def _follow_folder(session: Session, ended: threading.Event) -> None:
+def follow(session: Session, ended: threading.Event) -> None:
     try:
         _Folder(Path.cwd(), session).run(ended)
     except Exception as error:
         _say(f"the folder is no longer followed ({describe(error)})")
-
-
-def is_running(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    return False
-
-
-def _is_given_up(lease: Path) -> bool:
-    with contextlib.suppress(OSError):  # A cleaner of temporary files may have taken it.
-        return lease.stat().st_size > 0
-    return False
-
-
-def main(pid: int, lease: Path) -> None:
-    with _GivenSession() as session:
-        ended = threading.Event()
-        threading.Thread(target=_follow_folder, args=(session, ended), daemon=True).start()
-        while is_running(pid) and not _is_given_up(lease):
-            time.sleep(0.2)
-        ended.set()
-        with contextlib.suppress(OSError):
-            os.close(_MESSAGES)  # Whoever reads it is waiting for its end.
-
-
-if __name__ == "__main__":
-    _lease = Path(os.environ["AGSPEC_FOLDER_LEASE"])
-    try:
-        main(int(sys.argv[1]), _lease)
-    finally:
-        _lease.unlink(missing_ok=True)

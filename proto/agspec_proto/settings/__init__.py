@@ -1,12 +1,25 @@
 """Every setting, once. The flags, the variables, the file's keys and docs/settings.md all come from here."""
 
+import os
 from pathlib import Path
 
 from agspec_proto import endpoints
 from agspec_proto.files.text import read_text
 from agspec_proto.settings.machine import available_memory
 from agspec_proto.settings.sources import Reader, Setting, Sources
-from agspec_proto.settings.values import ADDRESS, COST, PATH, PATHS, SIZE, SWITCH, TEXT, choice, number, whole_number
+from agspec_proto.settings.values import (
+    ADDRESS,
+    COST,
+    PATH,
+    PATHS,
+    SIZE,
+    SWITCH,
+    TEXT,
+    URL,
+    choice,
+    number,
+    whole_number,
+)
 
 MAX_CAP = 128
 STEPS_DOWN = ("graphs", "width", "retrieval")
@@ -40,6 +53,8 @@ class Settings(Sources):
     token = Setting(
         TEXT, "", CLIENT, "That token itself, if there is no `token-file`. Only as a variable.", is_key=False
     )
+    url = Setting(URL, "", CLIENT, "The model's base URL. Files go there if gRPC is out of reach.", "the agent's")
+    api_key = Setting(TEXT, "", CLIENT, "The key for `url`. Only as a variable.", "$OPENAI_API_KEY", is_key=False)
     metrics = Setting(ADDRESS, None, SIDECAR, "Serves Prometheus metrics.")
     group = Setting(TEXT, "", CLIENT, "A random secret. Sessions with the same one share their text.")
     servers = Setting(
@@ -138,6 +153,10 @@ class Settings(Sources):
     @property
     def engine_address(self) -> Path:
         return self.engine_socket or endpoints.engine_socket(self.socket)
+
+    def model_server(self, url: str | None = None, api_key: str | None = None) -> endpoints.ModelServer | None:
+        key = api_key or self.api_key or os.environ.get("OPENAI_API_KEY", "")
+        return endpoints.ModelServer(str(url), key.strip()) if (url := url or self.url) else None
 
     def client_address(self, tcp: str | None = None) -> Path | endpoints.Remote:
         if not (tcp := tcp or self.tcp):

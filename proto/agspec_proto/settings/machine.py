@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """The machine's, or the lowest limit of this process's control group and those above it, in either version."""
+    if sys.platform == "win32":
+        raise NotImplementedError  # Only a sidecar asks.
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError):
         for _, controllers, name in (

@@ -97,7 +97,7 @@ class Sources:
     @classmethod
     def misspelt_variables(cls) -> list[str]:
         """A message for each. Only near misses count, since Kubernetes and users make AGSPEC_* names of their own."""
-        names = ["secret", *(setting.name for setting in cls.declared())]
+        names = ["secret", "route", *(setting.name for setting in cls.declared())]
         known = [variable(name).removeprefix("AGSPEC_") for name in names]
         given = (name.removeprefix("AGSPEC_") for name in os.environ if name.startswith("AGSPEC_"))
         return [

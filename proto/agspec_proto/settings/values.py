@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
+from urllib.parse import urlsplit
 
 T = TypeVar("T", covariant=True)
 
@@ -62,6 +63,13 @@ def _cost(text: str) -> str:
     return text
 
 
+def _url(text: str) -> str:
+    if (parts := urlsplit(text.strip())).scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError
+    return text.strip()
+
+
+URL = Kind("URL", _url, "a URL that starts with http:// or https://")
 TEXT = Kind("TEXT", str)
 ADDRESS = Kind("HOST:PORT", str)
 PATH = Kind("PATH", Path)

@@ -310,6 +310,48 @@ class WaitIndexedResponse(google.protobuf.message.Message):
 global___WaitIndexedResponse = WaitIndexedResponse
 
 @typing.final
+class GetSessionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: builtins.int
+    secret: builtins.str
+    def __init__(
+        self,
+        *,
+        secret: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["secret", b"secret"]) -> None: ...
+
+global___GetSessionRequest = GetSessionRequest
+
+@typing.final
+class GetSessionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
+    epoch: builtins.int
+    """For clients with no lasting stream: when this changes, the session has lost its text and is in use again."""
+    requests: builtins.int
+    """Model requests that carried its secret."""
+    output_tokens: builtins.int
+    """What they wrote, and how much of that was the sidecar's drafts. Each such token saved a decoding step."""
+    accepted_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        epoch: builtins.int = ...,
+        requests: builtins.int = ...,
+        output_tokens: builtins.int = ...,
+        accepted_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "epoch", b"epoch", "output_tokens", b"output_tokens", "requests", b"requests"]) -> None: ...
+
+global___GetSessionResponse = GetSessionResponse
+
+@typing.final
 class CloseSessionRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

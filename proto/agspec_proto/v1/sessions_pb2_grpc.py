@@ -51,6 +51,11 @@ class SessionServiceStub(object):
                 request_serializer=agspec__proto_dot_v1_dot_sessions__pb2.WaitIndexedRequest.SerializeToString,
                 response_deserializer=agspec__proto_dot_v1_dot_sessions__pb2.WaitIndexedResponse.FromString,
                 _registered_method=True)
+        self.GetSession = channel.unary_unary(
+                '/agspec.v1.SessionService/GetSession',
+                request_serializer=agspec__proto_dot_v1_dot_sessions__pb2.GetSessionRequest.SerializeToString,
+                response_deserializer=agspec__proto_dot_v1_dot_sessions__pb2.GetSessionResponse.FromString,
+                _registered_method=True)
         self.CloseSession = channel.unary_unary(
                 '/agspec.v1.SessionService/CloseSession',
                 request_serializer=agspec__proto_dot_v1_dot_sessions__pb2.CloseSessionRequest.SerializeToString,
@@ -90,6 +95,13 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetSession(self, request, context):
+        """Counts, which hold no text. Asking does not keep the session alive. NOT_FOUND: there is no such session.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CloseSession(self, request, context):
         """Frees the session's text once its running requests end. Closing twice is harmless. A session
         that nobody closes expires when it has been idle for an hour, by default.
@@ -115,6 +127,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.WaitIndexed,
                     request_deserializer=agspec__proto_dot_v1_dot_sessions__pb2.WaitIndexedRequest.FromString,
                     response_serializer=agspec__proto_dot_v1_dot_sessions__pb2.WaitIndexedResponse.SerializeToString,
+            ),
+            'GetSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSession,
+                    request_deserializer=agspec__proto_dot_v1_dot_sessions__pb2.GetSessionRequest.FromString,
+                    response_serializer=agspec__proto_dot_v1_dot_sessions__pb2.GetSessionResponse.SerializeToString,
             ),
             'CloseSession': grpc.unary_unary_rpc_method_handler(
                     servicer.CloseSession,
@@ -205,6 +222,33 @@ class SessionService(object):
             '/agspec.v1.SessionService/WaitIndexed',
             agspec__proto_dot_v1_dot_sessions__pb2.WaitIndexedRequest.SerializeToString,
             agspec__proto_dot_v1_dot_sessions__pb2.WaitIndexedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/agspec.v1.SessionService/GetSession',
+            agspec__proto_dot_v1_dot_sessions__pb2.GetSessionRequest.SerializeToString,
+            agspec__proto_dot_v1_dot_sessions__pb2.GetSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

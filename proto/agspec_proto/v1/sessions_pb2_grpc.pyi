@@ -51,6 +51,12 @@ class SessionServiceStub:
     ]
     """Returns when every event answered so far is indexed. Set a deadline: this waits for a tokenizer."""
 
+    GetSession: grpc.UnaryUnaryMultiCallable[
+        agspec_proto.v1.sessions_pb2.GetSessionRequest,
+        agspec_proto.v1.sessions_pb2.GetSessionResponse,
+    ]
+    """Counts, which hold no text. Asking does not keep the session alive. NOT_FOUND: there is no such session."""
+
     CloseSession: grpc.UnaryUnaryMultiCallable[
         agspec_proto.v1.sessions_pb2.CloseSessionRequest,
         agspec_proto.v1.sessions_pb2.CloseSessionResponse,
@@ -89,6 +95,12 @@ class SessionServiceAsyncStub:
         agspec_proto.v1.sessions_pb2.WaitIndexedResponse,
     ]
     """Returns when every event answered so far is indexed. Set a deadline: this waits for a tokenizer."""
+
+    GetSession: grpc.aio.UnaryUnaryMultiCallable[
+        agspec_proto.v1.sessions_pb2.GetSessionRequest,
+        agspec_proto.v1.sessions_pb2.GetSessionResponse,
+    ]
+    """Counts, which hold no text. Asking does not keep the session alive. NOT_FOUND: there is no such session."""
 
     CloseSession: grpc.aio.UnaryUnaryMultiCallable[
         agspec_proto.v1.sessions_pb2.CloseSessionRequest,
@@ -134,6 +146,14 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[agspec_proto.v1.sessions_pb2.WaitIndexedResponse, collections.abc.Awaitable[agspec_proto.v1.sessions_pb2.WaitIndexedResponse]]:
         """Returns when every event answered so far is indexed. Set a deadline: this waits for a tokenizer."""
+
+    @abc.abstractmethod
+    def GetSession(
+        self,
+        request: agspec_proto.v1.sessions_pb2.GetSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[agspec_proto.v1.sessions_pb2.GetSessionResponse, collections.abc.Awaitable[agspec_proto.v1.sessions_pb2.GetSessionResponse]]:
+        """Counts, which hold no text. Asking does not keep the session alive. NOT_FOUND: there is no such session."""
 
     @abc.abstractmethod
     def CloseSession(

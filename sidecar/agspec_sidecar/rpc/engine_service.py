@@ -103,10 +103,10 @@ class EngineService(EngineServiceServicer):
         key = Key(request.secret, request.cache_salt, request.generation)
         try:
             prompt = array("I", request.prompt)
-            index, member, fitting = self._sessions.seat_request(
+            index, member, fitting, usage = self._sessions.seat_request(
                 key, request.group, len(prompt), is_first_call=request.is_first_call
             )
-            batch.start(request.request_id, index, _role(request.role), prompt[len(prompt) - fitting :], member)
+            batch.start(request.request_id, index, _role(request.role), prompt[len(prompt) - fitting :], member, usage)
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the prompt is not 32-bit token ids: {error}")
         if session := self._sessions.find(key):

@@ -65,6 +65,16 @@ class SessionService(SessionServiceServicer):
                 break
         return pb.WaitIndexedResponse(indexed_tokens=session.store.token_count)
 
+    def GetSession(self, request: pb.GetSessionRequest, context: grpc.ServicerContext) -> pb.GetSessionResponse:
+        if (session := self._sessions.peek(request.secret)) is None:
+            context.abort(grpc.StatusCode.NOT_FOUND, "no session has this secret")
+        return pb.GetSessionResponse(
+            epoch=session.used_epoch,
+            requests=session.requests,
+            output_tokens=session.usage.output_tokens,
+            accepted_tokens=session.usage.accepted_tokens,
+        )
+
     def CloseSession(self, request: pb.CloseSessionRequest, context: grpc.ServicerContext) -> pb.CloseSessionResponse:
         self._sessions.close(request.secret)
         return pb.CloseSessionResponse()

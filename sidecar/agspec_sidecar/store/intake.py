@@ -5,8 +5,8 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from agspec_core.text.screening import reason_to_skip
 from agspec_core.text.tokenizer import Tokenizer
+from agspec_proto.files.screening import reason_to_skip
 from agspec_sidecar.store.limits import LimitError
 from agspec_sidecar.store.sessions import Session, Sessions
 from agspec_sidecar.store.text_store import Event

@@ -46,6 +46,7 @@ class Seat(NamedTuple):
     member: int
     prompt_len: int
     """How much of the prompt's end fits."""
+    usage: _native.Usage | None
 
 
 @dataclass(eq=False)
@@ -64,6 +65,8 @@ class Session:
     member: int = 0
     epoch: int = 0
     """Its store's, when it was last opened."""
+    used_epoch: int = 0
+    """The same, when it was last used."""
     diffs: bool = False
     json_tool_calls: set[bool] = field(default_factory=set)
     """What its adapter and its requests have said."""
@@ -71,6 +74,7 @@ class Session:
     has_refused: bool = False
     events: int = 0
     requests: int = 0
+    usage: _native.Usage = field(default_factory=_native.Usage)
 
     @property
     def forms(self) -> tuple[Form, ...]:
@@ -132,9 +136,13 @@ class Sessions:
             session = self._live.get(self._name_of(key))
             return self._touch(session) if session and session.generation == key.generation else None
 
+    def peek(self, secret: str) -> Session | None:
+        """This is no use of it."""
+        return self._live.get(session_id(secret))
+
     def latest(self, secret: str) -> Session | None:
         """Whatever its generation."""
-        session = self._live.get(session_id(secret))
+        session = self.peek(secret)
         return session and self.find(Key(secret, generation=session.generation))
 
     def add_sender(self, session: Session, recall: Callable[[], object]) -> None:
@@ -170,7 +178,7 @@ class Sessions:
         fitting = min(prompt_len, max(room // 2 // BYTES_PER_TOKEN, _native.MAX_MATCH))
         index = session.store.index if session else _native.LiveIndex(self._index_kind)
         index.wall = wall(key.cache_salt or "")
-        return Seat(index, member_bit(session.member if session else 0), fitting)
+        return Seat(index, member_bit(session.member if session else 0), fitting, session.usage if session else None)
 
     def keep_within_room(self, store: TextStore) -> None:
         room = self.memory.session_bytes
@@ -241,6 +249,7 @@ class Sessions:
 
     def _touch(self, session: Session) -> Session:
         session.last_used, session.store.last_used = self.clock(), time.monotonic()
+        session.used_epoch = session.store.epoch
         self._live.move_to_end(session.name)
         senders = self._senders.get(session.name, {})
         for recall in [recall for recall, epoch in senders.items() if epoch != session.store.epoch]:

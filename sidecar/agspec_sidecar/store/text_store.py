@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import secrets
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from agspec_core.text.views import File
 BYTES_PER_TOKEN = 80
 
 log = structlog.get_logger()
-_epochs = itertools.count(1)
+_epochs = itertools.count(1 + secrets.randbits(62))  # A client may ask a restarted sidecar, or another replica.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agspec_core.text import diffs
-from agspec_core.text.screening import reason_to_skip
+from agspec_proto.files.screening import reason_to_skip
 from harness import ROOT
 
 OLD = "one\ntwo\n\nthree\nfour\n"

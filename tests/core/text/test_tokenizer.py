@@ -62,3 +62,8 @@ def test_a_broken_definition_is_named(tmp_path, name):
 def test_a_folder_without_a_definition_says_what_is_missing(tmp_path):
     with pytest.raises(TokenizerError, match=r"neither a tokenizer\.json nor a tekken\.json"):
         load_tokenizer(str(tmp_path))
+
+
+def test_text_that_tiktoken_cannot_split_is_an_error_and_no_panic(tokenizer):
+    with pytest.raises(ValueError):
+        tokenizer.encode(" " * 1_100_000 + "x")

@@ -155,8 +155,8 @@ def test_each_socket_reports_health_and_lists_only_its_own_service(sidecar):
 def test_adapters_get_sessions_but_no_drafts_on_their_socket_and_on_tcp(folder, tokenizer):
     tcp = f"127.0.0.1:{free_port()}"
     with in_process(folder, tokenizer, tcp=Tcp(tcp)) as sidecar:
-        for address in (sidecar.socket, endpoints.Remote(tcp)):
-            with endpoints.connect(address) as channel:
+        for channel in (endpoints.connect(sidecar.socket), grpc.insecure_channel(tcp)):
+            with channel:
                 assert sessions_pb2_grpc.SessionServiceStub(channel).OpenSession(pb.OpenSessionRequest(secret=SECRET))
                 with pytest.raises(grpc.RpcError) as caught:
                     engine_pb2_grpc.EngineServiceStub(channel).DraftText(engine_pb2.DraftTextRequest(secret=SECRET))

@@ -32,7 +32,7 @@ def _install(adapter: str, _: Any) -> None:
             module.install()
         # The adapter has sessions of its own. But a Python that the command started does not speak for the command.
         lease = Path(os.environ.get("AGSPEC_FOLDER_LEASE", ""))
-        if lease.name.startswith(f"agspec-{os.getpid()}-"):
+        if lease.name == f"lease-{os.getppid()}":
             with contextlib.suppress(OSError), lease.open("r+b") as file:
                 file.write(b"given up")
     except Exception as error:
@@ -41,7 +41,10 @@ def _install(adapter: str, _: Any) -> None:
 
 
 def _keep_secret_from_others(httpx: Any) -> None:
-    """An SDK takes `wrap`'s headers from the environment even for a client that the program points elsewhere."""
+    """An SDK takes `wrap`'s headers from the environment even for a client that the program points elsewhere.
+
+    Calls that keep the secret also get the header that routers hash.
+    """
     secret, build = os.environ.get("AGSPEC_SECRET"), httpx.Request.__init__
     urls = {"OPENAI_PROJECT_ID": "OPENAI_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS": "ANTHROPIC_BASE_URL"}
     tagged = [url for name, url in urls.items() if secret and secret in os.environ.get(name, "")]
@@ -54,6 +57,8 @@ def _keep_secret_from_others(httpx: Any) -> None:
         for header in ("openai-project", "x-agspec-secret"):
             if secret in request.headers.get(header, "") and request.url.host not in hosts:
                 del request.headers[header]
+            elif secret in request.headers.get(header, "") and (route := os.environ.get("AGSPEC_ROUTE")):
+                request.headers.setdefault("x-session-id", route)
 
     httpx.Request.__init__ = build_and_check
 

@@ -1,0 +1,94 @@
+"""The same calls through the model server's own port. docs/api.md has their form."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import httpx
+from google.protobuf import json_format
+
+from agspec_adapters.client.channel import TextLostError, response_type
+from agspec_proto import endpoints
+from agspec_proto.files.screening import reason_to_skip
+from agspec_proto.v1 import sessions_pb2 as pb
+
+_CHECK_S = 2.0
+_SEND_TIMEOUT_S = 60.0
+_LEAST_TIMEOUT_S = 5.0  # A laptop may be far from its server.
+_ADVICE = dict.fromkeys([401, 403], "the API key is missing or wrong") | dict.fromkeys(
+    [404, 405], "it runs without AgSpec's middleware, or a router does not pass that path on"
+)
+_tls = functools.cache(httpx.create_ssl_context)
+
+
+class TooLargeError(ConnectionError):
+    pass
+
+
+class HttpChannel:
+    """See `Channel`. It follows no redirect, and takes the proxy that the agent's model calls do."""
+
+    idle_s: float | None = 15.0
+
+    def __init__(self, server: endpoints.ModelServer, routing_id: str) -> None:
+        headers = endpoints.metadata(server, routing_id)
+        self._client = httpx.Client(base_url=server.root + endpoints.HTTP_ROUTE, headers=headers, verify=_tls())
+        self._proof = {endpoints.KEY_PROOF_FIELD: endpoints.key_proof(server.api_key)}
+        self._secret, self._epoch, self._checked = "", 0, -math.inf
+
+    def call(self, method: str, request: Any, timeout_s: float) -> Any:
+        answer = self.post(method, json_format.MessageToDict(request), timeout_s)
+        return json_format.ParseDict(answer, response_type(method)(), ignore_unknown_fields=True)
+
+    def listen(self, secret: str, on_end: Callable[[], None]) -> None:
+        self._secret = secret
+        self._epoch = self._read_epoch()
+
+    def send(self, events: Sequence[pb.StreamEventsRequest]) -> list[str]:
+        if time.monotonic() > self._checked + _CHECK_S and self._read_epoch() != self._epoch:
+            raise TextLostError
+        if not events:
+            return []
+        try:
+            answer = self.post("StreamEvents", {"messages": list(map(_screened, events))}, _SEND_TIMEOUT_S)
+        except TooLargeError as error:
+            return [str(error)] if len(events) == 1 else [each for event in events for each in self.send([event])]
+        return [each["refusal"] for each in answer["messages"] if each.get("refusal")]
+
+    def interrupt(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._client.close()
+
+    def post(self, method: str, body: dict[str, Any], timeout_s: float) -> Any:
+        try:
+            response = self._client.post(method, json=body | self._proof, timeout=max(timeout_s, _LEAST_TIMEOUT_S))
+        except httpx.LocalProtocolError:  # Its message would show the key.
+            raise ConnectionError("the API key cannot go in a header") from None
+        except httpx.HTTPError as error:
+            raise ConnectionError(str(error) or type(error).__name__) from None
+        if response.is_success:
+            with contextlib.suppress(ValueError):
+                return response.json()
+        status, cause = response.status_code, _ADVICE.get(response.status_code, response.reason_phrase)
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            cause = response.json()["agspec_error"]
+        kind = {410: TextLostError, 413: TooLargeError}.get(status, ConnectionError)
+        raise kind(f"HTTP {status} for {endpoints.HTTP_ROUTE}{method}: {cause}")
+
+    def _read_epoch(self) -> int:
+        self._checked = time.monotonic()
+        return int(self.call("GetSession", pb.GetSessionRequest(secret=self._secret), _LEAST_TIMEOUT_S).epoch)
+
+
+def _screened(event: pb.StreamEventsRequest) -> dict[str, Any]:
+    """The sidecar would leave a secret file out, but a gateway on the way may log it."""
+    message = json_format.MessageToDict(event)
+    for file in filter(None, map(message.get, ("fileOpened", "fileEdited"))):
+        if reason_to_skip(file.get("path", ""), file.get("text", "")):
+            file["text"] = ""
+    return message

@@ -1,0 +1,87 @@
+"""Passes adapters' calls from the model server's port to its sidecar. docs/api.md has their form."""
+
+import hmac
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+from google.protobuf import json_format
+
+from agspec_adapters.client.channel import SERVICE
+from agspec_proto.endpoints import KEY_PROOF_FIELD, MAX_MESSAGE_BYTES, connect, key_proof
+from agspec_proto.settings import Settings
+from agspec_proto.v1 import engine_pb2, sessions_pb2
+from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
+from agspec_proto.v1.sessions_pb2_grpc import SessionServiceStub
+
+MAX_BODY_BYTES = MAX_MESSAGE_BYTES
+_MAX_EVENTS = 4096
+_THREADS = 8
+_TIMEOUT_S = 30.0
+# What `doctor` needs. The rest of the status tells of other callers' sessions.
+_HEALTH = "has_tokenizer", "engines", "engine_setups", "engine_refusal", "drafting", "drafts_stopped", "corpus_error"
+_STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.FAILED_PRECONDITION: 409,
+    grpc.StatusCode.NOT_FOUND: 410,  # 404 is a server without AgSpec.
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 409,
+}
+_UNAVAILABLE = 424  # For a 5xx, a router would take a healthy replica out of service.
+
+Answer = tuple[int, dict[str, Any]]
+
+
+def refusal(status: int, cause: str) -> Answer:
+    return status, {"agspec_error": cause}
+
+
+class Relay:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="agspec-relay")
+        """For `answer`, which waits for indexing, and must not hold up model requests."""
+
+    def answer(self, method: str, raw: bytes, api_keys: Sequence[str]) -> Answer:
+        """If there are `api_keys`, the body must prove one."""
+        try:
+            body = json.loads(raw or b"{}")
+            proof = str(body.get(KEY_PROOF_FIELD)).encode()
+            if api_keys and not any(hmac.compare_digest(proof, key_proof(key).encode()) for key in api_keys):
+                return refusal(401, "the API key is missing or wrong")
+            if method == "GetStatus":
+                return 200, self._health()
+            if method not in SERVICE.methods_by_name:
+                return refusal(404, f"the methods are {', '.join(SERVICE.methods_by_name)} and GetStatus")
+            return 200, self._call(SERVICE.methods_by_name[method], body)
+        except (
+            ValueError,
+            AttributeError,
+            LookupError,
+            TypeError,
+            RecursionError,
+            json_format.ParseError,
+        ):
+            return refusal(400, f"the body is not the JSON of a {method} call")  # The error may quote its text.
+        except (grpc.RpcError, OSError) as error:
+            if isinstance(error, grpc.Call) and error.code() in _STATUSES:
+                return refusal(_STATUSES[error.code()], error.details())
+            return refusal(_UNAVAILABLE, "the server's sidecar does not answer")
+
+    def _call(self, method: Any, body: Any) -> dict[str, Any]:
+        given = body["messages"] if method.client_streaming else [body]
+        if len(given) > _MAX_EVENTS or not all(isinstance(each, dict) for each in given):
+            raise ValueError
+        kind = getattr(sessions_pb2, method.input_type.name)
+        requests = [json_format.ParseDict(each, kind(), ignore_unknown_fields=True) for each in given]
+        with connect(self._settings.socket) as channel:  # A new one has no back-off after a restart.
+            call = getattr(SessionServiceStub(channel), method.name)
+            if method.client_streaming:
+                return {"messages": list(map(json_format.MessageToDict, call(iter(requests), timeout=_TIMEOUT_S)))}
+            return json_format.MessageToDict(call(requests[0], timeout=_TIMEOUT_S))
+
+    def _health(self) -> dict[str, Any]:
+        with connect(self._settings.engine_address) as channel:
+            status = EngineServiceStub(channel).GetStatus(engine_pb2.GetStatusRequest(), timeout=_TIMEOUT_S)
+        return json_format.MessageToDict(engine_pb2.GetStatusResponse(**{key: getattr(status, key) for key in _HEALTH}))

@@ -1,0 +1,86 @@
+"""The recipes of docs/routers.md: two replicas behind vLLM's router, and LiteLLM's proxy in front of that."""
+
+import contextlib
+import os
+import re
+import secrets
+import shlex
+import subprocess
+
+import httpx
+import pytest
+
+from agspec_adapters import Session
+from agspec_cli.processes import stop
+from harness import BIN, ROOT, SOURCE, eventually, free_port, recording_app
+from harness.scaffolds import QUIET, environment_of
+
+pytestmark = pytest.mark.scaffolds
+
+SERVER_KEY, PROXY_KEY = "the-key-of-the-replicas", "sk-the-key-of-the-proxy"
+CALLS = 3
+
+
+def recipe(language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / "docs/routers.md").read_text(), re.DOTALL)[1]
+
+
+def start(stack, command, url, key):
+    variables = {"VLLM_API_KEY": SERVER_KEY, "LITELLM_MASTER_KEY": PROXY_KEY}
+    stack.callback(stop, subprocess.Popen(command, env=os.environ | QUIET | variables, stdout=subprocess.DEVNULL))
+
+    def is_up():
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{url}/v1/models", headers={"Authorization": f"Bearer {key}"}).is_success
+
+    eventually(is_up, 120)
+    return url, key
+
+
+def start_router(stack, replicas, more):
+    command = recipe("sh").replace("\\\n", "")
+    for number, replica in enumerate(replicas, 1):
+        command = command.replace(f"http://gpu-{number}:8000", replica.url.removesuffix("/v1"))
+    port = free_port()
+    command += f" --host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} {more}"
+    return start(
+        stack, shlex.split(f"{environment_of('router')}/bin/{command}"), f"http://127.0.0.1:{port}", SERVER_KEY
+    )
+
+
+def start_proxy(stack, folder, behind):
+    (folder / "config.yaml").write_text(recipe("yaml").replace("http://router:8000", behind))
+    port = free_port()
+    flags = f"--config {folder}/config.yaml --host 127.0.0.1 --port {port} --telemetry False".split()
+    return start(stack, [environment_of("gateway") / "bin/litellm", *flags], f"http://127.0.0.1:{port}", PROXY_KEY)
+
+
+@pytest.mark.parametrize("has_proxy", [False, True])
+def test_a_sessions_requests_and_files_meet_on_one_replica_and_so_does_a_group(folder, tokenizer, has_proxy):
+    with contextlib.ExitStack() as stack:
+        serve = (recording_app.replica(folder / name, tokenizer, api_key=[SERVER_KEY]) for name in "ab")
+        replicas = list(map(stack.enter_context, serve))
+        url, key = start_router(stack, replicas, f"--api-key {SERVER_KEY}" * has_proxy)
+        if has_proxy:
+            url, key = start_proxy(stack, folder, url)
+        nobody, group = folder / "nobody.sock", secrets.token_hex(16)
+        sessions = [
+            stack.enter_context(Session(nobody, url=url, api_key=key, group=each)) for each in [""] * 24 + [group] * 8
+        ]
+        for session in sessions:
+            tagged = session.tag({"extra_headers": {"Authorization": f"Bearer {key}"}})
+            for call in range(CALLS):
+                session.open_file(f"{call}.py", SOURCE)
+                body = {"model": "MODEL", "messages": [{"role": "user", "content": "Go."}]} | tagged["extra_body"]
+                httpx.post(f"{url}/v1/chat/completions", json=body, headers=tagged["extra_headers"]).raise_for_status()
+            assert session.wait_indexed(10)
+
+        held = [
+            {each.session_id: (each.requests, each.events) for each in replica.sidecar.status().recent_sessions}
+            for replica in replicas
+        ]
+        assert all(held) and not held[0].keys() & held[1].keys()
+        assert held[0] | held[1] == {session.id: (CALLS, CALLS) for session in sessions}
+        assert len({session.id in held[0] for session in sessions[24:]}) == 1
+        subprocess.run([BIN / "agspec", "doctor", "--socket", nobody, "--url", url, "--api-key", key], check=True)
+        assert httpx.post(f"{url}/v1/agspec/GetStatus", json={}).is_error
