@@ -34,6 +34,6 @@ def parse(text: str, name: str) -> list[Trajectory]:
                 conversation.add(Turn("assistant", said), speaker)
             chat.append((speaker, said))
             system = next_system
-        elif re.match(_HEADING, entry):
-            conversation.unread.append("message without a system prompt")
+        elif re.match(r".*(<->|\[Start.Chat\])", entry):
+            conversation.unread.append("malformed message")
     return [conversation.finish()]

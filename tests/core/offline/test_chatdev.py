@@ -41,9 +41,10 @@ def test_each_reply_follows_its_own_system_prompt_and_its_phases_chat(tmp_path, 
     ]
 
 
-def test_a_message_that_is_cut_short_is_named(tmp_path):
-    trajectory = read(tmp_path, [*ENTRIES[:-1], ENTRIES[-1].partition("review.")[0]])
-    assert (len(trajectory.calls), trajectory.unread) == (3, ("message without a system prompt",))
+@pytest.mark.parametrize("last", [ENTRIES[-1].partition("review.")[0], ENTRIES[-1].replace(" ", "\xa0")])
+def test_a_damaged_message_is_named(tmp_path, last):
+    trajectory = read(tmp_path, [*ENTRIES[:-1], last])
+    assert (len(trajectory.calls), trajectory.unread) == (3, ("malformed message",))
 
 
 def test_a_log_without_a_reply_is_refused(tmp_path):
