@@ -69,7 +69,6 @@ class ModelServer:
 
 
 Address = Path | Remote | ModelServer
-_user_id = getattr(os, "getuid", lambda: 0)  # Windows has neither that nor a sidecar.
 
 
 class AddressError(UserError):
@@ -81,6 +80,10 @@ def split_address(address: str) -> tuple[str, int]:
     if not (host and port.isdecimal() and int(port) < 65536):
         raise AddressError(f"a TCP address must be HOST:PORT, not {address!r}")
     return host.strip("[]"), int(port)
+
+
+def _user_id() -> int:
+    return int(os.getuid()) if hasattr(os, "getuid") else 0  # Windows has neither that nor a sidecar.
 
 
 def default_folder() -> Path:
