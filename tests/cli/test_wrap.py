@@ -65,7 +65,7 @@ while signal.sigwait([signal.SIGINT, signal.SIGUSR1]) == signal.SIGINT:
     process.send_signal(signal.SIGUSR1)
     assert (process.communicate(timeout=30)[0], process.returncode) == ("", 0)
 
-    process = wrap(folder, "sh", "-c", "echo $$; kill -STOP $$; exit 3")
+    process = wrap(folder, "sh", "-c", "echo $$; kill -STOP $$; exit 3", stdin=terminal)
     command = int(process.stdout.readline())
     eventually(lambda: processes.state_of(process.pid) == processes.state_of(command) == "T")
     process.send_signal(signal.SIGCONT)

@@ -27,6 +27,8 @@ if sys.platform == "win32":
         sys.exit(code - 2**32 if code >= 2**31 else code)
 
 else:
+    import resource
+
     _FROM_KEYS = {signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP}
     _PASSED_ON = {*_FROM_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT}
     _AWAITED = {*_PASSED_ON, signal.SIGCHLD}
@@ -40,16 +42,17 @@ else:
         child = subprocess.Popen(command, executable=program, env=environment, close_fds=False, preexec_fn=prepare)
         while True:
             pid, status = os.waitpid(child.pid, os.WNOHANG | os.WUNTRACED)
-            if pid and os.WIFSTOPPED(status):
-                os.kill(os.getpid(), signal.SIGSTOP)  # Its shell is waiting for us.
-            elif pid:
+            if pid and not os.WIFSTOPPED(status):
                 child.returncode = os.waitstatus_to_exitcode(status)
                 return child.returncode
+            if pid and _has_terminal():
+                os.kill(os.getpid(), signal.SIGSTOP)  # Its shell is waiting for us.
             if number_for_child := _next_signal(child.pid):
                 os.kill(child.pid, number_for_child)
 
     def exit_with(code: int) -> NoReturn:
         if code < 0:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would replace the command's.
             with contextlib.suppress(OSError):  # SIGKILL has no handler.
                 signal.signal(-code, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
@@ -60,6 +63,9 @@ else:
         end_with_parent(signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+    def _has_terminal() -> bool:
+        return any(map(os.isatty, range(3)))
+
     def _next_signal(child: int) -> int:
         """Zero if the child has had it too: many agents quit at a second Ctrl-C."""
         if hasattr(signal, "sigwaitinfo"):
@@ -68,5 +74,5 @@ else:
             is_shared &= number != signal.SIGHUP  # That of a terminal goes only to its session's leader.
         else:
             number = signal.sigwait(_AWAITED)
-            is_shared = number in _FROM_KEYS and any(map(os.isatty, range(3)))
+            is_shared = number in _FROM_KEYS and _has_terminal()
         return 0 if is_shared or number == signal.SIGCHLD else number
