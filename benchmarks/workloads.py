@@ -24,7 +24,7 @@ def folders(text: str) -> list[Path]:
     """An argparse type: the workloads in a folder."""
     found = sorted(path.parent for path in Path(text).glob("*/eval.jsonl.gz"))
     if not found:
-        raise argparse.ArgumentTypeError(f"no folder in {text} has an eval.jsonl.gz; see docs/benchmarks.md")
+        raise argparse.ArgumentTypeError(f"no folder in {text} has an eval.jsonl.gz; see docs/reproducing.md")
     return found
 
 
@@ -56,6 +56,7 @@ def lab(folder: Path, index_kind: _native.IndexKind = _native.IndexKind.sam) -> 
 def for_each(function: Callable[[Path], T], workloads: Sequence[Path]) -> dict[str, T]:
     """By workload name. The largest starts first, so that the cores finish together."""
     order = sorted(workloads, key=lambda folder: -(folder / "eval.jsonl.gz").stat().st_size)
-    with ProcessPoolExecutor(min(len(order), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
+    cores = len(os.sched_getaffinity(0))
+    with ProcessPoolExecutor(min(len(order), cores), multiprocessing.get_context("spawn")) as pool:
         results = dict(zip(order, pool.map(function, order), strict=True))
     return {folder.name: results[folder] for folder in workloads}
