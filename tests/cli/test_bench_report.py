@@ -17,7 +17,7 @@ def raced(**speeds):
     """For each method, its tokens a second in each repeat."""
 
     def runs(method):
-        return [Result(round(speed * 10), 100, 10, 0, {}, 0, 0) for speed in speeds[method]]
+        return [Result(1000, 100, 1000 / speed, 0, {}, 0, 0) for speed in speeds[method]]
 
     others = {name.replace("_", "+"): list(zip(runs("agspec"), runs(name), strict=True)) for name in speeds}
     del others["agspec"]
@@ -55,6 +55,14 @@ def test_agspec_is_recommended_only_for_a_clear_gain(speeds, command):
 )
 def test_a_wide_interval_names_no_winner(agspec, said):
     assert report.recommendation(*raced(agspec=agspec, plain=[100] * len(agspec)))[0].startswith(said)
+
+
+def test_writing_more_in_the_same_time_is_no_proof_of_speed(capsys):
+    pairs = [(Result(880, 100, seconds, 0, {}, 0, 0), Result(600, 100, 10, 0, {}, 0, 0)) for seconds in (9.9, 10, 10.1)]
+    report.show(Race(MODEL, None, [], [], print), [Heat(4, None, {"ngram": pairs})])
+    shown = capsys.readouterr().out
+    assert "This race cannot tell" in shown
+    assert "from 600 to 880 tokens" in shown
 
 
 @pytest.mark.parametrize("fault", [signal.SIGINT, signal.SIGTERM, None])

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from html import escape
 from typing import Any
@@ -30,8 +30,20 @@ class Ratio:
 
 
 def ratio(heats: Sequence[Heat], method: str, other: str) -> Ratio:
-    """How much faster `method` is, over those loads. Both are measured against the AgSpec run beside them."""
-    by_heat = [[a - b for a, b in zip(_logs(each, method), _logs(each, other), strict=False)] for each in heats]
+    """How much faster `method` is, over those loads. Both are measured against the AgSpec run beside them.
+
+    Rounding can make a model write more under one method. Where prompts take the time, that raises its tokens a second
+    for nothing, and where decoding does, it lengthens its run. So the interval covers both measures.
+    """
+    by_tokens = _ratio(heats, method, other, lambda run: run.tokens_per_second)
+    by_calls = _ratio(heats, method, other, lambda run: 1 / run.seconds)
+    ends = [*(by_tokens.interval or ()), *(by_calls.interval or ())]
+    return Ratio(by_tokens.mean, (min(ends), max(ends)) if ends else None)
+
+
+def _ratio(heats: Sequence[Heat], method: str, other: str, speed: Callable[[Result], float]) -> Ratio:
+    pairs = (zip(_logs(each, method, speed), _logs(each, other, speed), strict=False) for each in heats)
+    by_heat = [[a - b for a, b in each] for each in pairs]
     logs = [statistics.fmean(repeat) for repeat in zip(*by_heat, strict=False)]
     mean = statistics.fmean(logs)
     if len(logs) < 2:
@@ -102,10 +114,10 @@ def as_json(race: Race, heats: Sequence[Heat]) -> dict[str, Any]:
     }
 
 
-def _logs(heat: Heat, method: str) -> list[float]:
+def _logs(heat: Heat, method: str, speed: Callable[[Result], float]) -> list[float]:
     if method == "agspec":
         return [0.0] * max(map(len, heat.pairs.values()))
-    return [math.log(theirs.tokens_per_second / ours.tokens_per_second) for ours, theirs in heat.pairs[method]]
+    return [math.log(speed(theirs) / speed(ours)) for ours, theirs in heat.pairs[method]]
 
 
 def _best(heats: Sequence[Heat], *, with_agspec: bool) -> str:
@@ -150,6 +162,11 @@ def _notes(race: Race, heats: Sequence[Heat]) -> list[str]:
         notes += [f"{at}, left out: {method} ({why})" for method, why in heat.left_out.items()]
         if reasons := {reason for runs in _runs(heat).values() for each in runs for reason in each.failures}:
             notes.append(f"{at}, AgSpec counted failures: {', '.join(sorted(reasons))}")
+        counts = sorted(each.tokens for runs in _runs(heat).values() for each in runs)
+        if counts[0] != counts[-1]:
+            notes.append(
+                f"{at}, the runs wrote from {counts[0]:,} to {counts[-1]:,} tokens, which widens the intervals."
+            )
         if saved := _saved_seconds(race, heat):
             notes.append(
                 f"{at}, AgSpec saved {saved['timed']} s a run, and its live figure was {saved['estimated']} s."

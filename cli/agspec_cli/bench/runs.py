@@ -59,8 +59,11 @@ def new_process() -> ProcessPoolExecutor:
 
 
 def takes_turns(model: Model) -> bool:
-    """Whole runs on a shared CPU differ by several percent, so engines that write the same text take short turns."""
-    return model.forced and not model.gpu
+    """Whole runs on a shared CPU can differ by half, so engines take short turns, if two fit the memory.
+
+    One whose cache has no size would take nearly all of it.
+    """
+    return not model.gpu and (model.forced or bool(model.arguments.get("kv_cache_memory_bytes")))
 
 
 class Entrant:
