@@ -19,6 +19,8 @@ MAX_MESSAGE_BYTES = 64 << 20  # A tokenizer's definition can take 30 MB.
 MAX_EVENT_CHARS = 8 << 20  # Fits a message even at four bytes a character.
 HTTP_ROUTE = "/v1/agspec/"
 """Before a method's name, on the model server's port."""
+HTTP_GREETING = {"service": "agspec.v1"}
+"""The answer to a GET of `hello` there."""
 KEY_PROOF_FIELD = "agspec_key_proof"
 KEEPALIVE_S, KEEPALIVE_TIMEOUT_S = 60, 20  # A peer that vanishes sends nothing, and a NAT forgets a quiet connection.
 MESSAGE_OPTIONS = [

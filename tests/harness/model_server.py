@@ -59,8 +59,6 @@ def serving(script, sidecar, is_aside=lambda body: False):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            if "/agspec/" in self.path:  # It has no middleware.
-                return self.send_error(404)
             line, tags = script[min(len(heard), len(script) - 1)], body.get("vllm_xargs", {})
             line = Line("Aside.") if is_aside(body) else line
             draft = _draft(sidecar, tags.get("agspec_secret", ""), line.probe) if line.probe else None

@@ -93,7 +93,7 @@ def serving(tool_parser="hermes", installed=1, api_key=None):
     routes = [
         Route("/health", lambda _: Response()),
         Route("/v1/models", lambda _: JSONResponse({"data": [{"id": "m"}]})),
-        Route("/v1/agspec/{method}", app.refuse, methods=["POST"]),
+        Route("/v1/agspec/{method}", app.refuse, methods=["GET", "POST"]),
         Route("/{route:path}", app.answer, methods=["POST"]),
     ]
     web = Starlette(routes=routes, middleware=[Layer(Middleware)] * installed)

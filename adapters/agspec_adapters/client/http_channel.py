@@ -18,9 +18,8 @@ from agspec_proto.v1 import sessions_pb2 as pb
 _CHECK_S = 2.0
 _SEND_TIMEOUT_S = 60.0
 _LEAST_TIMEOUT_S = 5.0  # A laptop may be far from its server.
-_ADVICE = dict.fromkeys([401, 403], "the API key is missing or wrong") | dict.fromkeys(
-    [404, 405], "it runs without AgSpec's middleware, or a router does not pass that path on"
-)
+_NOT_AGSPEC = "it runs without AgSpec's middleware, or a router does not pass that path on"
+_ADVICE = dict.fromkeys([401, 403], "the API key is missing or wrong") | dict.fromkeys([404, 405], _NOT_AGSPEC)
 _tls = functools.cache(httpx.create_ssl_context)
 
 
@@ -37,6 +36,7 @@ class HttpChannel:
         headers = endpoints.metadata(server, routing_id)
         self._client = httpx.Client(base_url=server.root + endpoints.HTTP_ROUTE, headers=headers, verify=_tls())
         self._proof = {endpoints.KEY_PROOF_FIELD: endpoints.key_proof(server.api_key)}
+        self._is_agspec = False
         self._secret, self._epoch, self._checked = "", 0, -math.inf
 
     def call(self, method: str, request: Any, timeout_s: float) -> Any:
@@ -65,8 +65,15 @@ class HttpChannel:
         self._client.close()
 
     def post(self, method: str, body: dict[str, Any], timeout_s: float) -> Any:
+        # Any other server gets nothing that it could log, or take for a model request.
+        if not self._is_agspec and self._request("GET", "hello", None, timeout_s) != endpoints.HTTP_GREETING:
+            raise ConnectionError(_NOT_AGSPEC)
+        self._is_agspec = True
+        return self._request("POST", method, body | self._proof, timeout_s)
+
+    def _request(self, verb: str, method: str, body: dict[str, Any] | None, timeout_s: float) -> Any:
         try:
-            response = self._client.post(method, json=body | self._proof, timeout=max(timeout_s, _LEAST_TIMEOUT_S))
+            response = self._client.request(verb, method, json=body, timeout=max(timeout_s, _LEAST_TIMEOUT_S))
         except httpx.LocalProtocolError:  # Its message would show the key.
             raise ConnectionError("the API key cannot go in a header") from None
         except httpx.HTTPError as error:

@@ -20,7 +20,7 @@ from agspec_adapters.http.recorder import Recorder
 from agspec_proto import tags
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
-from agspec_proto.endpoints import HTTP_ROUTE
+from agspec_proto.endpoints import HTTP_GREETING, HTTP_ROUTE
 from agspec_proto.lineage.joining import GROUP_ADVICE, Rule
 from agspec_proto.settings import Settings
 from agspec_proto.tags import Tags
@@ -78,6 +78,8 @@ class SessionMiddleware:
         self._feeder_lock = threading.Lock()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"].endswith(f"{HTTP_ROUTE}hello"):
+            return await asgi.send_json(send, 200, HTTP_GREETING)
         is_post = scope["type"] == "http" and scope["method"] == "POST"
         if is_post and scope["path"].endswith(HTTP_ROUTE + (method := scope["path"].rpartition("/")[2])):
             return await asgi.send_json(send, *await self._pass_on(method, scope, receive))

@@ -70,7 +70,7 @@ def test_a_server_without_agspec_gets_no_text_and_is_asked_ever_more_rarely(fold
         session.open_file("a.py", SOURCE)
         eventually(lambda: session.failures.get("no sidecar answers", 0) > 64)
         assert len(app.bodies) <= 8 + session.failures["no sidecar answers"] // 32
-    assert b"parse_header" not in b"".join(app.bodies)
+    assert set(app.bodies) == {b""}
     assert "without AgSpec's middleware" in caplog.text
 
 
