@@ -39,7 +39,7 @@ export PATH := $(PATH):$(abspath $(BUILD)/tools/bin)
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath $(BUILD)/numa/libraries)
 
 .PHONY: demo test test-with-vllm test-without-vllm test-tools test-quick lint format test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
-	test-scaffolds test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-drafter bench-width bench-capacity bench-ablations bench-corpus tune train proto \
+	test-scaffolds test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-drafter bench-width bench-capacity bench-ablations bench-corpus reproduce tune train proto \
 	baseline stubs wheel client-wheel test-install test-lowest no-gpu clean
 .NOTPARALLEL:
 
@@ -163,6 +163,11 @@ bench-ablations: $(VENV)/.agspec
 
 bench-corpus: $(VENV)/.agspec $(VENV)/.vllm
 	@$(BIN)/python benchmarks/bench_corpus.py $(ARGS)
+
+reproduce: $(VENV)/.agspec $(VENV)/.peer
+	@$(BIN)/python benchmarks/convert_sources.py $(or $(SOURCES),$(error Set SOURCES to the folder of clones; see docs/reproducing.md)) $(WORKLOADS)
+	@$(MAKE) --no-print-directory bench-replay bench-drafter bench-width
+	@$(BIN)/python benchmarks/train_adaptive.py $(WORKLOADS) --output $(BUILD)/adaptive_weights.json
 
 tune: $(VENV)/.agspec
 	@$(BIN)/python benchmarks/tune_paper.py $(WORKLOADS)
