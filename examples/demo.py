@@ -89,9 +89,7 @@ def decode(with_agspec: bool, log: Path) -> Run:
     # In float32, verifying many tokens at once rounds closely enough to decoding them one by one.
     arguments: dict[str, Any] = {
         "model": MODEL,
-        "revision": Path(
-            hf_hub_download(MODEL, "config.json")
-        ).parent.name,  # A mirror may lack the latest.
+        "revision": Path(hf_hub_download(MODEL, "config.json")).parent.name,  # A mirror may lack the latest.
         "dtype": "float32",
         "enforce_eager": True,
         "max_model_len": 2048,
