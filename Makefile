@@ -52,7 +52,8 @@ test: $(VENV)/.agspec $(VENV)/.peer $(BUILD)/vllm-latest/.installed test-tools
 	$(MAKE) test-with-vllm; first=$$?; wait $$!; second=$$?; cat $(BUILD)/test.log; exit $$((first + second))
 
 test-with-vllm: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed $(BUILD)/mini/.installed
-	VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 $(BIN)/pytest -m "vllm and not (short or v2 or slow or scaffolds)" $(ARGS)
+	VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 $(BIN)/pytest -m "vllm and not (short or v2 or slow or scaffolds)" \
+		--ignore $(call e2e,rollouts) $(ARGS)
 	$(call rig,latest) $(BIN)/pytest -m "vllm and short" tests/e2e
 
 test-without-vllm: lint test-tools $(BUILD)/asan/fuzz
@@ -81,7 +82,8 @@ test-faults: $(VENV)/.agspec $(VENV)/.vllm $(BUILD)/asan/fuzz $(BUILD)/tsan/fuzz
 	$(BIN)/pytest tests/faults $(ARGS)
 
 test-slow: $(VENV)/.agspec $(VENV)/.vllm
-	$(BIN)/pytest -m "slow or (vllm and short and not v2)" tests/e2e $(ARGS)
+	$(BIN)/pytest -m "slow or (vllm and short and not v2)" --ignore $(call e2e,rollouts) tests/e2e $(ARGS)
+	$(BIN)/pytest $(call e2e,rollouts) $(ARGS)
 
 lint: $(VENV)/.agspec $(BUILD)/tools/.installed $(BUILD)/protoc/.installed $(BUF)
 	$(BIN)/ruff check
