@@ -73,8 +73,7 @@ def _findings(settings: Settings, server: _Server | None) -> Iterator[Finding]:
     if server:
         yield from _check_plugin(server)
     causes = []
-    addresses: list[Address] = [settings.client_address(), *([server.address] if server else [])]
-    for address in addresses:
+    for address in _addresses(settings, server):
         try:
             status = _status(address, settings)
             break
@@ -84,9 +83,9 @@ def _findings(settings: Settings, server: _Server | None) -> Iterator[Finding]:
         fix = "start one with `agspec serve`" + ("" if server else ", or pass the --url of a server elsewhere")
         yield "problem", f"no sidecar answers at {' or at '.join(causes)}; {fix}"
         return
-    if causes and settings.tcp:
-        yield "note", f"gRPC is out of reach at {causes[0]}"
-    yield "ok", f"a sidecar answers at {address}, and adapters will send their files there"
+    if settings.tcp and isinstance(address, ModelServer):
+        yield "note", f"gRPC is out of reach at {causes[-1]}"
+    yield "ok", f"a sidecar answers at {address}"
     if status is None:
         yield "note", "over `tcp` a sidecar says nothing of its engine"
     else:
@@ -98,6 +97,15 @@ def _findings(settings: Settings, server: _Server | None) -> Iterator[Finding]:
         yield from _check_tags(server, address)
     else:
         yield "note", "pass --url to check that tags get through"
+
+
+def _addresses(settings: Settings, server: _Server | None) -> Iterator[Address]:
+    """The socket comes first, as it tells the most, and a server's own settings may name the `tcp` that it serves."""
+    yield settings.socket
+    if settings.tcp:
+        yield settings.client_address()
+    if server:
+        yield server.address
 
 
 def _status(address: Address, settings: Settings) -> pb.GetStatusResponse | None:
@@ -181,7 +189,7 @@ def _named(sessions: list[pb.SessionStatus]) -> str:
 
 
 def _check_tags(server: _Server, address: Address) -> Iterator[Finding]:
-    """As an agent would: a file goes to `address`, and a request of the same session to the model."""
+    """As an agent would: a session is opened at `address`, and a request with its tags goes to the model."""
 
     def arrives(body: Callable[[str], dict[str, Any]], header: Callable[[str], dict[str, str]]) -> bool:
         secret = secrets.token_hex(16)

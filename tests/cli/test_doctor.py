@@ -14,7 +14,7 @@ from agspec_adapters.http.identity import identify
 from agspec_cli import doctor as doctor_module
 from agspec_cli.main import app
 from agspec_proto.v1 import engine_pb2 as pb
-from harness import BIN, SOURCE, recording_app
+from harness import BIN, SOURCE, free_port, recording_app
 from harness.sidecars import Stubs
 
 
@@ -81,6 +81,11 @@ def test_what_becomes_of_tags(sidecar, start_request, monkeypatch, gateway, vers
         found = problems(sidecar, "--url", url)
     assert problem in found
     assert len(found.splitlines()) == bool(problem)
+
+
+def test_on_the_server_its_own_tcp_setting_hides_no_problem_of_the_engine(sidecar, monkeypatch):
+    monkeypatch.setenv("AGSPEC_TCP", f"127.0.0.1:{free_port()}")
+    assert "no engine uses this sidecar" in problems(sidecar)
 
 
 def test_a_server_on_another_machine_is_judged_through_its_url(folder, tokenizer):
