@@ -1,10 +1,13 @@
 """The thread that carries one session's events to the sidecar, through any outage."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401 (see `_no_fork`)
 import contextlib
+import encodings.idna  # noqa: F401 (see `_no_fork`)
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 
 from agspec_adapters.client.channel import Channel, TextLostError
@@ -22,13 +25,17 @@ _CALL_TIMEOUT_S = 2.0
 _EXIT_WAIT_S = 1.0
 _BATCH_CHARS = 200_000  # Proxies often take a megabyte.
 
-_running: set["Sender"] = set()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_running.clear)  # Their threads stay with the parent.
+_senders: weakref.WeakSet["Sender"] = weakref.WeakSet()
+# A child that is forked while a thread imports a module can never import it. Making a channel imports some, and
+# waits for no network, so a fork waits for that. What connecting would import is imported above.
+_no_fork = threading.RLock()
 
 
 def open_channel(address: Address, routing_id: str) -> Channel:
-    return HttpChannel(address, routing_id) if isinstance(address, ModelServer) else GrpcChannel(address, routing_id)
+    with _no_fork:
+        if isinstance(address, ModelServer):
+            return HttpChannel(address, routing_id)
+        return GrpcChannel(address, routing_id)
 
 
 class Sender:
@@ -46,6 +53,7 @@ class Sender:
         self._opening = opening
         self._failures = failures
         self._on_close = on_close
+        self._is_inherited = False
         self._changed = threading.Condition()  # Guards the fields below.
         self._causes = dict.fromkeys(addresses, "")  # Why each failed.
         self._expects_server = expects_server
@@ -53,13 +61,23 @@ class Sender:
         self._outbox = Outbox()
         self._channel: Channel | None = None  # Set while the session is open at the sidecar.
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="agspec-client", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        self._thread.start()
-        _running.add(self)
+        with self._changed:
+            if self._thread or self._closed:
+                return
+            self._thread = threading.Thread(target=self._run, name="agspec-client", daemon=True)
+            self._thread.start()
+        _senders.add(self)
         atexit.unregister(_close_all)
         atexit.register(_close_all)
+
+    def inherit(self) -> None:
+        """In a forked child, which starts its own thread on first use. The parent closes the session."""
+        self._changed, self._outbox = threading.Condition(), Outbox()
+        self._thread = self._channel = None
+        self._is_inherited = True
 
     def add_server(self, server: ModelServer | None) -> None:
         """Where a model call went. Until the first, a sender that `expects_server` reports no outage."""
@@ -71,6 +89,8 @@ class Sender:
                 self._changed.notify_all()
 
     def put(self, event: Event) -> None:
+        with self._failures.guarded("client not started"):
+            self.start()
         with self._changed:
             dropped = 0 if self._closed else self._outbox.put(event)
             self._changed.notify_all()
@@ -92,6 +112,7 @@ class Sender:
 
     def wait_indexed(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
+        self.start()
         with self._changed:
             self._changed.wait_for(lambda: self._closed or (self._channel and not self._outbox.unsent), timeout_s)
             channel = None if self._closed or self._outbox.unsent else self._channel
@@ -109,7 +130,8 @@ class Sender:
             channel.interrupt()
 
     def join(self, timeout_s: float) -> None:
-        self._thread.join(timeout_s)
+        if self._thread and self._thread.is_alive():
+            self._thread.join(timeout_s)
 
     def _run(self) -> None:
         while True:
@@ -132,8 +154,7 @@ class Sender:
                 self._changed.wait_for(lambda: self._closed or not self._failed_rounds, _RETRY_S)
                 if self._closed:
                     self._outbox = Outbox()
-                    break
-        _running.discard(self)
+                    return
 
     def _try(self, address: Address) -> bool:
         """Returns whether a sidecar was there to the end."""
@@ -170,7 +191,7 @@ class Sender:
                         self._outbox.mark_sent(event)
                     self._changed.notify_all()
         finally:
-            if self._closed:
+            if self._closed and not self._is_inherited:
                 if self._on_close:
                     with contextlib.suppress(OSError):
                         self._on_close(channel.call("GetSession", pb.GetSessionRequest(secret=secret), _CALL_TIMEOUT_S))
@@ -201,9 +222,19 @@ def valid_unicode(text: str) -> str:
 
 
 def _close_all() -> None:
-    senders = list(_running)
+    senders = list(_senders)
     for sender in senders:
         sender.close()
     deadline = time.monotonic() + _EXIT_WAIT_S
     for sender in senders:
         sender.join(max(0.0, deadline - time.monotonic()))
+
+
+def _after_fork_in_child() -> None:
+    _no_fork.release()
+    for sender in _senders:
+        sender.inherit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_after_fork_in_child)

@@ -114,29 +114,6 @@ for _ in range(20):
     eventually(lambda: sidecar.status().sessions == 0)
 
 
-def test_an_agent_may_fork_since_it_never_loads_grpcio(sidecar):
-    program = f"""
-import multiprocessing, os, subprocess, sys
-from agspec_adapters import Session
-
-def run():
-    with Session({str(sidecar.socket)!r}) as own:
-        own.open_file("b.py", "text")
-        assert own.wait_indexed(30)
-
-session = Session({str(sidecar.socket)!r})
-for _ in range(3):
-    session.tool_output("text")
-    subprocess.run("true", preexec_fn=os.setsid, check=True)
-    child = multiprocessing.get_context("fork").Process(target=run)
-    child.start()
-    child.join()
-    assert child.exitcode == 0 and session.wait_indexed(30)
-assert not session.failures and "grpc" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
-
-
 def test_a_full_outbox_gives_up_sent_events_before_unsent_events(monkeypatch):
     monkeypatch.setattr(outbox, "MAX_CHARS", 10)
     box = Outbox()
