@@ -65,6 +65,12 @@ def test_writing_more_in_the_same_time_is_no_proof_of_speed(capsys):
     assert "from 600 to 880 tokens" in shown
 
 
+def test_a_narrow_width_is_told_with_its_reason(capsys):
+    pair = Result(600, 100, 9, 0, {}, 0, 0, width=7, width_reason="memory"), Result(600, 100, 10, 0, {}, 0, 0)
+    report.show(Race(MODEL, None, [], [], print), [Heat(4, None, {"ngram": [pair, pair]})])
+    assert [line for line in capsys.readouterr().out.splitlines() if "width" in line] == ["agspec had width 7: memory."]
+
+
 @pytest.mark.parametrize("fault", [signal.SIGINT, signal.SIGTERM, None])
 def test_a_race_that_ends_early_keeps_its_results(monkeypatch, fault):
     race, (first,) = raced(agspec=[200] * 2, plain=[100] * 2)

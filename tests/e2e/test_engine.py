@@ -86,6 +86,17 @@ def decode(engine, cases, plain, stubs):
     return run
 
 
+def default_width(llm):
+    from agspec_adapters.vllm import engine_arguments
+
+    arguments = engine_arguments(model=SMOL, revision=llm.model_config.revision, kv_cache_memory_bytes=4 << 30)
+    return arguments["speculative_config"]["num_speculative_tokens"]
+
+
+def test_logits_do_not_narrow_drafts_where_they_take_nothing_from_the_cache(engine):
+    assert engine.call(default_width) == 64
+
+
 def test_ragged_and_partly_wrong_drafts(decode):
     counts, _ = decode("batch", ragged_and_partly_wrong)
     assert 20 < counts["accepted"] < counts["drafted"]

@@ -157,6 +157,10 @@ def _saved_seconds(race: Race, heat: Heat) -> dict[str, float]:
 def _notes(race: Race, heats: Sequence[Heat]) -> list[str]:
     how = "was forced to write the logged replies" if race.model.forced else "wrote freely from the logged prompts"
     notes = [f"{race.model.name} on {race.model.gpu or 'the CPU'} {how}. Times include reading the prompts."]
+    every_run = ((method, each) for heat in heats for method, runs in _runs(heat).items() for each in runs)
+    notes += sorted(
+        {f"{method} had width {run.width}: {run.width_reason}." for method, run in every_run if run.width_reason}
+    )
     for heat in heats:
         at = f"{heat.sessions} at once"
         notes += [f"{at}, left out: {method} ({why})" for method, why in heat.left_out.items()]

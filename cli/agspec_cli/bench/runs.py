@@ -21,7 +21,7 @@ from agspec_cli.bench.methods import POLICIES, Model
 from agspec_cli.processes import end_with_parent, start_sidecar, stop
 from agspec_proto import endpoints
 from agspec_proto.settings import Settings
-from agspec_proto.v1.engine_pb2 import GetStatusRequest, GetStatusResponse
+from agspec_proto.v1.engine_pb2 import EngineSetup, GetStatusRequest, GetStatusResponse
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
 _TURNS = 80
@@ -47,6 +47,8 @@ class Result:
     estimated_saved_seconds: float
     live_speedup: tuple[float, float, float] = (0, 0, 0)
     """With its interval."""
+    width: int = 0
+    width_reason: str = ""
 
     @property
     def tokens_per_second(self) -> float:
@@ -172,6 +174,7 @@ class _Run:
 
     def finish(self) -> Result:
         status, agents = self._status(), self._agents
+        setup = next(iter(status.engine_setups), EngineSetup())
         return Result(
             agents.tokens,
             agents.steps,
@@ -181,6 +184,8 @@ class _Run:
             status.token_price,
             status.estimated_saved_seconds - self._warmed_up.estimated_saved_seconds,
             (status.speedup.ratio, status.speedup.low, status.speedup.high),
+            setup.width,
+            setup.width_reason,
         )
 
     def _status(self) -> GetStatusResponse:

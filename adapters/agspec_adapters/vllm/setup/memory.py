@@ -59,6 +59,10 @@ def width_costs(config: Any, widths: Sequence[int]) -> dict[int, float]:
 
 def _logits_bytes(config: Any, width: int) -> int:
     """Of the drafted tokens of the largest step, for which vLLM keeps memory free. Drafts end at the largest graph."""
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cpu() and not versions.has_v2_runner(versions.installed_version()):
+        return 0  # It reserves nothing, and takes them from the host's memory.
     model, scheduling = config.model_config, config.scheduler_config
     most = config.compilation_config.max_cudagraph_capture_size or scheduling.max_num_batched_tokens
     entries = min(most, scheduling.max_num_seqs * width) * model.get_vocab_size()
