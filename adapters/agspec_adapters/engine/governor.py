@@ -86,9 +86,14 @@ class Governor:
         began, self._last_end = self._last_end, time.perf_counter()
         follows_a_hold, self._was_held = self._was_held, is_held
         self._fruitless += is_held
-        if began is None or not (is_timed and requests and self._is_on):
+        if not (requests and self._is_on):
             return
-        load, seconds = self._load(requests), self._last_end - began
+        load = self._load(requests)
+        if began is None or not is_timed:
+            if is_held and load.steps_to_hold > self._timed_steps:  # Drafts that lose do so beside prompts too.
+                load.steps_to_hold, self._fruitless = load.steps_to_hold - 1, 0
+            return
+        seconds = self._last_end - began
         if load.step_s and seconds > _STALL * load.step_s * steps_alone and not is_held:
             load.credit -= _MOST_LOSS
             return

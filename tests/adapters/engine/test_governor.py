@@ -118,6 +118,15 @@ def test_a_hold_that_cannot_be_timed_does_not_last(monkeypatch):
     assert engine.held <= 8
 
 
+def test_a_pause_goes_on_beside_prompts_and_ends_there_too(monkeypatch):
+    engine = Engine(monkeypatch, losing(1.3), noise=0.02)
+    speeds = [engine.run(steps, is_timed=steps == 10) for _ in range(500) for steps in (10, 30)]
+    assert sum(speeds[-400:]) / 400 > 0.98
+    engine.drafted, held = agent, engine.held
+    engine.run(5000, is_timed=False)
+    assert engine.held - held <= 1024 + 8
+
+
 def test_a_stall_is_neither_a_loss_nor_a_pause(monkeypatch):
     engine = Engine(monkeypatch, agent, noise=0)
     engine.run(5200)
