@@ -14,7 +14,7 @@ constexpr double kMinPrice = 0.003;
 // The least fraction of a step that is put down to anything but its drafts. It keeps the prices finite.
 constexpr double kMinTime = 0.1;
 // Before any timing: the deviation of each cost, as a fraction of a step, and of all the requests' together.
-constexpr double kPriorCost = 0.1, kMostOfAStep = 0.3;
+constexpr double kPriorCost = 0.1, kMostOfAStep = 1;
 // The same for a change in a token's cost, with context or at a knot, relative to that of the cost.
 constexpr double kPriorBend = 0.15;
 // Context is counted in this many tokens, so that its terms are of the others' size.
@@ -140,7 +140,10 @@ void StepCost::observe(Timing timing) {
     if (size_t(std::abs(fit_.surprises)) == kFirstTimings) fit_ = {};
   }
   if (has_fit()) {
-    fade(std::max(kFade, 1 / (1 / kMeanRate + ++fit_.steps)));  // A warm-up may have misled an early fit.
+    // A warm-up may have misled an early fit. Drafts beside a prompt cannot be timed, so could not keep their costs up.
+    if (timing.micros > 0 || timing.drafted_tokens == 0) fade(std::max(kFade, 1 / (1 / kMeanRate + ++fit_.steps)));
+    // A price far beyond any that could pay comes from an upset, and has stopped the drafts that would correct it.
+    if (usual_price() > kSurprise) fade(kMeanRate);
     if (timing.micros > 0) update(timing, kSurprise * time(timing));
   } else if (timing.micros > 0) {
     fit_.first_timings.push_back(timing);

@@ -24,7 +24,7 @@ class Engine:
         self.written, self.seconds = 0, 0.0
         self.chance = random.Random(seed)
 
-    def run(self, requests, steps, contexts=None, context_ms=0):
+    def run(self, requests, steps, contexts=None, context_ms=0, timed_every=1):
         """Returns the mean draft length over the last half. A drafted token costs `context_ms` for each of context."""
         rows, lens, contexts = range(requests), [], contexts or [len(TEXT)] * requests
         self.drafted = [0] * requests
@@ -32,14 +32,14 @@ class Engine:
             prompt = [*range(100_000, 100_000 + context - len(TEXT)), *TEXT]
             self.batch.start(row, _native.LiveIndex(adaptive.INDEX), "", tokens(prompt))
         offsets, drafts = [0] * requests, [[]] * requests
-        for _ in range(steps):
+        for step in range(steps):
             written = [self._write(offset, draft) for offset, draft in zip(offsets, drafts, strict=True)]
             drafted = self._verified(list(map(len, drafts)))
             noise = self.chance.lognormvariate(0, 0.05) * (20 if self.chance.random() < 0.01 else 1)
             step_ms = self.step_ms(requests, drafted)
             step_ms += context_ms * sum(len(draft) * context for draft, context in zip(drafts, contexts, strict=True))
             self.drafted = [total + len(draft) for total, draft in zip(self.drafted, drafts, strict=True)]
-            micros = round(1000 * noise * step_ms)
+            micros = 0 if step % timed_every else round(1000 * noise * step_ms)
             self.written += sum(map(len, written))
             self.seconds += step_ms / 1000
             answer = self.batch.step(
@@ -81,6 +81,26 @@ def test_the_price_is_fitted_through_noise_and_pauses(requests, price):
     engine = Engine(lambda requests, drafted: 10 * (1 + price * drafted / requests))
     engine.run(requests, 600)
     assert engine.batch.usual_price() == pytest.approx(price, rel=0.5)
+
+
+@pytest.mark.parametrize("timed_every", [3, 10])
+def test_the_price_holds_where_most_steps_read_prompts_and_cannot_be_timed(timed_every):
+    def price(seed):
+        engine = Engine(lambda requests, drafted: 10 * (1 + 0.5 * drafted / requests), seed=seed)
+        engine.run(32, 300, timed_every=timed_every)
+        return engine.batch.usual_price()
+
+    assert sum(map(price, range(5))) / 5 == pytest.approx(0.5, rel=0.15)
+
+
+def test_a_fit_that_began_with_one_request_soon_prices_a_batch_that_is_bound_by_arithmetic():
+    def price(seed):
+        engine = Engine(lambda requests, drafted: 3 + 1.5 * requests + 1.2 * drafted, seed=seed)
+        engine.run(1, 6)
+        engine.run(32, 60, timed_every=3)
+        return engine.batch.usual_price()
+
+    assert sum(map(price, range(5))) / 5 == pytest.approx(1.2 / (51 / 32), rel=0.2)
 
 
 def test_drafts_shorten_as_the_load_rises_and_come_back():
