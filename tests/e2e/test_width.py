@@ -29,6 +29,7 @@ QWEN = {
     "linear_num_value_heads": 32,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
+    "mamba_ssm_dtype": "float32",
 }
 NEMOTRON = {
     "architectures": ["NemotronHForCausalLM"],
