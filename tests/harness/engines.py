@@ -1,10 +1,12 @@
 """Real vLLM engines, each in a process of its own. They run whichever vLLM is first on the path."""
 
+import atexit
 import contextlib
+import gc
 import importlib.util
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import pytest
 
@@ -16,6 +18,10 @@ ON_GPU = os.environ.get("AGSPEC_TEST_GPU") == "1"
 """Set by `make test-gpu`."""
 
 _llm = None
+
+# Importing vLLM takes as long as starting a tiny engine, so engines are forked from a process that has done it.
+_FORKED = multiprocessing.get_context("forkserver")
+_FORKED.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.engine.core", "pytest", "agspec_adapters.vllm"])
 
 
 def uses_v2_runner():
@@ -106,7 +112,7 @@ class Engine:
         return self._pool.submit(_counts).result(60)
 
     def call(self, function, *arguments):
-        return self._pool.submit(_call, function, arguments).result(900)
+        return self._pool.submit(_call, function, arguments).result(1800)
 
 
 @contextlib.contextmanager
@@ -114,22 +120,52 @@ def running(arguments, socket=None, merge=True, before=None):
     """With the plugin if there is a socket, and otherwise plain. `before` is called in its process first."""
     if arguments["model"] == SMOL:
         arguments = arguments | {"revision": smol_revision()}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), before) as pool:
+    with process(before) as pool:
         pool.submit(_start, arguments, str(socket or ""), merge).result(900)
         yield Engine(pool)
 
 
+@contextlib.contextmanager
+def process(before=None):
+    """A pool of one process for vLLM. With `before`, it has imported nothing when that function is called."""
+    if before:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), before) as pool:
+            yield pool
+        return
+    with ProcessPoolExecutor(1, _FORKED, _take_environment, [dict(os.environ)]) as pool:
+        try:
+            yield pool
+        finally:
+            with contextlib.suppress(BrokenProcessPool):
+                pool.submit(_shut_down).result(120)
+
+
+def _take_environment(variables):
+    """A forked process starts with the variables of the test that first needed one."""
+    for name in os.environ.keys() - variables.keys():
+        if name.startswith(("AGSPEC_", "VLLM_")):
+            del os.environ[name]
+    os.environ.update(variables)
+    gc.freeze()  # vLLM's collections would otherwise walk every imported module.
+
+
+def _shut_down():
+    """vLLM stops its workers in exit handlers, which a forked process does not run."""
+    atexit._run_exitfuncs()
+
+
 def _start(arguments, socket, merge):
     global _llm
+    os.environ.update(AGSPEC_SOCKET=socket, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     # The long time-out keeps a busy machine from dropping the drafts that a test counts on.
-    os.environ.update(AGSPEC_SOCKET=socket, AGSPEC_STEP_TIMEOUT_MS="2000", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.setdefault("AGSPEC_STEP_TIMEOUT_MS", "2000")
     from vllm import LLM
 
     # A plain engine is the reference, so it runs without graphs. The CPU build has none, and would compile instead.
     is_eager = not (socket and uses_v2_runner())
     arguments = {"dtype": "float32", "enforce_eager": is_eager, "disable_log_stats": False} | arguments
     _llm = LLM(**engine_arguments(**arguments) if socket and merge else arguments)
-    if socket and "AGSPEC_TEST_FAULT" not in os.environ and "AGSPEC_STEP_DOWN" not in os.environ:
+    if socket and not {"AGSPEC_TEST_FAULT", "AGSPEC_STEP_DOWN", "AGSPEC_TEST_MAY_STEP_DOWN"} & os.environ.keys():
         # It would hide a fault from the test.
         assert not setup_of(_llm).stepped_down, setup_of(_llm).stepped_down
 

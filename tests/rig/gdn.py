@@ -3,8 +3,6 @@
 The interpreter cannot compute in bfloat16, so that type keeps the CPU build's kernels.
 """
 
-import ast
-import inspect
 import sys
 
 import torch
@@ -16,6 +14,7 @@ from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
 from agspec_adapters.vllm.worker.single_state import check
+from rig.patching import as_defined
 
 check._SLOWER = 10  # The interpreter's time goes by lines of a kernel, not by memory.
 # They took these functions from Triton before the interpreter replaced them.
@@ -23,16 +22,7 @@ for module in [each for name, each in sys.modules.items() if ".flash_linear_atte
     for name in {"exp", "exp2", "log", "log2"} & vars(module).keys():
         setattr(module, name, lambda x, name=name: getattr(language, name)(x))
 
-
-def _as_defined(module, name):
-    """On a CPU, the module ends by replacing it."""
-    (definition,) = [each for each in ast.parse(inspect.getsource(module)).body if getattr(each, "name", "") == name]
-    found = {}
-    exec(compile(ast.Module([definition], []), module.__file__, "exec"), vars(module), found)
-    return found[name]
-
-
-layers.causal_conv1d_update = _as_defined(causal_conv1d, "causal_conv1d_update")
+layers.causal_conv1d_update = as_defined(causal_conv1d, "causal_conv1d_update")
 
 
 def _core(

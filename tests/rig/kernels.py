@@ -3,6 +3,7 @@
 import torch
 from vllm import _cpu_ops
 from vllm.lora.ops.torch_ops import lora_ops
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -13,6 +14,7 @@ from rig.patching import wraps
 gpu_worker.kernel_warmup = lambda worker: None  # It compiles and tunes CUDA kernels.
 topk_topp_sampler.HAS_TRITON = False
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native  # The CPU's kernel misreads LFM2's queries.
 
 
 def _gdn_prefill(*args, checkpoint_offsets=None, checkpoint_slots=None, **kwargs):

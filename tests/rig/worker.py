@@ -11,7 +11,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 import rig.attention
 import rig.collectives
 import rig.gdn
-import rig.kernels  # noqa: F401
+import rig.kernels
+import rig.mamba  # noqa: F401
 from rig.patching import wraps
 
 
