@@ -47,7 +47,7 @@ double StepCost::padded(double tokens) const {
 double StepCost::prior_variance(size_t term, double requests) {
   double deviation = term == kConstant ? 1 / kSurprise : kPriorCost;
   if (term >= kRequests) deviation = std::min(deviation, kMostOfAStep / requests);
-  if (term >= kDraftedContext) deviation *= kPriorBend;
+  if (term >= kDraftedContext || term == kAnyDraftContext) deviation *= kPriorBend;
   return deviation * deviation;
 }
 
@@ -57,6 +57,7 @@ StepCost::Terms StepCost::terms(const Timing& batch) const {
   terms[kConstant] = 1;
   terms[kContext] = batch.context_tokens / kContextUnit;
   terms[kAnyDraft] = drafted > 0;
+  terms[kAnyDraftContext] = drafted > 0 ? batch.mean_context() / kContextUnit : 0;
   terms[kRequests] = requests;
   terms[kDrafting] = batch.drafting_requests;
   terms[kUnpadded] = graph_sizes_.empty() ? 0 : drafted;
@@ -86,6 +87,10 @@ double StepCost::unpadded_time() const {
   return cost_of(kUnpadded) + fit_.means[kDraftedContext] * batch_.mean_context() / kContextUnit;
 }
 
+double StepCost::first_draft_time() const {
+  return std::max(0.0, fit_.means[kAnyDraft] + fit_.means[kAnyDraftContext] * batch_.mean_context() / kContextUnit);
+}
+
 double StepCost::surcharge(size_t context) const {
   if (!has_prices()) return 0;
   return cost_of(kDraftedContext) * (context - batch_.mean_context()) / kContextUnit / request_time();
@@ -98,7 +103,7 @@ double StepCost::price_after(size_t drafted) const {
   double time = slope(padded(tokens)) * (padded(tokens + 1) - padded(tokens)) + unpadded_time();
   for (size_t k = 0; k < kKnots.size(); ++k)
     if (padded(tokens) <= kKnots[k] && kKnots[k] < padded(tokens + 1)) time += cost_of(kFirstJump + k);
-  return std::max((time + (drafted == 0 ? cost_of(kAnyDraft) : 0)) / request_time(), kMinPrice);
+  return std::max((time + (drafted == 0 ? first_draft_time() : 0)) / request_time(), kMinPrice);
 }
 
 double StepCost::usual_price() const {

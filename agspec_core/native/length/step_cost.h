@@ -24,8 +24,8 @@ struct Timing {
 
 // One engine's step time as a function of its batch, tracked by a Kalman filter.
 //
-// The time is a constant, plus terms for the requests, their context, having any
-// draft, each draft, the tokens drafted times their context, and the tokens drafted, whose cost may change or jump at
+// The time is a constant, plus terms for the requests, their context, having any draft, that times the mean context,
+// each draft, the tokens drafted times their context, and the tokens drafted, whose cost may change or jump at
 // each of kKnots tokens in the step: a GPU's first hundred are nearly free. An engine that replays graphs pads each
 // step to a graph's size, and the padding counts as tokens. A real token may cost more than padding does, as it loads
 // experts.
@@ -63,6 +63,7 @@ class StepCost {
     kConstant,
     kContext,
     kAnyDraft,
+    kAnyDraftContext,  // Some attention kernels split a long context only in a step without drafts.
     kFirstJump,  // At each knot, as kernels work in tiles.
     kRequests = kFirstJump + kKnots.size(),
     kDrafting,
@@ -98,6 +99,7 @@ class StepCost {
   double bare_time(const Timing& batch) const;
   double slope(double tokens) const;
   double unpadded_time() const;
+  double first_draft_time() const;
   void start();
   void fade(double rate);
   // The timing counts as at most `longest`.

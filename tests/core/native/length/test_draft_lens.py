@@ -227,6 +227,21 @@ def test_a_long_context_gets_shorter_drafts_only_where_they_cost_more():
     assert short_over_long(0) < 1.3
 
 
+def test_having_any_draft_is_priced_by_the_context_where_that_slows_attention_down():
+    def draft_len(context, context_ms):
+        def step_ms(drafted, context):
+            return gpu(1, drafted) + context_ms * context * (drafted > 0)
+
+        steps = list(itertools.product([0, 1, 8, 32], [16, 10_000, 20_000])) * 20
+        timings = [[round(1000 * step_ms(*step)), 1, int(step[0] > 0), *step] for step in steps]
+        engine = Engine(lambda requests, drafted: step_ms(drafted, context), timings=timings)
+        return engine.run(1, 20, [context], timed_every=1000)
+
+    assert draft_len(600_000, context_ms=0) > 10
+    assert draft_len(3000, context_ms=0.002) > 10
+    assert draft_len(600_000, context_ms=0.002) < 1  # A draft then costs more than the 64 steps that it could save.
+
+
 def test_a_large_batch_feels_its_way_to_long_drafts():
     totals = []
     Engine(lambda requests, drafted: totals.append(drafted) or 10 + 0.3 * (requests + drafted)).run(32, 60)
