@@ -13,11 +13,23 @@ STEP_DOWN_VARIABLE = "_AGSPEC_STEP_DOWN_REASON"
 """Why `agspec serve` has stepped down."""
 SINGLE_STATE = "the single GDN state"
 """A note that names it has `agspec serve` give up that, and nothing else."""
+UNCHECKED = "layers that nothing has checked"
+"""A note that names it has `agspec serve` give up retrieval at once."""
 
 
 def is_supervised() -> bool:
     """Whether `agspec serve` would start this process again."""
     return STARTING_VARIABLE in os.environ
+
+
+class StartAgainError(RuntimeError):
+    """Its message becomes the note."""
+
+
+def start_again_if_possible(cause: str) -> None:
+    """Call it inside `noted`. It returns only if nothing would start this process again."""
+    if is_supervised():
+        raise StartAgainError(cause)
 
 
 @contextlib.contextmanager
@@ -35,6 +47,9 @@ def noted(doing: str) -> Iterator[None]:
         yield
     except UnsupportedSetupError:
         write(None)  # Starting again would change nothing.
+        raise
+    except StartAgainError as error:
+        write(str(error))
         raise
     except Exception as error:
         write(f"{type(error).__name__} while {doing}: {' '.join(str(error).split())[:200]}")

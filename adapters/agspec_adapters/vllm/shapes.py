@@ -9,6 +9,8 @@ from typing import Any
 Drafts = dict[str, list[int]]
 """By request."""
 
+MAX_STEP_TOKENS = 2048
+"""Drafts fill a step up to here at most. A GPU is then bound by arithmetic, and larger graphs only take memory."""
 _PADDING = 0  # Any token will do, as it is verified like any other.
 
 
@@ -22,9 +24,15 @@ class Shapes:
     pads_beside_prompts: bool = False
     """Whether that holds too where no full graph is replayed."""
 
-    def budget(self, requests: int, depth: int = 0) -> int:
-        """For all of a step's drafts. A model drafter keeps what it would have without AgSpec."""
-        return min(max(self.max_tokens - requests, requests * depth), requests * self.width)
+    def budget(self, requests: int, depth: int = 0, prompt_tokens: int = 0) -> int:
+        """For all of a step's drafts. A model drafter keeps what it would have without AgSpec.
+
+        Prompts count against the graph's size, unless they are too long for any graph by themselves.
+        """
+        room = self.max_tokens - requests
+        if prompt_tokens <= room:
+            room -= prompt_tokens
+        return min(max(room, requests * depth), requests * self.width)
 
     def cut(self, drafts: Mapping[str, list[int]], budget: int) -> Drafts:
         """To the width, and then the longest first to the budget."""

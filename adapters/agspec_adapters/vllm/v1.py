@@ -2,20 +2,26 @@
 
 from typing import Any
 
+from agspec_adapters.vllm.setup import coverage
 from agspec_adapters.vllm.setup.registration import check_engine
-from agspec_adapters.vllm.sync import v1_runner
+from agspec_adapters.vllm.sync import handover, v1_runner
+from agspec_proto.v1.engine_pb2 import EngineSetup
 
 __all__ = ["Proposer"]
 
 
 class Proposer:
     def __init__(self, vllm_config: Any) -> None:
+        self._config = vllm_config
         check_engine(vllm_config)
         v1_runner.skip_verifier_without_drafts()
         v1_runner.keep_logits_processors()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """The CPU runner calls this on every proposer."""
+        """The runner calls this once the model's layers exist."""
+        if reason := coverage.reason_not_to_draft(self._config, "the self-check needs vLLM 0.35 or later"):
+            found = EngineSetup(width_reason="stepped down", stepped_down=f"no retrieval, because of {reason}")
+            handover.leave_for_scheduler(self._config, found)
 
     def propose(self, sampled: list[list[int]], *args: Any, **kwargs: Any) -> list[list[int]]:
         return [[] for _ in sampled]

@@ -23,7 +23,7 @@ from agspec_adapters.vllm.fast.steps import FastSteps
 from agspec_adapters.vllm.setup import drafter, registration
 from agspec_adapters.vllm.shapes import Shapes, with_drafts
 from agspec_adapters.vllm.sync.handover import leave_for_scheduler
-from agspec_adapters.vllm.worker import model_drafter, seeds
+from agspec_adapters.vllm.worker import batch_order, model_drafter, seeds
 from agspec_adapters.vllm.worker.model_drafter import NO_TOKEN
 from agspec_adapters.vllm.worker.start_up import StartUp
 
@@ -70,6 +70,7 @@ class Worker(PlatformWorker):
         # vLLM would take the drafts' lengths to be known only on the device, and so refuse large steps.
         self.model_runner.rejection_sampler.enable_adaptive_verification = False
         seeds.verify_by_sampling(self.model_runner.rejection_sampler)
+        batch_order.put_decodes_first()
         self._start_up = self._start_up or StartUp(self)
 
     @noted("profiling memory")
@@ -78,7 +79,13 @@ class Worker(PlatformWorker):
 
     @noted("setting up attention")
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> Any:
-        return super().initialize_from_config(*args, **kwargs)
+        try:
+            return super().initialize_from_config(*args, **kwargs)
+        except ValueError as error:
+            if "Please lower max_num_seqs" not in str(error):
+                raise
+            # Stepping down would hide vLLM's advice, and give up far more than a few seats.
+            raise UnsupportedSetupError(f"with room for drafts, {error}") from error
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         assert self._start_up
@@ -139,10 +146,15 @@ class Worker(PlatformWorker):
             leave_for_scheduler(self.vllm_config, findings.setup)
 
     def _within_shapes(self, step: Any) -> Any:
-        """Warm-up would verify a whole batch of the widest drafts, and vLLM would keep their logits' memory free."""
+        """vLLM keeps as much memory free as warm-up needed, so warm-up gets as many logits as serving can have.
+
+        Left alone it would verify the widest drafts, for as few requests as have room for those.
+        """
         if not (self._shapes and (drafts := step.scheduled_spec_decode_tokens)):
             return step
-        budget = self._shapes.budget(len(drafts), drafter.depth_of(self.vllm_config.speculative_config))
+        depth = drafter.depth_of(self.vllm_config.speculative_config)
+        most_logits = max(self._shapes.max_tokens, self.model_runner.max_num_reqs * (1 + depth))
+        budget = most_logits - len(drafts)
         return with_drafts(step, self._shapes.levelled(self._shapes.cut(drafts, budget), step))
 
     def _stage_drafts(self, drafts: Mapping[str, list[int]]) -> None:

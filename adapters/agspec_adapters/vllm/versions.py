@@ -25,9 +25,13 @@ def installed_version() -> str:
 
 def check_version(version: str, settings: Settings | None = None) -> None:
     """A newer release passes, as `hooks` and the self-check will judge it."""
-    if _release(version) in _TESTED or is_newer(version) or (settings or plugin_settings()).allow_untested_vllm:
+    if is_tested(version) or is_newer(version) or (settings or plugin_settings()).allow_untested_vllm:
         return
     raise UnsupportedSetupError(f"vLLM {version} is untested. {INSTALL_ADVICE}")
+
+
+def is_tested(version: str) -> bool:
+    return _release(version) in _TESTED
 
 
 def is_newer(version: str) -> bool:
@@ -49,6 +53,11 @@ def verifies_every_step(version: str) -> bool:
     return _release(version) == (0, 32)
 
 
+def overruns_stop_strings(version: str) -> bool:
+    """Whether a reply keeps the token ids that its last step wrote after a stop string."""
+    return _release(version) < (0, 32)
+
+
 def has_masks_on_device(version: str) -> bool:
     """Grammar masks, for each seat and position."""
     return _release(version) < (0, 36)
@@ -60,8 +69,8 @@ def gdn_replay_width(version: str) -> int:
 
 
 def has_single_state(version: str) -> bool:
-    """Whether `worker/single_state` finds its hooks."""
-    return _release(version) >= (0, 36)
+    """Whether `worker/single_state` finds its hooks. They are private, so an untested release does not count."""
+    return is_tested(version) and _release(version) >= (0, 36)
 
 
 def waiting_requests(scheduler: Any) -> Iterator[Any]:

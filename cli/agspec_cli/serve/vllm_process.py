@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agspec_adapters.engine.connector import Connector
 from agspec_adapters.failures import Failures
-from agspec_adapters.vllm.crash_notes import SINGLE_STATE, STARTING_VARIABLE, STEP_DOWN_VARIABLE
+from agspec_adapters.vllm.crash_notes import SINGLE_STATE, STARTING_VARIABLE, STEP_DOWN_VARIABLE, UNCHECKED
 from agspec_cli.processes import python_module, spawn, stop
 from agspec_proto.settings import STEPS_DOWN, Settings
 from agspec_proto.settings.sources import variable
@@ -46,6 +46,8 @@ class VllmProcess:
             if SINGLE_STATE in cause:
                 self._environment[variable("single-state")], flag = "0", "--agspec-no-single-state"
             else:
+                if UNCHECKED in cause:
+                    del self._steps_left[:-1]
                 self._step = self._steps_left.pop(0)
                 flag = f"--agspec-step-down {self._step}"
             print(f"agspec: vLLM ended with {cause}; starting it with {flag}", file=sys.stderr)

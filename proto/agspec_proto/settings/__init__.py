@@ -137,6 +137,9 @@ class Settings(Sources):
     step_down = Setting(
         choice(*STEPS_DOWN), None, PLUGIN, "Start with simpler graphs, with a narrow width too, or without retrieval."
     )
+    allow_unchecked = Setting(
+        SWITCH, False, PLUGIN, "Draft also for layers that neither our tests nor the self-check have run."
+    )
     allow_untested_vllm = Setting(
         SWITCH, False, PLUGIN, "Try a vLLM release that would be refused. Any may break AgSpec's hooks."
     )

@@ -24,6 +24,11 @@ def test_drafts_end_at_the_largest_graph_but_a_model_drafter_keeps_its_own(reque
     assert Shapes(64, 512).budget(requests, depth) == budget
 
 
+@pytest.mark.parametrize(("prompt_tokens", "budget"), [(400, 110), (510, 0), (511, 128)])
+def test_drafts_do_not_push_a_step_with_a_prompt_out_of_its_graph(prompt_tokens, budget):
+    assert Shapes(64, 512).budget(2, prompt_tokens=prompt_tokens) == budget
+
+
 @pytest.mark.parametrize(
     ("lens", "room", "budget", "found"),
     [((2, 0), 8, 99, (3, 7)), ((7, 6), 6, 99, (3, 3)), ((7, 6), 8, 13, (3, 3)), ((0, 0), 8, 99, (0, 7))],

@@ -11,6 +11,10 @@ from agspec_adapters.vllm.budget import Budget, switch_off_padding
 from agspec_adapters.vllm.failures import PluginFailures
 from agspec_adapters.vllm.setup import drafter, registration
 
+# The engine fills a grammar mask for each position of a request's room, at every step, whether or not it gets a draft.
+_MOST_GRAMMAR_ROOM, _LEAST_GRAMMAR_ROOM = 15, 3
+_GRAMMAR_MASKS = 128  # For a whole step. A large batch shares them.
+
 
 class FastScheduler(AsyncScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -47,7 +51,13 @@ class FastScheduler(AsyncScheduler):
 
         A model drafter keeps the room that it would have without AgSpec.
         """
-        if decoding := [request for request in self.running if request.spec_token_ids]:
-            portion = min(self._budget.for_drafts() // len(decoding), self.num_spec_tokens)
-            for request in decoding:
-                request.spec_token_ids = [-1] * max(portion, min(len(request.spec_token_ids), self._depth))
+        decoding = [request for request in self.running if request.spec_token_ids]
+        if not decoding:
+            return
+        portion = min(self._budget.for_drafts() // len(decoding), self.num_spec_tokens)
+        grammars = sum(request.use_structured_output for request in decoding)
+        masks_each = max(_GRAMMAR_MASKS // max(grammars, 1), _LEAST_GRAMMAR_ROOM)
+        grammar_portion = min(portion, masks_each, _MOST_GRAMMAR_ROOM)
+        for request in decoding:
+            room = grammar_portion if request.use_structured_output else portion
+            request.spec_token_ids = [-1] * max(room, min(len(request.spec_token_ids), self._depth))

@@ -45,10 +45,11 @@ class FastSteps:
         depth = self._depth
         if self._has_drafter and step.total_num_scheduled_tokens:
             self._depth = step.num_spec_tokens_to_schedule
-        budget = shapes.budget(len(fillers), depth)
+        prompt_tokens = step.total_num_scheduled_tokens - len(fillers) - sum(map(len, fillers.values()))
+        budget = shapes.budget(len(fillers), depth, prompt_tokens)
         most = min(shapes.width, budget)
         room = {key: min(len(each), most) for key, each in fillers.items()}
-        self._is_timed = step.total_num_scheduled_tokens == len(fillers) + sum(map(len, fillers.values()))
+        self._is_timed = not prompt_tokens
         is_uniform = bool(shapes.uniform_lens) and (self._is_timed or shapes.pads_beside_prompts)
 
         self._drafts = self._ask(step, room, depth, budget, is_uniform)

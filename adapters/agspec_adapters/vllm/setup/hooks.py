@@ -25,6 +25,8 @@ HOOKS = {
     "vllm.entrypoints.cli.serve:ServeSubcommand": "validate(args) subparser_init(subparsers)",
     "vllm.sampling_params:SamplingParams": "verify(model_config speculative_config) eos_token_id extra_args",
     "vllm.sampling_params:BeamSearchParams": "configure_logprobs(sampling_params config)",
+    "vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder": """build(* num_accepted_tokens)
+        build_for_cudagraph_capture(common_attn_metadata)""",
     "vllm.v1.core.sched.async_scheduler:AsyncScheduler": """add_request schedule update_from_output(scheduler_output
         model_runner_output) update_draft_token_ids _free_request(request) dynamic_sd_lookup num_spec_tokens
         max_num_scheduled_tokens max_num_running_reqs running waiting""",
@@ -32,11 +34,13 @@ HOOKS = {
         total_num_scheduled_tokens num_spec_tokens_to_schedule""",
     "vllm.v1.core.sched.output:NewRequestData": "prefill_token_ids prompt_len",
     "vllm.v1.outputs:ModelRunnerOutput": "num_drafted_tokens_per_req num_verified_tokens_per_req",
-    "vllm.v1.request:Request": "cache_salt spec_token_ids num_output_placeholders is_prefill_chunk",
+    "vllm.v1.request:Request": """cache_salt spec_token_ids num_output_placeholders is_prefill_chunk
+        use_structured_output""",
     "vllm.v1.worker.gpu_worker": "_min_across_ranks",
     "vllm.v1.worker.gpu_worker:Worker": """load_model determine_available_memory initialize_from_config
         compile_or_warm_up_model extend_kv_cache execute_model(scheduler_output) sample_tokens take_draft_token_ids
         _maybe_activate_jit_monitor""",
+    f"{_GPU}.model_runner": "sort_batch_req_ids(num_tokens_per_req draft_tokens decode_query_len)",
     f"{_GPU}.model_runner:GPUModelRunner": """initialize_kv_cache capture_model execute_model(scheduler_output)
         execute_model(* dummy_run) prepare_inputs(scheduler_output batch_req_state batch_desc) attn_groups batch_sharder
         cudagraph_manager decode_query_len execute_model_state kv_caches rejection_sampler req_states speculator""",

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from agspec_adapters.vllm import versions
-from agspec_adapters.vllm.setup import recurrent
+from agspec_adapters.vllm.setup import recurrent, sparse
+from agspec_adapters.vllm.shapes import MAX_STEP_TOKENS
 
 _RUNNING_REQUESTS = 32
 _STEPS_IN_FLIGHT = 2
@@ -45,7 +46,8 @@ def width_costs(config: Any, widths: Sequence[int]) -> dict[int, float]:
     # vLLM allocates them for every seat, used or not.
     grammar_masks = seats * model.get_vocab_size() / 8 * versions.has_masks_on_device(versions.installed_version())
     recurrent_layers, plain_state = model.get_num_layers(parallel) - layers, _state_bytes(config, 0)
-    for_seats = grammar_masks + seats * (_triton_mla_bytes(config) + recurrent_layers * _kimi_record_bytes(config))
+    workspace = _triton_mla_bytes(config) + sparse.indexer_bytes(model) + recurrent_layers * _kimi_record_bytes(config)
+    for_seats = grammar_masks + seats * workspace
     return {
         # Few drafts a request fill the largest step. What they take, no narrower width gives back.
         width: _logits_bytes(config, width)
@@ -64,7 +66,8 @@ def _logits_bytes(config: Any, width: int) -> int:
     if current_platform.is_cpu() and not versions.has_v2_runner(versions.installed_version()):
         return 0  # It reserves nothing, and takes them from the host's memory.
     model, scheduling = config.model_config, config.scheduler_config
-    most = config.compilation_config.max_cudagraph_capture_size or scheduling.max_num_batched_tokens
+    largest_graph = min(config.compilation_config.max_cudagraph_capture_size or 0, MAX_STEP_TOKENS)
+    most = largest_graph or scheduling.max_num_batched_tokens
     entries = min(most, scheduling.max_num_seqs * width) * model.get_vocab_size()
     return int(entries * model.dtype.itemsize + min(entries * 4, _VERIFIER_CHUNK_BYTES))
 

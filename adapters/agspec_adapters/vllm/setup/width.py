@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
 from agspec_adapters.vllm.setup import memory, recurrent
 
@@ -77,22 +78,28 @@ def _preferences(config: Any) -> Iterator[Width]:
         yield Width(recurrent.FUSED_WIDTH, "a hybrid model's fused kernels take no more")
     allowed = _CACHE_FRACTION * memory.cache_bytes(config)
     costs = memory.width_costs(config, range(MIN_WIDTH, MAX_WIDTH + 1))
+    too_much = f"over {_CACHE_FRACTION:.0%} of the cache's memory; a lower --max-num-seqs may allow more"
     if fitting := [width for width, cost in costs.items() if cost <= allowed]:
-        yield Width(max(fitting), f"more would take over {_CACHE_FRACTION:.0%} of the cache's memory")
+        yield Width(max(fitting), f"more would take {too_much}")
     else:
-        yield Width(MIN_WIDTH, f"the least, although it takes over {_CACHE_FRACTION:.0%} of the cache's memory")
+        yield Width(MIN_WIDTH, f"the least, although it takes {too_much}")
 
 
 def _with_replayssm(arguments: Mapping[str, Any], plain: Any, speculation: Any) -> Any:
-    """The configuration, or None unless the model, the user's flags and AgSpec's settings leave that to us."""
-    if not (plain.model_config.is_hybrid and recurrent.runs_gpu_kernels(plain)) or recurrent.uses_single_state(plain):
+    """The configuration, or None unless the model, the user's flags and AgSpec's settings leave that to us.
+
+    AgSpec chooses it only for GDN layers on a tested release. No GPU has run its other kernels with our drafts.
+    """
+    if not (recurrent.is_gdn(plain) and recurrent.runs_gpu_kernels(plain)) or recurrent.uses_single_state(plain):
+        return None
+    if not versions.is_tested(versions.installed_version()):
         return None
     if arguments.get("use_replayssm") is not None or plugin_settings().step_down not in (None, "graphs"):
         return None
     try:
         config = _configure({**arguments, "use_replayssm": True}, speculation)
         works = recurrent.uses_replayssm(config) and recurrent.replayssm_width(config)
-        return config if works and not (recurrent.is_gdn(config) and recurrent.gdn_refuses_replayssm(config)) else None
+        return config if works and not recurrent.gdn_refuses_replayssm(config) else None
     except Exception:  # vLLM has many reasons, such as a KV connector.
         return None
 

@@ -16,7 +16,7 @@ def leave_for_scheduler(config: Any, found: EngineSetup) -> None:
 
 
 def left_by_worker(config: Any) -> EngineSetup:
-    """Empty from the V1 runner, or from a worker on another machine, which keeps to its findings all the same."""
+    """Empty from a worker on another machine. On the V2 runner, that worker keeps to its findings all the same."""
     with contextlib.suppress(OSError, KeyError):
         return EngineSetup.FromString(_left_at(config).read_bytes())
     return EngineSetup()

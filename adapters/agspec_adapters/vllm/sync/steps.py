@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import vllm
+from vllm.tokenizers import cached_tokenizer_from_config
 
 from agspec_adapters.engine.in_turn import InTurn
 from agspec_adapters.engine.link import Row
@@ -13,8 +14,8 @@ from agspec_adapters.vllm import cpu_build
 from agspec_adapters.vllm.budget import Budget
 from agspec_adapters.vllm.setup import registration
 from agspec_adapters.vllm.shapes import Drafts, Shapes, padded
-from agspec_adapters.vllm.sync import handover, v1_runner
-from agspec_adapters.vllm.versions import has_v2_runner
+from agspec_adapters.vllm.sync import handover, stop_strings, v1_runner
+from agspec_adapters.vllm.versions import has_v2_runner, overruns_stop_strings
 
 
 class SyncSteps:
@@ -29,6 +30,10 @@ class SyncSteps:
         self._shapes = Shapes(width, max(found.graph_sizes, default=sys.maxsize), tuple(found.uniform_lens))
         self._has_v1_runner = not has_v2_runner(vllm.__version__)
         self._is_greedy_only = cpu_build.verifies_only_greedy()
+        self._tokenizer = None
+        """Only where drafts must be searched for stop strings."""
+        if overruns_stop_strings(vllm.__version__):
+            self._tokenizer = cached_tokenizer_from_config(scheduler.vllm_config.model_config)
         self._forbidding: set[str] = set()  # Requests beside which no other may have a draft.
 
     def add(self, request: Any) -> None:
@@ -76,6 +81,13 @@ class SyncSteps:
         # Requests may have come since the step was sent.
         if not drafts or self._forbidding:
             return {}
+        if self._tokenizer:
+            drafts = {
+                key: stop_strings.cut(
+                    draft, requests[key].all_token_ids, requests[key].sampling_params, self._tokenizer
+                )
+                for key, draft in drafts.items()
+            }
         budget = self._draft_budget()
         if not self._shapes.uniform_lens:
             return self._shapes.cut(drafts, budget)
@@ -83,7 +95,9 @@ class SyncSteps:
         return padded(drafts, {}, room, self._shapes.uniform_range(drafts, room, budget)[0])
 
     def _draft_budget(self) -> int:
-        return min(self._budget.for_drafts(), self._shapes.budget(len(self._scheduler.running)))
+        left, requests = self._budget.for_drafts(), len(self._scheduler.running)
+        prompt_tokens = max(0, self._scheduler.max_num_scheduled_tokens - left - requests)
+        return min(left, self._shapes.budget(requests, prompt_tokens=prompt_tokens))
 
     def _room(self, request: Any) -> int:
         if self._has_v1_runner and request.sampling_params and v1_runner.needs_plain_steps(request.sampling_params):

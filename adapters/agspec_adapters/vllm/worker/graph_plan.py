@@ -49,6 +49,13 @@ def without_full_graphs(mode: Any, reason: str) -> Plan:
     return Plan("piecewise" if mode.has_piecewise_cudagraphs() else "none", reason)
 
 
+def why_vllm_dropped_full_graphs(runner: Any) -> str:
+    reason = "the attention back end has no full graphs for drafts"
+    if runner.model_config.is_mm_prefix_lm:
+        return f"{reason} beside image tokens; if you send no images, add --language-model-only"
+    return reason
+
+
 def _support(runner: Any) -> tuple[bool, str]:
     """Whether every back end replays any step, and why one cannot replay even ragged decode steps, if so."""
     config = runner.vllm_config
@@ -60,6 +67,9 @@ def _support(runner: Any) -> tuple[bool, str]:
     for layer, cache in runner.get_kv_cache_layer_configs().items():
         backend = layers[layer].get_attn_backend()
         builder = backend.get_builder_cls()
+        # A ragged graph is captured for the whole width. With one for each length, the timings choose among them.
+        if backend.get_name().startswith("TRITON_ATTN") and config.scheduler_config.async_scheduling:
+            return False, f"{backend.__name__} splits a long context only in graphs for short drafts"
         if builder.get_cudagraph_support(config, cache.spec) == AttentionCGSupport.ALWAYS:
             continue
         replays_prompts = False

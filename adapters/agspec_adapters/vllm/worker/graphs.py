@@ -5,6 +5,7 @@ Left alone, vLLM captures them only for steps in which every request has a draft
 
 import dataclasses
 import enum
+import functools
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,11 +14,12 @@ from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens, varlen_decode_cudagraph_capture_grid
 from vllm.distributed.parallel_state import get_world_group
 from vllm.logger import init_logger
+from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
 
 from agspec_adapters.vllm.setup import drafter
-from agspec_adapters.vllm.shapes import Shapes
+from agspec_adapters.vllm.shapes import MAX_STEP_TOKENS, Shapes
 from agspec_adapters.vllm.worker import graph_plan
 from agspec_adapters.vllm.worker.graph_plan import Plan
 
@@ -120,10 +122,19 @@ class Graphs:
             plan = graph_plan.choose(runner, self._user_chose_ragged)
         if compilation.cudagraph_mode.has_full_cudagraphs() and compilation.decode_cudagraph_capture_request_sizes:
             _cover_short_drafts(compilation, runner.max_num_reqs)
+        # A model drafter keeps its own graphs. One with a model of its own reads one token more than the verifier.
+        most_tokens = max(MAX_STEP_TOKENS, runner.max_num_reqs * (2 + self._depth) if self._depth else 0)
+        if decode_cudagraph_capture_max_tokens(compilation) > most_tokens:
+            compilation.max_decode_cudagraph_capture_tokens = most_tokens
         self._initialize(*args, **kwargs)
+        for builder in self._builders():
+            capture = type(builder).build_for_cudagraph_capture
+            if capture is BaseMambaAttentionMetadataBuilder.build_for_cudagraph_capture:
+                builder.build_for_cudagraph_capture = functools.partial(_build_for_any_query_len, builder)
         mode = runner.cudagraph_manager.cudagraph_mode
         if plan.kind in ("ragged", "uniform") and not mode.has_full_cudagraphs():
-            plan = graph_plan.without_full_graphs(mode, "the attention back end has no full graphs for drafts")
+            plan = graph_plan.without_full_graphs(mode, graph_plan.why_vllm_dropped_full_graphs(runner))
+            logger.warning_once("AgSpec: no step will replay a full CUDA graph: %s", plan.reason)
         elif plan.kind == "uniform" and not runner.scheduler_config.async_scheduling:
             plan = graph_plan.without_full_graphs(mode, "the synchronous mode does not bring drafts to one length")
         self._planned, self._tables = plan, {}
@@ -179,6 +190,11 @@ class Graphs:
 def longest_query(shape: Any) -> int:
     """For which a full graph was captured."""
     return int(shape.max_query_len or shape.uniform_token_count or shape.num_tokens)
+
+
+def _build_for_any_query_len(builder: Any, metadata: Any) -> Any:
+    """vLLM's own method for Mamba 2 and short convolutions asserts that every draft has the whole width."""
+    return builder.build(0, metadata, num_accepted_tokens=metadata.query_start_loc.diff())
 
 
 def _list_anew(manager: Any, is_ragged: bool, request_counts: Mapping[int, list[int]]) -> None:

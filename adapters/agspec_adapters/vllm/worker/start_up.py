@@ -13,9 +13,15 @@ from vllm.v1.worker.gpu_worker import _min_across_ranks
 
 from agspec_adapters.engine.pipeline import WaitCost
 from agspec_adapters.vllm import versions
-from agspec_adapters.vllm.crash_notes import SINGLE_STATE, STEP_DOWN_VARIABLE, is_supervised, noted
+from agspec_adapters.vllm.crash_notes import (
+    SINGLE_STATE,
+    STEP_DOWN_VARIABLE,
+    StartAgainError,
+    noted,
+    start_again_if_possible,
+)
 from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
-from agspec_adapters.vllm.setup import drafter, recurrent
+from agspec_adapters.vllm.setup import coverage, drafter, recurrent
 from agspec_adapters.vllm.setup.width import MIN_WIDTH
 from agspec_adapters.vllm.shapes import Shapes
 from agspec_adapters.vllm.worker.graphs import Graphs, Level
@@ -79,6 +85,8 @@ class StartUp:
         # Ranks that join a running engine cannot step without the others.
         if self._settings.self_check and not envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
             self._check_or_give_up(setup)
+        elif not self._settings.self_check:
+            self._give_up_if_untested("the self-check is off")
         shapes, self._retrieves = graphs.shapes(self.width), self._retrieves and self.width > 0
         setup.graphs, setup.graphs_reason = graphs.plan.kind, graphs.plan.reason
         setup.graph_sizes.extend(graphs.draft_sizes())
@@ -108,7 +116,7 @@ class StartUp:
             layout.Layout(self._runner, layers)
             return True
         cause = f"the self-check of {SINGLE_STATE}: {fault or 'another rank found a fault'}"
-        _start_again_if_possible(cause)
+        start_again_if_possible(cause)
         self.width = min(self.width, max(MIN_WIDTH, self._depth))
         self._causes.append(cause)
         self._given_up.append("no single state")
@@ -118,7 +126,7 @@ class StartUp:
     def _check_or_give_up(self, setup: EngineSetup) -> None:
         try:
             self._check(setup)
-        except SelfCheckError:
+        except (SelfCheckError, StartAgainError):
             raise
         except Exception as error:
             is_foreseen = isinstance(error, seats.CannotCheckError)
@@ -129,10 +137,19 @@ class StartUp:
             if get_world_group().world_size > 1 and not is_foreseen:
                 raise  # Other ranks may be waiting in a collective.
             logger.exception("AgSpec: the self-check could not run")
-            self._retrieves, self.width = False, min(self.width, self._depth)
-            self.graphs.use(max(self.graphs.level, Level.UNDRAFTED))
             setup.self_check = "could not run"
-            self._causes.append(f"a self-check that could not run ({error}); AGSPEC_SELF_CHECK=0 skips it")
+            self._give_up_if_untested(f"the self-check could not run ({error})")
+            self._give_up_retrieval(f"a self-check that could not run ({error}); AGSPEC_SELF_CHECK=0 skips it")
+
+    def _give_up_if_untested(self, why_unchecked: str) -> None:
+        if self._retrieves and (reason := coverage.reason_not_to_draft(self._worker.vllm_config, why_unchecked)):
+            self._give_up_retrieval(reason)
+
+    def _give_up_retrieval(self, cause: str) -> None:
+        self._retrieves = False
+        self.width = min(self.width, self._depth)
+        self.graphs.use(max(self.graphs.level, Level.UNDRAFTED))
+        self._causes.append(cause)
 
     def _check(self, setup: EngineSetup) -> None:
         started, laid_out = time.perf_counter(), seats.lay_out(self._runner)
@@ -143,7 +160,7 @@ class StartUp:
             found = ladder.climb_down(self.width)
             if found.width < self.width:
                 if self._has_single_state:
-                    _start_again_if_possible(f"the self-check, with {SINGLE_STATE}: {found.fault}")
+                    start_again_if_possible(f"the self-check, with {SINGLE_STATE}: {found.fault}")
                 self.width, self._width_reason = found.width, "stepped down"
             if found.fault:
                 self._causes.append(f"the self-check: {found.fault}")
@@ -154,13 +171,13 @@ class StartUp:
                 self._causes.append(f"the self-check: only {same} proposed tokens were those without graphs")
             setup.timings.extend(timing.time_steps(rehearsal, laid_out, *ladder.trials(self.width)))
             self._waits = timing.time_waits(rehearsal, laid_out)
+        if laid_out.misses_sparse_attention:
+            self._give_up_if_untested("the cache is too small for the self-check to reach their sparse attention")
+        verdict = "failed at first" if found.fault else "passed"
+        if not ladder.reference.is_conclusive:
+            verdict = "inconclusive, as rounding is nearly as large as a fault"
         setup.self_check = (
-            f"{'failed at first' if found.fault else 'passed'} ({rehearsal.steps} steps in "
+            f"{verdict} ({rehearsal.steps} steps in "
             f"{time.perf_counter() - started:.1f} s; {found.full_steps} of {found.steps} trials in full graphs; "
             f"a wait costs {self._waits.cost(1, 0):.0%} of a step)"
         )
-
-
-def _start_again_if_possible(cause: str) -> None:
-    if is_supervised():
-        raise SelfCheckError(cause)

@@ -12,8 +12,8 @@ from vllm.v1.worker.gpu_worker import _min_across_ranks
 from agspec_adapters.vllm.worker.graphs import Graphs, Level
 from agspec_adapters.vllm.worker.self_check import trials
 from agspec_adapters.vllm.worker.self_check.reference import Reference
-from agspec_adapters.vllm.worker.self_check.rehearsal import Draft, Rehearsal
-from agspec_adapters.vllm.worker.self_check.seats import Seats
+from agspec_adapters.vllm.worker.self_check.rehearsal import Rehearsal
+from agspec_adapters.vllm.worker.self_check.seats import CannotCheckError, Seats
 from agspec_adapters.vllm.worker.self_check.trials import Trial, Trials
 
 logger = init_logger("vllm.agspec")
@@ -68,6 +68,9 @@ class Ladder:
             if attempts[-1].width == width or not self._graphs.captured():
                 break
         best = max(attempts, key=lambda each: each.width)
+        if best.width == _NOTHING_WORKS and not self.reference.is_conclusive:
+            self._graphs.use(self._captured)
+            raise CannotCheckError("rounding is too coarse to tell right steps from wrong ones")
         if best.width == _NOTHING_WORKS:
             raise SelfCheckError(f"AgSpec's self-check failed even without drafts or graphs: {attempts[-1].fault}")
         self._graphs.use(best.level)
@@ -105,7 +108,7 @@ class Ladder:
         fault = ""
         try:
             self._rehearsal.prepare({seat: 2 + draft.length for seat, draft in trial.items()})
-            for step in [trial, dict.fromkeys(trial, Draft())][: 1 + bool(trials.longest(trial))]:
+            for step in [trial, trials.undrafted(trial)] if trials.longest(trial) else [trial]:
                 for row in self._rehearsal.step(step):
                     fault = fault or self.reference.fault(row)
                     if expected := self.reference.proposal(row):

@@ -42,9 +42,10 @@ class Reference:
         if not _min_across_ranks(int(torch.cat(rounding).isfinite().all())):
             raise CannotCheckError("the model's logits are not finite, even without drafts or graphs")
         apart = float(torch.cat(neighbours).median())
-        self.tolerance = min(
-            max(_TIMES_ROUNDING * float(torch.cat(rounding).max()), _LEAST_FRACTION * apart), _MOST_FRACTION * apart
-        )
+        for_rounding = _TIMES_ROUNDING * float(torch.cat(rounding).max())
+        self.tolerance = min(max(for_rounding, _LEAST_FRACTION * apart), _MOST_FRACTION * apart)
+        self.is_conclusive = bool(_min_across_ranks(for_rounding <= self.tolerance))
+        """False where rounding is so coarse, as with 4-bit activations, that it may pass for a fault or hide one."""
 
     def fault(self, row: Row) -> str:
         """Empty if there is none."""
@@ -67,4 +68,5 @@ def _logprobs(logits: Any) -> Any:
 
 
 def _gaps(first: Any, second: Any) -> Any:
-    return (first - second).abs_().amax(-1)
+    """For each row. The largest difference would follow a few unlikely tokens, which rounding moves the most."""
+    return (first - second).std(-1)

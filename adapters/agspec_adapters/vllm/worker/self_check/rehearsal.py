@@ -21,6 +21,8 @@ _FORCED_LOGIT = 1e4
 class Draft:
     length: int = 0
     wrong_at: int | None = None
+    is_prompt: bool = False
+    """Whether the request starts anew instead, with a prompt as long as this draft and the token before it."""
 
     @property
     def accepted(self) -> int:
@@ -105,13 +107,17 @@ class Rehearsal:
         """Returns the step's output, which may still be on its way."""
         step, width = self._empty_step(), self._runner.num_speculative_steps
         for seat, draft in drafts.items():
+            if draft.is_prompt:
+                _schedule(step, seat, 0, 1 + draft.length, prompt_len=1 + draft.length)
+                self._positions[seat] = seat.text.end  # Its text counts as used up, so its next trial starts it again.
+                continue
             position = self._positions[seat]
             if tokens := list(seat.text.tokens[position + 1 : position + 1 + draft.length]):
                 if draft.wrong_at is not None:
                     tokens[draft.wrong_at] = (tokens[draft.wrong_at] + 1) % self._runner.vocab_size
                 step.scheduled_spec_decode_tokens[seat.key] = tokens
             # In the fast mode the scheduler takes it that the last step's room was filled and accepted.
-            is_exact = self._exact_counts and any(each.length for each in drafts.values())
+            is_exact = self._exact_counts and any(each.length and not each.is_prompt for each in drafts.values())
             _schedule(step, seat, position + (0 if is_exact else self._rejected.get(seat, 0)), 1 + draft.length)
             self._positions[seat] += 1 + draft.accepted
             self._rejected[seat] = (width - draft.accepted) * self._runner.scheduler_config.async_scheduling
@@ -123,6 +129,9 @@ class Rehearsal:
         logits, rows = self._logits[0] if len(self._logits) == 1 else torch.cat(self._logits), []
         for key, written in zip(output.req_ids, output.sampled_token_ids, strict=True):
             seat, draft = seats[key], drafts[seats[key]]
+            if draft.is_prompt:
+                logits = logits[1:]
+                continue
             rows.append(Row(seat, draft, positions[seat], logits[: 1 + draft.accepted], written))
             logits = logits[1 + draft.length :]
         return rows

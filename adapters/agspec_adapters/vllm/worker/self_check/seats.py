@@ -9,6 +9,8 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 from vllm.v1.worker.gpu_worker import _min_across_ranks
 
+from agspec_adapters.vllm.setup import sparse
+
 _MAX_SEATS = 64
 # Attention kernels split a long context, and some go wrong only on one that they do not split.
 _SHORT_CONTEXT, _LONG_CONTEXT = 16, 2000
@@ -48,6 +50,8 @@ class Seats:
     most_at_once: int
     longest_draft: int
     used_blocks: int
+    misses_sparse_attention: bool
+    """Whether the model leaves parts of a context unread, and only of one that is longer than any here."""
 
     @property
     def all(self) -> list[Seat]:
@@ -78,7 +82,9 @@ def lay_out(runner: Any) -> Seats:
         return Seat(f"_agspec_check_{name}", text, text.start + offset, blocks, samples)
 
     for_short = sum(block_counts(_SHORT_CONTEXT))
-    starts = _long_starts([group.block_size for group in groups], max_len - span)
+    read_whole = sparse.full_context_len(runner.model_config)
+    wanted_context = max(_LONG_CONTEXT, 2 * read_whole)
+    starts = _long_starts([group.block_size for group in groups], wanted_context, max_len - span)
     long_start = next((start for start in starts if for_short + sum(block_counts(start)) <= capacity), None)
     long = [seat("long", text(long_start, 0))] if long_start else []
     most_at_once = min(_MAX_SEATS, runner.max_num_reqs, runner.max_num_tokens // (1 + extra))
@@ -89,14 +95,15 @@ def lay_out(runner: Any) -> Seats:
     sampled = [seat("sampled", texts[0], samples=True)] if fitting > 2 else []
     numbers = range(min(most_at_once, fitting - len(sampled)))
     short = [seat(number, texts[number % 2], number // 2 % _STAGGER) for number in numbers]
-    return Seats(short, long, sampled, most_at_once, longest, next(ids))
+    misses_sparse_attention = (long_start or _SHORT_CONTEXT) + span <= read_whole < runner.max_model_len
+    return Seats(short, long, sampled, most_at_once, longest, next(ids), misses_sparse_attention)
 
 
-def _long_starts(block_sizes: list[int], most: int) -> list[int]:
+def _long_starts(block_sizes: list[int], wanted: int, most: int) -> list[int]:
     """The best first. Each is just before a block's end, which a recurrent state must then be carried across."""
     # Without prefix caching, a state's one block is as long as the longest sequence.
     size = max((each for each in block_sizes if each <= min(most, _LONGEST_BLOCK)), default=_SHORT_CONTEXT)
-    ends = range(size, min(most, max(_LONG_CONTEXT, size)) + 1, size)
+    ends = range(size, min(most, max(wanted, size)) + 1, size)
     return [end - 4 for end in reversed(ends) if end > 2 * _SHORT_CONTEXT]
 
 

@@ -40,6 +40,8 @@ def time_steps(rehearsal: Rehearsal, seats: Seats, planned: trials.Trials, sizes
     for number, (before, size) in enumerate(zip([1, *sizes], sizes, strict=False)):
         # A draft that is wrong at once costs the same, and uses up little of the text.
         steps.append(planned.filling(before + 1 if number % 2 else size, few_requests=number % 3 > 0, wrong_at=0))
+    # Some attention kernels split a long context among the GPU's processors only in a step without drafts.
+    steps += [planned.shortest_draft(seat) for seat in seats.long * 2]
     random.Random(0).shuffle(steps)  # Or a drift in speed would pass for the cost of tokens.
     timings = []
     for step in filter(None, steps):

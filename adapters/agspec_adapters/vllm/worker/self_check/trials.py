@@ -12,7 +12,11 @@ _KERNEL_EDGES = (1, 2, 7, 8, 15, 16)  # Attention and recurrent kernels change t
 
 
 def longest(trial: Trial) -> int:
-    return max(draft.length for draft in trial.values())
+    return max(draft.length for draft in trial.values() if not draft.is_prompt)
+
+
+def undrafted(trial: Trial) -> Trial:
+    return {seat: draft if draft.is_prompt else Draft() for seat, draft in trial.items()}
 
 
 def tokens(trial: Trial) -> int:
@@ -39,6 +43,7 @@ class Trials:
                 trials += [dict.fromkeys(group, Draft(length)) for group in alone]
                 trials += self._in_turns(few, [Draft(length, at) for at in sorted({0, length // 2, length - 1})])
                 trials += [{seat: Draft(length, length // 2)} for seat in seats.sampled]
+                trials += self._beside_a_prompt(Draft(length, (length + 1) // 2 if length > 1 else None))
         if not self._is_uniform:
             mixed = [Draft(length) for length in self._lens]
             trials += self._in_turns(seats.short[:3], mixed, beside=seats.short[3:4])
@@ -60,6 +65,18 @@ class Trials:
         return {
             seat: Draft(portion, wrong_at if portion else None) for seat, portion in zip(seats, portions, strict=False)
         }
+
+    def shortest_draft(self, seat: Seat) -> Trial:
+        """Empty if the engine takes no drafts."""
+        return {seat: Draft(self._lens[0], wrong_at=0)} if self._lens else {}
+
+    def _beside_a_prompt(self, draft: Draft) -> list[Trial]:
+        """The prompt is as long as the widest draft's step, which makes it the easiest to take for one."""
+        seats = self._seats
+        prompt_len = min(1 + seats.longest_draft, self._max_tokens - 1 - draft.length)
+        if len(seats.short) < 2 or prompt_len < 1:
+            return []
+        return [{seats.short[0]: draft, seats.short[1]: Draft(prompt_len - 1, is_prompt=True)}]
 
     def _in_turns(self, seats: Sequence[Seat], drafts: list[Draft], beside: Sequence[Seat] = ()) -> Iterator[Trial]:
         """Steps that have each of the drafts once, and a request without a draft on each seat `beside` them."""

@@ -1,0 +1,23 @@
+"""Keeps every decoding request ahead of the prompts in a batch.
+
+Attention back ends run the first prompt in a batch, and all rows after it, with their kernels for prompts. Those read a
+context's length on the host, where a decoding request's includes the room that its last draft left unused, and they do
+not roll a recurrent state back. vLLM expects a decoding request to have a draft of the whole width, so it would sort a
+prompt chunk of that length before the requests that have no draft.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from vllm.v1.worker.gpu import model_runner
+
+
+@functools.cache
+def put_decodes_first() -> None:
+    sort = model_runner.sort_batch_req_ids
+
+    @functools.wraps(sort)
+    def decodes_first(counts: Mapping[str, int], drafts: Mapping[str, Sequence[int]], decode_query_len: int) -> object:
+        return sort(counts, drafts, 1)
+
+    model_runner.sort_batch_req_ids = decodes_first
