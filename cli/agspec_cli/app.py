@@ -10,7 +10,7 @@ from agspec_proto.errors import UserError
 from agspec_proto.settings import Settings
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-_CLIENT_COMMANDS = ("wrap", "doctor")
+_CLIENT_COMMANDS = ("wrap", "doctor", "verify")
 
 
 class _ReportingErrors(TyperGroup):
@@ -27,7 +27,7 @@ class _ReportingErrors(TyperGroup):
         name, command, rest = super().resolve_command(ctx, args)
         if name not in _CLIENT_COMMANDS and "--help" not in rest and not find_spec("agspec_core._native"):
             raise UserError(
-                f"this is the client's wheel, which has only {' and '.join(_CLIENT_COMMANDS)}; "
+                f"this is the client's wheel, which has only {', '.join(_CLIENT_COMMANDS)}; "
                 f"`{name}` needs the whole of AgSpec, on Linux"
             )
         return name, command, rest

@@ -1,5 +1,6 @@
 """The `agspec` command: its subcommands and their flags."""
 
+import secrets
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from agspec_core.offline.replay.labels import LABELS
 from agspec_proto.settings import Settings
 
 Html = Annotated[Path | None, typer.Option(help="Also write a report page.", metavar="FILE")]
+ApiKey = Annotated[str, typer.Option(help="For --url.", show_default="$AGSPEC_API_KEY or $OPENAI_API_KEY")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 
 _DEFAULT_TOKENIZER = "tekken if mistral-common is installed, or else SmolLM2's"
@@ -56,10 +58,7 @@ def wrap(settings: Settings, command: Annotated[list[str], typer.Argument(metava
 
 @app.command()
 @options.with_settings(*options.SIDECAR_ADDRESS, url="")
-def doctor(
-    settings: Settings,
-    api_key: Annotated[str, typer.Option(help="For --url.", show_default="$AGSPEC_API_KEY or $OPENAI_API_KEY")] = "",
-) -> None:
+def doctor(settings: Settings, api_key: ApiKey = "") -> None:
     """Check a set-up, and name the fix for each problem. The exit code is 1 if there is one.
 
     A --url gets two tiny requests.
@@ -67,6 +66,26 @@ def doctor(
     from agspec_cli.doctor import examine
 
     raise typer.Exit(1 if examine(settings, settings.model_server(api_key=api_key)) else 0)
+
+
+@app.command()
+@options.with_settings("config", url="")
+def verify(
+    settings: Settings,
+    api_key: ApiKey = "",
+    seconds: Annotated[int, typer.Option(min=1, max=3600, help="About how long to go on.")] = 60,
+    seed: Annotated[int | None, typer.Option(help="Repeats an earlier run's requests.", show_default="random")] = None,
+) -> None:
+    """Check, with random requests, that drafts do not change a running server's output.
+
+    The exit code is 0 for a pass, 1 for a failure or an error, and 3 if it cannot tell.
+    """
+    from agspec_cli.verify import command
+
+    server = settings.model_server(api_key=api_key)
+    if server is None:
+        raise typer.BadParameter("pass the server's base URL, such as http://127.0.0.1:8000/v1", param_hint="--url")
+    raise typer.Exit(command.run(server, secrets.randbelow(1_000_000) if seed is None else seed, seconds))
 
 
 @app.command()

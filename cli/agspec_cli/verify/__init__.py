@@ -1,0 +1,1 @@
+"""`agspec verify`. The engine tests use its traffic and its comparison too."""
