@@ -31,7 +31,7 @@ def count_steps(llm, prompt, params):
     return seen[-1], len(seen)
 
 
-@pytest.fixture(scope="module", params=["mtp", "eagle3", "dflash"])
+@pytest.fixture(scope="module", params=[pytest.param("mtp", marks=pytest.mark.short), "eagle3", "dflash"])
 def rig(request):
     with tempfile.TemporaryDirectory(prefix="agspec-") as name:
         arguments, speculation = tiny_models.with_drafter(Path(name), request.param)

@@ -1,7 +1,6 @@
 """Greedy output with AgSpec equals that of a plain engine, on real vLLM with a real model."""
 
 import contextlib
-import json
 import tempfile
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from agspec_adapters import Session
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core.text.tokenizer import load_tokenizer
 from harness import SMOL, SOURCE, drafts, engines, eventually, tiny_models
-from harness.drafts import ragged_and_partly_wrong, right
+from harness.drafts import right
 from harness.engines import is_connected
 from harness.sidecars import Scripted, Stubs
 
@@ -31,12 +30,6 @@ ENGINE = {
     "kv_cache_memory_bytes": 1 << 28,
     "enable_prefix_caching": False,
 }
-SCHEMA = {
-    "type": "object",
-    "properties": {"colour": {"enum": ["dark red", "light blue"]}, "ripe": {"type": "boolean"}},
-    "required": ["colour", "ripe"],
-    "additionalProperties": False,
-}
 OPENINGS = ["def fibonacci(n):", "The capital of France is", "import os\nimport sys\n", "Once upon a time"]
 
 
@@ -49,10 +42,6 @@ def cases():
     return {
         "batch": ([encode(text).tolist() for text in OPENINGS], free),
         "chunked": ([encode(OPENINGS[0]).tolist(), filler[3 : 2 * TOKEN_BUDGET + 20]], free),
-        # Each fits in two blocks and then needs four, which makes sixteen of the ten.
-        "preempted": ([filler[start : start + 60] for start in (0, 10, 20, 30)], free | {"max_tokens": 48}),
-        "schema": ([encode("Describe an apple in JSON: ").tolist()], {"max_tokens": 40, "schema": SCHEMA}),
-        "full": ([filler[5 : MAX_MODEL_LEN - 5]], free | {"max_tokens": 64}),
         "long": ([encode(OPENINGS[3]).tolist()], free | {"max_tokens": 80}),
         "copy": ([filler[:90]], free | {"max_tokens": 48}),
     }
@@ -97,21 +86,10 @@ def test_logits_do_not_narrow_drafts_where_they_take_nothing_from_the_cache(engi
     assert engine.call(default_width) == 64
 
 
-def test_ragged_and_partly_wrong_drafts(decode):
-    counts, _ = decode("batch", ragged_and_partly_wrong)
-    assert 20 < counts["accepted"] < counts["drafted"]
-
-
 def test_the_longest_draft_is_accepted_whole(decode):
     counts, sidecar = decode("long", right)
     assert counts["accepted"] == counts["drafted"]
     assert max(length for step in sidecar.steps for length in step.verified_lens) == 64
-
-
-def test_chunked_prefill_beside_a_request_that_drafts(decode, cases):
-    assert len(cases["chunked"][0][1]) > 2 * TOKEN_BUDGET
-    counts, _ = decode("chunked", ragged_and_partly_wrong)
-    assert counts["accepted"] > 10
 
 
 def schedule_a_prompt_beside_long_drafts(llm, first, second):
@@ -157,25 +135,6 @@ def test_steps_report_their_timing(decode, cases):
     assert (timing.requests, timing.drafting_requests, timing.drafted_tokens) == (1, 1, 9)
     assert timing.micros > 0
     assert len(cases["long"][0][0]) + 20 < timing.context_tokens < 80
-
-
-def test_preemption(decode):
-    counts, _ = decode("preempted", ragged_and_partly_wrong)
-    assert counts["preemptions"] > 0
-    assert counts["accepted"] > 50
-
-
-def test_a_json_schema_with_drafts_that_break_it(decode, plain):
-    counts, _ = decode("schema", lambda truth, chance: [*truth[:3], 504, 504][: len(truth)])
-    assert counts["accepted"] > 5
-    text = load_tokenizer(SMOL).decode(plain["schema"][0])
-    assert json.JSONDecoder().raw_decode(text)[0].keys() == {"colour", "ripe"}
-
-
-def test_a_draft_that_runs_into_max_model_len(decode, cases, plain):
-    assert len(cases["full"][0][0]) + len(plain["full"][0]) == MAX_MODEL_LEN
-    counts, _ = decode("full", right)
-    assert counts["accepted"] >= 6
 
 
 def test_tokens_outside_the_vocabulary_never_reach_the_model(decode):

@@ -13,7 +13,7 @@ from harness import BIN, drafts, engines, eventually, tiny_models
 from harness.drafts import ragged_and_partly_wrong, right
 from harness.sidecars import Scripted, Stubs
 
-pytestmark = [pytest.mark.vllm, pytest.mark.v2]
+pytestmark = [pytest.mark.vllm, pytest.mark.v2, pytest.mark.short]
 
 LIMITS = {"max_num_batched_tokens": 96, "block_size": 32, "num_gpu_blocks_override": 11}
 TEXT = [(7 * n * n + n) % 251 for n in range(300)]
@@ -21,10 +21,8 @@ FREE = {"max_tokens": 24, "ignore_eos": True}
 SCHEMA = {"enum": ["a dark red apple", "a light blue plum"]}
 CASES = {
     "batch": ([TEXT[start : start + 5 + start] for start in range(4)], FREE),
-    "chunked": ([TEXT[:5], TEXT[3:210]], FREE),
     "preempted": ([TEXT[start : start + 60] for start in (0, 10, 20, 30)], FREE | {"max_tokens": 48}),
     "schema": ([TEXT[:9], TEXT[9:14]], {"max_tokens": 30, "schema": SCHEMA}),
-    "full": ([TEXT[:244]], FREE),
     "long": ([TEXT[5:12]], FREE | {"max_tokens": 80}),
 }
 
@@ -79,10 +77,10 @@ def test_it_is_the_default_and_status_and_doctor_say_why(engine, stubs, real_sid
         assert "self-check passed" in text
 
 
-@pytest.mark.parametrize("name", ["batch", "chunked", "schema"])
-def test_ragged_and_partly_wrong_drafts(decode, name):
-    counts, _ = decode(name, ragged_and_partly_wrong)
-    assert 10 < counts["accepted"] < counts["drafted"]
+def test_a_request_with_a_grammar_gets_little_room_as_each_position_costs_a_mask(decode):
+    counts, sidecar = decode("schema", right)
+    assert counts["accepted"] > 10
+    assert max(room for step in sidecar.steps for room in step.max_draft_lens) == 15
 
 
 def test_preemption_starts_no_request_again(decode):
@@ -96,11 +94,6 @@ def test_the_longest_draft_is_accepted_whole(decode):
     counts, sidecar = decode("long", right)
     assert counts["accepted"] == counts["drafted"]
     assert max(length for step in sidecar.steps for length in step.verified_lens) == 64
-
-
-def test_a_draft_that_runs_into_max_model_len(decode, plain):
-    assert len(plain["full"][0]) == 12
-    assert decode("full", right)[0]["accepted"] >= 6
 
 
 def test_empty_room_is_not_counted_as_drafted(decode):

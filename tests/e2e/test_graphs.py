@@ -4,6 +4,7 @@ import itertools
 import random
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -54,29 +55,6 @@ def check_replays(found, kind):
     share = steps.replayed_fraction(found.model, "PIECEWISE" if kind == "piecewise" else "FULL")
     print(f"{share:.0%} of {sum(step.decodes for step in found.model)} decode steps replayed a {kind} graph")
     assert share >= 0.95
-
-
-@on_the_rig
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("name", "ranks"), [("dense", 1), ("dense", 2), ("mla", 1)])
-def test_drafts_leave_plain_decodings_tokens(folder, monkeypatch, models, once, log, name, ranks, kind):
-    arguments, stubs = tiny_models.arguments(models, name) | {"tensor_parallel_size": ranks}, Stubs(folder)
-    if ranks > 1:
-        engines.allow_two_ranks(monkeypatch)
-    expected = once((name, ranks), lambda: plain_outputs(arguments))
-    with engines.running(arguments | with_graphs(kind, monkeypatch), stubs.socket) as engine:
-        # No MLA back end of Hopper's replays ragged drafts.
-        assert engine.call(engines.setup_of).graphs == ("uniform" if (name, kind) == ("mla", "ragged") else kind)
-        log.take()
-        for shape in (right, sometimes_none):
-            counts, _ = drafts.check(engine, stubs, PROMPTS, expected, shape, **FREE)
-            assert counts["accepted"] > 20
-        assert engine.generate(PROMPTS, **FREE) == expected
-    found = log.take()
-    check_replays(found, kind)
-    undrafted = [step for step in found.model if step.decodes and step.tokens == step.requests]
-    assert len(undrafted) > 40
-    assert {step.query_len for step in undrafted} == {None if kind == "piecewise" else 1}
 
 
 def proposals_by_text(found):
@@ -223,36 +201,45 @@ def test_uniform_graphs_are_few_and_pad_little(folder, models, log):
     assert [each.drafts for each in log.take().logits if each.rows - each.drafts == 2] == [2]
 
 
-def staggered(llm):
-    """Requests join and leave while others decode. Returns their outputs."""
-    from vllm import SamplingParams
-
-    outputs = {}
-    for number, prompt in enumerate(PROMPTS):
-        llm.llm_engine.add_request(str(number), {"prompt_token_ids": prompt}, SamplingParams(temperature=0, **FREE))
-        for _ in range(2 if prompt != PROMPTS[-1] else 100):
-            outputs |= {each.request_id: list(each.outputs[0].token_ids) for each in llm.llm_engine.step()}
-            if not llm.llm_engine.has_unfinished_requests():
-                break
-    return [outputs[key] for key in sorted(outputs)]
+@on_the_rig
+def test_an_mla_back_end_that_decodes_one_token_at_a_time_gets_no_drafts(folder, monkeypatch, models):
+    arguments, stubs = tiny_models.arguments(models, "mla") | {"enforce_eager": True}, Stubs(folder)
+    monkeypatch.setenv("AGSPEC_TEST_MLA", "SINGLE_ONLY")
+    with engines.running(arguments, stubs.socket) as engine:
+        setup = engine.call(engines.setup_of)
+        _, counts = drafts.decode(engine, stubs, drafts.Scripted(lambda tokens, limit: [5]), PROMPTS, **FREE)
+    assert (setup.width, counts["drafted"]) == (0, 0)
+    assert "as a prompt" in setup.width_reason
 
 
 @on_the_rig
-@pytest.mark.parametrize(
-    ("support", "is_fast", "width"),
-    [("VARLEN", True, 64), ("UNIFORM", True, 64), ("UNIFORM", False, 64), ("SINGLE_ONLY", True, 0)],
-)
-def test_with_mla_no_decoding_request_runs_as_a_prompt(folder, monkeypatch, models, once, support, is_fast, width):
-    """The rig's back end asserts it at every step."""
-    arguments, stubs = tiny_models.arguments(models, "mla"), Stubs(folder)
-    expected = once(("mla", 1), lambda: plain_outputs(arguments))
-    monkeypatch.setenv("AGSPEC_TEST_MLA", support)
-    sidecar = drafts.knowing([a + b for a, b in zip(PROMPTS, expected, strict=True)], sometimes_none)
-    with (
-        sidecar.serving(stubs.engine_socket),
-        engines.running(arguments | {"async_scheduling": is_fast, "enforce_eager": True}, stubs.socket) as engine,
-    ):
-        setup = engine.call(engines.setup_of)
-        assert (setup.width, "as a prompt" in setup.width_reason) == (width, not width)
-        assert engine.call(staggered) == expected
-        assert (engine.counts()["accepted"] > 20) == bool(width)
+def test_warm_up_has_as_many_logits_as_a_model_drafter_gives_a_full_batch(folder, monkeypatch, models, log):
+    monkeypatch.setenv("AGSPEC_SELF_CHECK", "0")
+    arguments, speculation = tiny_models.with_drafter(models / "mtp", "mtp")
+    sizes = {"max_prefill_cudagraph_capture_tokens": 16, "max_decode_cudagraph_capture_tokens": 16}
+    arguments |= {"speculative_config": speculation, "compilation_config": sizes}
+    with engines.running(arguments | {"max_num_seqs": 16, "max_num_batched_tokens": 80}, Stubs(folder).socket):
+        assert max(each.rows for each in log.take().logits) == 16 * (1 + 3)
+
+
+def plans_on_other_back_ends(llm):
+    """The rig's back end takes the name of Triton's, and then the model takes Gemma 4's image tokens."""
+    from agspec_adapters.vllm.worker import graph_plan
+
+    runner = engines.core_of(llm).model_executor.driver_worker.model_runner
+    with mock.patch.object(runner.attn_groups[0][0].backend, "get_name", lambda: "TRITON_ATTN"):
+        on_triton = graph_plan.choose(runner, user_chose_ragged=False)
+    with mock.patch.object(type(runner.model_config), "is_mm_prefix_lm", True):
+        return on_triton.kind, graph_plan.why_vllm_dropped_full_graphs(runner)
+
+
+@on_the_rig
+def test_graphs_for_drafts_end_at_2048_tokens_and_suit_the_back_end(folder, monkeypatch, models):
+    monkeypatch.setenv("AGSPEC_SELF_CHECK", "0")
+    sizes = {"cudagraph_mode": "FULL_DECODE_ONLY", "max_decode_cudagraph_capture_tokens": 8192}
+    limits = {"max_num_seqs": 40, "max_num_batched_tokens": 8192, "compilation_config": sizes, "spec_tokens": 64}
+    with engines.running(tiny_models.arguments(models) | limits, Stubs(folder).socket) as engine:
+        assert max(engine.call(engines.setup_of).graph_sizes) == 2048
+        on_triton, with_images = engine.call(plans_on_other_back_ends)
+    assert on_triton == "uniform"
+    assert "--language-model-only" in with_images

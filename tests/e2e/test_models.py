@@ -26,22 +26,6 @@ def width_of(llm):
     return llm.llm_engine.vllm_config.speculative_config.num_speculative_tokens
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "width"),
-    [
-        ("moe", {}, 64),
-        ("dense", {"async_scheduling": False}, 64),
-    ],
-)
-def test_ragged_and_partly_wrong_drafts(folder, name, options, width):
-    arguments, stubs = tiny_models.arguments(folder, name) | options, Stubs(folder)
-    expected = plain_outputs(arguments)
-    with engines.running(arguments, stubs.socket) as engine:
-        assert (engine.call(engines.is_fast), engine.call(width_of)) == ("async_scheduling" not in options, width)
-        counts, _ = drafts.check(engine, stubs, PROMPTS, expected, ragged_and_partly_wrong, **FREE)
-    assert 20 < counts["accepted"] < counts["drafted"]
-
-
 def test_a_prompt_with_an_image(folder):
     from PIL import Image
 

@@ -1,9 +1,7 @@
 """Whatever a request asks for, it gets plain vLLM's response, with right, wrong and absent drafts."""
 
-import multiprocessing
 import tempfile
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -47,7 +45,7 @@ CASES = {
 UNDRAFTED_ON_V1 = {"seed", "top-k and top-p", "min_p", "n", "logit_bias", "logprob_token_ids"}
 
 COMPARED_HERE = {name for case in CASES.values() for name in case} | {"max_tokens"}
-COMPARED_ELSEWHERE = {"structured_outputs", "extra_args"}  # In test_fast_mode.py and test_engine.py.
+COMPARED_ELSEWHERE = {"structured_outputs", "extra_args"}  # In test_random.py and test_engine.py.
 # vLLM's verifier applies these at each drafted position, on the runners that have them. That is read, not run.
 APPLIED_BY_THE_VERIFIER = {"thinking_token_budget", "trace_decode_token_ids"}
 BEFORE_DECODING = {
@@ -69,7 +67,7 @@ def public_fields():
 
 def test_every_option_has_been_judged():
     """For a new one: compare it here, say why drafts cannot touch it, or have `options.py` serve it without them."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with engines.process() as pool:
         fields = pool.submit(public_fields).result(300)
     judged = COMPARED_HERE | COMPARED_ELSEWHERE | APPLIED_BY_THE_VERIFIER | BEFORE_DECODING | AFTER_DECODING
     assert fields - judged - REFUSED_AT_START == set()
@@ -147,8 +145,6 @@ def test_the_response_is_plain_vllms(engine, plain, stubs, name):
             eventually(lambda: engine.call(engines.is_connected))
             before = Counter(engine.counts())
             found = engine.call(responses, CASES[name])
-        if name == "stop" and versions.installed_version() < "0.32":  # Those return the rest of the step's ids.
-            found["texts"] = expected["texts"]
         assert found == expected | {"logprobs": pytest.approx(expected["logprobs"], abs=1e-3)}
         if shape is right:
             own = {start.request_id for start in sidecar.starts if sidecar.requests[start.request_id][:5] == PROMPT}

@@ -1,4 +1,4 @@
-"""At temperature 1 and with n > 1, drafts leave the distribution unchanged. `make test-vllm-latest` runs this."""
+"""At temperature 1 and with n > 1, drafts leave the distribution unchanged."""
 
 import math
 from collections import Counter
@@ -9,7 +9,8 @@ from agspec_cli.bench import stand_in
 from harness import engines
 from harness.sidecars import Scripted, Stubs
 
-pytestmark = [pytest.mark.vllm, pytest.mark.v2]  # 0.32's CPU build gets no drafts for sampled requests.
+# 0.32's CPU build gets no drafts for sampled requests.
+pytestmark = [pytest.mark.vllm, pytest.mark.v2, pytest.mark.short]
 
 # Dummy weights are so small that every logit is about 0, so a bias sets each position's distribution.
 SHARES = {0: 0.5, 1: 0.3, 2: 0.15, 3: 0.05}

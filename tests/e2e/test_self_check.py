@@ -56,7 +56,7 @@ def long_starts(llm):
     """By the cache's block sizes, for a model with a very long context."""
     from agspec_adapters.vllm.worker.self_check.seats import _long_starts
 
-    return [_long_starts(sizes, 262_000)[0] for sizes in ([16], [16, 528], [4224], [528, 262_144])]
+    return [_long_starts(sizes, 2000, 262_000)[0] for sizes in ([16], [16, 528], [4224], [528, 262_144])]
 
 
 def test_it_leaves_nothing_behind_and_its_timings_set_the_first_price(folder, model):
@@ -114,6 +114,34 @@ def test_without_it_such_a_fault_turns_the_equality_tests_red(folder, monkeypatc
     with engines.running(arguments, stubs.socket) as engine:
         assert engine.call(engines.setup_of).self_check == "off"
         assert drafts.decode(engine, stubs, drafts.Scripted(draft), PROMPTS, **FREE)[0] != expected
+
+
+@pytest.mark.skipif(engines.ON_GPU, reason="it needs the rig's stand-in for FlashMLA")
+def test_it_sees_a_fault_that_needs_a_prompt_beside_a_decoding_request(folder, monkeypatch):
+    monkeypatch.setenv("AGSPEC_TEST_FAULT", "prompt_sorted_before_decodes")
+    monkeypatch.setenv("AGSPEC_TEST_MLA", "UNIFORM")
+    with engines.running(tiny_models.arguments(folder, "mla"), Stubs(folder).socket) as engine:
+        assert "a decoding request would run as a prompt" in engine.call(engines.setup_of).stepped_down
+
+
+@pytest.mark.parametrize(
+    ("fault", "said", "width"),
+    [("coarse_rounding", "inconclusive", 15), ("rounding_as_large_as_a_fault", "could not", 0)],
+)
+def test_coarse_rounding_never_stops_the_engine(folder, monkeypatch, model, fault, said, width):
+    monkeypatch.setenv("AGSPEC_TEST_FAULT", fault)
+    with engines.running(model[0], Stubs(folder).socket) as engine:
+        setup = engine.call(engines.setup_of)
+    assert setup.self_check.startswith(said)
+    assert setup.width == width
+
+
+def test_a_hybrid_with_more_seats_than_blocks_gets_vllms_advice_and_no_restart(folder):
+    flags = "--max-num-seqs", "256", "--num-gpu-blocks-override", "100", "--max-model-len", "64"
+    with servers.serving_tiny(folder, tiny_models.arguments(folder, "conv"), *flags, wait=False) as server:
+        assert server.process.wait(300) != 0
+    assert "Please lower max_num_seqs to at most 100" in server.log.read_text()
+    assert "starting it with" not in server.log.read_text()
 
 
 def test_a_drafter_whose_graphs_are_broken_runs_without_them(folder, monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 
 from agspec_adapters import Session
 from agspec_adapters.vllm import versions
-from harness import drafts, engines, servers, steps, tiny_models
+from harness import drafts, engines, servers, tiny_models
 from harness.forced import FORCING, choices_in, forced_along, gap, own_choices
 from harness.sidecars import Stubs
 
@@ -96,26 +96,8 @@ def longest_queries(llm):
     return [manager.dispatch(2, 1 + length, None, 0, max_query_len=length).max_query_len for length in (16, 17)]
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "width"),
-    [
-        ("ragged", "prefix-caching", 29),
-        ("ragged", "prefix-caching mtp", 29),
-        ("uniform", "", 29),
-        ("piecewise", "prefix-caching sync", 29),
-        ("ragged", "prefix-caching replayssm", 7),
-    ],
-)
-def test_a_rejection_at_every_position_leaves_plain_decodings_logits(
-    folder, monkeypatch, unchecked, model, kind, options, width
-):
-    (arguments, mtp, expected), stubs, log = model, Stubs(folder), steps.Log(folder, monkeypatch)
-    arguments = arguments | OURS | engines.with_graphs(kind, monkeypatch)
-    arguments |= {"enable_prefix_caching": "prefix" in options, "speculative_config": mtp if "mtp" in options else None}
-    if "replayssm" in options:
-        monkeypatch.setenv("AGSPEC_SINGLE_STATE", "0")
-        arguments["kv_cache_memory_bytes"] = 8 << 20  # Too little for a state for each of 7 tokens.
-    monkeypatch.setenv("AGSPEC_MODE", "sync" if "sync" in options else "fast")
+def test_without_prefix_caching_a_rejection_at_every_position_leaves_plain_decodings_logits(folder, unchecked, model):
+    (arguments, _, expected), stubs, width = model, Stubs(folder), 29
     positions, rejected = itertools.count(), set()
 
     def wrong_at_each_position_in_turn(truth, chance):
@@ -125,19 +107,14 @@ def test_a_rejection_at_every_position_leaves_plain_decodings_logits(
 
     with (
         knowing(wrong_at_each_position_in_turn).serving(stubs.engine_socket),
-        engines.running(arguments, stubs.socket) as engine,
+        engines.running(arguments | OURS | {"enable_prefix_caching": False}, stubs.socket) as engine,
     ):
-        setup = engine.call(engines.setup_of)
-        assert (setup.width, setup.graphs) == (width, kind)
+        assert engine.call(engines.setup_of).width == width
         assert {spare for _, spare in engine.call(state_blocks)} == {0}
-        if (kind, width) == ("ragged", 29):
-            assert engine.call(longest_queries) == [16, 30]  # Short drafts keep vLLM's fused kernel.
-        log.take()
-        rounding = max(ROUNDING, 0.05 * ("replayssm" in options))  # Its kernel multiplies in float16.
-        assert gap(engine.call(own_choices, PROMPTS, SCRIPT), expected) < rounding
+        assert engine.call(longest_queries) == [16, 30]  # Short drafts keep vLLM's fused kernel.
+        assert gap(engine.call(own_choices, PROMPTS, SCRIPT), expected) < ROUNDING
         assert engine.counts()["accepted"] > 300
     assert rejected >= set(range(width))
-    assert steps.replayed_fraction(log.take().model, "PIECEWISE" if kind == "piecewise" else "FULL") >= 0.95
 
 
 @pytest.mark.skipif(engines.ON_GPU, reason="its blocks would be longer than the script")
@@ -161,15 +138,6 @@ def test_a_blocks_end_in_a_draft_a_prefix_hit_on_it_an_abort_and_preemption(fold
         counts = engine.counts()
     assert counts["preemptions"] > 0
     assert counts["accepted"] > 300
-
-
-@pytest.mark.parametrize("fault", ["no_commit", "gates_not_kept"])
-def test_without_the_commit_the_logits_are_wrong(folder, monkeypatch, unchecked, model, fault):
-    (arguments, _, expected), stubs = model, Stubs(folder)
-    monkeypatch.setenv("AGSPEC_TEST_FAULT", fault)
-    arguments = arguments | OURS | {"enforce_eager": True}
-    with knowing(drafts.right).serving(stubs.engine_socket), engines.running(arguments, stubs.socket) as engine:
-        assert gap(engine.call(own_choices, PROMPTS[:1], SCRIPT[:60]), expected) > max(ROUNDING, 0.1)
 
 
 def test_with_tensor_parallelism(folder, monkeypatch, unchecked):

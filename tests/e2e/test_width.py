@@ -2,16 +2,14 @@
 
 import copy
 import math
-import multiprocessing
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from agspec_adapters.vllm import engine_arguments
+from agspec_adapters.vllm import engine_arguments, versions
 from agspec_adapters.vllm.setup.flags import REASONS_KEY
 from agspec_adapters.vllm.versions import installed_version
 from harness import engines, tiny_models
@@ -76,7 +74,7 @@ def _choose(name, overrides, yours, environment):
 
 @pytest.fixture(scope="module")
 def choose():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with engines.process() as pool:
 
         def run(name="dense", overrides=(), environment=(), **yours):
             merged, run.extra_state = pool.submit(_choose, name, dict(overrides), yours, environment).result(300)
@@ -170,10 +168,32 @@ def test_prefill_and_decode_get_one_width_whatever_their_memory_and_steps_down(c
 
 
 @needs_the_latest
-def test_mamba_2_gets_replayssm_where_memory_is_short(choose):
+def test_mamba_2_gets_replayssm_only_if_the_user_asks(choose):
     large = NEMOTRON | {"mamba_num_heads": 256}
-    assert choose(overrides=large, **AS_ON_A_GPU, use_replayssm=False) == 4
-    assert (choose(overrides=large, **AS_ON_A_GPU), choose.merged["use_replayssm"]) == (15, True)
+    assert (choose(overrides=large, **AS_ON_A_GPU), choose.merged.get("use_replayssm")) == (4, None)
+    assert choose(overrides=large, **AS_ON_A_GPU, use_replayssm=True) == 15
+
+
+def _choose_on_an_untested_release(*arguments):
+    with mock.patch.object(versions, "_TESTED", ((0, 32),)):
+        return _choose(*arguments)
+
+
+@needs_the_latest
+def test_an_untested_release_gets_neither_the_single_state_nor_replayssm():
+    with engines.process() as pool:
+        merged, _ = pool.submit(_choose_on_an_untested_release, "gdn", QWEN, AS_ON_A_GPU, {}).result(300)
+    assert (merged["speculative_config"]["num_speculative_tokens"], merged.get("use_replayssm")) == (4, None)
+
+
+def test_the_scores_of_sparse_attentions_indexer_count(choose):
+    sparse = {"max_position_embeddings": 163_840, "rope_parameters": None, "index_topk": 2048}
+    yours = {"max_num_batched_tokens": 1 << 18, "kv_cache_memory_bytes": 40 * GIB}
+    assert choose("mla", sparse, **yours, max_num_seqs=1024) == 4
+    assert "a lower --max-num-seqs" in choose.reason
+    # For each position: 128 seats and 163,840 scores of 7 bytes, which is 140 MiB.
+    assert choose("mla", sparse, **yours, max_num_seqs=128) == 29
+    assert choose("mla", sparse | {"compress_ratios": [0, 128, 4]}, **yours, max_num_seqs=128) == 64
 
 
 def test_mla_gets_the_default_unless_tritons_workspace_is_in_the_way(choose):

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import torch
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -67,6 +69,31 @@ def crash_at_any_draft():
         return execute(runner, step, *args, **kwargs)
 
 
+def coarse_rounding(size=0.25):
+    """Every pass is off by its own noise, as with 4-bit activations."""
+
+    @wraps(LogitsProcessor, "forward")
+    def _(forward, *args, **kwargs):
+        logits = forward(*args, **kwargs)
+        return logits + size * logits.std() * torch.randn_like(logits)
+
+
+def rounding_as_large_as_a_fault():
+    coarse_rounding(size=3)
+
+
+def prompt_sorted_before_decodes():
+    from agspec_adapters.vllm.worker import batch_order
+
+    batch_order.put_decodes_first = lambda: None
+
+
+def seeds_verified_by_chance():
+    from agspec_adapters.vllm.worker import seeds
+
+    seeds.verify_by_sampling = lambda verifier: None
+
+
 def no_commit():
     from agspec_adapters.vllm.worker.single_state.commit import Commit
 
@@ -102,6 +129,10 @@ FAULTS = {
         exception_in_capture,
         crash_in_graphs_for_drafts,
         crash_at_any_draft,
+        coarse_rounding,
+        rounding_as_large_as_a_fault,
+        prompt_sorted_before_decodes,
+        seeds_verified_by_chance,
         no_commit,
         gates_not_kept,
         slow_commit,

@@ -16,6 +16,8 @@ class RandomLoader(DummyModelLoader):
                 drawn = torch.randn(weight.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
                 if "A_log" in name:
                     weight.copy_(drawn / 10 - 3)  # A recurrent state that fades slowly shows a wrong roll-back.
+                elif name.endswith("mixer.A"):
+                    weight.copy_(-(drawn / 10 - 3).exp())  # Mamba 2 keeps the same rate, already exponentiated.
                 elif weight.ndim == 1:
                     weight.copy_(drawn / 10 + ("norm" in name and "bias" not in name))
                 else:

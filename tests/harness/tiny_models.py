@@ -56,6 +56,38 @@ CONFIGS = {
         # As DeepSeek's models have. Without it, vLLM's CPU kernel rotates the wrong numbers, also with no drafts.
         "rope_parameters": {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 2048},
     },
+    "window": _DENSE
+    | {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "sliding_window": 24,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "intermediate_size": 64,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "mamba2": _DENSE
+    | {
+        "architectures": ["NemotronHForCausalLM"],
+        "model_type": "nemotron_h",
+        "num_hidden_layers": 3,
+        "hybrid_override_pattern": "M*-",
+        "mamba_num_heads": 2,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 1,
+        "chunk_size": 16,
+    },
+    "conv": _DENSE
+    | {
+        "architectures": ["Lfm2ForCausalLM"],
+        "model_type": "lfm2",
+        "layer_types": ["conv", "full_attention"],
+        "conv_L_cache": 3,
+        "conv_dim": 128,
+        "block_dim": 128,
+        "block_auto_adjust_ff_dim": False,
+    },
     "image": {
         "architectures": ["LlavaForConditionalGeneration"],
         "model_type": "llava",
@@ -71,6 +103,23 @@ CONFIGS = {
             "num_attention_heads": 2,
         },
     },
+}
+_ONE_HEAD = {"num_nextn_predict_layers": 1}
+# What each model needs in order to have an MTP head. gpt-oss and LFM2 have none.
+MTP_HEADS = {
+    "dense": _ONE_HEAD | {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2"},
+    "moe": _ONE_HEAD
+    | {
+        "architectures": ["Glm4MoeForCausalLM"],
+        "model_type": "glm4_moe",
+        "n_routed_experts": 4,
+        "n_shared_experts": 1,
+        "first_k_dense_replace": 0,
+    },
+    "gdn": {"mtp_num_hidden_layers": 1},
+    "mamba2": _ONE_HEAD | {"mtp_hybrid_override_pattern": "*"},
+    "mla": _ONE_HEAD
+    | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "n_group": 1, "topk_group": 1},
 }
 _IMAGE_FILES = {
     "preprocessor_config.json": {"image_processor_type": "CLIPImageProcessor", "size": 32, "crop_size": 32},
@@ -155,9 +204,10 @@ def with_drafter(folder, method, target="dense", **overrides):
     """A model's engine arguments, and the speculative configuration of a random drafter for it, 3 deep."""
     speculation = {"method": method, "num_speculative_tokens": 3}
     if method == "mtp":
-        mimo = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
-        own = mimo if target == "dense" else {"mtp_num_hidden_layers": 1}
-        return arguments(folder, target, **own | overrides), speculation
+        return arguments(folder, target, **MTP_HEADS[target] | overrides), speculation
+    if method == "eagle":  # It reads only the last hidden state, as MTP does, and so fits any model.
+        speculation["model"] = write(folder / "drafter", "dense", num_hidden_layers=1)
+        return arguments(folder, target, **overrides), speculation
     qwen = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
     drafters = {
         "eagle3": {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": VOCAB_SIZE},
