@@ -33,16 +33,22 @@ def replayed_fraction(steps, mode):
 def record():
     from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
-    runner_class, now = model_runner.GPUModelRunner, SimpleNamespace(step=None, dummy=False, shape=None)
+    runner_class, now = model_runner.GPUModelRunner, SimpleNamespace(step=None, dummy=False, has_prompt=False)
 
     def write(kind, **event):
         with Path(os.environ["AGSPEC_TEST_STEPS"]).open("a") as file:
             file.write(json.dumps(event | {"kind": kind}) + "\n")
 
+    @wraps(runner_class, "gather_batch_req_state")
+    def _(gather, *args):
+        batch, uniform = gather(*args)
+        now.has_prompt = bool(batch and batch.has_prefill)
+        return batch, uniform
+
     @wraps(model_runner, "dispatch_cg_and_sync_dp")
     def _(dispatch, manager, requests, tokens, uniform, *args, **kwargs):
         shape, agreed = dispatch(manager, requests, tokens, uniform, *args, **kwargs)
-        now.step = {"decodes": kwargs["max_query_len"] is not None, "requests": requests, "tokens": tokens}
+        now.step = {"decodes": not now.has_prompt, "requests": requests, "tokens": tokens}
         graph = {"mode": shape.cg_mode.name, "padded": shape.num_tokens, "query_len": shape.uniform_token_count}
         write("idle" if now.dummy else "model", **now.step, **graph)
         return shape, agreed

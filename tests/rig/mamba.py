@@ -3,13 +3,20 @@
 from vllm import _cpu_ops
 from vllm.model_executor.layers.mamba import mamba_mixer2, short_conv
 from vllm.model_executor.layers.mamba.ops import causal_conv1d, mamba_ssm, ssu_dispatch
+from vllm.v1.worker.gpu import model_runner
 
-from rig.patching import as_defined
+from rig.patching import as_defined, wraps
 
 mamba_mixer2.causal_conv1d_update = short_conv.causal_conv1d_update = as_defined(causal_conv1d, "causal_conv1d_update")
 mamba_ssm.selective_state_update = as_defined(mamba_ssm, "selective_state_update")
 ssu_dispatch._BACKEND_REGISTRY[ssu_dispatch.MambaBackendEnum.CPU] = ssu_dispatch.TritonSSUBackend
 short_conv.ShortConv.forward_native = short_conv.ShortConv.forward_cuda
+
+
+@wraps(model_runner, "initialize_mamba_ssu_backend")
+def _(initialize, *args, use_replayssm):
+    """It would refuse ReplaySSM on a CPU, whose Triton kernels need no set-up of their own."""
+    initialize(*args)
 
 
 def _prompts(out, states, x, dt, a, b, c, d, gate, starts, chunk_states, chunk_starts):
