@@ -54,6 +54,7 @@ REQUESTS = {
 }
 PROMPTS = [prompt for prompts in REQUESTS.values() for prompt in prompts]
 METHODS = ("plain", "drafter", "agspec", "both")
+WITH_AGSPEC = METHODS[2:]
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def start_engine(method: str) -> Any:
     if method in ("drafter", "both"):
         drafter = {"method": "draft_model", "model": DRAFTER, "revision": revision_of(DRAFTER)}
         arguments["speculative_config"] = drafter | {"num_speculative_tokens": DEPTH}
-    return LLM(**engine_arguments(**arguments) if method in ("agspec", "both") else arguments)
+    return LLM(**engine_arguments(**arguments) if method in WITH_AGSPEC else arguments)
 
 
 def decode(method: str) -> Run:
@@ -100,16 +101,18 @@ def decode(method: str) -> Run:
 
     llm = start_engine(method)
     keys = [str(number) for number in range(len(PROMPTS))]
+    replies = {}
+    steps: Counter[str] = Counter()
     for key, prompt in zip(keys, PROMPTS, strict=True):
         messages = [{"role": "user", "content": prompt}]
         text = llm.get_tokenizer().apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         llm.llm_engine.add_request(key, text, SamplingParams(temperature=0, max_tokens=MAX_TOKENS))
-    replies = {}
-    steps: Counter[str] = Counter()
-    while llm.llm_engine.has_unfinished_requests():
-        for output in llm.llm_engine.step():
-            replies[output.request_id] = output.outputs[0]
-            steps[output.request_id] += 1
+        # The small graphs hold only one long draft, so AgSpec's edits run one at a time, as the forecast assumes.
+        runs_alone = method in WITH_AGSPEC and prompt in REQUESTS["editing"]
+        while (runs_alone or key == keys[-1]) and llm.llm_engine.has_unfinished_requests():
+            for output in llm.llm_engine.step():
+                replies[output.request_id] = output.outputs[0]
+                steps[output.request_id] += 1
     metrics = {metric.name: metric for metric in llm.get_metrics()}
     acceptance = []
     if method == "drafter":

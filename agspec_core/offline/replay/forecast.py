@@ -145,13 +145,15 @@ class Forecaster:
         """For each call and position, how many of the drafter's tokens are right."""
         chance = random.Random(0)
         hardness = [np.array([chance.random() for _ in call]) for call in self._copied]  # The same at every depth.
-        tokens, low, high = sum(map(len, hardness)), 0.0, 1.0
+        # vLLM's rates are of steps with a draft, and the step that reads a call's prompt has none.
+        tokens = sum(len(call) - 1 for call in hardness)
+        low, high = 0.0, 1.0
         for _ in range(7):
             middle = (low + high) / 2
             runs = [
                 _right_runs(copied, hard, depth, middle) for copied, hard in zip(self._copied, hardness, strict=True)
             ]
-            is_too_weak = tokens < tokens_a_step * sum(len(_alone(run, depth)) for run in runs)
+            is_too_weak = tokens < tokens_a_step * sum(len(_alone(run, depth)) - 1 for run in runs)
             low, high = (middle, high) if is_too_weak else (low, middle)
         return runs
 
