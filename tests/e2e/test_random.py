@@ -64,7 +64,10 @@ def plain_engines():
                 running.clear()
                 arguments, drafter = _model(Path(models, family), family)
                 arguments["tensor_parallel_size"] = ranks
-                running[family, ranks] = stack.enter_context(engines.running(arguments)), arguments, drafter
+                # On a CPU, plain vLLM's V1 runner fails if it reads a seeded request's prompt in chunks.
+                whole_prompts = {} if engines.uses_v2_runner() else {"max_num_batched_tokens": 2048}
+                plain = stack.enter_context(engines.running(arguments | whole_prompts))
+                running[family, ranks] = plain, arguments, drafter
             return running[family, ranks]
 
         yield engine_for
