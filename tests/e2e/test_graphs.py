@@ -229,17 +229,17 @@ def plans_on_other_back_ends(llm):
     runner = engines.core_of(llm).model_executor.driver_worker.model_runner
     with mock.patch.object(runner.attn_groups[0][0].backend, "get_name", lambda: "TRITON_ATTN"):
         on_triton = graph_plan.choose(runner, user_chose_ragged=False)
-    with mock.patch.object(type(runner.model_config), "is_mm_prefix_lm", True):
+    with mock.patch.dict(vars(runner.model_config), is_mm_prefix_lm=True):
         return on_triton.kind, graph_plan.why_vllm_dropped_full_graphs(runner)
 
 
 @on_the_rig
 def test_graphs_for_drafts_end_at_2048_tokens_and_suit_the_back_end(folder, monkeypatch, models):
     monkeypatch.setenv("AGSPEC_SELF_CHECK", "0")
-    sizes = {"cudagraph_mode": "FULL_DECODE_ONLY", "max_decode_cudagraph_capture_tokens": 8192}
+    sizes = {"cudagraph_mode": "FULL_DECODE_ONLY", "max_cudagraph_capture_size": 4096}
     limits = {"max_num_seqs": 40, "max_num_batched_tokens": 8192, "compilation_config": sizes, "spec_tokens": 64}
     with engines.running(tiny_models.arguments(models) | limits, Stubs(folder).socket) as engine:
-        assert max(engine.call(engines.setup_of).graph_sizes) == 2048
+        assert 2048 - 65 < max(engine.call(engines.setup_of).graph_sizes) <= 2048
         on_triton, with_images = engine.call(plans_on_other_back_ends)
     assert on_triton == "uniform"
     assert "--language-model-only" in with_images

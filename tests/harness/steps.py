@@ -24,8 +24,8 @@ class Log:
 
 
 def replayed_fraction(steps, mode):
-    """Of the steps that only decode."""
-    decoding = [step for step in steps if step.decodes]
+    """Of the steps that only decode, unless vLLM itself has cut a model drafter's tokens at `max_model_len`."""
+    decoding = [step for step in steps if step.decodes and not step.cuts_drafter]
     assert len(decoding) >= 10
     return sum(step.mode == mode for step in decoding) / len(decoding)
 
@@ -33,7 +33,10 @@ def replayed_fraction(steps, mode):
 def record():
     from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
-    runner_class, now = model_runner.GPUModelRunner, SimpleNamespace(step=None, dummy=False, has_prompt=False)
+    runner_class, now = (
+        model_runner.GPUModelRunner,
+        SimpleNamespace(step=None, dummy=False, has_prompt=False, cuts_drafter=False),
+    )
 
     def write(kind, **event):
         with Path(os.environ["AGSPEC_TEST_STEPS"]).open("a") as file:
@@ -48,7 +51,12 @@ def record():
     @wraps(model_runner, "dispatch_cg_and_sync_dp")
     def _(dispatch, manager, requests, tokens, uniform, *args, **kwargs):
         shape, agreed = dispatch(manager, requests, tokens, uniform, *args, **kwargs)
-        now.step = {"decodes": not now.has_prompt, "requests": requests, "tokens": tokens}
+        now.step = {
+            "decodes": not now.has_prompt,
+            "requests": requests,
+            "tokens": tokens,
+            "cuts_drafter": now.cuts_drafter,
+        }
         graph = {"mode": shape.cg_mode.name, "padded": shape.num_tokens, "query_len": shape.uniform_token_count}
         write("idle" if now.dummy else "model", **now.step, **graph)
         return shape, agreed
@@ -61,9 +69,12 @@ def record():
         return shape
 
     @wraps(runner_class, "execute_model")
-    def _(execute, runner, *args, **kwargs):
+    def _(execute, runner, step, *args, **kwargs):
         now.dummy = kwargs.get("dummy_run", False)
-        return execute(runner, *args, **kwargs)
+        depth = runner.speculator.num_speculative_steps if hasattr(runner.speculator, "model") else 0
+        longest = max(step.scheduled_cached_reqs.num_computed_tokens, default=0)
+        now.cuts_drafter = bool(depth) and longest + 1 + depth >= runner.max_model_len
+        return execute(runner, step, *args, **kwargs)
 
     @wraps(runner_class, "sample_tokens")
     def _(sample, runner, *args):

@@ -41,8 +41,8 @@ def _query_lens(metadata, is_uniform):
 
 
 @wraps(_Builder, "build")
-def _(build, self, common_prefix_len, common_attn_metadata, **options):
-    metadata = build(self, common_prefix_len, common_attn_metadata, **options)
+def _(build, self, common_prefix_len, common_attn_metadata, *args, **options):
+    metadata = build(self, common_prefix_len, common_attn_metadata, *args, **options)
     metadata.builder, metadata.common = self, common_attn_metadata
     _planned_for[metadata.query_start_loc.data_ptr()] = metadata.max_query_len
     return metadata
