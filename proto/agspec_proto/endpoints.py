@@ -61,13 +61,14 @@ class ModelServer:
 
     url: str = field(repr=False)
     api_key: str = field(default="", repr=False)
+    tls_ca: Path | None = None
 
     @property
     def root(self) -> str:
         return self.url.strip().rstrip("/").removesuffix("/v1")
 
     def __str__(self) -> str:
-        return re.sub(r"//[^/]*@", "//", self.root, count=1)  # Without a password.
+        return without_password(self.root)
 
 
 Address = Path | Remote | ModelServer
@@ -75,6 +76,11 @@ Address = Path | Remote | ModelServer
 
 class AddressError(UserError):
     """The sidecar cannot listen where it was told to."""
+
+
+def without_password(url: str) -> str:
+    """Returns a form that is safe to show, even of a URL that is not valid."""
+    return re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL)
 
 
 def split_address(address: str) -> tuple[str, int]:

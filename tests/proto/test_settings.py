@@ -1,4 +1,6 @@
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -49,3 +51,28 @@ def test_a_client_goes_on_without_a_file_that_it_cannot_read(sidecar, file, monk
     with Session() as session:
         assert session.wait_indexed(30)
         assert session.failures == {"settings file ignored": 1}
+
+
+OURS, THEIRS = "http://gpu:8000/v1", "https://vendor.example.com/v1"
+
+
+@pytest.mark.parametrize(
+    ("variables", "key"),
+    [
+        ({"OPENAI_API_KEY": "k"}, ""),
+        ({"OPENAI_API_KEY": "k", "OPENAI_BASE_URL": THEIRS}, ""),
+        ({"OPENAI_API_KEY": "k", "ANTHROPIC_BASE_URL": OURS}, ""),
+        ({"OPENAI_API_KEY": "k", "OPENAI_BASE_URL": f"{OURS}/"}, "k"),
+        ({"ANTHROPIC_AUTH_TOKEN": "k", "ANTHROPIC_BASE_URL": "http://gpu:8000"}, "k"),
+        ({"AGSPEC_API_KEY": "k"}, "k"),
+        ({"AGSPEC_API_KEY": "k", "AGSPEC_URL": THEIRS}, ""),
+    ],
+)
+def test_a_key_goes_only_to_the_server_that_it_was_given_for(variables, key):
+    with mock.patch.dict(os.environ, variables, clear=True):
+        assert Settings().model_server(OURS).api_key == key
+
+
+def test_a_bad_url_is_shown_without_its_password():
+    with pytest.raises(ValueError, match=r"not 'gpu:8000'$"):
+        Settings({"url": "ann:hunter2@gpu:8000"}).model_server()

@@ -131,10 +131,6 @@ def _options(address: Path | endpoints.Remote) -> dict[str, Any]:
     )
     context = None
     if address.tls_ca or (address.token and not endpoints.is_loopback(address.address)):
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context = ssl.create_default_context(cafile=address.tls_ca)
         context.set_alpn_protocols(["h2"])
-        if address.tls_ca:
-            context.load_verify_locations(address.tls_ca)
-        else:
-            context.load_default_certs()
     return {"host": host, "port": port, "ssl": context, "config": keepalive}

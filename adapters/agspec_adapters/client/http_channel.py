@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import ssl
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,21 +21,35 @@ _SEND_TIMEOUT_S = 60.0
 _LEAST_TIMEOUT_S = 5.0  # A laptop may be far from its server.
 _NOT_AGSPEC = "it runs without AgSpec's middleware, or a router does not pass that path on"
 _ADVICE = dict.fromkeys([401, 403], "the API key is missing or wrong") | dict.fromkeys([404, 405], _NOT_AGSPEC)
-_tls = functools.cache(httpx.create_ssl_context)
+_tls = functools.cache(ssl.create_default_context)
 
 
 class TooLargeError(ConnectionError):
     pass
 
 
+def http_client(server: endpoints.ModelServer, routing_id: str = "") -> httpx.Client:
+    """Returns a client that follows no redirect, and takes the proxy that the agent's model calls do."""
+    try:
+        url = httpx.URL(server.root)
+        trusted = _tls(cafile=server.tls_ca)
+    except httpx.InvalidURL:  # Its message may show a part of the password.
+        raise ConnectionError("the URL is not valid") from None
+    except OSError as error:
+        raise ConnectionError(f"{server.tls_ca} is not a readable PEM certificate") from error
+    # httpx logs the URL of each request, so a password is given to it apart from the URL.
+    login = (url.username, url.password) if url.userinfo else None
+    headers = endpoints.metadata(server, routing_id)
+    return httpx.Client(base_url=url.copy_with(userinfo=b""), auth=login, headers=headers, verify=trusted)
+
+
 class HttpChannel:
-    """See `Channel`. It follows no redirect, and takes the proxy that the agent's model calls do."""
+    """See `Channel`."""
 
     idle_s: float | None = 15.0
 
     def __init__(self, server: endpoints.ModelServer, routing_id: str) -> None:
-        headers = endpoints.metadata(server, routing_id)
-        self._client = httpx.Client(base_url=server.root + endpoints.HTTP_ROUTE, headers=headers, verify=_tls())
+        self._client = http_client(server, routing_id)
         self._proof = {endpoints.KEY_PROOF_FIELD: endpoints.key_proof(server.api_key)}
         self._is_agspec = False
         self._secret, self._epoch, self._checked = "", 0, -math.inf
@@ -48,12 +63,15 @@ class HttpChannel:
         self._epoch = self._read_epoch()
 
     def send(self, events: Sequence[pb.StreamEventsRequest]) -> list[str]:
-        if time.monotonic() > self._checked + _CHECK_S and self._read_epoch() != self._epoch:
-            raise TextLostError
+        # A late answer comes from a busy server, which has lost nothing. The next check will tell.
+        with contextlib.suppress(TimeoutError):
+            if time.monotonic() > self._checked + _CHECK_S and self._read_epoch() != self._epoch:
+                raise TextLostError
         if not events:
             return []
+        messages = list(map(_screened, events))
         try:
-            answer = self.post("StreamEvents", {"messages": list(map(_screened, events))}, _SEND_TIMEOUT_S)
+            answer = self.post("StreamEvents", {"messages": messages}, _SEND_TIMEOUT_S)
         except TooLargeError as error:
             return [str(error)] if len(events) == 1 else [each for event in events for each in self.send([event])]
         return [each["refusal"] for each in answer["messages"] if each.get("refusal")]
@@ -72,8 +90,11 @@ class HttpChannel:
         return self._request("POST", method, body | self._proof, timeout_s)
 
     def _request(self, verb: str, method: str, body: dict[str, Any] | None, timeout_s: float) -> Any:
+        route = endpoints.HTTP_ROUTE + method
         try:
-            response = self._client.request(verb, method, json=body, timeout=max(timeout_s, _LEAST_TIMEOUT_S))
+            response = self._client.request(verb, route, json=body, timeout=max(timeout_s, _LEAST_TIMEOUT_S))
+        except httpx.TimeoutException:
+            raise TimeoutError("no answer in time") from None
         except httpx.LocalProtocolError:  # Its message would show the key.
             raise ConnectionError("the API key cannot go in a header") from None
         except httpx.HTTPError as error:
@@ -85,7 +106,7 @@ class HttpChannel:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             cause = response.json()["agspec_error"]
         kind = {410: TextLostError, 413: TooLargeError}.get(status, ConnectionError)
-        raise kind(f"HTTP {status} for {endpoints.HTTP_ROUTE}{method}: {cause}")
+        raise kind(f"HTTP {status} for {route}: {cause}")
 
     def _read_epoch(self) -> int:
         self._checked = time.monotonic()

@@ -10,14 +10,8 @@ from agspec_proto.endpoints import ModelServer, split_address
 from agspec_proto.settings import Settings
 
 _PRIVATE_DOMAINS = (".localhost", ".local", ".localdomain", ".internal", ".lan", ".home.arpa", ".svc", ".test")
-_COMPATIBLE_PROVIDERS = {
-    "openai",
-    "text-completion-openai",
-    "custom_openai",
-    "openai_like",
-    "hosted_vllm",
-    "litellm_proxy",
-}
+_OPENAI_PROVIDERS = {"openai", "text-completion-openai", "custom_openai"}
+_COMPATIBLE_PROVIDERS = {*_OPENAI_PROVIDERS, "openai_like", "hosted_vllm", "litellm_proxy"}
 
 
 def is_own(url: str, settings: Settings) -> bool:
@@ -41,7 +35,7 @@ def servers_of(model: str, arguments: Mapping[str, Any]) -> list[ModelServer]:
     _, provider, found_key, url = litellm.get_llm_provider(model, arguments.get("custom_llm_provider"), given)
     url = url or litellm.api_base or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE") or ""
     key = arguments.get("api_key") or found_key
-    if provider != "hosted_vllm":  # That one is not sent OpenAI's key.
+    if provider in _OPENAI_PROVIDERS:  # LiteLLM itself sends OpenAI's key to such a provider's URL.
         key = key or litellm.api_key or litellm.openai_key or os.environ.get("OPENAI_API_KEY")
     key = key.get_secret_value() if hasattr(key, "get_secret_value") else key
     servers = [ModelServer(url if provider in _COMPATIBLE_PROVIDERS else "", key or "")]

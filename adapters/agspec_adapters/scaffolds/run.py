@@ -7,6 +7,7 @@ import re
 import shlex
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -42,7 +43,7 @@ class Run(Session):
             servers = destination.servers_of(model, {**arguments, **added})
             foreign = [each.url for each in servers if not destination.is_own(each.url, self._settings)]
             if self._sender:
-                self._sender.add_server(None if foreign else servers[0])
+                self._sender.add_server(None if foreign else replace(servers[0], tls_ca=self._settings.tls_ca))
             if not foreign:
                 return self.tag(arguments, role=role)
             if host := urlsplit(foreign[0]).hostname:

@@ -13,7 +13,7 @@ import httpx
 from google.protobuf import json_format
 
 from agspec_adapters.client.channel import TextLostError
-from agspec_adapters.client.http_channel import HttpChannel
+from agspec_adapters.client.http_channel import HttpChannel, http_client
 from agspec_cli.verify.comparison import Logprobs, Reply
 from agspec_cli.verify.traffic import Limits, Request
 from agspec_proto import tags
@@ -40,11 +40,12 @@ class Server:
 
     def __init__(self, address: ModelServer) -> None:
         self._address = address
-        self._client = httpx.Client(timeout=_TIMEOUT_S)
         # With a salt each, the two passes get their own prefix hits, and no user is ever drafted their text.
         self._undrafted_salt = secrets.token_hex(16)
         self._drafted_salt = secrets.token_hex(16)
         with self._reporting():
+            self._client = http_client(address)
+            self._client.timeout = _TIMEOUT_S
             model = self._call("/v1/models").json()["data"][0]
             self.model: str = model["id"]
             self.limits = self._read_limits(model.get("max_model_len") or _LONGEST_TEXT)
@@ -111,9 +112,10 @@ class Server:
         }
 
     def _stream(self, body: dict[str, Any], routing_id: str = "", abort_after: int | None = None) -> Answer:
-        url, headers = self._address.root + _COMPLETIONS, metadata(self._address, routing_id)
+        headers = metadata(self._address, routing_id)
+        sending = self._client.stream("POST", _COMPLETIONS, json=body | {"stream": True}, headers=headers)
         answer, started = Answer(Reply()), time.monotonic()
-        with self._reporting(), self._client.stream("POST", url, json=body | {"stream": True}, headers=headers) as sent:
+        with self._reporting(), sending as sent:
             _check(sent)
             for choice in _choices(sent):
                 answer.text += choice["text"]
@@ -127,8 +129,7 @@ class Server:
         return answer
 
     def _call(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
-        url = self._address.root + route
-        return _check(self._client.request("POST" if body else "GET", url, json=body, headers=metadata(self._address)))
+        return _check(self._client.request("POST" if body else "GET", route, json=body))
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -136,7 +137,7 @@ class Server:
             yield
         except httpx.LocalProtocolError:  # Its message would show the key.
             raise UserError("the API key cannot go in a header") from None
-        except (httpx.HTTPError, httpx.InvalidURL, ConnectionError) as error:
+        except (httpx.HTTPError, ConnectionError) as error:
             raise UserError(f"{self._address}: {str(error) or type(error).__name__}") from error
         except (ValueError, LookupError, TypeError, json_format.ParseError) as error:
             raise UserError(f"{self._address} does not answer as vLLM does ({error!r})") from error

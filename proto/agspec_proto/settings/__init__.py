@@ -23,6 +23,13 @@ from agspec_proto.settings.values import (
 
 MAX_CAP = 128
 STEPS_DOWN = ("graphs", "width", "retrieval")
+_URL_AND_KEY_VARIABLES = (
+    ("HOSTED_VLLM_API_BASE", "HOSTED_VLLM_API_KEY"),
+    ("OPENAI_BASE_URL", "OPENAI_API_KEY"),
+    ("OPENAI_API_BASE", "OPENAI_API_KEY"),
+    ("ANTHROPIC_BASE_URL", "ANTHROPIC_AUTH_TOKEN"),
+    ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"),
+)
 
 SIDECAR, PLUGIN, CLIENT = Reader.SIDECAR, Reader.PLUGIN, Reader.CLIENT
 ALL = SIDECAR | PLUGIN | CLIENT
@@ -48,13 +55,17 @@ class Settings(Sources):
     tcp = Setting(ADDRESS, None, SIDECAR | CLIENT, "Serves adapters too. Clients use it in place of the socket.")
     tls_cert = Setting(PATH, None, SIDECAR, "The certificate for `tcp`, in PEM. Needed beyond loopback.")
     tls_key = Setting(PATH, None, SIDECAR, "The key of that certificate, in PEM.")
-    tls_ca = Setting(PATH, None, CLIENT, "Who signed the sidecar's certificate, in PEM.", "the system's authorities")
+    tls_ca = Setting(
+        PATH, None, CLIENT, "Who signed the certificates of `tcp` and `url`, in PEM.", "the system's authorities"
+    )
     token_file = Setting(PATH, None, SIDECAR | CLIENT, "Holds the token that `tcp` demands. Needed beyond loopback.")
     token = Setting(
         TEXT, "", CLIENT, "That token itself, if there is no `token-file`. Only as a variable.", is_key=False
     )
     url = Setting(URL, "", CLIENT, "The model's base URL. Files go there if gRPC is out of reach.", "the agent's")
-    api_key = Setting(TEXT, "", CLIENT, "The key for `url`. Only as a variable.", "$OPENAI_API_KEY", is_key=False)
+    api_key = Setting(
+        TEXT, "", CLIENT, "The key for `url`. Only as a variable.", "the agent's, for that URL", is_key=False
+    )
     metrics = Setting(ADDRESS, None, SIDECAR, "Serves Prometheus metrics.")
     group = Setting(TEXT, "", CLIENT, "A random secret. Sessions with the same one share their text.")
     servers = Setting(
@@ -158,8 +169,15 @@ class Settings(Sources):
         return self.engine_socket or endpoints.engine_socket(self.socket)
 
     def model_server(self, url: str | None = None, api_key: str | None = None) -> endpoints.ModelServer | None:
-        key = api_key or self.api_key or os.environ.get("OPENAI_API_KEY", "")
-        return endpoints.ModelServer(str(url), key.strip()) if (url := url or self.url) else None
+        """Without `api_key`, the server gets a key only if that key was given together with its URL."""
+        url = str(url or self.url)
+        if not url:
+            return None
+        given = [(url, api_key), (self.url or url, self.api_key)]
+        given += [(os.environ.get(name, ""), os.environ.get(key)) for name, key in _URL_AND_KEY_VARIABLES]
+        root = endpoints.ModelServer(url).root
+        keys = (key for its_url, key in given if key and endpoints.ModelServer(its_url).root == root)
+        return endpoints.ModelServer(url, next(keys, "").strip(), self.tls_ca)
 
     def client_address(self, tcp: str | None = None) -> Path | endpoints.Remote:
         if not (tcp := tcp or self.tcp):

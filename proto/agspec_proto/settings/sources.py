@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from agspec_proto.endpoints import without_password
 from agspec_proto.errors import UserError
 from agspec_proto.files.storage import check_version
 from agspec_proto.files.text import FileError, read_text
@@ -60,7 +61,7 @@ class Setting(Generic[T]):
         try:
             return self.kind.parse(text)
         except (ValueError, KeyError, OverflowError):
-            raise SettingError(f"{origin} must be {self.kind.expected}, not {text!r}") from None
+            raise SettingError(f"{origin} must be {self.kind.expected}, not {without_password(text)!r}") from None
 
 
 class Sources:

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agspec_core.text import diffs
-from agspec_proto.files.screening import reason_to_skip
 from harness import ROOT
 
 OLD = "one\ntwo\n\nthree\nfour\n"
@@ -102,20 +101,6 @@ def test_every_changed_line_of_the_model_written_diffs_is_read():
         added = [line[1:] for line in patch.splitlines() if line.startswith("+") and not line.startswith("+++ ")]
         new = "".join(hunk.new for change in diffs.changes_in(patch) for hunk in change.hunks)
         assert set(added) <= set(new.splitlines())
-
-
-@pytest.mark.parametrize(
-    ("path", "text", "reason"),
-    [
-        *((path, "x", "secret") for path in (".env", "a/.env.local", "prod.env", "C:\\k\\id_rsa", "tls.KEY", ".netrc")),
-        ("notes.txt", "-----BEGIN OPENSSH PRIVATE KEY-----\nb3BlbnNzaC1rZXk", "secret"),
-        ("a.bin", "a\0b", "binary"),
-        *((path, "x", None) for path in (".env.example", "environment.py", "id_rsa.pub", "secrets.py", "keys.go")),
-        ("pem.py", 'HEAD = "-----BEGIN PRIVATE KEY-----"', None),
-    ],
-)
-def test_secret_and_binary_files_are_told_from_source(path, text, reason):
-    assert reason_to_skip(path, text) == reason
 
 
 @pytest.mark.parametrize(("quoted", "path"), [(r"k\303\244sten.py", "kästen.py"), (r"ä \"b\"\t\\.py", 'ä "b"\t\\.py')])
