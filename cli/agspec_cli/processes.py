@@ -1,4 +1,4 @@
-"""Starts and stops the child processes of `agspec serve` and `agspec wrap`."""
+"""Starts and stops the child processes of `agspec serve` and `agspec bench`."""
 
 import ctypes
 import os
@@ -38,9 +38,9 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
-def end_with_parent(number: int = signal.SIGTERM) -> None:
-    """On Linux, this process then gets that signal, even if its parent is killed."""
-    _prctl(_PR_SET_PDEATHSIG, number)
+def end_with_parent() -> None:
+    """On Linux, this process then gets SIGTERM when its parent ends, even if its parent is killed."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def spawn(

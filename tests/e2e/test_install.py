@@ -54,10 +54,7 @@ def test_the_client_installs_without_a_compiler_and_says_what_it_lacks(folder):
     assert "this is the client's wheel" in result("replay", "log.jsonl").stderr
     assert "no sidecar answers" in result("doctor", "--socket", "nobody.sock").stdout
     wrapped = result("wrap", "--socket", "nobody.sock", "--", "echo", "ran")
-    assert (wrapped.stdout, [line.split()[1] for line in wrapped.stderr.splitlines()]) == (
-        "ran\n",
-        ["no", "session", "no"],
-    )
+    assert (wrapped.stdout, wrapped.stderr) == ("ran\n", "")
 
 
 @pytest.mark.short

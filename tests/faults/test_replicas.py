@@ -68,10 +68,9 @@ def test_a_session_keeps_to_one_replica_and_moves_when_that_dies(folder, tls, mo
         for session in (each for each in sessions if each.id in second):
             rewrite(session)
         for session in (each for each in sessions if each.id in first):
-            for header in ({"X-AgSpec-Secret": session.secret}, {"OpenAI-Project": f"agspec-{session.secret}"}):
-                ask({"max_tokens": 2}, header)
-        for replica, names, requests in zip(replicas, (first, second), (2, 1), strict=True):
-            assert {name: each.requests for name, each in held(replica).items()} == dict.fromkeys(names, requests)
+            ask({"max_tokens": 2}, {"X-AgSpec-Secret": session.secret})
+        for replica, names in zip(replicas, (first, second), strict=True):
+            assert {name: each.requests for name, each in held(replica).items()} == dict.fromkeys(names, 1)
 
         for pid in [replicas[0].process.pid, *processes.children(replicas[0].process.pid)]:
             with contextlib.suppress(ProcessLookupError):

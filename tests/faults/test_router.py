@@ -8,8 +8,6 @@ import socket
 import socketserver
 import ssl
 import struct
-import subprocess
-import sys
 import threading
 import time
 import urllib.request
@@ -19,7 +17,7 @@ import pytest
 
 from agspec_cli.processes import spawn, stop
 from agspec_proto.tags import session_id
-from harness import BIN, ROOT, eventually, free_port
+from harness import ROOT, eventually, free_port
 from harness.servers import LOOPBACK, post
 
 pytestmark = pytest.mark.slow
@@ -170,29 +168,16 @@ def test_requests_go_where_their_files_do_which_is_by_the_group_if_there_is_one(
     seen = set()
     for number in range(24):
         secret, group = session_id(str(number)), f"a group, v1.{number}.agspec-x"
-        alone = [{"X-AgSpec-Secret": secret}, {"OpenAI-Project": f"agspec-{secret}"}]
-        alone.append({"X-AgSpec-Secret": secret, "X-AgSpec-Group": "", "OpenAI-Project": "proj_1"})
+        alone = [{"X-AgSpec-Secret": secret}, {"X-AgSpec-Secret": secret, "X-AgSpec-Group": ""}]
         in_group = [
             {"X-AgSpec-Secret": secret, "X-AgSpec-Group": group, "X-Session-ID": session_id(group)},
             {"X-AgSpec-Secret": secret, "X-AgSpec-Group": group},
-            {"X-AgSpec-Secret": f"{secret}.{session_id(group)}"},
-            {"OpenAI-Project": f"agspec-{secret}.{session_id(group)}"},
         ]
         for key, forms in ((secret, alone), (group, in_group)):
             seen.add(files := fleet.ask({"X-Session-ID": session_id(key)}, "/v1/agspec/StreamEvents"))
             # Twice, as requests that the router cannot place take turns.
             assert [headers for headers in forms if {fleet.ask(headers), fleet.ask(headers)} != {files}] == []
     assert seen == BOTH
-
-
-def test_wrapped_commands_of_one_group_reach_the_replica_of_its_files(fleet, folder):
-    program = "import openai; print(openai.OpenAI().post('/completions', body={}, cast_to=str))"
-    (empty := folder / "empty").mkdir()
-    for group in (session_id("a group may look like an id"), "or be any text, with a dot. Or two."):
-        variables = {"OPENAI_BASE_URL": f"{fleet.url}/v1", "OPENAI_API_KEY": "key", "AGSPEC_SOCKET": f"{folder}/none"}
-        command = [BIN / "agspec", "wrap", "--group", group, "--", sys.executable, "-c", program]
-        members = [subprocess.check_output(command, env=os.environ | variables, cwd=empty).strip() for _ in range(4)]
-        assert members == [fleet.ask({"X-Session-ID": session_id(group)})] * 4
 
 
 def test_it_needs_neither_grpc_nor_names(unrouted):

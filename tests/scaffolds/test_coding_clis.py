@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from agspec_proto.v1 import engine_pb2
-from harness import SOURCE, eventually, servers
+from harness import SOURCE, servers
 from harness.scaffolds import EDITED, environment_of, run
 
 pytestmark = [pytest.mark.scaffolds, pytest.mark.vllm]
@@ -93,5 +93,4 @@ def test_its_run_is_one_session_and_its_edit_is_drafted_from_the_file(server, fo
     assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= accepted + 20
     after = server.sidecar.status()
     assert (after.requests - before.requests, after.untagged_requests) == (20, 0)
-    # The folder's session ends with the command. If the requests had named another, that one would be left.
-    eventually(lambda: server.sidecar.status().sessions == before.sessions + (not wrapped))
+    assert after.sessions == before.sessions + 1

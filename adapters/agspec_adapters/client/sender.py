@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from agspec_adapters.client.channel import Channel, TextLostError
 from agspec_adapters.client.grpc_channel import GrpcChannel
@@ -16,6 +16,7 @@ from agspec_adapters.client.http_channel import HttpChannel
 from agspec_adapters.client.outbox import Event, Outbox
 from agspec_adapters.failures import Failures, describe
 from agspec_proto.endpoints import Address, ModelServer
+from agspec_proto.files.screening import shows_secret
 from agspec_proto.tags import session_id
 from agspec_proto.v1 import sessions_pb2 as pb
 
@@ -39,20 +40,18 @@ def open_channel(address: Address, routing_id: str) -> Channel:
 
 
 class Sender:
-    """Takes the first of `addresses` that answers. `on_close` gets the session's last counts."""
+    """Takes the first of `addresses` that answers."""
 
     def __init__(
         self,
         addresses: Sequence[Address],
         opening: pb.OpenSessionRequest,
         failures: Failures,
-        on_close: Callable[[pb.GetSessionResponse], None] | None = None,
         *,
         expects_server: bool = False,
     ) -> None:
         self._opening = opening
         self._failures = failures
-        self._on_close = on_close
         self._is_inherited = False
         self._changed = threading.Condition()  # Guards the fields below.
         self._causes = dict.fromkeys(addresses, "")  # Why each failed.
@@ -103,13 +102,6 @@ class Sender:
         self._opening.edit_format = pb.EDIT_FORMAT_DIFF
         return is_news
 
-    def outage(self, timeout_s: float) -> str:
-        """Waits until each address has been tried. Empty if one answers."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._channel or self._failed_rounds, timeout_s)
-            causes = (f"{address}: {cause or 'no answer yet'}" for address, cause in self._causes.items())
-            return "" if self._channel else "; ".join(causes)
-
     def wait_indexed(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
         self.start()
@@ -149,7 +141,7 @@ class Sender:
                 self._changed.notify_all()
                 is_outage = not (answered or self._closed or self._expects_server)
             if is_outage:
-                self._failures.add("no sidecar answers", self.outage(0))
+                self._failures.add("no sidecar answers", self._outage())
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or not self._failed_rounds, _RETRY_S)
                 if self._closed:
@@ -167,6 +159,10 @@ class Sender:
             self._causes[address] = describe(error)
             return self._closed or isinstance(error, TextLostError)
         return True
+
+    def _outage(self) -> str:
+        with self._changed:
+            return "; ".join(f"{address}: {cause or 'no answer yet'}" for address, cause in self._causes.items())
 
     def _serve(self, channel: Channel) -> None:
         secret, edit_format = self._opening.secret, self._opening.edit_format
@@ -192,9 +188,6 @@ class Sender:
                     self._changed.notify_all()
         finally:
             if self._closed and not self._is_inherited:
-                if self._on_close:
-                    with contextlib.suppress(OSError):
-                        self._on_close(channel.call("GetSession", pb.GetSessionRequest(secret=secret), _CALL_TIMEOUT_S))
                 channel.call("CloseSession", pb.CloseSessionRequest(secret=secret), _CALL_TIMEOUT_S)
 
     def _next_events(self, channel: Channel, ended: threading.Event) -> list[Event] | None:
@@ -208,6 +201,8 @@ class Sender:
             return None if self._closed else self._outbox.oldest(_BATCH_CHARS)
 
     def _request(self, event: Event) -> pb.StreamEventsRequest:
+        if event.kind == "tool_output" and shows_secret(event.origin, event.text):
+            event = Event(event.kind, origin="", text="")
         request = pb.StreamEventsRequest(secret=self._opening.secret)
         body = getattr(request, event.kind)
         if event.text:

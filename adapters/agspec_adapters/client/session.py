@@ -1,6 +1,5 @@
 """The fail-open client."""
 
-import functools
 import logging
 
 # Exit hooks run last first. If our finalizer came before this module's hook, that would wait for ever for a child
@@ -13,7 +12,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from agspec_adapters.client import report
 from agspec_adapters.client.outbox import Event
 from agspec_adapters.client.sender import Sender
 from agspec_adapters.failures import Failures
@@ -41,7 +39,8 @@ class Session:
         socket: The sidecar's `--socket`. By default `$AGSPEC_SOCKET`, or the sidecar's own default.
         tcp: The sidecar's `--tcp` address, to use in place of a socket. By default `$AGSPEC_TCP`.
         url: The model's base URL, for when neither of those answers. By default `$AGSPEC_URL`.
-        api_key: The key for `url`. By default `$AGSPEC_API_KEY`, or `$OPENAI_API_KEY`.
+        api_key: The key for `url`. By default `$AGSPEC_API_KEY`, or `$OPENAI_API_KEY` if
+            `$OPENAI_BASE_URL` names the same server.
         edit_format: "diff" if the model writes diffs or patches.
         tool_call_format: How the model writes tool-call arguments. By default both are covered.
         group: A secret of 16 to 256 characters. Sessions with the same one share all their text, as
@@ -61,7 +60,7 @@ class Session:
         tool_call_format: Literal["raw", "json"] | None = None,
         group: str | None = None,
     ) -> None:
-        self._secret = self._new_secret()
+        self._secret = secrets.token_hex(16)
         self._failures = Failures(logging.getLogger("agspec"))
         self._sender: Sender | None = None
         try:
@@ -86,8 +85,7 @@ class Session:
         with self._failures.guarded("URL ignored"):
             addresses += filter(None, [settings.model_server(url, api_key)])
         with self._failures.guarded("client not started"):
-            on_close = functools.partial(report.add, path) if (path := os.environ.get(report.VARIABLE)) else None
-            sender = Sender(addresses, opening, self._failures, on_close, expects_server=self._EXPECTS_SERVER)
+            sender = Sender(addresses, opening, self._failures, expects_server=self._EXPECTS_SERVER)
             sender.start()
             self._sender = sender
             weakref.finalize(self, sender.close)  # Some scaffolds have no end hook.
@@ -157,9 +155,6 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _new_secret(self) -> str:
-        return secrets.token_hex(16)
 
     def _put(self, kind: Any, origin: object, text: object) -> None:
         if not isinstance(text, str):

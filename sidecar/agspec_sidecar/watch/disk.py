@@ -20,7 +20,7 @@ def read_text(path: Path, roots: Sequence[Path]) -> str:
     if reason := reason_to_skip(str(path), ""):
         raise SkippedError(reason)
     with _pinned(path) as pinned:
-        real = pinned.readlink() if pinned.is_symlink() else pinned
+        real = pinned.readlink()
         if not any(real.is_relative_to(root) for root in roots):
             raise SkippedError("outside roots")
         if not pinned.is_file():
@@ -37,13 +37,7 @@ def read_text(path: Path, roots: Sequence[Path]) -> str:
 
 @contextlib.contextmanager
 def _pinned(path: Path) -> Iterator[Path]:
-    """Opens nothing, and leads to the same file even if a link changes meanwhile.
-
-    A sidecar reads for other people, and always has Linux. Elsewhere, `wrap` reads only for its own user.
-    """
-    if not hasattr(os, "O_PATH"):
-        yield Path(os.path.realpath(path))
-        return
+    """Opens nothing, and leads to the same file even if a link changes meanwhile."""
     place = os.open(path, os.O_PATH)
     try:
         yield Path(f"/proc/self/fd/{place}")

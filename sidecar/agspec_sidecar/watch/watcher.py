@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,60 +51,49 @@ class Watcher(events.FileSystemEventHandler):
     Each root is watched whole. A watch for each folder would take an inotify instance, of which a user has 128.
     """
 
-    def __init__(
-        self,
-        roots: Sequence[Path],
-        skipped: Counter[str],
-        on_new: Callable[[list[Path]], None] | None = None,
-        *,
-        is_polled: bool = False,
-    ) -> None:
-        """`on_new` gets the changed paths that nobody follows. If it `is_polled`, only `notice` tells of changes."""
+    def __init__(self, roots: Sequence[Path], skipped: Counter[str]) -> None:
         self._roots = [root.resolve(strict=True) for root in roots]
         self._skipped = skipped
-        self._on_new = on_new
-        self._changed = threading.Condition()  # Guards the four fields below.
+        self._changed = threading.Condition()  # Guards the five fields below.
         self._followers: dict[Path, dict[Hashable, _Follower]] = {}
+        self._paths: dict[Hashable, set[Path]] = {}  # By owner, so that forgetting one does not visit the others.
         self._dirty: set[Path] = set()
         self._last_event = 0.0
         self._stopped = False
         self._observer = Observer()
-        for root in () if is_polled else self._roots:
+        for root in self._roots:
             self._observer.schedule(self, str(root), recursive=True, event_filter=_CHANGES)
         self._observer.start()
         threading.Thread(target=self._run, name="watcher", daemon=True).start()
 
-    def follow(self, owner: Hashable, name: str, shown: str | None, listener: Listener) -> None:
+    def follow(self, owner: Hashable, name: str, shown: str, listener: Listener) -> None:
         """Tell `listener` of the file now, and after each change.
 
         Only a file that holds the text `shown` is followed. So a path in a sandbox is not mistaken
         for ours, and a client cannot have a file read just by naming it.
         """
-        lines = [line for line in (shown or "").splitlines() if line.strip()]
+        lines = [line for line in shown.splitlines() if line.strip()]
         follower = _Follower(listener, sorted(lines[:40], key=len)[-5:])
         for path in dict.fromkeys(Path(os.path.realpath(root / name)) for root in self._roots):
             with self._changed:
                 if owner in self._followers.get(path, ()) or len(self._followers) >= _MAX_FILES:
                     return
             text = self._read(path) if any(map(path.is_relative_to, self._roots)) else None
-            if text is not None and (shown is None or (_proves(follower.sample, text) and follower.fits(text))):
+            if text is not None and _proves(follower.sample, text) and follower.fits(text):
                 follower.expands_tabs = not all(line in text for line in follower.sample)
                 with self._changed:
                     self._followers.setdefault(path, {})[owner] = follower
+                    self._paths.setdefault(owner, set()).add(path)
                     self._dirty.add(path)  # It is read again, as it may have changed meanwhile.
                     self._changed.notify()
                 return
 
     def forget(self, owner: Hashable) -> None:
         with self._changed:
-            for path, followers in list(self._followers.items()):
-                if followers.pop(owner, None) and not followers:
+            for path in self._paths.pop(owner, ()):
+                del self._followers[path][owner]
+                if not self._followers[path]:
                     del self._followers[path]
-
-    def notice(self, paths: Iterable[Path]) -> None:
-        with self._changed:
-            self._dirty.update(paths)
-            self._changed.notify()
 
     def stop(self) -> None:
         self._observer.stop()
@@ -118,7 +107,7 @@ class Watcher(events.FileSystemEventHandler):
             with self._changed:
                 if event.is_directory:
                     self._dirty.update(each for each in self._followers if each.is_relative_to(path))
-                elif path in self._followers or self._on_new:
+                elif path in self._followers:
                     self._dirty.add(path)
                 self._last_event = time.monotonic()
                 self._changed.notify()
@@ -138,9 +127,6 @@ class Watcher(events.FileSystemEventHandler):
             for path, followers in work.items():
                 with _logging_errors():
                     self._tell(path, followers)
-            if self._on_new and (new := [path for path, followers in work.items() if not followers]):
-                with _logging_errors():
-                    self._on_new(new)
             del work, followers  # They keep sessions alive.
 
     def _tell(self, path: Path, followers: list[_Follower]) -> None:

@@ -1,0 +1,47 @@
+"""Installs a scaffold's adapter as the scaffold is imported. It may run in a Python that does not have AgSpec."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+# Each adapter is installed after a module that has already imported all that it needs.
+_ADAPTERS = {
+    "minisweagent.agents.default": "mini",
+    "sweagent.agent.agents": "sweagent",
+    "aider.coders": "aider",
+    "openhands.sdk": "openhands",
+}
+
+
+def _install(adapter: str) -> None:
+    try:
+        module = importlib.import_module(f"agspec_adapters.{adapter}")
+        if hasattr(module, "install"):  # Otherwise the program itself is importing the adapter.
+            module.install()
+    except Exception as error:
+        advice = f"Install AgSpec for {sys.executable}. " if "agspec_adapters" not in sys.modules else ""
+        print(f"agspec: no {adapter} adapter ({error}). {advice}This costs speed only.", file=sys.stderr)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in _ADAPTERS:
+            return None
+        # The name leaves the table while the other finders are asked, or this one would be asked again.
+        adapter = _ADAPTERS.pop(name)
+        spec: Any = importlib.util.find_spec(name)
+        _ADAPTERS[name] = adapter
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_install(module: Any) -> None:
+                execute(module)
+                if module.__name__ == name and _ADAPTERS.pop(name, None):
+                    _install(adapter)
+
+            spec.loader.exec_module = execute_and_install
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())

@@ -1,1 +1,0 @@
-"""`agspec wrap`, and the helper process that follows the working folder."""
