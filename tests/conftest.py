@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -45,3 +46,14 @@ def folder():
 def sidecar(folder, tokenizer):
     with in_process(folder, tokenizer) as running:
         yield running
+
+
+@pytest.fixture
+def tls(folder):
+    """Flags for a sidecar, and the certificate that signs itself."""
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run([*command.split(), *names], check=True, capture_output=True)
+    (folder / "token").write_text("t" * 32 + "\n")
+    return ["--tls-cert", cert, "--tls-key", key, "--token-file", folder / "token"], cert

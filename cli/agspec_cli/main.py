@@ -14,7 +14,9 @@ from agspec_core.offline.replay.labels import LABELS
 from agspec_proto.settings import Settings
 
 Html = Annotated[Path | None, typer.Option(help="Also write a report page.", metavar="FILE")]
-ApiKey = Annotated[str, typer.Option(help="For --url.", show_default="$AGSPEC_API_KEY or $OPENAI_API_KEY")]
+ApiKey = Annotated[
+    str, typer.Option(help="For --url.", show_default="$AGSPEC_API_KEY, or the key that your agent has for that URL")
+]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 
 _DEFAULT_TOKENIZER = "tekken if mistral-common is installed, or else SmolLM2's"
@@ -50,10 +52,10 @@ def serve(
 @app.command(context_settings={"allow_interspersed_args": False})
 @options.with_settings("config", "socket", "tcp", "tls-ca", "token-file", "url", "group", "servers")
 def wrap(settings: Settings, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
-    """Run an unmodified agent with its adapter, or any other command with a session on this folder."""
-    from agspec_cli.wrap import launch
+    """Run an unmodified agent with its adapter."""
+    from agspec_cli.wrap import wrap
 
-    launch.wrap(command, settings)
+    wrap(command, settings)
 
 
 @app.command()
@@ -61,9 +63,9 @@ def wrap(settings: Settings, command: Annotated[list[str], typer.Argument(metava
 def doctor(settings: Settings, api_key: ApiKey = "") -> None:
     """Check a set-up, and name the fix for each problem. The exit code is 1 if there is one.
 
-    A --url gets two tiny requests.
+    A --url gets 14 tiny requests.
     """
-    from agspec_cli.doctor import examine
+    from agspec_cli.doctor.command import examine
 
     raise typer.Exit(1 if examine(settings, settings.model_server(api_key=api_key)) else 0)
 

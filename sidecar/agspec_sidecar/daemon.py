@@ -126,6 +126,7 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
         share_file = None
         if config.sharing and isinstance(policy, _native.AdaptivePolicy):
             share_file = _share(policy, config.sharing)
+            engines.shares_replies = True
         if share_file:
             tokenizers.tell_fingerprint(share_file.use_tokenizer)
             stack.callback(share_file.save)

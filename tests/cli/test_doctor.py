@@ -1,20 +1,23 @@
 import contextlib
 import http.server
 import json
+import os
 import signal
 import subprocess
 import threading
+from unittest import mock
 
 import grpc
 import pytest
 from typer.testing import CliRunner
 
 from agspec_adapters import Session
-from agspec_adapters.http.identity import identify
-from agspec_cli import doctor as doctor_module
+from agspec_adapters.http.identity import identify, opts_out
+from agspec_cli.doctor import probes
 from agspec_cli.main import app
+from agspec_proto.tags import is_off
 from agspec_proto.v1 import engine_pb2 as pb
-from harness import BIN, SOURCE, free_port, recording_app
+from harness import BIN, SOURCE, free_port, processes, recording_app
 from harness.sidecars import Stubs
 
 
@@ -64,23 +67,56 @@ def test_no_engine_and_then_one_with_the_wrong_tokenizer(sidecar):
     assert "wrong tokenizer" in problems(sidecar)
 
 
+def dropping(*names):
+    """A gateway without these headers and fields. It returns the secret that reaches the engine."""
+
+    def gateway(*request):
+        headers, body = ({name: value for name, value in part.items() if name not in names} for part in request)
+        return "" if opts_out(headers, body) or is_off(body.get("vllm_xargs", {})) else identify(headers, body).secret
+
+    return gateway
+
+
 @pytest.mark.parametrize(
-    ("gateway", "version", "problem"),
+    ("gateway", "version", "expected"),
     [
-        (identify, "0.35.0", ""),
-        (identify, "0.9.1", "Install 0.36"),
-        (identify, "0.99.0", ""),
-        (lambda headers, body: identify(headers, {}), "0.35.0", "a gateway drops the tags"),
-        (lambda headers, body: identify({}, body), "0.35.0", "--middleware"),
-        (None, "0.35.0", "do not reach this sidecar's engine"),
+        (dropping(), "0.35.0", []),
+        (dropping(), "0.9.1", ["Install 0.36"]),
+        (dropping(), "0.99.0", []),
+        (dropping("vllm_xargs"), "0.35.0", ["a gateway drops the tags", "`vllm_xargs` is lost on /v1/completions"]),
+        (dropping("x-agspec-secret"), "0.35.0", ["--middleware"]),
+        (dropping("x-agspec-off"), "0.35.0", []),
+        (dropping("prompt_cache_key"), "0.35.0", ["lost on /v1/chat", "lost on /v1/responses", "lost on /v1/messages"]),
+        (dropping("vllm_xargs", "x-agspec-secret"), "0.35.0", ["do not reach this sidecar's engine"]),
     ],
 )
-def test_what_becomes_of_tags(sidecar, start_request, monkeypatch, gateway, version, problem):
-    monkeypatch.setattr(doctor_module, "_PROBE_WAIT_S", 0)
-    with server(lambda *request: gateway and start_request(gateway(*request).secret), version) as url:
+def test_what_becomes_of_tags(sidecar, start_request, monkeypatch, gateway, version, expected):
+    monkeypatch.setattr(probes, "_ARRIVAL_S", 0)
+    with server(lambda *request: start_request(gateway(*request)), version) as url:
         found = problems(sidecar, "--url", url)
-    assert problem in found
-    assert len(found.splitlines()) == bool(problem)
+    for part, line in zip(expected, found.splitlines(), strict=True):
+        assert part in line
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "does not share replies or record conversations"),
+        ({"AGSPEC_SHARE": "1"}, "the server shares replies"),
+        ({"AGSPEC_RECORD": "logs"}, "the server records conversations"),
+        ({"AGSPEC_ONE_TEAM": "1"}, "takes all callers for one team"),
+    ],
+)
+def test_a_caller_is_told_what_the_server_does_with_its_text(folder, monkeypatch, variables, expected):
+    monkeypatch.chdir(folder)
+    flags = ["--share"] if "AGSPEC_SHARE" in variables else []
+    with processes.running(folder, *flags) as sidecar, contextlib.ExitStack() as stack:
+        with mock.patch.dict(os.environ, variables, AGSPEC_SOCKET=str(sidecar.socket)):
+            served = stack.enter_context(recording_app.serving())
+        monkeypatch.setattr(probes, "_ARRIVAL_S", 0)
+        said = CliRunner().invoke(app, ["doctor", "--socket", "nobody.sock", "--url", served.url]).stdout
+    assert expected in said
+    assert ("does not share" in said) == (not variables)
 
 
 def test_on_the_server_its_own_tcp_setting_hides_no_problem_of_the_engine(sidecar, monkeypatch):

@@ -65,15 +65,14 @@ def test_mini_swe_agent_gets_accepted_drafts_from_the_file_it_opened(server, fol
 
 @scripted
 def test_with_only_the_models_url_the_client_gets_drafts_from_lines_that_it_never_saw(server, folder):
-    before = server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE), server.sidecar.accepted()
+    before = server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE)
     said = run_mini(
         server, folder, folder / "nobody.sock", ["head -1 headers.py", "sleep 1", *COMMANDS[1:]], wrapped=True
     )
-    assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= before[0] + 20
-    assert said.splitlines()[-1].startswith(f"agspec: drafts wrote {server.sidecar.accepted() - before[1]} of ")
+    assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= before + 20
     assert "no sidecar answers" not in said
     command = [scaffolds.environment_of("mini") / "bin/agspec", "doctor", "--url", server.url]
-    assert scaffolds.run(command, folder, folder / "nobody.sock", wrapped=False).stdout.count("ok  ") == 5
+    assert scaffolds.run(command, folder, folder / "nobody.sock", wrapped=False).stdout.count("ok  ") == 10
 
 
 PARAMETERS = {"type": "object", "properties": {"command": {"type": "string"}}}

@@ -82,5 +82,26 @@ def test_a_sessions_requests_and_files_meet_on_one_replica_and_so_does_a_group(f
         assert all(held) and not held[0].keys() & held[1].keys()
         assert held[0] | held[1] == {session.id: (CALLS, CALLS) for session in sessions}
         assert len({session.id in held[0] for session in sessions[24:]}) == 1
-        subprocess.run([BIN / "agspec", "doctor", "--socket", nobody, "--url", url, "--api-key", key], check=True)
+        doctor = [BIN / "agspec", "doctor", "--socket", nobody, "--url", url, "--api-key", key]
+        said = subprocess.check_output(doctor, text=True)
+        print(said)
+        assert "an opt-out in `prompt_cache_key` arrives on /v1/chat/completions" in said
         assert httpx.post(f"{url}/v1/agspec/GetStatus", json={}).is_error
+
+
+def test_an_opt_out_in_the_body_survives_vllms_router_and_doctor_says_where_the_header_does_not(folder, tokenizer):
+    with contextlib.ExitStack() as stack:
+        replicas = [stack.enter_context(recording_app.replica(folder / name, tokenizer)) for name in "ab"]
+        url, _ = start_router(stack, replicas, "")
+        said = subprocess.check_output([BIN / "agspec", "doctor", "--socket", "nobody", "--url", url], text=True)
+        chat = [{"role": "user", "content": "Go."}]
+        bodies = {"chat/completions/batch": {"messages": [chat]}, "responses": {"input": chat}}
+        bodies |= {route: {"messages": chat} for route in ("chat/completions", "messages")}
+        for route, body in bodies.items():
+            for way in ({"prompt_cache_key": "agspec-off"}, {"vllm_xargs": {"agspec_off": 1}}):
+                for replica in replicas:
+                    replica.bodies.clear()
+                httpx.post(f"{url}/v1/{route}", json=body | way | {"model": "m"}).raise_for_status()
+                assert [list(each.tags) for each in replicas if each.bodies] == [["agspec_off"]], (route, way)
+    for route in ("responses", "messages"):
+        assert f"on /v1/{route}, the header X-AgSpec-Off is lost" in said

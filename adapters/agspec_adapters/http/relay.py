@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,6 +21,8 @@ MAX_BODY_BYTES = MAX_MESSAGE_BYTES
 _MAX_EVENTS = 4096
 _THREADS = 8
 _TIMEOUT_S = 30.0
+_KEY_PROOF_NAME = json.dumps(KEY_PROOF_FIELD).encode()
+_KEY_PROOF = re.compile(_KEY_PROOF_NAME + rb'\s{0,99}:\s{0,99}"(\w{64})"')
 # What `doctor` needs. The rest of the status tells of other callers' sessions.
 _HEALTH = "has_tokenizer", "engines", "engine_setups", "engine_refusal", "drafting", "drafts_stopped", "corpus_error"
 _STATUSES = {
@@ -37,6 +40,12 @@ def refusal(status: int, cause: str) -> Answer:
     return status, {"agspec_error": cause}
 
 
+def _proves_key(raw: bytes, api_keys: Sequence[str]) -> bool:
+    """Finds the proof without parsing the body, which would hold the interpreter for seconds if the body is large."""
+    found = _KEY_PROOF.match(raw, max(0, raw.rfind(_KEY_PROOF_NAME)))
+    return found is not None and any(hmac.compare_digest(found[1], key_proof(key).encode()) for key in api_keys)
+
+
 class Relay:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -45,18 +54,17 @@ class Relay:
 
     def answer(self, method: str, raw: bytes, api_keys: Sequence[str]) -> Answer:
         """If there are `api_keys`, the body must prove one."""
+        if api_keys and not _proves_key(raw, api_keys):
+            return refusal(401, "the API key is missing or wrong")
         try:
-            body = json.loads(raw or b"{}")
-            proof = str(body.get(KEY_PROOF_FIELD)).encode()
-            if api_keys and not any(hmac.compare_digest(proof, key_proof(key).encode()) for key in api_keys):
-                return refusal(401, "the API key is missing or wrong")
             if method == "GetStatus":
                 return 200, self._health()
             if method not in SERVICE.methods_by_name:
                 return refusal(404, f"the methods are {', '.join(SERVICE.methods_by_name)} and GetStatus")
-            return 200, self._call(SERVICE.methods_by_name[method], body)
+            return 200, self._call(SERVICE.methods_by_name[method], json.loads(raw or b"{}"))
         except (
             ValueError,
+            ArithmeticError,
             AttributeError,
             LookupError,
             TypeError,
@@ -84,4 +92,9 @@ class Relay:
     def _health(self) -> dict[str, Any]:
         with connect(self._settings.engine_address) as channel:
             status = EngineServiceStub(channel).GetStatus(engine_pb2.GetStatusRequest(), timeout=_TIMEOUT_S)
-        return json_format.MessageToDict(engine_pb2.GetStatusResponse(**{key: getattr(status, key) for key in _HEALTH}))
+        health = engine_pb2.GetStatusResponse(**{key: getattr(status, key) for key in _HEALTH})
+        return json_format.MessageToDict(health) | {
+            "sharesReplies": status.shares_replies,
+            "recordsConversations": bool(self._settings.record),
+            "oneTeam": self._settings.one_team,
+        }

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 
 import grpc
 import pytest
@@ -64,6 +65,47 @@ def test_a_proof_of_the_key_does_in_place_of_a_dropped_header(app):
     assert statuses == [200, 401, 401, 401, 401]
 
 
+def test_the_models_url_is_trusted_by_tls_ca_or_by_the_systems_store(folder, tokenizer, tls, monkeypatch):
+    certificate = tls[1]
+    with recording_app.replica(folder / "server", tokenizer, tls=(certificate, folder / "key.pem")) as app:
+        for variable, is_trusted in (("UNRELATED", False), ("AGSPEC_TLS_CA", True), ("SSL_CERT_FILE", True)):
+            http_channel._tls.cache_clear()
+            with monkeypatch.context() as patch:
+                patch.setenv(variable, str(certificate))
+                with remote(folder, app) as session:
+                    assert session.wait_indexed(10 if is_trusted else 0.5) == is_trusted
+    http_channel._tls.cache_clear()
+
+
+def test_a_body_without_the_key_is_refused_unparsed(app):
+    assert app.client.post("agspec/OpenSession", content=b"[" * 100_000).status_code == 401
+
+
+def test_a_late_check_does_not_restart_the_upload(folder, app, monkeypatch):
+    def read_late(channel):
+        raise TimeoutError
+
+    monkeypatch.setattr(http_channel, "_CHECK_S", 0)
+    with remote(folder, app) as session:
+        session.open_file("a.py", SOURCE)
+        assert session.wait_indexed(30)
+        monkeypatch.setattr(http_channel.HttpChannel, "_read_epoch", read_late)
+        session.open_file("b.py", SOURCE)
+        assert session.wait_indexed(10)
+        assert app.sidecar.status().recent_sessions[0].events == 2
+
+
+@pytest.mark.parametrize("password", ["hunter2", "hunter2/#?", "a@hunter2"])
+def test_no_log_shows_a_password_in_the_url(folder, caplog, password):
+    caplog.set_level(logging.INFO)
+    with recording_app.serving(installed=0) as app:
+        url = app.url.replace("//", f"//ann:{password}@")
+        with remote(folder, app, url=url):
+            eventually(lambda: "no sidecar answers" in caplog.text)
+    assert "127.0.0.1" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
 def test_a_server_without_agspec_gets_no_text_and_is_asked_ever_more_rarely(folder, caplog, monkeypatch):
     monkeypatch.setattr(sender, "_RETRY_S", 0.001)
     with recording_app.serving(installed=0) as app, remote(folder, app) as session:
@@ -79,6 +121,7 @@ def test_a_secret_file_does_not_leave_the_machine(folder, app, monkeypatch):
     monkeypatch.setattr(relay.Relay, "answer", lambda *call: heard.append(call[2]) or answer(*call))
     with remote(folder, app) as session:
         session.open_file("src/.env", "PASSWORD=hunter2")
+        session.tool_output("PASSWORD=hunter2", command="cd src && grep PASS .env")
         session.edit_file("a.py", SOURCE)
         assert session.wait_indexed(30)
     assert b"parse_header" in b"".join(heard)
@@ -119,8 +162,9 @@ def test_an_event_that_is_too_large_on_the_way_holds_up_no_other(folder, app, mo
         ("StreamEvents", json.dumps({"messages": [{}] * 5000}), 400),
         ("StreamEvents", b'{"messages": [{"secret": "marmalade marmalade"}]}', 410),
         ("DraftText", b"{}", 404),
+        ("OpenSession", b'{"editFormat": 1e400}', 400),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_call_gets_its_cause_and_none_of_its_text(app, method, body, status):
     response = app.client.post(f"agspec/{method}", content=body, headers={"Authorization": f"Bearer {KEY}"})
@@ -132,4 +176,6 @@ def test_the_status_tells_nothing_of_other_callers(folder, app):
     with remote(folder, app) as session:
         assert session.wait_indexed(30)
         status = app.client.post("agspec/GetStatus", headers={"Authorization": f"Bearer {KEY}"}).json()
-    assert status == {"hasTokenizer": True, "engines": 1, "drafting": True}
+    assert status == {"hasTokenizer": True, "engines": 1, "drafting": True} | dict.fromkeys(
+        ["sharesReplies", "recordsConversations", "oneTeam"], False
+    )
