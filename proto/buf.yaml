@@ -7,4 +7,5 @@ lint:
   ignore_only:
     ENUM_ZERO_VALUE_SUFFIX: [agspec_proto/v1/engine.proto]
 breaking:
-  use: [FILE]
+  use: [FILE, FIELD_NO_DELETE_UNLESS_NUMBER_RESERVED]
+  except: [FIELD_NO_DELETE]

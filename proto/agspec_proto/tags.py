@@ -8,7 +8,6 @@ SECRET_KEY = "agspec_secret"
 ROLE_KEY = "agspec_role"
 GROUP_KEY = "agspec_group"
 OFF_KEY = "agspec_off"
-GENERATION_KEY = "agspec_generation"
 _FIRST_CALL_KEY = "agspec_first_call"
 CONVERSATION_KEY = "agspec_conversation"
 """OpenHands' id for the main conversation. A request with another is a sub-agent's."""
@@ -20,16 +19,12 @@ GROUP_HEADER = "x-agspec-group"
 OFF_HEADER = "x-agspec-off"
 OFF_CACHE_KEY = "agspec-off"
 """As a `prompt_cache_key`, which gateways pass on every route, and vLLM ignores."""
-PROJECT_PREFIX = "agspec-"
-"""Before a secret in `OpenAI-Project`, the one header that OpenAI's libraries take from the environment."""
 
 
 class Tags(NamedTuple):
     secret: str = ""
     role: str = ""
     group: str = ""
-    generation: int = 0
-    """A later one empties the session, and shuts out the earlier ones."""
     is_first_call: bool = False
     """The middleware makes a secret only once a conversation goes on."""
     cache_salt: str = ""
@@ -39,12 +34,10 @@ class Tags(NamedTuple):
     def of(cls, arguments: Mapping[str, object]) -> "Tags":
         """`arguments` is a request's `vllm_xargs`."""
         secret, role, group = (str(arguments.get(key) or "") for key in (SECRET_KEY, ROLE_KEY, GROUP_KEY))
-        generation = arguments.get(GENERATION_KEY)
-        generation = generation % 2**32 if isinstance(generation, int) else 0
-        return cls(secret, role, group, generation, bool(arguments.get(_FIRST_CALL_KEY)))
+        return cls(secret, role, group, bool(arguments.get(_FIRST_CALL_KEY)))
 
     def as_arguments(self) -> dict[str, object]:
-        keys = SECRET_KEY, ROLE_KEY, GROUP_KEY, GENERATION_KEY, _FIRST_CALL_KEY
+        keys = SECRET_KEY, ROLE_KEY, GROUP_KEY, _FIRST_CALL_KEY
         return {key: value for key, value in zip(keys, self, strict=False) if value}
 
 

@@ -27,8 +27,9 @@ from agspec_core.text.tokenizer import load_tokenizer
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
 from agspec_proto.chat.results import NewResults, writes_diffs
+from agspec_proto.files.screening import shows_secret
 from agspec_proto.files.text import FileError, decode
-from agspec_proto.lineage import claims
+from agspec_proto.lineage import inputs
 from harness import SMOL
 
 SMALL, FACTOR = 3000, 16
@@ -41,7 +42,20 @@ FRAGMENTS = [
     *("\\n", '\\"', "\\u00", "\x1b[", "\x1b]", "│", "→", "§", "§\t", "§: ", "a.py:§:", "§#ab|", '<line n="§">', "</a>"),
     *('{"a": ', '"a": "', "b'", "@@ -§ +§ @@\n", "--- a/a\n+++ b/a\n", "+a\n", "-a\n", " a\n", "*** Update File: §\n"),
     *("*** Begin Patch\n", "```bash\n", "```\n", "<output>", "<think>", "</think>", "Exit code: ", "Output:\n"),
-    *("git ", "--a ", "cat a", "&&", "1,2p;", "-----BEGIN ", "password", "sk-", "eyJ", "://", "==> §.py <==\n"),
+    *(
+        "git ",
+        "--a ",
+        "cat a",
+        "&&",
+        "1,2p;",
+        "-----BEGIN ",
+        "PRIVATE KEY-----",
+        "password",
+        "sk-",
+        "eyJ",
+        "://",
+        "==> §.py <==\n",
+    ),
     *("Request ", "] Received request a: prompt: '", "#### ", "> Tokens: ", "0123abcd-", "Aa1"),
     FILE_DIFF.format("a"),
     FILE_DIFF.format("§"),
@@ -63,10 +77,11 @@ def command(text):
 def exchange(messages):
     request, response = Request.of({"messages": messages}), ReplyReader()
     response.add({"id": messages[0]["content"], "choices": [{"message": messages[1]}]})
-    return [
-        *(claims.claimed(request, "", []), claims.marks(request, ""), claims.offered(request, "", response)),
-        *(NewResults().take(*request.conversations), writes_diffs([], *request.conversations)),
-    ]
+    return (
+        inputs.hashes(request, ""),
+        NewResults().take(*request.conversations),
+        writes_diffs([], *request.conversations),
+    )
 
 
 def chat(text):
@@ -111,6 +126,7 @@ READERS = {
     "chat": chat,
     "many messages": many_messages,
     "file": lambda text: (decode(text.encode() + b"\xff"), secret_in(text)),
+    "screening": lambda text: shows_secret(text, text),
     "any log": functools.partial(log, ""),
     "aider's log": functools.partial(log, "# aider chat started at noon\n#### Go.\n"),
     "vLLM's log": functools.partial(log, "INFO [a.py:1] Received request a: prompt: 'Go.'\n"),

@@ -93,6 +93,22 @@ def test_idle_sessions_give_way_and_the_process_keeps_to_its_budget(folder):
         assert copies(sidecar, Tags(secret(0)), noise(60_000))
 
 
+def test_sessions_that_were_used_once_give_up_their_memory_before_an_older_one(folder):
+    with processes.running(folder, "--max-memory", "256MiB") as sidecar:
+        for number in (0, 0, *range(1, 120)):
+            assert copies(sidecar, Tags(secret(number)), noise(60_000, number))
+        *_, used_once, lasting = sidecar.status().recent_sessions
+        assert (used_once.indexed_tokens, lasting.requests) == (0, 2)
+        assert lasting.indexed_tokens >= 60_000
+
+
+def test_a_session_that_was_used_once_gives_up_its_seat_at_once():
+    sessions = Sessions(adaptive.INDEX, limits=replace(Limits.of(Settings()), sessions=2))
+    for number in (0, 0, 1, 2):
+        sessions.seat_request(Key(secret(number), ""), "", 1)
+    assert [bool(sessions.peek(secret(number))) for number in range(3)] == [True, False, True]
+
+
 def test_a_session_that_outgrows_its_budget_starts_afresh_and_the_others_carry_on(folder):
     with processes.running(folder, "--max-session-memory", "1MiB") as sidecar, Session(sidecar.socket) as other:
         other.open_file("a.py", SOURCE)

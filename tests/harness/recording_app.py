@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import threading
+import uuid
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,14 +21,14 @@ from starlette.routing import Route
 from agspec_adapters.engine.connection import Connection
 from agspec_adapters.failures import Failures
 from agspec_adapters.vllm.middleware import Middleware
-from agspec_proto.tags import Tags
+from agspec_proto.tags import Tags, is_off
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 from harness import eventually
 from harness.sidecars import in_process
 
 
 class App:
-    """A request's `say` is its reply's text. With `call`, the reply is a tool call instead."""
+    """A request's `metadata` scripts its reply: `say` is the text, and with `call` it has a tool call too."""
 
     def __init__(self):
         self.bodies = []
@@ -56,13 +57,14 @@ class App:
         except (ValueError, TypeError):
             return Response(b"bad", 400)
         self.on_request(self.tags)
-        message = {"role": "assistant", "content": body.get("say", "")}
-        if body.get("call"):
+        script = body.get("metadata") or {}
+        message = {"role": "assistant", "content": script.get("say", "")}
+        if script.get("call"):
             message["tool_calls"] = [{"id": f"chatcmpl-tool-{secrets.token_hex(8)}", "function": {"name": "bash"}}]
         if not body.get("stream"):
-            texts = [message["content"], *body.get("others_say", ())]
-            choices = [{"message": message | {"content": text}, "token_ids": list(text.encode())} for text in texts]
-            return JSONResponse({"choices": [each | {"text": each["message"]["content"]} for each in choices]})
+            texts = [message["content"], *script.get("others_say", ())]
+            choices = [{"message": message | {"content": text}, "text": text} for text in texts]
+            return JSONResponse({"id": body.get("request_id") or f"resp_{uuid.uuid4()}", "choices": choices})
 
         async def chunks():
             for delta in (message | {"content": message["content"][:2]}, {"content": message["content"][2:]}):
@@ -82,12 +84,13 @@ def replica(folder, tokenizer, **options):
             app = stack.enter_context(serving(**options))
         engine = Connection(sidecar.engine_socket, RegisterEngineRequest(), Failures(logging.root))
         stack.callback(engine.close)
-        app.sidecar, app.on_request = sidecar, lambda tags: engine.start_request(0, Tags.of(tags), [1])
+        app.sidecar = sidecar
+        app.on_request = lambda tags: is_off(tags) or engine.start_request(0, Tags.of(tags), [1])
         yield app
 
 
 @contextlib.contextmanager
-def serving(tool_parser="hermes", installed=1, api_key=None):
+def serving(tool_parser="hermes", installed=1, api_key=None, tls=(None, None)):
     """Yields the app, with a `client` for it."""
     app = App()
     routes = [
@@ -98,12 +101,14 @@ def serving(tool_parser="hermes", installed=1, api_key=None):
     ]
     web = Starlette(routes=routes, middleware=[Layer(Middleware)] * installed)
     web.state.args = SimpleNamespace(tool_call_parser=tool_parser, api_key=api_key)
-    server = uvicorn.Server(uvicorn.Config(web, host="127.0.0.1", port=0, log_level="error"))
+    server = uvicorn.Server(
+        uvicorn.Config(web, host="127.0.0.1", port=0, log_level="error", ssl_certfile=tls[0], ssl_keyfile=tls[1])
+    )
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     eventually(lambda: server.started)
     port = server.servers[0].sockets[0].getsockname()[1]
-    app.url = f"http://127.0.0.1:{port}/v1"
+    app.url = f"http{'s' if tls[0] else ''}://127.0.0.1:{port}/v1"
     try:
         with httpx.Client(base_url=app.url, trust_env=False, timeout=30) as app.client:
             yield app

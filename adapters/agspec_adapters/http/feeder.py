@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 
 from agspec_adapters.failures import Failures
-from agspec_adapters.http.fair_queue import FairQueue
+from agspec_adapters.http.fair_queue import FairQueue, Job
 from agspec_proto.chat.requests import Request
 from agspec_proto.chat.results import NewResults, writes_diffs
 from agspec_proto.endpoints import MAX_EVENT_CHARS, connect
@@ -43,8 +43,6 @@ class _Feed:
     diffs: bool = False
     tool_call: "pb.ToolCallFormat.ValueType | None" = None
     results: NewResults = field(default_factory=NewResults)
-    waiting: dict[str, Request] = field(default_factory=dict)
-    """By role, the latest request that is not read yet. It holds all that the earlier ones did."""
 
 
 class Feeder:
@@ -57,25 +55,24 @@ class Feeder:
         self._feeds: OrderedDict[tuple[str, str], _Feed] = OrderedDict()  # By secret and salt.
         self._stub: SessionServiceStub | None = None
 
-    def put(self, tags: Tags, request: Request) -> None:
+    def put(self, tags: Tags, request: Request, size: int) -> None:
+        """`size` is that of the request's body, which stays in memory until the request has been read."""
+        key = tags.secret, tags.cache_salt
         with self._lock:
-            feed = self._feeds.pop(key := (tags.secret, tags.cache_salt), None)
-            feed = self._feeds[key] = feed if feed and feed.tags.generation == tags.generation else _Feed(tags)
+            feed = self._feeds.setdefault(key, _Feed(tags))
+            self._feeds.move_to_end(key)
             if len(self._feeds) > _MAX_SESSIONS:
                 self._feeds.popitem(last=False)
-            is_queued = tags.role in feed.waiting
-            feed.waiting[tags.role] = request
-        if not is_queued and not self._enqueue(feed, 0, functools.partial(self._read, feed, tags)):
-            del feed.waiting[tags.role]
+        self._enqueue(feed, functools.partial(self._read, feed, tags, request), size, len(request.prediction))
 
     def close(self, tags: Tags) -> None:
         """Once all that was put has been read."""
         with self._lock:
             feed = self._feeds.pop((tags.secret, tags.cache_salt), _Feed(tags))
         closing = pb.CloseSessionRequest(secret=tags.secret)
-        self._enqueue(feed, 0, lambda: self._connected().CloseSession(closing, timeout=_TIMEOUT_S))
+        self._enqueue(feed, lambda: self._connected().CloseSession(closing, timeout=_TIMEOUT_S), 0, 0)
 
-    def _enqueue(self, feed: _Feed, chars: int, call: Callable[[], object]) -> bool:
+    def _enqueue(self, feed: _Feed, call: Callable[[], object], size: int, work: int) -> None:
         def run() -> None:
             try:
                 call()
@@ -86,14 +83,10 @@ class Feeder:
                     self._failures.add("tool results not sent", error)
                     self._stub = None  # A new channel has no back-off.
 
-        is_taken = self._queue.put(feed.tags.secret, chars, run)
-        if not is_taken:
+        if not self._queue.put(feed.tags.secret, Job(run, size, work)):
             self._failures.add("tool results not sent", "the sidecar is not keeping up")
-        return is_taken
 
-    def _read(self, feed: _Feed, tags: Tags) -> None:
-        with self._lock:
-            request = feed.waiting.pop(tags.role)
+    def _read(self, feed: _Feed, tags: Tags, request: Request) -> None:
         if self._connected().OpenSession(self._opening(feed, tags, request), timeout=_TIMEOUT_S).needs_text:
             feed.results = NewResults()
         if request.prediction:  # As an edited file, it takes the last one's place, and overrules the prompt's quotes.
@@ -106,7 +99,7 @@ class Feeder:
                 self._failures.add("tool result too large", f"the limit is {MAX_EVENT_CHARS} characters")
             else:
                 event = pb.StreamEventsRequest(**_named(tags), tool_output=pb.ToolOutput(**vars(result)))
-                self._enqueue(feed, len(result.text), functools.partial(self._send, event))
+                self._enqueue(feed, functools.partial(self._send, event), len(result.text), len(result.text))
 
     def _opening(self, feed: _Feed, tags: Tags, request: Request) -> pb.OpenSessionRequest:
         formats, turns = self._formats, (turn for turns in request.conversations for turn in turns)
@@ -141,4 +134,4 @@ class Feeder:
 
 
 def _named(tags: Tags) -> dict[str, Any]:
-    return {"secret": tags.secret, "cache_salt": tags.cache_salt, "generation": tags.generation}
+    return {"secret": tags.secret, "cache_salt": tags.cache_salt}

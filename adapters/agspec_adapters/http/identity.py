@@ -14,8 +14,9 @@ from agspec_proto.lineage.joining import DEFAULT_RULE, Rule
 from agspec_proto.tags import Tags
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
-# A parent's id comes before a session's own, so that sub-agents join their parent.
-_ID_HEADERS = ("x-claude-code-session-id", "x-parent-session-id", "x-session-id", "x-session-affinity", "session-id")
+# Each of these is defined as naming one conversation. Fields that only steer a router or a cache are left out,
+# as apps share their values among customers. A parent's id comes first, so that sub-agents join their parent.
+_ID_HEADERS = ("x-claude-code-session-id", "x-parent-session-id", "x-session-id", "session-id")
 _SUB_AGENT_HEADERS = ("x-claude-code-agent-id", "x-parent-session-id", "x-openai-subagent")
 
 
@@ -37,15 +38,13 @@ def opts_out(headers: Mapping[str, str], body: dict[str, Any]) -> bool:
 
 
 def caller(headers: Mapping[str, str], body: dict[str, Any]) -> str:
-    """An id or a proof counts only together with the API key and the cache's salt."""
+    """An id or a hash of inputs counts only together with the API key and the cache's salt."""
     keys = {headers.get("authorization", "").split(" ", 1)[-1], headers.get("x-api-key", "")}
     return digest(sorted(filter(None, keys)), body.get("cache_salt") or "")
 
 
-def given_secret(headers: Mapping[str, str], body: dict[str, Any]) -> str:
+def _given_secret(headers: Mapping[str, str], body: dict[str, Any]) -> str:
     secret = Tags.of(body.get("vllm_xargs") or {}).secret or headers.get(tags.SECRET_HEADER, "")
-    if not secret and headers.get("openai-project", "").startswith(tags.PROJECT_PREFIX):
-        secret = headers["openai-project"].removeprefix(tags.PROJECT_PREFIX)
     return secret if tags.is_secret(secret) else ""
 
 
@@ -53,25 +52,22 @@ def identify(headers: Mapping[str, str], body: dict[str, Any], rule: Rule = DEFA
     """The secret is empty if the request has neither one nor an id that the rule admits."""
     arguments = body.get("vllm_xargs") or {}
     given = Tags.of(arguments)
-    conversation, parent = headers.get("x-litellm-session-id", ""), _uuid(body.get("prompt_cache_key"))
+    conversation = headers.get("x-litellm-session-id", "")
 
-    if not (secret := given_secret(headers, body)):
+    if not (secret := _given_secret(headers, body)):
         ids = (
             *map(headers.get, _ID_HEADERS),
             headers.get("session_id"),
             body.get("session_id"),
             arguments.get("session_id"),
-            conversation and (parent or conversation),
+            conversation,
             _claude_session(body),
-            parent,  # Only a UUID: a key that was chosen by hand is often shared by many runs.
         )
         admitted = (each for each in ids if each and rule.admits_id(str(each)))
         secret = next((digest(caller(headers, body), each) for each in admitted), "")
 
-    main_conversation = arguments.get(tags.CONVERSATION_KEY) or parent
-    is_child = any(map(headers.get, _SUB_AGENT_HEADERS)) or (
-        conversation and main_conversation not in ("", conversation)
-    )
+    is_other_conversation = conversation and arguments.get(tags.CONVERSATION_KEY, conversation) != conversation
+    is_child = is_other_conversation or any(map(headers.get, _SUB_AGENT_HEADERS))
     role = given.role or headers.get(tags.ROLE_HEADER) or "main"
     group = given.group or headers.get(tags.GROUP_HEADER, "")
     role = "sub-agent" if is_child and role == "main" else role

@@ -28,8 +28,9 @@ from agspec_proto.tags import Tags
 OnReply = Callable[[ReplyReader], None]
 
 _TOKEN_ROUTE = "/inference/v1/generate"
+_RESPONSES_ROUTE = "/v1/responses"
 _ROUTES = (
-    *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", _RESPONSES_ROUTE, "/v1/messages"),
     *("/invocations", _TOKEN_ROUTE),
 )
 _OWNER_KEY = "agspec.middleware"
@@ -71,7 +72,7 @@ class SessionMiddleware:
         self._rule = Rule(settings.one_team)
         self._failures = failures
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="agspec-middleware")
-        self._lineage = Lineage(settings.engine_address, self._rule, failures)
+        self._lineage = Lineage(settings.engine_address, failures)
         self._recorder = Recorder(settings.record, settings.record_size, failures) if settings.record else None
         self._relay = relay.Relay(settings)
         self._feeder: Feeder | None = None
@@ -157,7 +158,12 @@ class SessionMiddleware:
             is_pooling = scope["path"].endswith("/invocations") and "input" in body
             if is_pooling or not any(map(body.get, ("messages", "input", "prompt", "token_ids"))):
                 return raw
-            arguments |= self._join(server, headers, body | {"vllm_xargs": arguments}, exchange).as_arguments()
+            seen = body | {"vllm_xargs": arguments}
+            if not scope["path"].endswith(
+                _RESPONSES_ROUTE
+            ):  # Elsewhere, vLLM does not put that response in the prompt.
+                seen.pop("previous_response_id", None)
+            arguments |= self._join(server, headers, seen, len(raw), exchange).as_arguments()
         added = (
             {"vllm_xargs": arguments} if sampling is None else {"sampling_params": sampling | {"extra_args": arguments}}
         )
@@ -166,21 +172,22 @@ class SessionMiddleware:
         # JSON's last value for a key wins, so the client's own bytes stay as they are.
         return b"".join([end[:-1], b",", json.dumps(added)[1:].encode()])
 
-    def _join(self, server: Server, headers: dict[str, str], body: dict[str, Any], exchange: _Exchange) -> Tags:
+    def _join(
+        self, server: Server, headers: dict[str, str], body: dict[str, Any], size: int, exchange: _Exchange
+    ) -> Tags:
         found, request = identity.identify(headers, body, self._rule), Request.of(body)
-        if found.group and not self._rule.admits_group(found.group):
+        group = found.group if self._rule.admits_group(found.group) else ""
+        if group != found.group:
             self._failures.add("group ignored", GROUP_ADVICE)  # The sidecar counts it, from the request's tag.
         recorded = found
-        has_secret = identity.given_secret(headers, body)
-        if not has_secret and (claim := self._lineage.claim(identity.caller(headers, body), found, request)):
-            exchange.listeners.append(functools.partial(self._lineage.offer, claim, request))
-            if claim.is_inherited or not found.secret:
-                recorded = found._replace(secret=claim.secret, generation=claim.generation)
+        if not found.secret:
+            claim = self._lineage.claim(identity.caller(headers, body) + group, request)
+            if not body.get("background"):  # Such a request runs on after its response has ended.
+                exchange.listeners.append(functools.partial(self._lineage.offer, claim, request))
+            recorded = found._replace(secret=claim.secret)
             # Most first requests have no second, so they leave no session behind.
             will_go_on = not request.is_single_first_call or (request.tools and request.has_files)
-            if claim.is_inherited or found.group or will_go_on:
-                found = recorded
-            found = found._replace(is_first_call=not found.secret)
+            found = recorded if claim.is_continued or found.group or will_go_on else found._replace(is_first_call=True)
         if not found.secret and (request.prediction or request.has_files):
             found = exchange.own_session = found._replace(secret=secrets.token_hex(16), is_first_call=False)
         if request.prediction and server.encode:
@@ -190,5 +197,5 @@ class SessionMiddleware:
         if found.secret:
             with self._feeder_lock:
                 self._feeder = self._feeder or Feeder(self._settings.socket, server.formats, self._failures)
-            self._feeder.put(found, request)
+            self._feeder.put(found, request, size)
         return found

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from agspec_core.offline.logs.sameness import random_part
 from agspec_core.offline.spelling import style_by_name
 from agspec_core.offline.trajectory import Call, Input, ToolCall, Trajectory
 from agspec_proto.chat import turns
 from agspec_proto.chat.results import NewResults, ResultReader
 from agspec_proto.chat.turns import Turn
 from agspec_proto.files import json_data
-from agspec_proto.lineage.proofs import random_part
 
 ROLES = ("system", "user", "assistant", "tool")
 

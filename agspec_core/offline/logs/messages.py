@@ -4,9 +4,9 @@ from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.logs.requests import request_in
+from agspec_core.offline.logs.sameness import wording
 from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import Turn, decoded, list_at, string_at, text_of, turns_of
-from agspec_proto.lineage import proofs
 
 _LIST_KEYS = ("messages", "conversations", "conversation", "trajectory", "input", "chat", "turns", "prompt")
 _TEXT_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"), ("instruction", "response"))
@@ -23,7 +23,7 @@ class Rows:
     def __init__(self, name: str) -> None:
         self._name = name
         self._conversations: list[Conversation] = []
-        self._by_end: dict[bytes, tuple[Conversation, int]] = {}  # With how many turns followed that row's last reply.
+        self._by_end: dict[int, tuple[Conversation, int]] = {}  # With how many turns followed that row's last reply.
 
     def takes(self, entry: Any) -> bool:
         return isinstance(entry, dict) and _messages_of(request_in(entry) or entry) is not None
@@ -120,12 +120,14 @@ def _malformed(message: Any) -> list[Any]:
     return [{"role": "assistant", "content": content}] if content else []
 
 
-def _ends(turns: list[Turn]) -> dict[int, bytes]:
+def _ends(turns: list[Turn]) -> dict[int, int]:
     """By the number of turns up to each reply, a hash of the task and the replies so far. Clients rewrite the rest."""
-    ends = {0: (key := proofs.proof(proofs.task_of(turns)))}
+    key = hash(next((turn.text.strip() for turn in turns if turn.role == "user"), ""))
+    ends = {0: key}
     for number, turn in enumerate(turns, 1):
         if turn.role == "assistant":
-            ends[number] = key = proofs.proof(key, proofs.wording(turn))
+            key = hash((key, wording(turn)))
+            ends[number] = key
     return ends
 
 

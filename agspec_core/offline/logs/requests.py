@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation
@@ -12,12 +12,14 @@ from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
 from agspec_proto.chat.turns import Turn, decoded, list_at, reply_in, string_at
 from agspec_proto.files.json_data import ShapeError
-from agspec_proto.lineage import claims, proofs
+from agspec_proto.lineage import inputs
 from agspec_proto.lineage.offers import Offers
 
 _REQUEST_KEYS = ("request", "request_body", "proxy_server_request", "body", "kwargs", "input")
 _RESPONSE_KEYS = ("response", "response_body", "original_response", "body", "body_raw", "output")
 _SESSION_KEYS = ("session_id", "session", "sessionId")
+# A gateway logs fields of its own among a request's, which change with each call and which vLLM never got.
+_INPUT_KEYS = ("system", "instructions", "tools", "prediction", "previous_response_id")
 _TEMPLATE_END_BYTES = 64  # A chat template ends a prompt in a way that the next prompt need not repeat.
 
 
@@ -79,10 +81,7 @@ class Exchanges:
         if request.has_token_ids or not (replies := response.replies()):
             return
         name = next(filter(None, (string_at(entry, key) for key in _SESSION_KEYS)), "")
-        claimed, _ = self._offers.claim(
-            claims.claimed(request, "", self._offers.prompt_ends() if request.prompts else []).all()
-        )
-        name = name or claimed or f"{self._name}#{len(self._sessions) + 1}"
+        name = name or self._session_of(request, response.id, is_rendered=bool(entry.get("is_rendered")))
         session = self._sessions.setdefault(name, _Session(Conversation(name, string_at(body, "model"))))
         role = string_at(entry, "agspec_role") or "main"
         prompts = request.conversations or [[Turn("user", each.decode())] for each in request.prompts]
@@ -92,15 +91,20 @@ class Exchanges:
             session.conversation.resend(turns, len(last) if hashes[: len(last)] == last else 0, role)
             session.conversation.add(reply, role, response.id)
             session.prompts[role] = [*hashes, _hash(reply)]
-        stems = [each[:-_TEMPLATE_END_BYTES] for each in request.prompts if entry.get("is_rendered")]
-        if stems:
-            self._offers.offer(name, [proofs.proof("", stems[0])], [proofs.prompt_end(stems[0], len(stems[0]))])
-        else:
-            offered, ends = claims.offered(request, "", response)
-            self._offers.offer(name, offered.all(), ends)
 
     def finish(self) -> list[Trajectory]:
         return [session.conversation.finish() for session in self._sessions.values()]
+
+    def _session_of(self, request: Request, response_id: str, *, is_rendered: bool) -> str:
+        """Returns the name of the session that a request without an id continues, or a new name."""
+        request = replace(request, options={key: request.options.get(key) for key in _INPUT_KEYS})
+        hashes = inputs.hashes(request, "", self._offers.prompt_ends() if request.prompts else ())
+        name = self._offers.claim(hashes.earlier) or f"{self._name}#{len(self._sessions) + 1}"
+        if is_rendered:
+            request = replace(request, prompts=[each[:-_TEMPLATE_END_BYTES] or each for each in request.prompts])
+            hashes = inputs.hashes(request, "")
+        self._offers.offer(name, [hashes.whole, inputs.response_hash("", response_id)], inputs.ends_of(request))
+        return name
 
 
 def _hash(turn: Turn) -> int:

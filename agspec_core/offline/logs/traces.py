@@ -7,10 +7,10 @@ from typing import Any
 from agspec_core.offline.logs import otel
 from agspec_core.offline.logs.messages import usual
 from agspec_core.offline.logs.requests import Exchanges, response_in
+from agspec_core.offline.logs.sameness import wording
 from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import conversations_of, decoded, list_at, string_at, text_of
 from agspec_proto.files.json_data import ShapeError
-from agspec_proto.lineage import proofs
 
 _CONTAINERS = (
     *("resourceSpans", "scopeSpans", "resource_spans", "scope_spans", "instrumentationLibrarySpans", "spans"),
@@ -61,7 +61,7 @@ class Spans:
             exchange = {"request": request, "response": response, "session": _text(each, "sessionId", "session_id")}
             start = _text(each, "startTime", "start_time")
             order = (float(start), "") if start.isdecimal() else (0, start)
-            self._generations[key] = _Generation(order, exchange, list(map(proofs.wording, replies.values())))
+            self._generations[key] = _Generation(order, exchange, list(map(wording, replies.values())))
 
     def finish(self) -> list[Trajectory]:
         if self._parents and not self._generations:

@@ -17,7 +17,6 @@ class _Choice:
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: dict[object, tuple[str, str, list[str]]] = field(default_factory=dict)
-    token_ids: list[int] = field(default_factory=list)
 
     def add(self, turn: Turn) -> None:
         self.text.append(turn.text)
@@ -89,11 +88,7 @@ class ReplyReader:
         """By the choice's index."""
         return {index: choice.turn() for index, choice in sorted(self._choices.items())}
 
-    def token_ids(self, index: int) -> list[int]:
-        return self._choices[index].token_ids
-
     def _add_choice(self, into: _Choice, choice: dict[str, Any]) -> None:
-        into.token_ids += list_at(choice, "token_ids")
         if isinstance(delta := choice.get("delta"), dict):
             into.text.append(text_of(delta.get("content")))
             into.reasoning.append(text_of(delta.get("reasoning_content") or delta.get("reasoning")))

@@ -8,8 +8,8 @@ from typing import Any
 from agspec_proto.chat.results import has_file, has_numbered_lines
 from agspec_proto.chat.turns import Turn, conversations_of, list_at, string_at, text_of, tool_names
 
-_CONTENT = {"messages", "input", "prompt", "token_ids"}
-_NEVER_IN_A_PROMPT = {"metadata", "prompt_cache_key", "request_id", "session_id", "user", "vllm_xargs"}
+_CONTENT_KEYS = ("prompt", "token_ids", "messages", "input")
+_BOOKKEEPING_KEYS = {"kv_transfer_params", "metadata", "prompt_cache_key", "request_id", "session_id", "user"}
 _EDITS = re.compile(r"edit|replace|patch|diff|change|hunk|chunk|command|cmd|keystroke|^(old|new)", re.IGNORECASE)
 
 
@@ -23,20 +23,26 @@ class Request:
     samples: int
     previous_response: str
     items: list[Any]
-    """The messages, as they were sent."""
+    """The messages or the prompts, as they were sent."""
     options: dict[str, Any]
-    """What else a chat template may show, such as the tools. Also the prediction, as its session holds that."""
+    """Every other field that could bring text to the model or to a session, such as the tools and the prediction."""
     prediction: str = ""
     """OpenAI's Predicted Output."""
 
     @classmethod
     def of(cls, body: dict[str, Any]) -> "Request":
         """MessageError, TypeError or OverflowError: it is no valid request."""
-        prompt = body.get("prompt") or body.get("token_ids") or []
-        prompts = [] if isinstance(prompt, dict) else [prompt] if isinstance(prompt, str) else prompt
-        prompts = [prompts] if prompts and isinstance(prompts[0], int) else prompts
-        samples = (body.get("sampling_params") or body).get("n")
-        items = body.get("messages") or body.get("input") or []
+        # In the Responses API, `prompt` is an object that names a template.
+        content_key = next((key for key in _CONTENT_KEYS if isinstance(body.get(key) or None, str | list)), "")
+        content = body[content_key] if content_key else []
+        is_single = isinstance(content, str) or (content and isinstance(content[0], int))
+        items = [content] if is_single else content
+        prompts = items if content_key in ("prompt", "token_ids") else []
+        sampling = body.get("sampling_params") or {}
+        samples = (sampling or body).get("n")
+        options = _inputs_among(body, content_key, "sampling_params")
+        if sampling:
+            options["sampling_params"] = _inputs_among(sampling)
         return cls(
             [] if prompts else conversations_of(body),
             [
@@ -47,12 +53,8 @@ class Request:
             tool_names(body),
             samples if isinstance(samples, int) and samples > 0 else 1,
             string_at(body, "previous_response_id"),
-            items if isinstance(items, list) else [items],
-            {
-                key: value
-                for key, value in body.items()
-                if key not in _CONTENT | _NEVER_IN_A_PROMPT and not isinstance(value, int | float)
-            },
+            items,
+            options,
             text_of(prediction.get("content")) if isinstance(prediction := body.get("prediction"), dict) else "",
         )
 
@@ -81,6 +83,15 @@ class Request:
         return (
             not (has_replies or self.previous_response) and self.samples * len(self.conversations or self.prompts) == 1
         )
+
+
+def _inputs_among(fields: dict[str, Any], *left_out: str) -> dict[str, Any]:
+    """A field that we do not know counts as an input. A number holds no text, and often changes between calls."""
+    return {
+        key: value
+        for key, value in fields.items()
+        if key not in left_out and key not in _BOOKKEEPING_KEYS and not isinstance(value, int | float | None)
+    }
 
 
 def _nests_edits(schema: Any, name: str, depth: int = 0) -> bool:

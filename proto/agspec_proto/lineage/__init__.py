@@ -1,1 +1,1 @@
-"""Which session a request may join: the rule, and the proofs that it continues a conversation."""
+"""Which session a request may join: by a random name, or by containing all that the session was given."""

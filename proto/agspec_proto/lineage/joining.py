@@ -1,14 +1,12 @@
 """The one rule for joining a session: a request gets drafts only from text that its sender has shown it may see.
 
-An API key does not show that, as a gateway gives everyone the same. A secret does, and so does a name too random to
-guess, or the random id of a reply. docs/security.md has the whole rule.
+An API key does not show that, as a gateway gives everyone the same. A secret does, and so does an id too random to
+guess. Without either, the request must contain all of the session's inputs. docs/security.md has the whole rule.
 """
 
 import hashlib
-from collections.abc import Collection
 from typing import NamedTuple
 
-from agspec_proto.lineage.proofs import Proofs
 from agspec_proto.lineage.randomness import is_unguessable
 from agspec_proto.tags import is_secret
 
@@ -27,10 +25,6 @@ class Rule(NamedTuple):
 
     def admits_group(self, name: str) -> bool:
         return is_secret(name) and self.admits_id(name)
-
-    def passes_text(self, claimed: Proofs, matched: Collection[bytes], *, in_group: bool) -> bool:
-        """Whether the session that a request has claimed keeps its text. If not, it goes on from the request's own."""
-        return self.one_team or in_group or any(each in matched for each in (*claimed.by_id, *claimed.by_whole))
 
 
 DEFAULT_RULE = Rule()

@@ -240,7 +240,6 @@ class StartRequestRequest(google.protobuf.message.Message):
     PROMPT_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
-    GENERATION_FIELD_NUMBER: builtins.int
     IS_FIRST_CALL_FIELD_NUMBER: builtins.int
     engine_id: builtins.int
     request_id: builtins.int
@@ -257,8 +256,6 @@ class StartRequestRequest(google.protobuf.message.Message):
     """The `group` of OpenSessionRequest, for a request that arrives before that call. Empty or malformed: none."""
     cache_salt: builtins.str
     """vLLM's. No text passes between requests with different ones, whatever their secret and group."""
-    generation: builtins.int
-    """As in OpenSessionRequest. With an earlier one than its session's, the request drafts from its own tokens alone."""
     is_first_call: builtins.bool
     """It has no secret only because its conversation has just begun. Its next request will get one."""
     def __init__(
@@ -271,10 +268,9 @@ class StartRequestRequest(google.protobuf.message.Message):
         prompt: builtins.bytes = ...,
         group: builtins.str = ...,
         cache_salt: builtins.str = ...,
-        generation: builtins.int = ...,
         is_first_call: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "engine_id", b"engine_id", "generation", b"generation", "group", b"group", "is_first_call", b"is_first_call", "prompt", b"prompt", "request_id", b"request_id", "role", b"role", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "engine_id", b"engine_id", "group", b"group", "is_first_call", b"is_first_call", "prompt", b"prompt", "request_id", b"request_id", "role", b"role", "secret", b"secret"]) -> None: ...
 
 global___StartRequestRequest = StartRequestRequest
 
@@ -655,6 +651,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     DRAFTS_STOPPED_FIELD_NUMBER: builtins.int
     SPEEDUP_FIELD_NUMBER: builtins.int
     RECENT_SPEEDUP_FIELD_NUMBER: builtins.int
+    SHARES_REPLIES_FIELD_NUMBER: builtins.int
     has_tokenizer: builtins.bool
     engines: builtins.int
     running_requests: builtins.int
@@ -695,6 +692,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     """Why the global corpus is no longer drafted from. Empty if it is, or if there is none."""
     drafts_stopped: builtins.str
     """Why an engine has had no drafts for a while. Empty if all have, or if there is only nothing to copy."""
+    shares_replies: builtins.bool
+    """Whether the sidecar has `--share`."""
     @property
     def tallies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tally]: ...
     @property
@@ -703,7 +702,7 @@ class GetStatusResponse(google.protobuf.message.Message):
 
     @property
     def evictions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """Sessions that lost their text, by reason: idle, abandoned, memory, session size, or session count."""
+        """Sessions that lost their text, by reason: idle, memory, session size, or session count."""
 
     @property
     def recent_sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SessionStatus]:
@@ -758,9 +757,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         drafts_stopped: builtins.str = ...,
         speedup: global___Speedup | None = ...,
         recent_speedup: global___Speedup | None = ...,
+        shares_replies: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["recent_speedup", b"recent_speedup", "speedup", b"speedup"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["corpus_error", b"corpus_error", "decode_seconds", b"decode_seconds", "drafter_accepted_tokens", b"drafter_accepted_tokens", "drafting", b"drafting", "drafts_stopped", b"drafts_stopped", "engine_refusal", b"engine_refusal", "engine_setups", b"engine_setups", "engines", b"engines", "estimated_saved_seconds", b"estimated_saved_seconds", "evictions", b"evictions", "has_tokenizer", b"has_tokenizer", "ignored_groups", b"ignored_groups", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "late_steps", b"late_steps", "memory_limit_bytes", b"memory_limit_bytes", "recent_sessions", b"recent_sessions", "recent_speedup", b"recent_speedup", "refused_events", b"refused_events", "requests", b"requests", "resident_bytes", b"resident_bytes", "retrieval_accepted_tokens", b"retrieval_accepted_tokens", "running_requests", b"running_requests", "sessions", b"sessions", "shared_bytes", b"shared_bytes", "shared_tokens", b"shared_tokens", "skipped_files", b"skipped_files", "speedup", b"speedup", "tallies", b"tallies", "token_price", b"token_price", "tokens_per_step", b"tokens_per_step", "untagged_requests", b"untagged_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["corpus_error", b"corpus_error", "decode_seconds", b"decode_seconds", "drafter_accepted_tokens", b"drafter_accepted_tokens", "drafting", b"drafting", "drafts_stopped", b"drafts_stopped", "engine_refusal", b"engine_refusal", "engine_setups", b"engine_setups", "engines", b"engines", "estimated_saved_seconds", b"estimated_saved_seconds", "evictions", b"evictions", "has_tokenizer", b"has_tokenizer", "ignored_groups", b"ignored_groups", "index_bytes", b"index_bytes", "indexed_tokens", b"indexed_tokens", "late_steps", b"late_steps", "memory_limit_bytes", b"memory_limit_bytes", "recent_sessions", b"recent_sessions", "recent_speedup", b"recent_speedup", "refused_events", b"refused_events", "requests", b"requests", "resident_bytes", b"resident_bytes", "retrieval_accepted_tokens", b"retrieval_accepted_tokens", "running_requests", b"running_requests", "sessions", b"sessions", "shared_bytes", b"shared_bytes", "shared_tokens", b"shared_tokens", "shares_replies", b"shares_replies", "skipped_files", b"skipped_files", "speedup", b"speedup", "tallies", b"tallies", "token_price", b"token_price", "tokens_per_step", b"tokens_per_step", "untagged_requests", b"untagged_requests"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 
@@ -892,7 +892,7 @@ class OfferSessionRequest(google.protobuf.message.Message):
     secret: builtins.str
     @property
     def proofs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Opaque, and of 16 bytes each. One that two sessions offer counts for neither."""
+        """Opaque hashes of 16 bytes. Each stands for all the inputs that the session has been given."""
 
     @property
     def prompt_ends(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -924,34 +924,16 @@ class ClaimSessionRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PROOFS_FIELD_NUMBER: builtins.int
-    MARKS_FIELD_NUMBER: builtins.int
-    EARLIER_MARKS_FIELD_NUMBER: builtins.int
-    NEW_SECRET_FIELD_NUMBER: builtins.int
-    ID_MARK_FIELD_NUMBER: builtins.int
-    new_secret: builtins.str
-    """The secret that the request will get if no proof counts. Empty: it will get no session."""
-    id_mark: builtins.bytes
-    """An opaque mark of the id that the client gave its session, if it did."""
     @property
-    def proofs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
-    @property
-    def marks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Opaque marks of the conversation as it stands now, and as it stood one call earlier. If no proof
-        counts, the idle session that last gave one of the earlier marks is taken to be abandoned, and freed.
-        """
+    def proofs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The hashes of the earlier requests that this one could contain, the longest first."""
 
-    @property
-    def earlier_marks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     def __init__(
         self,
         *,
         proofs: collections.abc.Iterable[builtins.bytes] | None = ...,
-        marks: collections.abc.Iterable[builtins.bytes] | None = ...,
-        earlier_marks: collections.abc.Iterable[builtins.bytes] | None = ...,
-        new_secret: builtins.str = ...,
-        id_mark: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["earlier_marks", b"earlier_marks", "id_mark", b"id_mark", "marks", b"marks", "new_secret", b"new_secret", "proofs", b"proofs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["proofs", b"proofs"]) -> None: ...
 
 global___ClaimSessionRequest = ClaimSessionRequest
 
@@ -960,24 +942,14 @@ class ClaimSessionResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SECRET_FIELD_NUMBER: builtins.int
-    MATCHED_FIELD_NUMBER: builtins.int
-    KNOWS_ID_FIELD_NUMBER: builtins.int
     secret: builtins.str
-    """Empty: no proof counts."""
-    knows_id: builtins.bool
-    """An earlier claim had this `id_mark`. So the id names the session, and nothing was claimed."""
-    @property
-    def matched(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Those of the proofs that the session was offered under."""
-
+    """Empty: no session is on offer under any of them."""
     def __init__(
         self,
         *,
         secret: builtins.str = ...,
-        matched: collections.abc.Iterable[builtins.bytes] | None = ...,
-        knows_id: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["knows_id", b"knows_id", "matched", b"matched", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["secret", b"secret"]) -> None: ...
 
 global___ClaimSessionResponse = ClaimSessionResponse
 

@@ -136,8 +136,8 @@ class EngineServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def OfferSession(self, request, context):
-        """These three let several API server processes follow one conversation that has no session id. A
-        reply is offered under some proofs, and the request that goes on from it claims the session, once.
+        """These three let several API server processes follow one conversation that has no session id. When
+        a request has ended, its session is offered. The next request that contains all its inputs claims it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -74,8 +74,8 @@ class EngineServiceStub:
         agspec_proto.v1.engine_pb2.OfferSessionRequest,
         agspec_proto.v1.engine_pb2.OfferSessionResponse,
     ]
-    """These three let several API server processes follow one conversation that has no session id. A
-    reply is offered under some proofs, and the request that goes on from it claims the session, once.
+    """These three let several API server processes follow one conversation that has no session id. When
+    a request has ended, its session is offered. The next request that contains all its inputs claims it.
     """
 
     ClaimSession: grpc.UnaryUnaryMultiCallable[
@@ -142,8 +142,8 @@ class EngineServiceAsyncStub:
         agspec_proto.v1.engine_pb2.OfferSessionRequest,
         agspec_proto.v1.engine_pb2.OfferSessionResponse,
     ]
-    """These three let several API server processes follow one conversation that has no session id. A
-    reply is offered under some proofs, and the request that goes on from it claims the session, once.
+    """These three let several API server processes follow one conversation that has no session id. When
+    a request has ended, its session is offered. The next request that contains all its inputs claims it.
     """
 
     ClaimSession: grpc.aio.UnaryUnaryMultiCallable[
@@ -224,8 +224,8 @@ class EngineServiceServicer(metaclass=abc.ABCMeta):
         request: agspec_proto.v1.engine_pb2.OfferSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[agspec_proto.v1.engine_pb2.OfferSessionResponse, collections.abc.Awaitable[agspec_proto.v1.engine_pb2.OfferSessionResponse]]:
-        """These three let several API server processes follow one conversation that has no session id. A
-        reply is offered under some proofs, and the request that goes on from it claims the session, once.
+        """These three let several API server processes follow one conversation that has no session id. When
+        a request has ended, its session is offered. The next request that contains all its inputs claims it.
         """
 
     @abc.abstractmethod

@@ -24,45 +24,45 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x61gspec_proto/v1/sessions.proto\x12\tagspec.v1\"\xe5\x01\n\x12OpenSessionRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12*\n\x0b\x65\x64it_format\x18\x02 \x01(\x0e\x32\x15.agspec.v1.EditFormat\x12\x33\n\x10tool_call_format\x18\x03 \x01(\x0e\x32\x19.agspec.v1.ToolCallFormat\x12\r\n\x05group\x18\x04 \x01(\t\x12\x13\n\x0btool_parser\x18\x05 \x01(\t\x12\x17\n\ncache_salt\x18\x06 \x01(\tH\x00\x88\x01\x01\x12\x12\n\ngeneration\x18\x07 \x01(\rB\r\n\x0b_cache_salt\"=\n\x13OpenSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nneeds_text\x18\x02 \x01(\x08\"\xa4\x02\n\x13StreamEventsRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12,\n\x0b\x66ile_opened\x18\x02 \x01(\x0b\x32\x15.agspec.v1.FileOpenedH\x00\x12,\n\x0b\x66ile_edited\x18\x03 \x01(\x0b\x32\x15.agspec.v1.FileEditedH\x00\x12,\n\x0btool_output\x18\x04 \x01(\x0b\x32\x15.agspec.v1.ToolOutputH\x00\x12.\n\x0c\x66ile_deleted\x18\x05 \x01(\x0b\x32\x16.agspec.v1.FileDeletedH\x00\x12\x17\n\ncache_salt\x18\x06 \x01(\tH\x01\x88\x01\x01\x12\x12\n\ngeneration\x18\x07 \x01(\rB\x07\n\x05\x65ventB\r\n\x0b_cache_salt\"(\n\nFileOpened\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"(\n\nFileEdited\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x1b\n\x0b\x46ileDeleted\x12\x0c\n\x04path\x18\x01 \x01(\t\"9\n\nToolOutput\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"\'\n\x14StreamEventsResponse\x12\x0f\n\x07refusal\x18\x01 \x01(\t\"$\n\x12WaitIndexedRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"-\n\x13WaitIndexedResponse\x12\x16\n\x0eindexed_tokens\x18\x01 \x01(\x04\"#\n\x11GetSessionRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"e\n\x12GetSessionResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08requests\x18\x02 \x01(\x04\x12\x15\n\routput_tokens\x18\x03 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x04 \x01(\x04\"%\n\x13\x43loseSessionRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x16\n\x14\x43loseSessionResponse*U\n\nEditFormat\x12\x1b\n\x17\x45\x44IT_FORMAT_UNSPECIFIED\x10\x00\x12\x14\n\x10\x45\x44IT_FORMAT_TEXT\x10\x01\x12\x14\n\x10\x45\x44IT_FORMAT_DIFF\x10\x02*g\n\x0eToolCallFormat\x12 \n\x1cTOOL_CALL_FORMAT_UNSPECIFIED\x10\x00\x12\x18\n\x14TOOL_CALL_FORMAT_RAW\x10\x01\x12\x19\n\x15TOOL_CALL_FORMAT_JSON\x10\x02\x32\x9d\x03\n\x0eSessionService\x12L\n\x0bOpenSession\x12\x1d.agspec.v1.OpenSessionRequest\x1a\x1e.agspec.v1.OpenSessionResponse\x12S\n\x0cStreamEvents\x12\x1e.agspec.v1.StreamEventsRequest\x1a\x1f.agspec.v1.StreamEventsResponse(\x01\x30\x01\x12L\n\x0bWaitIndexed\x12\x1d.agspec.v1.WaitIndexedRequest\x1a\x1e.agspec.v1.WaitIndexedResponse\x12I\n\nGetSession\x12\x1c.agspec.v1.GetSessionRequest\x1a\x1d.agspec.v1.GetSessionResponse\x12O\n\x0c\x43loseSession\x12\x1e.agspec.v1.CloseSessionRequest\x1a\x1f.agspec.v1.CloseSessionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x61gspec_proto/v1/sessions.proto\x12\tagspec.v1\"\xd7\x01\n\x12OpenSessionRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12*\n\x0b\x65\x64it_format\x18\x02 \x01(\x0e\x32\x15.agspec.v1.EditFormat\x12\x33\n\x10tool_call_format\x18\x03 \x01(\x0e\x32\x19.agspec.v1.ToolCallFormat\x12\r\n\x05group\x18\x04 \x01(\t\x12\x13\n\x0btool_parser\x18\x05 \x01(\t\x12\x17\n\ncache_salt\x18\x06 \x01(\tH\x00\x88\x01\x01\x42\r\n\x0b_cache_saltJ\x04\x08\x07\x10\x08\"=\n\x13OpenSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nneeds_text\x18\x02 \x01(\x08\"\x96\x02\n\x13StreamEventsRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12,\n\x0b\x66ile_opened\x18\x02 \x01(\x0b\x32\x15.agspec.v1.FileOpenedH\x00\x12,\n\x0b\x66ile_edited\x18\x03 \x01(\x0b\x32\x15.agspec.v1.FileEditedH\x00\x12,\n\x0btool_output\x18\x04 \x01(\x0b\x32\x15.agspec.v1.ToolOutputH\x00\x12.\n\x0c\x66ile_deleted\x18\x05 \x01(\x0b\x32\x16.agspec.v1.FileDeletedH\x00\x12\x17\n\ncache_salt\x18\x06 \x01(\tH\x01\x88\x01\x01\x42\x07\n\x05\x65ventB\r\n\x0b_cache_saltJ\x04\x08\x07\x10\x08\"(\n\nFileOpened\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"(\n\nFileEdited\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x1b\n\x0b\x46ileDeleted\x12\x0c\n\x04path\x18\x01 \x01(\t\"9\n\nToolOutput\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"\'\n\x14StreamEventsResponse\x12\x0f\n\x07refusal\x18\x01 \x01(\t\"$\n\x12WaitIndexedRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"-\n\x13WaitIndexedResponse\x12\x16\n\x0eindexed_tokens\x18\x01 \x01(\x04\"#\n\x11GetSessionRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"e\n\x12GetSessionResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08requests\x18\x02 \x01(\x04\x12\x15\n\routput_tokens\x18\x03 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x04 \x01(\x04\"%\n\x13\x43loseSessionRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x16\n\x14\x43loseSessionResponse*U\n\nEditFormat\x12\x1b\n\x17\x45\x44IT_FORMAT_UNSPECIFIED\x10\x00\x12\x14\n\x10\x45\x44IT_FORMAT_TEXT\x10\x01\x12\x14\n\x10\x45\x44IT_FORMAT_DIFF\x10\x02*g\n\x0eToolCallFormat\x12 \n\x1cTOOL_CALL_FORMAT_UNSPECIFIED\x10\x00\x12\x18\n\x14TOOL_CALL_FORMAT_RAW\x10\x01\x12\x19\n\x15TOOL_CALL_FORMAT_JSON\x10\x02\x32\x9d\x03\n\x0eSessionService\x12L\n\x0bOpenSession\x12\x1d.agspec.v1.OpenSessionRequest\x1a\x1e.agspec.v1.OpenSessionResponse\x12S\n\x0cStreamEvents\x12\x1e.agspec.v1.StreamEventsRequest\x1a\x1f.agspec.v1.StreamEventsResponse(\x01\x30\x01\x12L\n\x0bWaitIndexed\x12\x1d.agspec.v1.WaitIndexedRequest\x1a\x1e.agspec.v1.WaitIndexedResponse\x12I\n\nGetSession\x12\x1c.agspec.v1.GetSessionRequest\x1a\x1d.agspec.v1.GetSessionResponse\x12O\n\x0c\x43loseSession\x12\x1e.agspec.v1.CloseSessionRequest\x1a\x1f.agspec.v1.CloseSessionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'agspec_proto.v1.sessions_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EDITFORMAT']._serialized_start=1136
-  _globals['_EDITFORMAT']._serialized_end=1221
-  _globals['_TOOLCALLFORMAT']._serialized_start=1223
-  _globals['_TOOLCALLFORMAT']._serialized_end=1326
+  _globals['_EDITFORMAT']._serialized_start=1108
+  _globals['_EDITFORMAT']._serialized_end=1193
+  _globals['_TOOLCALLFORMAT']._serialized_start=1195
+  _globals['_TOOLCALLFORMAT']._serialized_end=1298
   _globals['_OPENSESSIONREQUEST']._serialized_start=46
-  _globals['_OPENSESSIONREQUEST']._serialized_end=275
-  _globals['_OPENSESSIONRESPONSE']._serialized_start=277
-  _globals['_OPENSESSIONRESPONSE']._serialized_end=338
-  _globals['_STREAMEVENTSREQUEST']._serialized_start=341
-  _globals['_STREAMEVENTSREQUEST']._serialized_end=633
-  _globals['_FILEOPENED']._serialized_start=635
-  _globals['_FILEOPENED']._serialized_end=675
-  _globals['_FILEEDITED']._serialized_start=677
-  _globals['_FILEEDITED']._serialized_end=717
-  _globals['_FILEDELETED']._serialized_start=719
-  _globals['_FILEDELETED']._serialized_end=746
-  _globals['_TOOLOUTPUT']._serialized_start=748
-  _globals['_TOOLOUTPUT']._serialized_end=805
-  _globals['_STREAMEVENTSRESPONSE']._serialized_start=807
-  _globals['_STREAMEVENTSRESPONSE']._serialized_end=846
-  _globals['_WAITINDEXEDREQUEST']._serialized_start=848
-  _globals['_WAITINDEXEDREQUEST']._serialized_end=884
-  _globals['_WAITINDEXEDRESPONSE']._serialized_start=886
-  _globals['_WAITINDEXEDRESPONSE']._serialized_end=931
-  _globals['_GETSESSIONREQUEST']._serialized_start=933
-  _globals['_GETSESSIONREQUEST']._serialized_end=968
-  _globals['_GETSESSIONRESPONSE']._serialized_start=970
-  _globals['_GETSESSIONRESPONSE']._serialized_end=1071
-  _globals['_CLOSESESSIONREQUEST']._serialized_start=1073
-  _globals['_CLOSESESSIONREQUEST']._serialized_end=1110
-  _globals['_CLOSESESSIONRESPONSE']._serialized_start=1112
-  _globals['_CLOSESESSIONRESPONSE']._serialized_end=1134
-  _globals['_SESSIONSERVICE']._serialized_start=1329
-  _globals['_SESSIONSERVICE']._serialized_end=1742
+  _globals['_OPENSESSIONREQUEST']._serialized_end=261
+  _globals['_OPENSESSIONRESPONSE']._serialized_start=263
+  _globals['_OPENSESSIONRESPONSE']._serialized_end=324
+  _globals['_STREAMEVENTSREQUEST']._serialized_start=327
+  _globals['_STREAMEVENTSREQUEST']._serialized_end=605
+  _globals['_FILEOPENED']._serialized_start=607
+  _globals['_FILEOPENED']._serialized_end=647
+  _globals['_FILEEDITED']._serialized_start=649
+  _globals['_FILEEDITED']._serialized_end=689
+  _globals['_FILEDELETED']._serialized_start=691
+  _globals['_FILEDELETED']._serialized_end=718
+  _globals['_TOOLOUTPUT']._serialized_start=720
+  _globals['_TOOLOUTPUT']._serialized_end=777
+  _globals['_STREAMEVENTSRESPONSE']._serialized_start=779
+  _globals['_STREAMEVENTSRESPONSE']._serialized_end=818
+  _globals['_WAITINDEXEDREQUEST']._serialized_start=820
+  _globals['_WAITINDEXEDREQUEST']._serialized_end=856
+  _globals['_WAITINDEXEDRESPONSE']._serialized_start=858
+  _globals['_WAITINDEXEDRESPONSE']._serialized_end=903
+  _globals['_GETSESSIONREQUEST']._serialized_start=905
+  _globals['_GETSESSIONREQUEST']._serialized_end=940
+  _globals['_GETSESSIONRESPONSE']._serialized_start=942
+  _globals['_GETSESSIONRESPONSE']._serialized_end=1043
+  _globals['_CLOSESESSIONREQUEST']._serialized_start=1045
+  _globals['_CLOSESESSIONREQUEST']._serialized_end=1082
+  _globals['_CLOSESESSIONRESPONSE']._serialized_start=1084
+  _globals['_CLOSESESSIONRESPONSE']._serialized_end=1106
+  _globals['_SESSIONSERVICE']._serialized_start=1301
+  _globals['_SESSIONSERVICE']._serialized_end=1714
 # @@protoc_insertion_point(module_scope)

@@ -77,7 +77,6 @@ class OpenSessionRequest(google.protobuf.message.Message):
     GROUP_FIELD_NUMBER: builtins.int
     TOOL_PARSER_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
-    GENERATION_FIELD_NUMBER: builtins.int
     secret: builtins.str
     """Chosen by the adapter: 128 random bits in hex, fresh for each attempt. 16 to 256 characters.
     Whoever knows it can draft from the session's text.
@@ -93,8 +92,6 @@ class OpenSessionRequest(google.protobuf.message.Message):
     """The engine's `--tool-call-parser`, for `status`. Adapters leave it empty."""
     cache_salt: builtins.str
     """The `cache_salt` of the session's model requests, which may be empty. Unset: that of its first request."""
-    generation: builtins.int
-    """A later one empties the session, and an earlier one counts as closed. Adapters leave it at zero."""
     def __init__(
         self,
         *,
@@ -104,10 +101,9 @@ class OpenSessionRequest(google.protobuf.message.Message):
         group: builtins.str = ...,
         tool_parser: builtins.str = ...,
         cache_salt: builtins.str | None = ...,
-        generation: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt", "edit_format", b"edit_format", "generation", b"generation", "group", b"group", "secret", b"secret", "tool_call_format", b"tool_call_format", "tool_parser", b"tool_parser"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt", "edit_format", b"edit_format", "group", b"group", "secret", b"secret", "tool_call_format", b"tool_call_format", "tool_parser", b"tool_parser"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
 
 global___OpenSessionRequest = OpenSessionRequest
@@ -144,11 +140,9 @@ class StreamEventsRequest(google.protobuf.message.Message):
     TOOL_OUTPUT_FIELD_NUMBER: builtins.int
     FILE_DELETED_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
-    GENERATION_FIELD_NUMBER: builtins.int
     secret: builtins.str
     cache_salt: builtins.str
     """As in OpenSessionRequest."""
-    generation: builtins.int
     @property
     def file_opened(self) -> global___FileOpened: ...
     @property
@@ -166,10 +160,9 @@ class StreamEventsRequest(google.protobuf.message.Message):
         tool_output: global___ToolOutput | None = ...,
         file_deleted: global___FileDeleted | None = ...,
         cache_salt: builtins.str | None = ...,
-        generation: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt", "event", b"event", "file_deleted", b"file_deleted", "file_edited", b"file_edited", "file_opened", b"file_opened", "tool_output", b"tool_output"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt", "event", b"event", "file_deleted", b"file_deleted", "file_edited", b"file_edited", "file_opened", b"file_opened", "generation", b"generation", "secret", b"secret", "tool_output", b"tool_output"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "cache_salt", b"cache_salt", "event", b"event", "file_deleted", b"file_deleted", "file_edited", b"file_edited", "file_opened", b"file_opened", "secret", b"secret", "tool_output", b"tool_output"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
     @typing.overload

@@ -18,12 +18,12 @@ from agspec_core.policies.roles import role_name
 from agspec_core.text.shapes import shapes
 from agspec_core.text.tokenizer import Tokenizer, TokenizerError
 from agspec_proto import lane, setups
+from agspec_proto.lineage.offers import Offers
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceServicer
 from agspec_sidecar.observability.speedups import Speedups
 from agspec_sidecar.observability.status import status
 from agspec_sidecar.store.intake import Intake
-from agspec_sidecar.store.lineage import Lineage
 from agspec_sidecar.store.sessions import Key, Sessions
 from agspec_sidecar.store.switch import Switch
 from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
@@ -50,12 +50,13 @@ class EngineService(EngineServiceServicer):
         self.batches: dict[int, _native.Batch] = {}
         """By engine id."""
         self.corpus_error = ""
+        self.shares_replies = False
         self.speedups = Speedups(policy, sessions.clock)
         self._setups: dict[int, pb.EngineSetup] = {}
         self._sessions = sessions
         self._tokenizers = tokenizers
         self._intake = intake
-        self._lineage = Lineage(sessions)
+        self._offers = Offers()
         self._refusal = ""
         self._unleased: dict[int, None] = {}
         self._policy = policy
@@ -100,7 +101,7 @@ class EngineService(EngineServiceServicer):
 
     def StartRequest(self, request: pb.StartRequestRequest, context: grpc.ServicerContext) -> pb.StartRequestResponse:
         batch = self._batch(request.engine_id, context)
-        key = Key(request.secret, request.cache_salt, request.generation)
+        key = Key(request.secret, request.cache_salt)
         try:
             prompt = array("I", request.prompt)
             index, member, fitting, usage = self._sessions.seat_request(
@@ -133,7 +134,7 @@ class EngineService(EngineServiceServicer):
         tokenizer = self._tokenizers.tokenizer
         if tokenizer is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no tokenizer yet: start an engine, or pass --tokenizer")
-        session = self._sessions.latest(request.secret)
+        session = self._sessions.find(Key(request.secret))
         if session is None:
             context.abort(grpc.StatusCode.NOT_FOUND, "no session has this secret")
         index, role = session.store.index, _role(request.role)
@@ -154,6 +155,7 @@ class EngineService(EngineServiceServicer):
         reply = status(self._sessions, self._policy, list(self.batches.values()))
         reply.has_tokenizer, reply.engine_refusal = self._tokenizers.tokenizer is not None, self._refusal
         reply.corpus_error = self.corpus_error
+        reply.shares_replies = self.shares_replies
         reply.speedup.CopyFrom(self.speedups.overall())
         reply.recent_speedup.CopyFrom(self.speedups.recent())
         reply.engine_setups.extend(list(self._setups.values()))
@@ -165,19 +167,16 @@ class EngineService(EngineServiceServicer):
         return pb.SetDraftingResponse()
 
     def OfferSession(self, request: pb.OfferSessionRequest, context: grpc.ServicerContext) -> pb.OfferSessionResponse:
-        self._lineage.offers.offer(request.secret, request.proofs, request.prompt_ends)
+        self._offers.offer(request.secret, request.proofs, request.prompt_ends)
         return pb.OfferSessionResponse()
 
     def ClaimSession(self, request: pb.ClaimSessionRequest, context: grpc.ServicerContext) -> pb.ClaimSessionResponse:
-        if request.id_mark and self._lineage.ids.add(request.id_mark):
-            return pb.ClaimSessionResponse(knows_id=True)
-        secret, matched = self._lineage.claim(request.proofs, request.marks, request.earlier_marks, request.new_secret)
-        return pb.ClaimSessionResponse(secret=secret, matched=matched)
+        return pb.ClaimSessionResponse(secret=self._offers.claim(request.proofs))
 
     def ListPromptEnds(
         self, request: pb.ListPromptEndsRequest, context: grpc.ServicerContext
     ) -> pb.ListPromptEndsResponse:
-        return pb.ListPromptEndsResponse(prompt_ends=self._lineage.offers.prompt_ends())
+        return pb.ListPromptEndsResponse(prompt_ends=self._offers.prompt_ends())
 
     def _refuse(self, reason: str, context: grpc.ServicerContext) -> None:
         self._refusal = reason

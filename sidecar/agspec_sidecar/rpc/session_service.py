@@ -108,4 +108,4 @@ class SessionService(SessionServiceServicer):
 
 
 def _key(request: pb.OpenSessionRequest | pb.StreamEventsRequest) -> Key:
-    return Key(request.secret, request.cache_salt if request.HasField("cache_salt") else None, request.generation)
+    return Key(request.secret, request.cache_salt if request.HasField("cache_salt") else None)

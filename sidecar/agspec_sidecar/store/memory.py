@@ -37,7 +37,9 @@ def _return_free_pages() -> None:
 
 
 class Memory:
-    """Thread-safe. Idle sessions lose their text first. If that is not enough, busy ones get equal portions."""
+    """Thread-safe. Sessions that were used once lose their text first, then idle ones, and then busy ones get equal
+    portions.
+    """
 
     def __init__(
         self, limits: Limits, stores: Callable[[], Collection[TextStore]], evict: Callable[[TextStore], None]
@@ -65,7 +67,8 @@ class Memory:
             self.session_bytes = min(self._limits.session_bytes, self.session_bytes * 9 // 8)
             return
         sizes = {store: size for store in self._stores() if (size := store.bytes)}
-        active = {each for each in sizes if each.is_busy or each.last_used > time.monotonic() - _ACTIVE_S}
+        recent = time.monotonic() - _ACTIVE_S
+        active = {each for each in sizes if each.is_busy or (each.is_lasting and each.last_used > recent)}
         if resident > budget:
             _return_free_pages()
             resident = resident_bytes()
@@ -75,7 +78,7 @@ class Memory:
             return
         excess = resident - _EVICT_TO * budget
         dormant_bytes = sum(size for store, size in sizes.items() if store.is_dormant)
-        for store in sorted(sizes, key=lambda each: each.last_used):
+        for store in sorted(sizes, key=lambda each: (each.is_lasting, each.last_used)):
             if excess <= 0 or store.is_busy or (store.is_dormant and dormant_bytes <= budget // _DORMANT_FRACTION):
                 continue
             dormant_bytes -= sizes[store] * store.is_dormant

@@ -36,7 +36,6 @@ class Key(NamedTuple):
     secret: str
     cache_salt: str | None = None
     """None: an adapter's message, which cannot know."""
-    generation: int = 0
 
 
 class Seat(NamedTuple):
@@ -58,7 +57,6 @@ class Session:
     last_used: float
     is_open: bool = False
     """False while only model requests have named it."""
-    generation: int = 0
     wall: int | None = None
     """That of its first request."""
     group: str = ""
@@ -114,6 +112,7 @@ class Sessions:
         self._index_kind = index_kind
         self._lock = threading.Lock()
         self._live: OrderedDict[str, Session] = OrderedDict()  # The least recently used first.
+        self._names: dict[str, set[str]] = {}  # By `secret_id`. One secret has a session for each salt.
         self._groups: weakref.WeakValueDictionary[tuple[str, int], TextStore] = weakref.WeakValueDictionary()
         self._closed: OrderedDict[str, None] = OrderedDict()
         self._senders: dict[str, dict[Callable[[], object], int]] = {}  # By session, with the epoch of their text.
@@ -134,16 +133,11 @@ class Sessions:
     def find(self, key: Key) -> Session | None:
         with self._lock:
             session = self._live.get(self._name_of(key))
-            return self._touch(session) if session and session.generation == key.generation else None
+            return self._touch(session) if session else None
 
     def peek(self, secret: str) -> Session | None:
         """This is no use of it."""
         return self._live.get(session_id(secret))
-
-    def latest(self, secret: str) -> Session | None:
-        """Whatever its generation."""
-        session = self.peek(secret)
-        return session and self.find(Key(secret, generation=session.generation))
 
     def add_sender(self, session: Session, recall: Callable[[], object]) -> None:
         """`recall` is called once, when the session is used after it has lost what this sender gave it."""
@@ -172,6 +166,7 @@ class Sessions:
             self._ignore_group("malformed" if not is_secret(group) else "typed" if is_typed else "no secret")
         if session:
             session.requests += 1
+            session.store.is_lasting |= session.requests > 1 or bool(session.group)
             self.keep_within_room(session.store)
             room -= session.store.workspace_bytes
         # A prompt takes half of what the files leave, so that there is room to grow.
@@ -188,31 +183,20 @@ class Sessions:
     def close(self, secret: str) -> None:
         name = session_id(secret)
         with self._lock:
-            ended = [self._close(name)]
-            ended += [self._live.pop(each.name) for each in list(self._live.values()) if each.secret_id == name]
-        for session in filter(None, ended):
+            self._closed[name] = None
+            if len(self._closed) > _REMEMBERED_CLOSES:
+                self._closed.popitem(last=False)
+            ended = [self._remove(each) for each in list(self._names.get(name, ()))]
+        for session in ended:
             self.on_end(session)
             log.info("session_closed", session=session.name, indexed_tokens=session.store.token_count)
-
-    def abandon(self, name: str) -> None:
-        """Closes it, so that tool results on their way cannot bring it back. `reinstate` can."""
-        with self._lock:
-            if (session := self._live.get(name)) and session.store.has_requests:
-                return
-            session = self._close(name)
-        if session:
-            self._expired(session, "abandoned")
-
-    def reinstate(self, name: str) -> None:
-        with self._lock:
-            self._closed.pop(name, None)
 
     def expire_idle(self) -> None:
         """Unlike a closed session, an expired one may be opened again."""
         oldest = self.clock() - self.limits.idle_s
         with self._lock:
             names = [name for name, each in self._live.items() if each.last_used < oldest and not each.store.is_busy]
-            expired = [self._live.pop(name) for name in names]  # Freed outside the lock.
+            expired = [self._remove(name) for name in names]  # Freed outside the lock.
         for session in expired:
             self._expired(session, "idle")
 
@@ -231,11 +215,12 @@ class Sessions:
         if self.counts.ignored_groups[reason] == 1:
             log.warning("group_ignored", reason=reason, advice=GROUP_ADVICE)
 
-    def _close(self, name: str) -> Session | None:
-        self._closed[name] = None
-        if len(self._closed) > _REMEMBERED_CLOSES:
-            self._closed.popitem(last=False)
-        return self._live.pop(name, None)
+    def _remove(self, name: str) -> Session:
+        session = self._live.pop(name)
+        self._names[session.secret_id].remove(name)
+        if not self._names[session.secret_id]:
+            del self._names[session.secret_id]
+        return session
 
     def _evict(self, store: TextStore) -> None:
         """The session stays open, so its adapter does not send everything again."""
@@ -270,16 +255,14 @@ class Sessions:
         with self._lock:
             name = self._name_of(key)
             session = self._live.get(name)
-            if session_id(key.secret) in self._closed or (session and session.generation > key.generation):
+            if session_id(key.secret) in self._closed:
                 raise SessionClosedError(f"session {name} was closed; start a new one with a new secret")
             if session is None and len(self._live) >= self.limits.sessions:
                 self._make_seat()
-            if session and session.generation < key.generation:
-                self.on_end(session)
-                session = None
             if session is None:
-                session = Session(name, session_id(key.secret), self._new_store(), 0, generation=key.generation)
+                session = Session(name, session_id(key.secret), self._new_store(), 0)
                 self._live[name] = session
+                self._names.setdefault(session.secret_id, set()).add(name)
             # Its first request may have come without the group. What that indexed is left behind, not shared.
             if group and not session.is_open and self._rule.admits_group(group):
                 session.group = session_id(group)
@@ -291,6 +274,8 @@ class Sessions:
                 store = self._groups.setdefault((session.group, session.wall or 0), self._new_store())
                 if store is not session.store:
                     session.store, session.member = store, next(store.members)
+            if key.cache_salt is None:  # Only an adapter names no salt.
+                session.store.is_lasting = True
             return self._touch(session)
 
     def _new_store(self) -> TextStore:
@@ -305,8 +290,11 @@ class Sessions:
                 each.store, each.member = new, next(new.members)
 
     def _make_seat(self) -> None:
-        """Clients without an adapter never close their sessions, so a quiet one gives way."""
-        oldest = next(iter(self._live.values()))
-        if oldest.last_used > self.clock() - self.limits.idle_s / 12:
-            raise LimitError(f"the sidecar has its limit of {self.limits.sessions} sessions; raise --max-sessions")
-        self._expired(self._live.pop(oldest.name), "session count")
+        """Clients without an adapter never close their sessions, so one that was used once, or is quiet, gives way."""
+        used_once = (each for each in self._live.values() if not (each.store.is_lasting or each.store.is_busy))
+        leaver = next(used_once, None)
+        if leaver is None:
+            leaver = next(iter(self._live.values()))
+            if leaver.last_used > self.clock() - self.limits.idle_s / 12:
+                raise LimitError(f"the sidecar has its limit of {self.limits.sessions} sessions; raise --max-sessions")
+        self._expired(self._remove(leaver.name), "session count")

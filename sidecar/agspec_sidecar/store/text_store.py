@@ -44,6 +44,8 @@ class TextStore:
     def __init__(self, index_kind: _native.IndexKind, skipped: Counter[str], prior: Prior | None = None) -> None:
         self.habits = Habits(prior)
         self.last_used = 0.0
+        self.is_lasting = False
+        """It has had an adapter, a group or a second request. Stores that have not are the first to be evicted."""
         self.is_dormant = False
         """Its index was evicted, and its files wait as events for its next use."""
         self.epoch = next(_epochs)
@@ -104,9 +106,10 @@ class TextStore:
         return bool(self._pending) or self._indexing.locked()
 
     def evict(self) -> bool:
-        """Frees the index, and keeps the files' text, a small part of its size. A second time, that goes too.
+        """Frees the index, and keeps the files' text, a small part of its size.
 
-        Running requests keep the old index until they end. False: it is being indexed, and stays as it is.
+        That text goes too if the store is evicted a second time, or is not lasting. Running requests keep the old
+        index until they end. False: it is being indexed, and stays as it is.
         """
         if not self._indexing.acquire(blocking=False):
             return False
@@ -115,7 +118,7 @@ class TextStore:
                 old = self._index, self._indexer
                 views = self._indexer.workspace.views if self._indexer else ()
                 self._pending.extendleft((_event_for(view), ()) for view in reversed(views))
-                if self.is_dormant:
+                if self.is_dormant or not self.is_lasting:
                     self.epoch = next(_epochs)
                     self._pending.clear()
                 self._index = self._indexer = None

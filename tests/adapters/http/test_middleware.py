@@ -1,5 +1,4 @@
 import json
-import uuid
 
 import pytest
 
@@ -34,17 +33,13 @@ def app(folder, monkeypatch):
 
 
 def chat(app, messages, headers=None, **more):
-    """Returns the secret that the request got, and the reply."""
-    response = app.client.post("chat/completions", json={"messages": messages, **more}, headers=headers)
-    if more.get("stream"):
-        reply = json.loads(response.text.split("\n")[0][5:])["choices"][0]["delta"] | {"content": more.get("say", "")}
-    else:
-        reply = response.json()["choices"][0]["message"]
-    return app.tags.get("agspec_secret"), reply
+    """Returns the secret that the request got."""
+    app.client.post("chat/completions", json={"messages": messages, **more}, headers=headers)
+    return app.tags.get("agspec_secret")
 
 
 def test_a_first_call_without_a_session_does_not_count_as_untagged(app, sidecar):
-    assert chat(app, ASK)[0] is None
+    assert chat(app, ASK) is None
     engine_id = sidecar.engine.RegisterEngine(pb.RegisterEngineRequest()).engine_id
     for tags in (Tags.of(app.tags), Tags()):
         sidecar.engine.StartRequest(pb.StartRequestRequest(engine_id=engine_id, **tags._asdict()))
@@ -59,7 +54,6 @@ def forms_of(sidecar, secret):
     ("headers", "body", "role"),
     [
         ({"x-session-id": ID}, {}, "main"),
-        ({"x-session-affinity": ID}, {}, "main"),
         ({"x-session-id": OTHER, "x-parent-session-id": ID}, {}, "sub-agent"),
         ({"x-claude-code-session-id": ID, "x-claude-code-agent-id": "7"}, {}, "sub-agent"),
         ({}, {"metadata": {"user_id": json.dumps({"device_id": "d", "session_id": ID})}}, "main"),
@@ -67,9 +61,8 @@ def forms_of(sidecar, secret):
         ({"session_id": ID}, {}, "main"),
         ({"session-id": ID, "x-openai-subagent": "review"}, {"prompt_cache_key": OTHER}, "sub-agent"),
         ({"x-litellm-session-id": ID}, {}, "main"),
-        ({"x-litellm-session-id": ID}, {"prompt_cache_key": ID}, "main"),
-        ({"x-litellm-session-id": OTHER}, {"prompt_cache_key": ID}, "sub-agent"),
-        ({}, {"prompt_cache_key": ID}, "main"),
+        ({"x-litellm-session-id": ID}, {"prompt_cache_key": OTHER}, "main"),
+        ({"x-litellm-session-id": ID}, {"vllm_xargs": {"agspec_conversation": OTHER}}, "sub-agent"),
         ({"x-agspec-role": "planner"}, {"session_id": ID}, "planner"),
         ({}, {"vllm_xargs": {"session_id": ID}}, "main"),
     ],
@@ -78,9 +71,9 @@ def test_each_clients_id_names_its_session(headers, body, role):
     assert identify(headers, body) == identify({"x-session-id": ID}, {})._replace(role=role)
 
 
-@pytest.mark.parametrize("body", [{"prompt_cache_key": "my-app"}, {"metadata": {"user_id": "ann"}}, {"user": ID}])
-def test_an_id_that_many_runs_share_names_no_session(body):
-    assert identify({}, body).secret == ""
+@pytest.mark.parametrize("body", [{"prompt_cache_key": ID}, {"metadata": {"user_id": ID}}, {"user": ID}])
+def test_a_field_that_many_runs_may_share_names_no_session(body):
+    assert identify({"x-session-affinity": ID, "openai-project": f"agspec-{ID}"}, body).secret == ""
 
 
 @pytest.mark.parametrize("name", ["1", "default", "django__django-11099"])
@@ -99,7 +92,6 @@ def test_an_adapters_tags_win_and_its_public_id_does_not_open_its_session():
     for headers, body in [
         ({}, {"vllm_xargs": {"agspec_secret": secret}}),
         ({"x-agspec-secret": secret}, {}),
-        ({"openai-project": f"agspec-{secret}"}, {}),
     ]:
         assert identify(headers | {"x-session-id": session_id(secret)}, body).secret == secret
     assert identify({"x-session-id": session_id(secret)}, {}).secret != secret
@@ -114,7 +106,7 @@ def test_tool_results_are_sent_once_and_again_after_a_restart(app, folder, token
                 return sidecar.status().indexed_tokens > 100
 
             eventually(has_file)
-            secret, _ = chat(app, ASK + CAT + [CAT[0], CAT[1] | {"content": "more"}], {"X-Session-ID": ID}, tools=TOOLS)
+            secret = chat(app, ASK + CAT + [CAT[0], CAT[1] | {"content": "more"}], {"X-Session-ID": ID}, tools=TOOLS)
             eventually(lambda sidecar=sidecar: sidecar.status().recent_sessions[0].events == 2)
             draft = sidecar.draft(secret, escaped(START))
             assert (draft.corpus, draft.form) == (pb.CORPUS_WORKSPACE, pb.FORM_ESCAPED)
@@ -138,7 +130,7 @@ def test_forms_follow_the_tool_parser_or_the_override(sidecar, monkeypatch, pars
     for name, value in (variables | {"AGSPEC_SOCKET": str(sidecar.socket)}).items():
         monkeypatch.setenv(name, value)
     with recording_app.serving(parser) as app:
-        secret, _ = chat(app, ASK, {"X-Session-ID": ID}, tools=TOOLS)
+        secret = chat(app, ASK, {"X-Session-ID": ID}, tools=TOOLS)
         assert eventually(lambda: forms_of(sidecar, secret)) == {forms}
 
 
@@ -147,7 +139,7 @@ def test_a_side_call_without_tools_does_not_cost_the_escaped_form(sidecar, monke
     monkeypatch.setenv("AGSPEC_SOCKET", str(sidecar.socket))
     with recording_app.serving("a new one") as app:
         for tools, messages in zip(order, (ASK, ASK + CAT), strict=True):
-            secret, _ = chat(app, messages, {"X-Session-ID": ID}, tools=tools)
+            secret = chat(app, messages, {"X-Session-ID": ID}, tools=tools)
         eventually(lambda: sidecar.status().indexed_tokens)
         assert forms_of(sidecar, secret) == {(Form.RAW, Form.ESCAPED)}
 
@@ -175,7 +167,7 @@ TEXT = {"type": "string"}
 def test_a_request_shows_that_a_raw_model_will_write_json(sidecar, monkeypatch, body, writes_json):
     monkeypatch.setenv("AGSPEC_SOCKET", str(sidecar.socket))
     with recording_app.serving("qwen3_coder") as app:
-        secret, _ = chat(app, ASK + CAT, {"X-Session-ID": ID}, **body)
+        secret = chat(app, ASK + CAT, {"X-Session-ID": ID}, **body)
         eventually(lambda: sidecar.status().indexed_tokens)
         assert forms_of(sidecar, secret) == {(Form.RAW, Form.ESCAPED)[: 1 + writes_json]}
 
@@ -183,7 +175,7 @@ def test_a_request_shows_that_a_raw_model_will_write_json(sidecar, monkeypatch, 
 @pytest.mark.parametrize("gutter", ["{}: ", "{:6}\t", ""])
 def test_a_file_in_the_first_prompt_is_indexed_without_an_id(app, sidecar, gutter):
     lines = "".join(gutter.format(number) + line for number, line in enumerate((2 * SOURCE).splitlines(True), 1))
-    secret, _ = chat(app, [{"role": "user", "content": f"Fix it.\n```python\n{lines}```"}], tools=TOOLS)
+    secret = chat(app, [{"role": "user", "content": f"Fix it.\n```python\n{lines}```"}], tools=TOOLS)
     eventually(lambda: sidecar.status().indexed_tokens and sidecar.draft(secret, escaped(START)).form == Form.ESCAPED)
 
 
@@ -199,60 +191,17 @@ def test_a_prediction_without_an_id_is_drafted_from_and_leaves_no_session(app, s
 
 
 def test_a_first_diff_gives_earlier_files_the_diff_forms(app, sidecar):
-    secret, _ = chat(app, ASK + CAT, {"X-Session-ID": ID}, tools=TOOLS)
+    secret = chat(app, ASK + CAT, {"X-Session-ID": ID}, tools=TOOLS)
     eventually(lambda: sidecar.status().indexed_tokens)
     diff = {"role": "assistant", "content": "--- a\n+++ a\n@@ -1 +1 @@\n-x\n+y"}
     chat(app, [*ASK, *CAT, diff, *ASK], {"X-Session-ID": ID}, tools=TOOLS)
     eventually(lambda: sidecar.draft(secret, r"-    if not value:\n-        raise").form == pb.FORM_ESCAPED_MINUS)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("call", [False, True])
-def test_rollouts_without_ids_keep_a_session_each(app, stream, call):
-    histories, secrets = {"a": ASK, "b": ASK}, {"a": set(), "b": set()}
-    for turn, names in enumerate(["ab", "ba", "ab", "ba"]):
-        for name in names:
-            secret, reply = chat(app, histories[name], say=f"{name} says {turn}", call=call, stream=stream)
-            histories[name] = [*histories[name], reply, {"role": "user", "content": "the same"}]
-            secrets[name] |= {secret} - {None}
-    assert len(secrets["a"]) == len(secrets["b"]) == 1
-    assert secrets["a"] != secrets["b"]
-
-
-@pytest.mark.parametrize("new_id", [lambda: str(uuid.uuid4()), lambda: "1"], ids=["fresh", "typed"])
-def test_a_client_whose_id_names_nothing_keeps_one_session(app, sidecar, new_id):
-    history, secrets = ASK, []
-    for turn in range(6):
-        secret, reply = chat(app, history, {"X-Session-ID": new_id()}, say=f"Turn {turn}.", call=True)
-        history, secrets = [*history, reply, *ASK], [*secrets, (secret, app.tags.get("agspec_generation"))]
-    assert set(secrets[1:]) == {(secret, None)}
-
-
-def test_a_reply_that_another_user_could_hold_passes_on_no_text(app, sidecar):
-    said = "I have read the file, and will now write the test for it."
-    _, first = chat(app, ASK, say="Let me look at the file first of all.")
-    secret, reply = chat(app, [*ASK, first, {"role": "user", "content": SOURCE}], say=said)
-    eventually(lambda: sidecar.status().indexed_tokens > 40)
-    heir, _ = chat(app, [*ASK, first, {"role": "user", "content": "Mine."}, reply, *ASK])
-    assert heir == secret
-    eventually(lambda: sidecar.status().indexed_tokens < 40)
-    assert not sidecar.draft(heir, "def parse_header(line").text
-
-
-def test_only_one_request_inherits_a_session_and_only_by_its_real_reply(app):
-    _, reply = chat(app, ASK, say="One.")
-    history = [*ASK, reply, *ASK]
-    secret, reply = chat(app, history, say="Private.")
-    assert chat(app, [*history, reply | {"content": "A guess."}, *ASK])[0] != secret
-    assert chat(app, [*history, reply, *ASK], {"Authorization": "Bearer other"})[0] != secret
-    assert chat(app, [*history, reply, *ASK])[0] == secret
-    assert chat(app, [*history, reply, *ASK])[0] != secret
-
-
 def test_a_stream_is_not_held_back(app):
     app.release.clear()
     with app.client.stream(
-        "POST", "chat/completions", json={"messages": ASK, "say": "Hello", "stream": True}
+        "POST", "chat/completions", json={"messages": ASK, "metadata": {"say": "Hello"}, "stream": True}
     ) as response:
         lines = response.iter_lines()
         assert '"He"' in next(lines)
@@ -311,29 +260,6 @@ def test_installed_twice_it_acts_once(folder, monkeypatch):
     assert app.bodies[0].count(b"vllm_xargs") == 1
 
 
-def test_a_conversation_keeps_its_session_across_api_server_processes(app, sidecar):
-    with recording_app.serving() as other:
-        history, secrets = ASK, set()
-        for turn in range(6):
-            secret, reply = chat((app, other)[turn % 2], history, say=f"This is my reply to turn {turn}.")
-            history, secrets = [*history, reply, *ASK], secrets | {secret}
-    assert len(secrets - {None}) == 1
-
-
-@pytest.mark.parametrize("has_same_task", [True, False])
-def test_a_conversation_without_proof_leaves_only_its_last_session(app, sidecar, has_same_task):
-    history = []
-    for turn in range(8):
-        history += [{"role": "assistant", "content": "[removed]"}, {"role": "user", "content": f"{SOURCE} {turn}"}]
-        task = {"role": "user", "content": "Fix it." if has_same_task else f"Fix it, step {turn}."}
-        secret, _ = chat(app, [task, *history], say=f"This is my reply to turn {turn}.")
-    eventually(
-        lambda: (
-            [(each.session_id, each.events) for each in sidecar.status().recent_sessions] == [(session_id(secret), 8)]
-        )
-    )
-
-
 @pytest.mark.parametrize(
     ("route", "body"),
     [
@@ -357,19 +283,7 @@ def test_every_endpoint_gets_the_session_of_its_id(app, route, body):
     assert received == body
 
 
-def test_token_ids_without_an_id_go_on_from_their_reply(app, sidecar):
-    tokens, secrets = list(range(50)), []
-    for text in ("one", "two", "three", "four"):
-        body = {"token_ids": tokens, "sampling_params": {}, "say": text}
-        app.client.post(app.client.base_url.join("/inference/v1/generate"), json=body)
-        secrets.append(app.tags.get("agspec_secret"))
-        tokens = [*tokens, *(b"a guess" if text == "three" else text.encode()), 7]
-    assert secrets[0] is secrets[3] is None
-    assert secrets[1] == secrets[2] is not None
-
-
-def test_one_of_several_samples_goes_on_in_their_session(app):
-    texts = ["The first sample of the three.", "The second sample of the three.", "The third sample of the three."]
-    secret, _ = chat(app, ASK, n=3, say=texts[0], others_say=texts[1:])
-    heirs = [chat(app, [*ASK, {"role": "assistant", "content": text}, *ASK])[0] for text in reversed(texts)]
-    assert secret and [heir == secret for heir in heirs] == [True, False, False]
+def test_requests_that_arrive_together_each_get_their_results_indexed(app, sidecar):
+    for number in range(8):
+        chat(app, [*ASK, CAT[0], CAT[1] | {"content": f"{SOURCE}{number}"}], {"X-Session-ID": ID})
+    eventually(lambda: [each.events for each in sidecar.status().recent_sessions] == [8])

@@ -198,11 +198,9 @@ def test_a_request_log_whose_history_is_rewritten_counts_each_reply_once(tmp_pat
         )
         history = [each | {"content": "[cleared]"} if each["role"] == "user" else each for each in history]
         history += [{"role": "assistant", "content": text}, {"role": "user", "content": f"result {number}"}]
-    (trajectory,) = readers.read(logs.write(tmp_path / "a.jsonl", records))
-    assert [call.output for call in trajectory.calls] == replies
-    assert {f"result {number}" for number in range(5)} <= {
-        each.text for call in trajectory.calls for each in call.results
-    }
+    calls = [call for each in readers.read(logs.write(tmp_path / "a.jsonl", records)) for call in each.calls]
+    assert [call.output for call in calls] == replies
+    assert {f"result {number}" for number in range(5)} <= {each.text for call in calls for each in call.results}
 
 
 def test_atif_counts_what_a_model_wrote_in_this_run_and_its_subagents(tmp_path):

@@ -37,11 +37,17 @@ def text_of(lines):
     return "".join(line(*each) for each in lines)
 
 
+def lasting_store():
+    store = TextStore(adaptive.INDEX, Counter())
+    store.is_lasting = True
+    return store
+
+
 class Rig:
     def __init__(self):
         self.tokenizer = load_tokenizer(SMOL)
         self.policy = adaptive.policy(LIGHT, frozen=True)
-        self.store = TextStore(adaptive.INDEX, Counter())
+        self.store = lasting_store()
 
     def send(self, kind, path, text=""):
         self.store.keep(Event(kind, text, path), FORMS)
@@ -97,7 +103,7 @@ class Files(Rig, RuleBasedStateMachine):
     @rule()
     def restart(self):
         """An adapter sends its files again."""
-        self.store = TextStore(adaptive.INDEX, Counter())
+        self.store = lasting_store()
         for path, lines in self.current.items():
             self.send("file_opened", path, text_of(lines))
 
