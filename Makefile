@@ -16,9 +16,9 @@ NATIVE := CMakeLists.txt $(wildcard agspec_core/native/*/* sidecar/native/*)
 TYPESCRIPT := examples/typescript
 BUF := $(TYPESCRIPT)/node_modules/.bin/buf
 CLANG_FORMAT := clang-format-22 $(filter %.cpp %.h,$(NATIVE)) tests/core/native/fuzz.cpp
-CLIENT := client/pyproject.toml $(shell find adapters cli proto sidecar/agspec_sidecar/watch -name '*.py')
-CLIENT_ENTRIES := --follow-imports silent $(addprefix cli/agspec_cli/,main.py app.py doctor.py options.py processes.py verify wrap) \
-	$(addprefix adapters/agspec_adapters/,client scaffolds) proto sidecar/agspec_sidecar/watch
+CLIENT := client/pyproject.toml $(shell find adapters cli proto -name '*.py')
+CLIENT_ENTRIES := --follow-imports silent $(addprefix cli/agspec_cli/,main.py app.py doctor options.py processes.py verify wrap.py) \
+	$(addprefix adapters/agspec_adapters/,client scaffolds) proto
 PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 
 # The GPU path of vLLM `latest` or `0.35`, without a GPU.
@@ -41,7 +41,7 @@ export PATH := $(PATH):$(abspath $(BUILD)/tools/bin)
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath $(BUILD)/numa/libraries)
 
 .PHONY: demo test test-with-vllm test-without-vllm test-tools test-quick lint format test-random test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
-	test-scaffolds test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-drafter bench-trained bench-width bench-capacity bench-ablations bench-corpus reproduce tune train proto \
+	test-scaffolds test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-no-ids bench-drafter bench-trained bench-width bench-capacity bench-ablations bench-corpus reproduce tune train proto \
 	baseline stubs wheel client-wheel test-install test-lowest no-gpu clean
 .NOTPARALLEL:
 
@@ -157,6 +157,9 @@ bench-gpu:
 bench-replay: $(VENV)/.agspec $(VENV)/.peer
 	@$(BIN)/python benchmarks/bench_replay.py $(WORKLOADS)
 
+bench-no-ids: $(VENV)/.agspec
+	@$(BIN)/python benchmarks/bench_no_ids.py $(WORKLOADS)
+
 bench-drafter: $(VENV)/.agspec
 	@$(BIN)/python benchmarks/bench_drafter.py $(WORKLOADS) $(ARGS)
 
@@ -177,7 +180,7 @@ bench-corpus: $(VENV)/.agspec $(VENV)/.vllm
 
 reproduce: $(VENV)/.agspec $(VENV)/.peer
 	@$(BIN)/python benchmarks/convert_sources.py $(or $(SOURCES),$(error Set SOURCES to the folder of clones; see docs/reproducing.md)) $(WORKLOADS)
-	@$(MAKE) --no-print-directory bench-replay bench-drafter bench-width
+	@$(MAKE) --no-print-directory bench-replay bench-no-ids bench-drafter bench-width
 	@$(BIN)/python benchmarks/train_adaptive.py $(WORKLOADS) --output $(BUILD)/adaptive_weights.json
 
 tune: $(VENV)/.agspec
