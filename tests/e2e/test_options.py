@@ -154,6 +154,14 @@ def test_the_response_is_plain_vllms(engine, plain, stubs, name):
             assert any(verified for request, verified in rows if request in own) == is_drafted
 
 
+def test_a_reply_can_stop_right_after_a_draft_that_reaches_min_tokens(engine, stubs):
+    options = {"allowed_token_ids": [64, 65], "frequency_penalty": 2, "stop_token_ids": [64], "min_tokens": 8}
+    sidecar = drafts.Scripted(lambda tokens, limit: ([65] * (len(PROMPT) + 8 - len(tokens)))[:limit])
+    outputs, counts = drafts.decode(engine, stubs, sidecar, [PROMPT], max_tokens=20, **options)
+    assert outputs == [[65] * 8 + [64]]
+    assert counts["accepted"]
+
+
 def test_beam_search_with_allowed_tokens(engine, plain):
     if plain["beams"] is None:
         pytest.skip("this vLLM has no such option")

@@ -100,7 +100,8 @@ class SyncSteps:
         return min(left, self._shapes.budget(requests, prompt_tokens=prompt_tokens))
 
     def _room(self, request: Any) -> int:
-        if self._has_v1_runner and request.sampling_params and v1_runner.needs_plain_steps(request.sampling_params):
-            return 0
         left = min(request.max_tokens - request.num_output_tokens, self._scheduler.max_model_len - request.num_tokens)
-        return int(max(0, left - 1))  # A step writes one token beyond its draft.
+        room = max(0, left - 1)  # A step writes one token beyond its draft.
+        if self._has_v1_runner and request.sampling_params:
+            room = min(room, v1_runner.longest_draft(request))
+        return int(room)
