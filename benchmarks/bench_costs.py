@@ -80,7 +80,6 @@ class Engine:
         def collect(real: Callable[[], dict[str, list[int]]] = self._link._collect) -> dict[str, list[int]]:
             if self._link._awaited:
                 self.now += self._machine.answer_s
-                self._link.busy_s += self._machine.answer_s
             return real()
 
         with mock.patch("time.perf_counter", lambda: self.now), mock.patch.object(self._link, "_collect", collect):
@@ -102,8 +101,8 @@ class Engine:
                 turns.ask(rows, 0, batch, list(map(len, drafts.values())), batch * REPLY_LEN)
 
     def pipelined(self) -> None:
-        plain_s, free_at = self._machine.device_s([0] * len(self._keys)), self.now
-        pipeline = Pipeline(self._link, wait_cost=lambda requests, answer_s: (PREPARE_S + answer_s) / plain_s)
+        free_at = self.now
+        pipeline = Pipeline(self._link)
 
         def output(end: float, written: dict[str, list[int]]) -> list[tuple[str, list[int]]]:
             self.now = max(self.now, end)

@@ -1,9 +1,14 @@
-"""Measures by the clock what retrieval gains, and stops it where it loses.
+"""Decides at each step whether to ask for drafts, and measures by the clock what they gain.
 
-A *hold* is a few steps without retrieval. Holds begin at random tokens, and each shows how long the tokens before it
-would have taken. A *pause* is a long hold, which follows a loss. Each load has its own of both.
+Each batch size is in one of three states:
+
+    DRAFTING  Every step waits for its drafts and runs them.
+    HOLDING   A few steps run without drafts, from a random token on. Their pace is the baseline.
+    PAUSED    Drafts have lost time, or gained nothing for a while, so many steps run without them. The sidecar is
+              still asked now and then, with no wait, and the pause ends early if its answers would have paid.
 """
 
+import enum
 import functools
 import math
 import random
@@ -15,17 +20,49 @@ from dataclasses import dataclass, field
 from agspec_proto.lane import Gain
 
 _LOAD_RATIO = 1.25  # Batches that differ by less count as one load.
-_TIMED_STEPS, _DRAFTER_TIMED_STEPS = 3, 12  # Of a hold. A model drafter's tokens vary from step to step.
-# Tokens from one hold to the next, as a multiple of a hold's. It grows until holds cost this much of the gain.
-_FIRST_SPACING, _SPACING_GROWTH, _SETTLED_COST = 8.0, 1.4, 0.008
-_GAIN_RATE = 0.2
-# In steps gained. Prose between two copies loses a little, and must not use it up.
-_FIRST_CREDIT, _MOST_CREDIT, _TRIAL_CREDIT = 16.0, 32.0, 3.0
-_TOLERATED_LOSS = 0.005  # Of a step. With a trial after each longest pause, the whole loss stays under 1%.
-_MOST_LOSS = 2.0  # In steps, of one step: a single hiccup starts no pause.
-_FIRST_PAUSE, _LONGEST_PAUSE = 16, 1024  # In steps. It doubles while trials fail.
-_MOST_FRUITLESS = 8  # Held steps in a row that cannot be timed, as beside prompts. Then a hold waits for one that can.
 _STALL = 30  # A step that takes this many times as long was stopped, not slow.
+
+_HOLD_STEPS = 3
+_HOLD_STEPS_WITH_DRAFTER = 12  # A model drafter's tokens vary from step to step.
+_MOST_UNTIMED_STEPS = 8  # Steps beside prompts cannot be timed. After this many, a hold waits for one that can.
+# The spacing is the tokens between two holds, as a multiple of a hold's. It grows until holds cost little of the gain.
+_FIRST_SPACING = 8.0
+_SPACING_GROWTH = 1.4
+_SETTLED_COST = 0.008
+_GAIN_RATE = 0.2
+
+# Credit is counted in steps gained. Prose between two copies loses a little, and must not use it up.
+_FIRST_CREDIT = 16.0
+_MOST_CREDIT = 32.0
+_TRIAL_CREDIT = 3.0
+_TOLERATED_LOSS = 0.005  # Of a step. With a trial after each longest pause, the whole loss stays under 1%.
+_MOST_LOSS = 2.0  # One step can lose no more credit than this, so a single hiccup starts no pause.
+_MOST_STEPS_WITHOUT_GAIN = 192  # Asking in vain costs less than the clock's noise, so such steps are counted.
+
+# A pause is counted in steps, and doubles while trials fail.
+_FIRST_PAUSE = 16
+_LONGEST_PAUSE = 1024
+_WATCHES_PER_PAUSE = 32
+_LONGEST_WATCH_PERIOD = 8
+_TRIAL_STEPS = 10  # A pause ends when the answers that it watched would have paid for this many steps with drafts.
+_LEAST_COMPARED_STEPS = 256  # Pauses bring no new pace to compare with, so short ones wait for the next hold.
+_COST_RATE = 0.2
+
+
+class Plan(enum.Enum):
+    """What the engine does for the next step."""
+
+    DRAFT = enum.auto()
+    WATCH = enum.auto()
+    """It sends its new tokens, but neither waits for the answer nor runs it."""
+    REST = enum.auto()
+    """It keeps its new tokens for later."""
+
+
+class _State(enum.Enum):
+    DRAFTING = enum.auto()
+    HOLDING = enum.auto()
+    PAUSED = enum.auto()
 
 
 @dataclass(slots=True)
@@ -36,119 +73,199 @@ class _Tally:
     steps: int = 0
 
     def add(self, seconds: float, tokens: float) -> None:
-        self.seconds, self.tokens, self.steps = self.seconds + seconds, self.tokens + tokens, self.steps + 1
+        self.seconds += seconds
+        self.tokens += tokens
+        self.steps += 1
 
 
 @dataclass(slots=True)
 class _Load:
+    """What is known of one batch size."""
+
+    state: _State = _State.DRAFTING
+    steps_left: int = 0
+    """Of the hold or pause."""
     held: _Tally = field(default_factory=_Tally)
-    """The timed steps of the hold that is under way."""
-    all_held: _Tally = field(default_factory=_Tally)
-    """Each random hold, as its average step."""
+    """The timed steps of the hold or pause that is under way."""
+    all_holds: _Tally = field(default_factory=_Tally)
+    """Each hold so far, as its average step."""
     held_s: float = 0
+    """The time of held steps since the last comparison."""
     others: _Tally = field(default_factory=_Tally)
-    """Since the last comparison: the time of such steps, and all other steps."""
-    steps_to_hold: int = 0
+    """All other steps since the last comparison."""
     tokens_to_hold: float = _FIRST_SPACING
     spacing: float = _FIRST_SPACING
     step_s: float = 0
-    """Without retrieval, as is the next. Zero until the first hold has ended."""
+    """Without retrieval, as is `token_s`. Both are zero until the first hold has ended."""
     token_s: float = 0
     gain: float = 1
     credit: float = _FIRST_CREDIT
-    pause: int = _FIRST_PAUSE
+    steps_without_gain: int = 0
+    drafted_cost: float = 1
+    """How many steps without retrieval a recent step with it has taken the time of."""
+    next_pause: int = _FIRST_PAUSE
+    watch_period: int = 1
+    missed_gain: float = 0
+    """In steps, of the answers that the current pause has watched."""
 
 
 class Governor:
     def __init__(self, report: Callable[[Gain], None], *, has_drafter: bool = False, is_on: bool = True) -> None:
-        """`report` gets each comparison."""
-        self._report, self._is_on = report, is_on
-        self._timed_steps = _DRAFTER_TIMED_STEPS if has_drafter else _TIMED_STEPS
+        """`report` gets each comparison of steps with and without drafts."""
+        self._report = report
+        self._is_on = is_on
+        self._hold_steps = _HOLD_STEPS_WITH_DRAFTER if has_drafter else _HOLD_STEPS
         self._chance = random.Random(0)
         self._loads: defaultdict[int, _Load] = defaultdict(_Load)
         self._last_end: float | None = None
+        self._last_plan = Plan.DRAFT
+        self._last_tokens = 1.0
         self._was_held = False
-        self._fruitless = 0
+        self._untimed_steps = 0
+        self._unwatched_steps = 0
 
-    def holds(self, requests: int) -> bool:
-        """Whether the next step must go without retrieval."""
-        return requests > 0 and self._fruitless < _MOST_FRUITLESS and self._load(requests).steps_to_hold > 0
+    def plan(self, requests: int) -> Plan:
+        """Call it once for each step."""
+        self._last_plan = self._choose(requests)
+        self._unwatched_steps = self._unwatched_steps + 1 if self._last_plan is Plan.REST else 0
+        return self._last_plan
+
+    def watched(self, requests: int, right_tokens: float) -> None:
+        """Takes how many tokens of the last unused answer the average request has gone on to write."""
+        if not requests or self._load(requests).state is not _State.PAUSED:
+            return
+        load = self._load(requests)
+        steps_alone = (1 + right_tokens) / self._last_tokens
+        extra_cost = max(load.drafted_cost - 1, 0)
+        load.missed_gain = max(load.missed_gain + steps_alone - 1 - extra_cost, 0)
+        if load.missed_gain > _TRIAL_STEPS * extra_cost:
+            load.steps_without_gain = 0
+            self._resume(load)
 
     def skip(self) -> None:
         """The time since the last step is no part of the next."""
         self._last_end = None
 
     def step_ended(self, requests: int, tokens: int, steps_alone: float, *, is_held: bool, is_timed: bool) -> None:
-        """`steps_alone`: how many the engine would have needed without retrieval, at least.
+        """`steps_alone` is how many steps the engine would have needed without retrieval, at least.
 
-        `is_timed`: it only decoded.
+        `is_held` says that the step ran without our drafts by plan, and `is_timed` that it only decoded.
         """
-        began, self._last_end = self._last_end, time.perf_counter()
-        follows_a_hold, self._was_held = self._was_held, is_held
-        self._fruitless += is_held
+        began = self._last_end
+        follows_held_step = self._was_held
+        self._last_end = time.perf_counter()
+        self._was_held = is_held
+        self._untimed_steps += is_held
         if not (requests and self._is_on):
             return
+        self._last_tokens = max(tokens / requests, 1)
         load = self._load(requests)
         if began is None or not is_timed:
-            if is_held and load.steps_to_hold > self._timed_steps:  # Drafts that lose do so beside prompts too.
-                load.steps_to_hold, self._fruitless = load.steps_to_hold - 1, 0
+            if is_held and load.steps_left > self._hold_steps:  # Drafts that lose do so beside prompts too.
+                load.steps_left -= 1
+                self._untimed_steps = 0
             return
         seconds = self._last_end - began
-        if load.step_s and seconds > _STALL * load.step_s * steps_alone and not is_held:
+        is_stall = load.step_s and seconds > _STALL * load.step_s * steps_alone
+        if is_stall and not is_held:
             load.credit -= _MOST_LOSS
             return
-        if load.steps_to_hold:
-            self._fruitless = 0
-        if load.steps_to_hold and is_held and follows_a_hold:  # The first after drafts is slower than the rest.
-            load.held.add(seconds, tokens / requests)
-            load.steps_to_hold -= 1
-            if not load.steps_to_hold:
-                self._end_hold(load)
+        if is_stall and load.steps_left > self._hold_steps:
+            load.steps_left -= 1
             return
+        if load.state is not _State.DRAFTING:
+            self._untimed_steps = 0
+            if is_held and follows_held_step:  # The first step after drafts is slower than the rest.
+                self._count_held(load, seconds, tokens / requests)
+                return
         load.others.add(seconds, tokens / requests)
-        if not (load.steps_to_hold or is_held):
-            self._count_retrieval(load, seconds, tokens / requests, steps_alone)
+        if load.state is _State.DRAFTING and not is_held:
+            self._count_drafted(load, seconds, tokens / requests, steps_alone)
+
+    def _choose(self, requests: int) -> Plan:
+        if not requests or self._untimed_steps >= _MOST_UNTIMED_STEPS:
+            return Plan.DRAFT
+        load = self._load(requests)
+        if load.state is _State.DRAFTING:
+            return Plan.DRAFT
+        if self._last_plan is Plan.DRAFT:  # The sidecar must learn what became of its last drafts.
+            return Plan.WATCH
+        if load.state is _State.PAUSED and self._unwatched_steps + 1 >= load.watch_period:
+            return Plan.WATCH
+        return Plan.REST
 
     def _load(self, requests: int) -> _Load:
         return self._loads[_load_number(requests)]
 
-    def _count_retrieval(self, load: _Load, seconds: float, tokens: float, steps_alone: float) -> None:
+    def _count_drafted(self, load: _Load, seconds: float, tokens: float, steps_alone: float) -> None:
         load.tokens_to_hold -= tokens
         if load.step_s:
             gained = max(steps_alone - seconds / load.step_s, -_MOST_LOSS)
             load.credit = min(load.credit + gained + _TOLERATED_LOSS, _MOST_CREDIT)
-        if load.credit == _MOST_CREDIT:
-            load.pause = _FIRST_PAUSE
-        if load.credit <= 0:
-            load.steps_to_hold, load.credit = load.pause, _TRIAL_CREDIT
-            load.pause = min(2 * load.pause, _LONGEST_PAUSE)
+            load.drafted_cost += _COST_RATE * (steps_alone - gained - load.drafted_cost)
+        load.steps_without_gain += 1
+        if steps_alone > 1:
+            load.steps_without_gain = 0
+            if load.credit == _MOST_CREDIT:
+                load.next_pause = _FIRST_PAUSE
+        if load.credit <= 0 or load.steps_without_gain >= _MOST_STEPS_WITHOUT_GAIN:
+            self._pause(load)
         elif load.tokens_to_hold <= 0:
-            load.steps_to_hold = self._timed_steps
+            load.state = _State.HOLDING
+            load.steps_left = self._hold_steps
 
-    def _end_hold(self, load: _Load) -> None:
-        held, load.held = load.held, _Tally()
-        earlier = self._timed_steps * bool(load.step_s)  # All earlier holds count as one more.
-        load.step_s = (earlier * load.step_s + held.seconds) / (earlier + held.steps)
+    def _pause(self, load: _Load) -> None:
+        load.state = _State.PAUSED
+        load.steps_left = load.next_pause
+        load.watch_period = min(load.next_pause // _WATCHES_PER_PAUSE, _LONGEST_WATCH_PERIOD)
+        load.next_pause = min(2 * load.next_pause, _LONGEST_PAUSE)
+        load.credit = max(load.credit, _TRIAL_CREDIT)
+        load.missed_gain = 0
+
+    def _count_held(self, load: _Load, seconds: float, tokens: float) -> None:
+        load.held.add(seconds, tokens)
+        load.steps_left -= 1
+        if not load.steps_left:
+            self._resume(load)
+
+    def _resume(self, load: _Load) -> None:
+        if load.held.steps:
+            self._learn_pace(load)
+        load.state = _State.DRAFTING
+        load.steps_left = 0
+        load.held = _Tally()
+
+    def _learn_pace(self, load: _Load) -> None:
+        held = load.held
+        earlier_steps = self._hold_steps if load.step_s else 0  # All earlier holds count as one more.
+        load.step_s = (earlier_steps * load.step_s + held.seconds) / (earlier_steps + held.steps)
         load.held_s += held.seconds
-        token_s, is_random = held.seconds / held.tokens, load.tokens_to_hold <= 0
-        if load.token_s:
+        token_s = held.seconds / held.tokens
+        is_random = load.state is _State.HOLDING
+        if load.token_s and (is_random or load.held_s > _LEAST_COMPARED_STEPS * load.step_s):
             # A pause began where drafts lost, so its pace need not be that of the other tokens.
             pace = (token_s + load.token_s) / 2 if is_random else load.token_s
             self._compare(load, pace, abs(token_s - load.token_s) / math.sqrt(2))
-        if not is_random:
-            return
-        # From slow means: were the next stretch longer after a quick hold, that hold would count for too much.
-        load.all_held.add(held.seconds / held.steps, held.tokens / held.steps)
-        hold_tokens = (self._timed_steps + 2) * load.all_held.tokens / load.all_held.steps  # Two more go untimed.
+        if is_random:
+            load.token_s = token_s
+            self._schedule_hold(load)
+
+    def _schedule_hold(self, load: _Load) -> None:
+        # The distance follows slow means. Were it longer after a quick hold, that hold would count for too much.
+        load.all_holds.add(load.held.seconds / load.held.steps, load.held.tokens / load.held.steps)
+        hold_steps = self._hold_steps + 2  # Two more steps go untimed.
+        hold_tokens = hold_steps * load.all_holds.tokens / load.all_holds.steps
         # Holding a fraction of the tokens costs that fraction of the gain, times the speed-up.
-        load.token_s, load.spacing = token_s, min(load.spacing * _SPACING_GROWTH, max(load.gain, 1) / _SETTLED_COST)
+        load.spacing = min(load.spacing * _SPACING_GROWTH, max(load.gain, 1) / _SETTLED_COST)
         load.tokens_to_hold = hold_tokens * load.spacing * self._chance.uniform(0.5, 1.5)
 
     def _compare(self, load: _Load, token_s: float, error_s: float) -> None:
-        others = load.others
-        seconds, alone = load.held_s + others.seconds, load.held_s + others.tokens * token_s
-        self._report(Gain.of(seconds, alone, others.tokens * error_s))
-        load.others, load.held_s, load.gain = _Tally(), 0, load.gain + _GAIN_RATE * (alone / seconds - load.gain)
+        seconds = load.held_s + load.others.seconds
+        seconds_alone = load.held_s + load.others.tokens * token_s
+        self._report(Gain.of(seconds, seconds_alone, load.others.tokens * error_s))
+        load.gain += _GAIN_RATE * (seconds_alone / seconds - load.gain)
+        load.others = _Tally()
+        load.held_s = 0
 
 
 @functools.cache

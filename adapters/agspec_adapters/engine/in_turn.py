@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from agspec_adapters.engine.governor import Governor
+from agspec_adapters.engine.governor import Governor, Plan
 from agspec_adapters.engine.link import Link, Row
 from agspec_proto import lane
 
@@ -13,7 +13,7 @@ class InTurn:
 
     def __init__(self, link: Link, governor: Governor) -> None:
         self.link, self.governor = link, governor
-        self._is_held = False
+        self._plan = Plan.DRAFT
         self._last_end: float | None = None
         self._micros = 0
 
@@ -21,11 +21,12 @@ class InTurn:
         """Whether to ask for drafts for the `running` requests. `is_timed`: the step only decoded."""
         began, self._last_end = self._last_end, time.perf_counter()
         self._micros = round(min(self._last_end - began, 60) * 1e6) if began and is_timed else 0
-        self.governor.step_ended(requests, tokens, tokens / max(requests, 1), is_held=self._is_held, is_timed=is_timed)
+        is_held = self._plan is not Plan.DRAFT
+        self.governor.step_ended(requests, tokens, tokens / max(requests, 1), is_held=is_held, is_timed=is_timed)
         if not running:
             self.skip()
-        self._is_held = self.governor.holds(running)
-        if self._is_held or self.link.is_resting:
+        self._plan = self.governor.plan(running)
+        if self._plan is Plan.REST or self.link.is_resting:
             self.link.send(())  # Requests that have ended.
             return False
         return True
@@ -33,7 +34,11 @@ class InTurn:
     def ask(self, rows: Sequence[Row], budget: int, requests: int, draft_lens: Sequence[int], context: int) -> None:
         """The last three describe the step that has ended."""
         micros = self._micros if len(rows) == requests else 0
-        self.link.send(rows, budget, lane.Timing(micros, len(rows), len(draft_lens), sum(draft_lens), context))
+        timing = lane.Timing(micros, len(rows), len(draft_lens), sum(draft_lens), context)
+        if self._plan is Plan.DRAFT:
+            self.link.send(rows, budget, timing)
+        else:
+            self.governor.watched(requests, self.link.watch(rows, budget, timing._replace(micros=0)))
 
     def skip(self) -> None:
         """The time since the last step is no part of the next."""

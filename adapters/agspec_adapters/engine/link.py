@@ -3,7 +3,6 @@
 import itertools
 import operator
 import threading
-import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,8 +17,6 @@ from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 _MAX_REST_STEPS = 256
-# After this many answers without a draft that began right, ever fewer steps ask: having nothing to copy is free.
-_DRY_ANSWERS, _MAX_DRY_REST_STEPS = 48, 15
 _MAX_GAINS = 256  # While the sidecar is away.
 _FLUSH_S = 0.25
 _ROWS_PER_TIMEOUT = 128  # A larger batch gets longer, as its forward pass takes longer too.
@@ -43,13 +40,15 @@ class _Request:
     start: Start | None = None
     prompt_len: int = 0
     sent_len: int = 0  # How many of `tokens` the sidecar has.
-    drafted: int | None = None  # The first token of the sidecar's latest draft, if the engine got it.
+    has_draft: bool = False  # Whether the engine got the sidecar's latest draft.
+    unused_draft: Sequence[int] = ()  # The latest one, if the engine only watches. It follows `sent_len`.
 
 
 @dataclass(slots=True)
 class _Flight:
     step: lane.Step
     keys: list[str]  # Of the leading rows; the rest are ended requests.
+    is_watched: bool = False
 
 
 class Link:
@@ -76,8 +75,6 @@ class Link:
         """The engine adds to it, and the next step reports it."""
         self.gains: deque[lane.Gain] = deque(maxlen=_MAX_GAINS)
         """Likewise, one for each step."""
-        self.busy_s = 0.0
-        """Sending the last step, and waiting for its answer."""
         self._vocab_size = vocab_size
         self._timeout_s = timeout_s
         self._connector = Connector(socket, registration, self.failures)
@@ -89,7 +86,6 @@ class Link:
         self._awaited = False  # Whether `collect` should wait for the flight.
         self._late_steps = 0  # In a row.
         self._unreported_late_steps = 0
-        self._dry_answers = 0  # In a row.
         self._rest_steps = 0
         self._lock = threading.Lock()  # Between the engine's thread and `_flush_while_idle`.
         self._closed = threading.Event()
@@ -97,7 +93,7 @@ class Link:
 
     @property
     def is_resting(self) -> bool:
-        """Whether `send` will ignore its arguments."""
+        """Whether `send` will ignore its arguments, because answers have come too late."""
         return self._rest_steps > 0
 
     @property
@@ -132,10 +128,29 @@ class Link:
             if self._rest_steps:
                 self._rest_steps -= 1
             elif self._connection and not self._flight and (rows or self._ended):
-                started = time.perf_counter()
                 step = lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing)
                 self._send(self._connection, step, rows)
-                self.busy_s = time.perf_counter() - started
+
+    def watch(self, rows: Sequence[Row], draft_budget: int, timing: lane.Timing) -> float:
+        """Sends a step whose drafts will not be run, so nothing waits for them.
+
+        Returns how many tokens of the last such drafts have since been written, by the average request.
+        """
+        with self._lock:
+            self._follow_connector()
+            if self._flight:
+                self._receive(0)
+            right_tokens = 0
+            for request in self._requests.values():
+                if request.unused_draft:
+                    right_tokens += common_prefix(request.unused_draft, request.tokens[request.sent_len :])
+                    request.unused_draft = ()
+        self.send(rows, draft_budget, timing)
+        with self._lock:
+            if self._awaited and self._flight:
+                self._flight.is_watched = True
+            self._awaited = False
+        return right_tokens / max(len(rows), 1)
 
     def collect(self) -> dict[str, list[int]]:
         """The drafts for the rows last sent, by key. Each is within its limit and the vocabulary."""
@@ -166,9 +181,7 @@ class Link:
         if flight is None:
             return {}
         timeout_s = self._timeout_s * max(1, len(flight.keys) / _ROWS_PER_TIMEOUT)
-        started = time.perf_counter()
         answer = self._receive(timeout_s)
-        self.busy_s += time.perf_counter() - started
         if self._flight:
             self.failures.add("drafts came late", f"over {timeout_s * 1000:g} ms")
             # A sidecar that is always slow must not cost a time-out on every other step.
@@ -179,18 +192,18 @@ class Link:
             return {}
         self._late_steps = 0
         self.last_answer = answer
-        self._dry_answers += 1
-        if self._dry_answers > _DRY_ANSWERS and not answer.tokens:
-            self._rest_steps = min(self._dry_answers // 16, _MAX_DRY_REST_STEPS)
+        drafts = self._drafts_in(answer, flight)
+        for key in drafts:
+            self._requests[key].has_draft = True
+        return drafts
 
+    def _drafts_in(self, answer: lane.Drafts, flight: _Flight) -> dict[str, list[int]]:
         drafts = {}
         end = 0
         for key, draft_len in zip(flight.keys, answer.draft_lens, strict=False):
-            if draft_len:
-                end += draft_len
-                if request := self._requests.get(key):
-                    request.drafted = answer.tokens[end - draft_len]
-                    drafts[key] = answer.tokens[end - draft_len : end]
+            end += draft_len
+            if draft_len and key in self._requests:
+                drafts[key] = answer.tokens[end - draft_len : end]
         return drafts
 
     def _follow_connector(self) -> None:
@@ -210,7 +223,7 @@ class Link:
     def _start(self, request: _Request) -> None:
         if self._connection:
             request.prompt_len = request.sent_len = len(request.tokens)
-            request.drafted = None
+            request.has_draft = False
             prompt = request.tokens[: request.prompt_len]
             request.start = Start(self._connection, next(self._numbers), request.tags, prompt)
             self._connector.send(request.start)
@@ -221,8 +234,6 @@ class Link:
             request = self._requests.get(key)
             if request is None:
                 continue
-            if request.drafted in request.tokens[request.sent_len : request.sent_len + 1]:
-                self._dry_answers = 0
             if request.start is None:
                 self._start(request)
             elif _add_row(step, request, verified_len, max_draft_len, finished=False):
@@ -274,6 +285,9 @@ class Link:
         if fault := self._fault(flight.step, answer):
             self.failures.add("bad drafts", fault)
             return None
+        if flight.is_watched:
+            for key, draft in self._drafts_in(answer, flight).items():
+                self._requests[key].unused_draft = draft
         return answer
 
     def _fault(self, step: lane.Step, answer: lane.Drafts) -> str | None:
@@ -302,10 +316,15 @@ def _add_row(step: lane.Step, request: _Request, verified_len: int, max_draft_le
     step.request_ids.append(start.request_id)
     step.offsets.append(request.sent_len - request.prompt_len)
     step.token_counts.append(len(tokens))
-    step.verified_lens.append(0 if request.drafted is None else verified_len)
+    step.verified_lens.append(verified_len if request.has_draft else 0)
     step.max_draft_lens.append(max_draft_len)
     step.finished.append(int(finished))
     step.tokens += tokens
     request.sent_len += len(tokens)
-    request.drafted = None
+    request.has_draft = False
+    request.unused_draft = ()
     return True
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))

@@ -1,20 +1,17 @@
 """Drafts for an engine that launches a step while the one before it still runs.
 
 A draft follows from the last step's tokens, so asking for one means waiting for that step to end, and the device
-then idles while the next is prepared. That is done only while drafts earn it back. Otherwise the sidecar is asked a
-step behind, with no wait, and its answers serve only to show when to wait again. A model drafter's tokens then stay on
-the device and are verified as they are.
+then idles while the next is prepared. The governor decides when that is worth it. In any other step nothing waits, and
+a model drafter's tokens stay on the device and are verified as they are.
 """
 
-import itertools
-import operator
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from agspec_adapters.engine.governor import Governor
-from agspec_adapters.engine.link import Link, Row
+from agspec_adapters.engine.governor import Governor, Plan
+from agspec_adapters.engine.link import Link, Row, common_prefix
 from agspec_proto import lane
 from agspec_proto.tags import Tags
 
@@ -22,10 +19,6 @@ Output = Callable[[], Iterable[tuple[str, list[int]]]]
 """Waits for a step to end, and gives each request's new tokens."""
 Proposals = Callable[[], Mapping[str, list[int]]]
 """Waits for the model drafter, and gives its tokens for each request that has room."""
-WaitCost = Callable[[int, float], float]
-"""The fraction of a step that a wait takes, by the step's requests and the seconds that the sidecar's answer took."""
-
-_NEW_REQUEST_CREDIT, _MAX_CREDIT = 0.8, 2.0  # In steps.
 
 
 @dataclass(slots=True)
@@ -35,7 +28,6 @@ class _Request:
     max_len: int
     first_step: int  # An earlier step's tokens under the same key are another request's.
     verified_len: int = 0
-    late_draft: Sequence[int] = ()
     proposal: Sequence[int] | None = None  # Of the step in flight, if its draft came through here.
 
 
@@ -61,7 +53,6 @@ class Pipeline:
         link: Link,
         *,
         steps_ahead: int = 1,
-        wait_cost: WaitCost = lambda *_: 0,
         has_drafter: bool = False,
         governor: Governor | None = None,
     ) -> None:
@@ -70,12 +61,10 @@ class Pipeline:
         self._is_held = False
         self._has_drafter = has_drafter
         self._steps_ahead = steps_ahead
-        self._wait_cost = wait_cost
         self._requests: dict[str, _Request] = {}
         self._in_flight: deque[_Step] = deque()
         self._launches = 0
         self._progress = _Progress()
-        self._credit = _MAX_CREDIT
         self._draft_lens: list[int] = []  # Of the last step that was waited for.
         self._waited_until: float | None = None
 
@@ -88,8 +77,6 @@ class Pipeline:
             self._end(key)
         self._requests[key] = request = _Request(list(tokens), stop_tokens, max_len, self._launches)
         self.link.add(key, tags, request.tokens)
-        # Its drafts could save only its own fraction of the batch's steps.
-        self._credit = max(self._credit, _NEW_REQUEST_CREDIT / len(self._requests))
 
     def remove(self, keys: Iterable[str]) -> None:
         self._read(keep=self._steps_ahead)
@@ -109,15 +96,17 @@ class Pipeline:
 
         None: it has not waited, so the step gets what the engine has without AgSpec.
         """
-        self._is_held = self.governor.holds(len(room))
-        if self._is_held or self.link.is_resting:  # The sidecar gets the tokens afterwards.
-            self._read(keep=self._steps_ahead)
-            self.link.send(())  # Requests that have ended.
-            self._waited_until = None
-            return None
-        if any(room.values()) and self._credit > 0 and self.link.can_ask:
+        plan = self.governor.plan(len(room))
+        self._is_held = plan is not Plan.DRAFT
+        if plan is Plan.DRAFT and any(room.values()) and self.link.can_ask:
             return self._wait_and_ask(room, proposals, budget)
-        self._ask_a_step_late(room, budget)
+        self._read(keep=self._steps_ahead)
+        if plan is Plan.REST or self.link.is_resting:
+            self.link.send(())  # Only the requests that have ended go out. The other tokens follow later.
+        else:
+            rows, timing = self._news(room, {}, micros=0)
+            self.governor.watched(len(room), self.link.watch(rows, budget, timing))
+        self._waited_until = None
         return None
 
     def drain(self) -> None:
@@ -138,7 +127,9 @@ class Pipeline:
     def _wait_and_ask(self, room: Mapping[str, int], proposals: Proposals, budget: int) -> dict[str, list[int]]:
         self.drain()
         proposed, now = proposals(), time.perf_counter()
-        answers = self._ask(room, proposed, budget, self._micros_until(now))
+        rows, timing = self._news(room, proposed, self._micros_until(now))
+        self.link.send(rows, budget, timing)
+        answers = self.link.collect()
         drafts = {key: draft for key, draft in proposed.items() if draft} | answers
         for key in drafts.keys() & self._requests.keys():
             request = self._requests[key]
@@ -147,22 +138,15 @@ class Pipeline:
         self._draft_lens, self._waited_until = list(map(len, drafts.values())), now
         return drafts
 
-    def _ask_a_step_late(self, room: Mapping[str, int], budget: int) -> None:
-        self._read(keep=self._steps_ahead)
-        for key, tokens in self._ask(room, {}, budget, micros=0).items():
-            self._requests[key].late_draft = tokens
-        self._waited_until = None
-
-    def _ask(
-        self, room: Mapping[str, int], proposed: Mapping[str, list[int]], budget: int, micros: int
-    ) -> dict[str, list[int]]:
-        """Sends the tokens that have been read since the last call."""
+    def _news(
+        self, room: Mapping[str, int], proposed: Mapping[str, list[int]], micros: int
+    ) -> tuple[list[Row], lane.Timing]:
+        """Describes the steps that have been read since the last call."""
         progress, self._progress = self._progress, _Progress()
         rows = [
             self._row(key, room.get(key, 0), proposed.get(key, ())) for key in progress.keys if key in self._requests
         ]
-        self.link.send(rows, budget, self._timing(micros, rows) if progress.are_timed else lane.NO_TIMING)
-        return self.link.collect()
+        return rows, self._timing(micros, rows) if progress.are_timed else lane.NO_TIMING
 
     def _row(self, key: str, room: int, proposal: Sequence[int]) -> Row:
         request = self._requests[key]
@@ -183,24 +167,25 @@ class Pipeline:
             if tokens > len(written):
                 steps_alone = sum(map(self._steps_alone, written, written.values())) / len(written)
             self.governor.step_ended(len(written), tokens, steps_alone, is_held=step.is_held, is_timed=step.is_timed)
-            gains = [self._append(key, tokens, step) for key, tokens in written.items()]
-            if gains and not step.is_held and (self._credit or any(gains)):
-                earned = sum(gains) / len(gains) - self._wait_cost(len(gains), self.link.busy_s)
-                self._credit = min(max(self._credit + earned, 0), _MAX_CREDIT)
+            for key, new_tokens in written.items():
+                self._append(key, new_tokens, step)
 
     def _steps_alone(self, key: str, tokens: list[int]) -> float:
         """At least: beyond its proposal, a model drafter is taken to get its whole depth right at each step."""
         if len(tokens) == 1 or key not in self._requests or (proposal := self._requests[key].proposal) is None:
             return 1
-        return 1 + max(0, len(tokens) - 1 - _common_prefix(proposal, tokens)) / (1 + len(proposal))
+        return 1 + max(0, len(tokens) - 1 - common_prefix(proposal, tokens)) / (1 + len(proposal))
 
-    def _append(self, key: str, tokens: list[int], step: _Step) -> float:
-        """Returns the steps that the sidecar's draft saved, or that a late one might have."""
+    def _append(self, key: str, tokens: list[int], step: _Step) -> None:
         request = self._requests.get(key)
         if request is None or step.number < request.first_step:
-            return 0
-        had_draft = len(tokens) > 1 or request.late_draft or request.proposal is not None
-        gain = self._gain(request, tokens) if had_draft else 0
+            return
+        if self._has_drafter:
+            # A proposal that did not come through here was verified as it was, so all accepted tokens are its own.
+            accepted = tokens[:-1]
+            proposed = accepted if request.proposal is None else request.proposal
+            self.link.drafter_accepted_tokens += common_prefix(proposed, accepted)
+        request.proposal = None
         self._progress.keys[key] = None
         for token in tokens:
             request.tokens.append(token)
@@ -208,16 +193,6 @@ class Pipeline:
             if token in request.stop_tokens or len(request.tokens) >= request.max_len:
                 self._end(key)
                 break
-        return gain
-
-    def _gain(self, request: _Request, tokens: list[int]) -> float:
-        late, proposal, request.late_draft, request.proposal = request.late_draft, request.proposal, (), None
-        accepted = len(tokens) - 1
-        # What a model drafter got or would have got alone. Where its token was the step's last, it was at least that.
-        alone = accepted * self._has_drafter if proposal is None else _common_prefix(proposal, tokens)
-        self.link.drafter_accepted_tokens += min(alone, accepted)
-        hoped = max(len(late), accepted) if late and late[0] == tokens[0] else accepted
-        return (hoped - alone) / (1 + alone)
 
     def _micros_until(self, now: float) -> int:
         """Zero unless one step lies between two waits, and all its requests go on."""
@@ -230,7 +205,3 @@ class Pipeline:
         verified = list(filter(None, self._draft_lens)) if self._waited_until else []
         context_tokens = sum(len(self._requests[row.key].tokens) for row in rows)
         return lane.Timing(micros, len(rows), len(verified), sum(verified), context_tokens)
-
-
-def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))

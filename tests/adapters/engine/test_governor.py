@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from agspec_adapters.engine.governor import Governor
+from agspec_adapters.engine.governor import Governor, Plan
 from agspec_core import _native
 from agspec_core.policies import adaptive
 from agspec_sidecar.observability.speedups import Speedups
@@ -19,7 +19,7 @@ class Engine:
 
     def __init__(self, monkeypatch, drafted, alone=lambda chance, position: 1, seed=0, noise=0.1, **options):
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
-        self.now = self.alone_s = self.position = self.held = 0
+        self.now = self.alone_s = self.position = self.held = self.watched_at = self.watched_tokens = 0
         self.drafted, self.alone, self.noise, self.chance = drafted, alone, noise, random.Random(seed)
         policy = adaptive.policy(None)
         batch, self.speedups = _native.Batch(policy), Speedups(policy, lambda: self.now)
@@ -31,7 +31,12 @@ class Engine:
         began, end, alone_s = self.now, self.position + tokens, 0
         while self.position < end:
             count, own = requests(self.chance), self.alone(self.chance, self.position)
-            is_held, step_s = self.governor.holds(count), STEP_S * (1 + count / 20)
+            plan, step_s = self.governor.plan(count), STEP_S * (1 + count / 20)
+            is_held = plan is not Plan.DRAFT
+            if plan is Plan.WATCH:
+                self.governor.watched(count, min(self.watched_tokens, self.position - self.watched_at))
+                self.watched_at = self.position
+                self.watched_tokens = self.drafted(random.Random(self.position), self.position, count)[0] - 1
             written, cost = (own, 1) if is_held else self.drafted(self.chance, self.position, count)
             written = max(written, own)
             self.now += step_s * cost * self.chance.gauss(1, self.noise)
@@ -66,8 +71,18 @@ def test_a_loss_is_stopped_and_shown_and_a_later_gain_is_found(monkeypatch, loss
     assert speed > 0.99
     assert engine.speedups.overall().ratio == pytest.approx(speed, abs=0.01)
     engine.drafted = agent
-    engine.run(1500)
+    engine.run(200)
     assert engine.run(5000) > 1.9
+
+
+@pytest.mark.parametrize("prose", [lambda *_: (1, 1.02), losing(1.1)], ids=["no gain", "a loss"])
+def test_a_copy_after_long_thinking_is_drafted(monkeypatch, prose):
+    engine = Engine(monkeypatch, prose, noise=0.02)
+    for _ in range(3):
+        engine.drafted = prose
+        assert engine.run(3000) > 0.98
+        engine.drafted = lambda *_: (20, 2)
+        assert engine.run(800) > 6
 
 
 def test_each_load_is_judged_by_itself(monkeypatch):
@@ -112,10 +127,10 @@ def test_it_is_not_known_at_first_and_the_last_minutes_stand_apart(monkeypatch):
 
 def test_a_hold_that_cannot_be_timed_does_not_last(monkeypatch):
     engine = Engine(monkeypatch, agent)
-    while not engine.governor.holds(1):
+    while not engine.held:
         engine.run(1)
     engine.run(5000, is_timed=False)
-    assert engine.held <= 8
+    assert engine.held <= 9
 
 
 def test_a_pause_goes_on_beside_prompts_and_ends_there_too(monkeypatch):

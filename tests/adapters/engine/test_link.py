@@ -116,17 +116,20 @@ def test_a_prompt_that_cannot_be_sent_costs_only_its_own_drafts(sidecar, start_e
     assert list(engine.link.failures.counts) == ["prompt not sent"]
 
 
-def test_a_dry_spell_asks_less_often_until_there_is_a_draft(folder, start_engine):
-    with Scripted(lambda tokens, limit: []).serving(Stubs(folder).engine_socket) as sidecar:
+def test_a_watched_draft_is_not_given_out_but_is_compared_with_what_was_written(folder, start_engine):
+    with Scripted(lambda tokens, limit: [CYCLE[len(tokens) % 10], CYCLE[(len(tokens) + 1) % 10], 99]).serving(
+        Stubs(folder).engine_socket
+    ) as sidecar:
         engine = start_engine()
-        eventually(lambda: engine.step() or len(sidecar.steps) > 50)
-        asked = len(sidecar.steps)
-        assert not any(engine.step() for _ in range(40))
-        assert len(sidecar.steps) - asked == 10
-        sidecar.draft = lambda tokens, limit: [1]
-        assert any(engine.step() for _ in range(4))
-        assert all(engine.step() for _ in range(4))
-        assert list(sidecar.requests.values()) == [engine.tokens]
+        eventually(engine.step)
+        right_tokens = []
+        for written in (1, 1, 5):
+            engine.tokens += engine.expected(written)
+            right_tokens.append(engine.link.watch([Row("a", 3, 4)], 0, lane.NO_TIMING))
+            assert engine.link.collect() == {}
+            eventually(lambda: engine.link.can_ask)
+        assert right_tokens == [0, 1, 2]
+        assert [step.verified_lens for step in sidecar.steps[-3:]] == [[3], [0], [0]]
 
 
 def outside_vocabulary(response):

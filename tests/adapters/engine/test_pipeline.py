@@ -1,11 +1,14 @@
 """The fast mode's order of work, against a scripted sidecar on a real socket."""
 
 import contextlib
+import itertools
 import logging
+from types import SimpleNamespace
 
 import pytest
 
-from agspec_adapters.engine.governor import Governor
+from agspec_adapters.engine import governor as governor_module
+from agspec_adapters.engine.governor import Governor, Plan
 from agspec_adapters.engine.link import Link
 from agspec_adapters.engine.pipeline import Pipeline
 from agspec_adapters.failures import Failures
@@ -71,7 +74,6 @@ def start(folder):
                 socket, RegisterEngineRequest(), vocab_size=9999, timeout_s=timeout_s, failures=Failures(logging.root)
             )
             stack.callback(link.close)
-            options.setdefault("wait_cost", lambda requests, answer_s: 0.1)
             options.setdefault("governor", Governor(link.gains.append, is_on=False))  # These steps take no time.
             return Engine(Pipeline(link, has_drafter=bool(drafter), **options), sidecar, drafter)
 
@@ -86,15 +88,24 @@ def test_a_draft_follows_from_the_step_still_in_flight(start):
     assert (step.verified_lens, step.timing.drafted_tokens, step.timing.micros > 0) == ([3], 3, True)
 
 
+@pytest.fixture
+def governor(monkeypatch):
+    """Every step takes the same time."""
+    monkeypatch.setattr(governor_module, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    return Governor(lambda gain: None)
+
+
 @pytest.mark.parametrize("useless", [[], [1, 1]])
-def test_it_stops_waiting_while_drafts_earn_nothing_and_starts_again_when_they_would(start, useless):
-    engine = start(lambda tokens, limit: useless)
+def test_it_stops_waiting_while_drafts_earn_nothing_and_notices_a_copy_in_a_long_pause(start, governor, useless):
+    engine = start(lambda tokens, limit: useless, governor=governor)
     engine.add("a", 10)
-    assert 10 < engine.waits_in(25) < 25
-    assert engine.waits_in(15) == 0
+    assert 192 < engine.waits_in(900) < 220
+    asked = len(engine.sidecar.steps)
+    assert engine.waits_in(80) == 0
+    assert len(engine.sidecar.steps) - asked == 10
     engine.sidecar.draft = counting
-    assert engine.waits_in(3) > 0
-    assert engine.waits_in(50) == 50
+    engine.waits_in(20)
+    assert engine.waits_in(50) >= 30
     (seen,) = engine.sidecar.requests.values()
     assert seen == list(range(10, seen[-1] + 1))
 
@@ -144,22 +155,6 @@ def test_drafts_that_the_engine_cuts_or_pads_are_reported_as_they_ran(start):
     assert (step.verified_lens, step.timing.drafted_tokens) == ([3, 1], 6)
 
 
-@pytest.mark.parametrize(("cost", "waits"), [(0.02, 40), (0.25, 8)])
-def test_how_long_it_waits_in_vain_follows_the_measured_cost(start, cost, waits):
-    engine = start(lambda tokens, limit: [1], wait_cost=lambda requests, answer_s: cost)
-    engine.add("a", 10)
-    assert engine.waits_in(41) == waits
-
-
-def test_a_new_request_does_not_make_a_busy_engine_wait_long(start):
-    engine = start(lambda tokens, limit: [1])
-    for number in range(16):
-        engine.add(str(number), 100 * number + 10)
-    engine.waits_in(25)
-    engine.add("new", 5000)
-    assert engine.waits_in(15) == 1
-
-
 def two_right(last):
     return [last + 1, last + 2, 1]
 
@@ -179,11 +174,11 @@ def test_with_no_usable_answer_the_proposal_goes_through(start, draft):
     assert [engine.step() for _ in range(3)][1:] == [{"a": [12, 13, 1]}, {"a": [15, 16, 1]}]
 
 
-def test_a_sidecar_that_does_worse_than_the_drafter_is_soon_passed_over(start):
-    engine = start(lambda tokens, limit: [1] * limit, drafter=two_right)
+def test_a_sidecar_that_does_worse_than_the_drafter_is_soon_passed_over(start, governor):
+    engine = start(lambda tokens, limit: [1] * limit, drafter=two_right, governor=governor)
     engine.add("a", 10)
-    assert engine.waits_in(40) <= 5
-    assert engine.last["a"] >= 10 + 3 * 34
+    assert engine.waits_in(1000) <= 220
+    assert engine.last["a"] >= 10 + 3 * 780
     assert sum(step.drafter_accepted_tokens for step in engine.sidecar.steps) > 60
 
 
@@ -192,8 +187,8 @@ def test_a_held_step_neither_waits_nor_asks_and_the_sidecar_catches_up(start):
     engine.add("a", 10)
     for _ in range(3):
         engine.step(3)
-    asked, engine.pipeline.governor.holds = len(engine.sidecar.steps), lambda requests: True
+    asked, engine.pipeline.governor.plan = len(engine.sidecar.steps), lambda requests: Plan.REST
     assert (engine.waits_in(30), len(engine.sidecar.steps)) == (0, asked)
-    del engine.pipeline.governor.holds
+    del engine.pipeline.governor.plan
     last = engine.last["a"]
     assert engine.step(3) == {"a": [last + 1, last + 2, last + 3]}

@@ -34,7 +34,6 @@ class FastSteps:
             self.pipeline = Pipeline(
                 link,
                 steps_ahead=runner.vllm_config.max_concurrent_batches - 1,
-                wait_cost=findings.wait_cost,
                 has_drafter=self._has_drafter,
                 governor=registration.governor(link, has_drafter=self._has_drafter),
             )

@@ -11,7 +11,6 @@ from vllm.distributed.parallel_state import get_world_group
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import _min_across_ranks
 
-from agspec_adapters.engine.pipeline import WaitCost
 from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.crash_notes import (
     SINGLE_STATE,
@@ -44,7 +43,6 @@ class Findings:
     shapes: Shapes
     retrieves: bool
     needs_exact_counts: bool
-    wait_cost: WaitCost
     setup: EngineSetup
 
 
@@ -64,7 +62,6 @@ class StartUp:
         self._has_single_state = recurrent.uses_single_state(worker.vllm_config) and self._keep_single_state()
         short_width = recurrent.FUSED_WIDTH if self._has_single_state else None
         self.graphs = Graphs(self._runner, Level.UNDRAFTED if step_down else Level.ALL, short_width)
-        self._waits = timing.Waits()
         self._blocks: list[Any] = []
 
     def shapes(self) -> Shapes:
@@ -102,7 +99,7 @@ class StartUp:
             ]
             setup.stepped_down = f"{' and '.join(filter(None, given_up))}, because of {'; and '.join(self._causes)}"
         self._blocks = []
-        return Findings(shapes, self._retrieves, graphs.needs_exact_counts, self._waits.cost, setup)
+        return Findings(shapes, self._retrieves, graphs.needs_exact_counts, setup)
 
     @noted(f"setting up {SINGLE_STATE}")
     def _keep_single_state(self) -> bool:
@@ -170,7 +167,7 @@ class StartUp:
                 same = f"{found.same_proposals} of {found.proposals}"
                 self._causes.append(f"the self-check: only {same} proposed tokens were those without graphs")
             setup.timings.extend(timing.time_steps(rehearsal, laid_out, *ladder.trials(self.width)))
-            self._waits = timing.time_waits(rehearsal, laid_out)
+            wait_cost = timing.wait_cost(rehearsal, laid_out)
         if laid_out.misses_sparse_attention:
             self._give_up_if_untested("the cache is too small for the self-check to reach their sparse attention")
         verdict = "failed at first" if found.fault else "passed"
@@ -179,5 +176,5 @@ class StartUp:
         setup.self_check = (
             f"{verdict} ({rehearsal.steps} steps in "
             f"{time.perf_counter() - started:.1f} s; {found.full_steps} of {found.steps} trials in full graphs; "
-            f"a wait costs {self._waits.cost(1, 0):.0%} of a step)"
+            f"a wait costs {wait_cost:.0%} of a step)"
         )

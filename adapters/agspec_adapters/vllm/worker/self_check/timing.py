@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,22 +14,6 @@ from agspec_adapters.vllm.worker.self_check.seats import Seat, Seats
 from agspec_proto.v1.engine_pb2 import StepTiming
 
 _WAIT_ROUNDS, _WAIT_STEPS = 3, 5
-
-
-@dataclass(frozen=True)
-class Waits:
-    """Steps without drafts, at some numbers of requests."""
-
-    requests: Sequence[int] = (1,)
-    step_s: Sequence[float] = (float("inf"),)
-    """When the next is prepared while one runs."""
-    idle_s: Sequence[float] = (0,)
-    """How much longer they take when each is waited for."""
-
-    def cost(self, requests: int, answer_s: float) -> float:
-        """As a fraction of a step. Nothing, if none was timed."""
-        idle_s, step_s = (np.interp(requests, self.requests, each) for each in (self.idle_s, self.step_s))
-        return float((idle_s + answer_s) / step_s)
 
 
 def time_steps(rehearsal: Rehearsal, seats: Seats, planned: trials.Trials, sizes: Sequence[int]) -> list[StepTiming]:
@@ -61,15 +44,12 @@ def time_steps(rehearsal: Rehearsal, seats: Seats, planned: trials.Trials, sizes
     return timings
 
 
-def time_waits(rehearsal: Rehearsal, seats: Seats) -> Waits:
-    """Each is the best of some rounds: a busy moment, taken for the cost of waiting, would stop drafts for good."""
-    counts, step_s, idle_s = sorted({1, len(seats.short)}), [], []
-    for group in (seats.short[:count] for count in counts):
-        rounds = [[_step_s(rehearsal, group, waits=waits) for waits in (False, True)] for _ in range(_WAIT_ROUNDS)]
-        ahead, waiting = map(min, zip(*rounds, strict=True))
-        step_s.append(ahead)
-        idle_s.append(max(0, waiting - ahead))
-    return Waits(counts, step_s, idle_s)
+def wait_cost(rehearsal: Rehearsal, seats: Seats) -> float:
+    """Returns the fraction by which one request's step is longer when it is waited for, as in asking for a draft."""
+    group = seats.short[:1]
+    rounds = [[_step_s(rehearsal, group, waits=waits) for waits in (False, True)] for _ in range(_WAIT_ROUNDS)]
+    ahead, waiting = map(min, zip(*rounds, strict=True))
+    return float(max(waiting / ahead - 1, 0))
 
 
 def _step_s(rehearsal: Rehearsal, group: Sequence[Seat], *, waits: bool) -> float:
