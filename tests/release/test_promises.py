@@ -25,6 +25,7 @@ RELEASES = sorted(path.parent for path in ROOT.glob("tests/release/*/surface.txt
 WITHDRAWN = {
     *(f"flag {command} --engine VALUE" for command in ("agspec profile", "agspec replay", "agspec-sidecar run")),
     *("variable AGSPEC_ENGINE", "key engine", "json replay engine"),
+    "tag agspec_generation",
 }
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
