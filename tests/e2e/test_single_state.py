@@ -166,13 +166,23 @@ def gaps_for_every_count(llm):
     ("conv_layout", "dtype"), [pytest.param("SD", "float32", marks=pytest.mark.short), ("DS", "float16")]
 )
 def test_the_commit_gives_vllms_own_states_for_every_count(folder, monkeypatch, unchecked, conv_layout, dtype):
+    """The state is in float32, as in Qwen3.5. By default vLLM's CPU platform gives it that only with AVX-512."""
     monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", conv_layout)
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 40}
-    arguments = {"dtype": dtype, "enforce_eager": True} | hybrid(
+    arguments = {"dtype": dtype, "enforce_eager": True, "mamba_ssm_cache_dtype": "float32"} | hybrid(
         folder, SMALLEST | (heads if dtype == "float16" else {})
     )[0]
     with engines.running(arguments, Stubs(folder).socket) as engine:
         assert max(engine.call(gaps_for_every_count)) < (0.01 if engines.ON_GPU else 1e-5)
+
+
+def test_a_state_in_16_bits_is_off_by_one_more_rounding(folder, unchecked):
+    """The commit goes on from the state that was saved after a step's first token, where vLLM keeps it in float32."""
+    arguments = {"dtype": "float16", "enforce_eager": True, "mamba_ssm_cache_dtype": "float16"}
+    with engines.running(arguments | hybrid(folder, SMALLEST)[0], Stubs(folder).socket) as engine:
+        gap = max(engine.call(gaps_for_every_count))
+    print(gap)
+    assert gap < (0.01 if engines.ON_GPU else 2**-11)
 
 
 @pytest.mark.parametrize(
