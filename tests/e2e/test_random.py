@@ -127,7 +127,7 @@ def _marked(case):
 
 
 @pytest.mark.v2
-@pytest.mark.parametrize("case", map(_marked, CASES))
+@pytest.mark.parametrize("case", [_marked(case) for case in CASES])
 def test_every_request_gets_plain_vllms_tokens(play, case):
     if case == ("gdn", "ragged", "replayssm") and not versions.gdn_replay_width(versions.installed_version()):
         pytest.skip("needs vLLM 0.36")

@@ -180,9 +180,7 @@ def test_a_state_in_16_bits_is_off_by_one_more_rounding(folder, unchecked):
     """The commit goes on from the state that was saved after a step's first token, where vLLM keeps it in float32."""
     arguments = {"dtype": "float16", "enforce_eager": True, "mamba_ssm_cache_dtype": "float16"}
     with engines.running(arguments | hybrid(folder, SMALLEST)[0], Stubs(folder).socket) as engine:
-        gap = max(engine.call(gaps_for_every_count))
-    print(gap)
-    assert gap < (0.01 if engines.ON_GPU else 2**-11)
+        assert max(engine.call(gaps_for_every_count)) < (0.01 if engines.ON_GPU else 2**-11)
 
 
 @pytest.mark.parametrize(

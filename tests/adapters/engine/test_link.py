@@ -6,7 +6,9 @@ import threading
 import pytest
 
 from agspec_adapters.engine.connection import EngineRefusedError
-from agspec_adapters.engine.link import Link, Row
+from agspec_adapters.engine.governor import Governor
+from agspec_adapters.engine.in_turn import InTurn
+from agspec_adapters.engine.link import Link, Row, common_prefix
 from agspec_adapters.failures import Failures
 from agspec_proto import lane
 from agspec_proto.tags import Tags
@@ -130,6 +132,25 @@ def test_a_watched_draft_is_not_given_out_but_is_compared_with_what_was_written(
             eventually(lambda: engine.link.can_ask)
         assert right_tokens == [0, 1, 2]
         assert [step.verified_lens for step in sidecar.steps[-3:]] == [[3], [0], [0]]
+
+
+def test_every_accepted_token_is_counted_although_holds_interrupt_the_drafts(sidecar, start_engine):
+    engine = start_engine()
+    eventually(engine.step)
+    turns, accepted, holds = InTurn(engine.link, Governor(lambda gain: None)), 0, 0
+    before = sidecar.status().retrieval_accepted_tokens
+    for _ in range(200):
+        right = common_prefix(engine.draft, engine.expected(len(engine.draft)))
+        engine.tokens += engine.expected(right + 1)
+        accepted += right
+        eventually(lambda: engine.link.can_ask)
+        if turns.step_ended(1, right + 1, is_timed=True, running=1):
+            turns.ask([Row("a", len(engine.draft), 4)], 0, 1, [len(engine.draft)], len(engine.tokens))
+        else:
+            holds += 1
+        engine.draft = engine.link.collect().get("a", [])
+    assert holds and accepted
+    eventually(lambda: sidecar.status().retrieval_accepted_tokens - before == accepted)
 
 
 def outside_vocabulary(response):
