@@ -17,13 +17,14 @@ SHARES = {0: 0.5, 1: 0.3, 2: 0.15, 3: 0.05}
 CHI_SQUARE_LIMIT = 16.3  # Three degrees of freedom, p = 0.001.
 
 
-def test_a_drafted_token_is_sampled_as_often_as_the_model_would(folder):
+def test_a_drafted_token_is_sampled_as_often_as_the_model_would(folder, monkeypatch):
+    monkeypatch.setenv("AGSPEC_SELF_CHECK", "0")
     stubs = Stubs(folder)
     arguments = {
         "model": str(stand_in.write_model(folder / "model", vocab_size=128)),
         "load_format": "dummy",
         "skip_tokenizer_init": True,
-        "max_model_len": 128,
+        "max_model_len": 512,  # vLLM's warm-up writes six drafts' worth of tokens, whatever this limit is.
         "max_num_seqs": 16,
         "kv_cache_memory_bytes": 1 << 26,
     }
