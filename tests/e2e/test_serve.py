@@ -167,7 +167,7 @@ def test_a_reply_is_the_same_with_drafts_and_without(server):
 def test_the_doctor_finds_nothing_wrong(server):
     command = [BIN / "agspec", "doctor", "--url", f"{server.url}/v1", "--socket", server.sidecar.socket]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 5, result.stdout
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 10, result.stdout
     assert result.returncode == 0
 
 

@@ -5,8 +5,9 @@ import random
 import time
 from collections import Counter
 
+from agspec_adapters.vllm import versions
 from agspec_cli.verify.comparison import FLOAT32_TOLERANCE, Reply, gaps, logprob_fault, token_fault
-from agspec_cli.verify.traffic import Limits, Traffic
+from agspec_cli.verify.traffic import Limits, Traffic, without_seed_or_allowed_tokens
 from harness import SOURCE, engines, eventually
 from harness.sidecars import Scripted
 
@@ -55,6 +56,8 @@ def compare(ours, plain, stubs, seed, bursts, tolerance=FLOAT32_TOLERANCE):
         eventually(lambda: ours.call(engines.is_connected))
         for burst in range(bursts):
             requests = traffic.burst()
+            if versions.mixes_up_sampling_options(versions.installed_version()):
+                requests = list(map(without_seed_or_allowed_tokens, requests))
             undisturbed = [dataclasses.replace(each, delay_steps=0, abort_after=None) for each in requests]
             references, _ = plain.call(_play, undisturbed, False)
             drafts.expect(requests, references)

@@ -58,6 +58,11 @@ def overruns_stop_strings(version: str) -> bool:
     return _release(version) < (0, 32)
 
 
+def mixes_up_sampling_options(version: str) -> bool:
+    """Even without drafts, a request can get another's `allowed_token_ids`, and on a CPU it can lose its seed."""
+    return _release(version) < (0, 32)
+
+
 def has_masks_on_device(version: str) -> bool:
     """Grammar masks, for each seat and position."""
     return _release(version) < (0, 36)

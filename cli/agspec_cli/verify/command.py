@@ -14,7 +14,7 @@ import typer
 from agspec_cli.terminal import printable
 from agspec_cli.verify.comparison import Reply, flips
 from agspec_cli.verify.server import Answer, Server
-from agspec_cli.verify.traffic import BURST_SIZE, Request, Traffic
+from agspec_cli.verify.traffic import BURST_SIZE, Request, Traffic, without_seed_or_allowed_tokens
 from agspec_cli.verify.verdict import Outcome, Result, Verdict, judge
 from agspec_proto.endpoints import ModelServer
 from agspec_proto.errors import UserError
@@ -45,6 +45,8 @@ def run(address: ModelServer, seed: int, seconds: float) -> int:
 
 def _play(server: Server, traffic: Traffic, threads: ThreadPoolExecutor) -> list[Result]:
     requests = traffic.burst()
+    if server.may_mix_up_options:
+        requests = list(map(without_seed_or_allowed_tokens, requests))
     undrafted = list(threads.map(server.undrafted, requests))
     step_s = min(each.seconds / max(len(each.reply.tokens), 1) for each in undrafted)
     session_secrets = [secrets.token_hex(16) for _ in requests]

@@ -14,6 +14,7 @@ from google.protobuf import json_format
 
 from agspec_adapters.client.channel import TextLostError
 from agspec_adapters.client.http_channel import HttpChannel, http_client
+from agspec_adapters.vllm.versions import mixes_up_sampling_options
 from agspec_cli.verify.comparison import Logprobs, Reply
 from agspec_cli.verify.traffic import Limits, Request
 from agspec_proto import tags
@@ -49,6 +50,9 @@ class Server:
             model = self._call("/v1/models").json()["data"][0]
             self.model: str = model["id"]
             self.limits = self._read_limits(model.get("max_model_len") or _LONGEST_TEXT)
+        self.may_mix_up_options = True  # A gateway may hide the version.
+        with contextlib.suppress(httpx.HTTPError, ConnectionError, ValueError, LookupError, TypeError):
+            self.may_mix_up_options = mixes_up_sampling_options(self._call("/version").json()["version"])
 
     def close(self) -> None:
         self._client.close()

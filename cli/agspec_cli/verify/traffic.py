@@ -7,7 +7,7 @@ in several requests, or needs a common thing to be absent from a whole batch.
 import itertools
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -189,3 +189,9 @@ def _with_a_grammar(chance: random.Random, tokens: Sequence[int]) -> Options:
 
 _OPTION_MAKERS = (_seeded, _unseeded, _penalised, _biased, _ending_at_a_token, _ending_at_a_string, _with_a_grammar)
 _PLAIN_OPTIONS = {"temperature", "max_tokens", "ignore_eos", "logprobs"}
+
+
+def without_seed_or_allowed_tokens(request: Request) -> Request:
+    """For vLLM releases that mix up these options, where they could also spoil the replies of other users."""
+    options = {name: value for name, value in request.options.items() if name not in ("seed", "allowed_token_ids")}
+    return replace(request, options=options | {"temperature": 0})
