@@ -64,7 +64,7 @@ class StepCost {
     kContext,
     kAnyDraft,
     kAnyDraftContext,  // Some attention kernels split a long context only in a step without drafts.
-    kFirstJump,  // At each knot, as kernels work in tiles.
+    kFirstJump,        // At each knot, as kernels work in tiles.
     kRequests = kFirstJump + kKnots.size(),
     kDrafting,
     kUnpadded,
