@@ -16,6 +16,11 @@ from harness.sidecars import Scripted, Stubs
 
 pytestmark = [pytest.mark.vllm, pytest.mark.v2]
 
+METHODS = ["mtp", "eagle3", "dflash"]
+short_with_mtp = pytest.mark.parametrize(
+    "rig", [pytest.param(each, marks=[pytest.mark.short] * (each == "mtp")) for each in METHODS], indirect=True
+)
+
 PROMPTS = [[3, 4, 5, 6, 7], [9, 8, 7, 50, 60, 70, 80]]
 FREE = {"max_tokens": 32, "ignore_eos": True}
 GRAMMAR = {"max_tokens": 30, "schema": {"enum": ["a dark red apple", "a light blue plum"]}}
@@ -31,7 +36,7 @@ def count_steps(llm, prompt, params):
     return seen[-1], len(seen)
 
 
-@pytest.fixture(scope="module", params=[pytest.param("mtp", marks=pytest.mark.short), "eagle3", "dflash"])
+@pytest.fixture(scope="module", params=METHODS)
 def rig(request):
     with tempfile.TemporaryDirectory(prefix="agspec-") as name:
         arguments, speculation = tiny_models.with_drafter(Path(name), request.param)
@@ -46,6 +51,7 @@ def rig(request):
             yield SimpleNamespace(**locals(), method=request.param)
 
 
+@short_with_mtp
 def test_without_a_sidecar_the_drafter_works_as_it_does_alone(rig):
     before = rig.engine.counts()["drafted"]
     assert rig.engine.call(count_steps, PROMPTS[0], FREE) == (rig.expected[0], rig.steps_alone)
@@ -53,6 +59,7 @@ def test_without_a_sidecar_the_drafter_works_as_it_does_alone(rig):
     assert rig.engine.generate(PROMPTS, **GRAMMAR) == rig.by_grammar
 
 
+@short_with_mtp
 def test_right_drafts_go_beyond_the_drafters_depth(rig):
     counts, sidecar = drafts.check(rig.engine, rig.stubs, PROMPTS, rig.expected, right, **FREE)
     assert counts["accepted"] > 50

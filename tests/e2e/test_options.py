@@ -1,6 +1,5 @@
 """Whatever a request asks for, it gets plain vLLM's response, with right, wrong and absent drafts."""
 
-import itertools
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -16,7 +15,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.short]
 
 PROMPT, NEIGHBOUR = [3, 4, 5, 6, 7], [9, 8, 7, 50, 60, 70, 80]
 LETTERS = list(range(64, 90))  # a to z.
-SIX_LETTERS = ["".join(letters) for letters in itertools.product("ab", repeat=6)]
+STOPS = ["ababa", "babab", "abba", "baab"]  # One soon ends a reply of two penalised letters, but not before a draft.
 SAMPLED = {"temperature": 0.9, "seed": 7}
 # Each has an effect on the plain engine's response, which the test checks.
 CASES = {
@@ -29,7 +28,7 @@ CASES = {
     "allowed_token_ids": {"allowed_token_ids": LETTERS},
     "bad_words": {"allowed_token_ids": LETTERS[:2], "bad_words": ["aaa", "bbb", "abab"]},
     "min_tokens": {"allowed_token_ids": [64, 65, tiny_models.END_TOKEN], "ignore_eos": False, "min_tokens": 12},
-    "stop": {"allowed_token_ids": LETTERS[:2], "frequency_penalty": 2, "stop": SIX_LETTERS},
+    "stop": {"allowed_token_ids": LETTERS[:2], "frequency_penalty": 2, "stop": STOPS},
     "stop_token_ids": {
         "allowed_token_ids": LETTERS[:9],
         "frequency_penalty": 2,
