@@ -36,7 +36,9 @@ def test_an_evicted_session_gets_its_files_back_with_its_next_request(folder):
         assert session.wait_indexed(30)
         for number in range(100):
             if not sidecar.status().evictions:
-                sidecar.decode(Tags(f"{number:032}"), noise(150_000, number), [5])
+                # Sessions with only one request would be evicted ahead of the adapter's.
+                for prompt in ([1], noise(150_000, number)):
+                    sidecar.decode(Tags(f"{number:032}"), prompt, [5])
         assert not sidecar.draft(session.secret, "def parse_header").text
         sidecar.decode(Tags(session.secret), [1], [5])
         eventually(lambda: sidecar.draft(session.secret, "def parse_header").text.startswith("(line"))
