@@ -98,7 +98,7 @@ def decode(with_agspec: bool, log: Path) -> Run:
     }
     # The synchronous mode, as `watch_drafts` reads the drafts in its scheduler.
     llm = LLM(**engine_arguments(**arguments, async_scheduling=False) if with_agspec else arguments)
-    llm.generate("one two one two one two", SamplingParams(temperature=0, max_tokens=16))  # Warm up.
+    llm.generate("one two one two one two", SamplingParams(temperature=0, max_tokens=16), use_tqdm=False)  # Warm up.
     params = SamplingParams(temperature=0, max_tokens=400, stop_token_ids=llm.get_tokenizer().encode("```"))
     if not with_agspec:
         return timed(llm, params, {})
