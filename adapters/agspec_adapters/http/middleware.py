@@ -159,9 +159,8 @@ class SessionMiddleware:
             if is_pooling or not any(map(body.get, ("messages", "input", "prompt", "token_ids"))):
                 return raw
             seen = body | {"vllm_xargs": arguments}
-            if not scope["path"].endswith(
-                _RESPONSES_ROUTE
-            ):  # Elsewhere, vLLM does not put that response in the prompt.
+            # Only on the Responses route does vLLM put the previous response into the prompt.
+            if not scope["path"].endswith(_RESPONSES_ROUTE):
                 seen.pop("previous_response_id", None)
             arguments |= self._join(server, headers, seen, len(raw), exchange).as_arguments()
         added = (
