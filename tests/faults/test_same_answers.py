@@ -2,17 +2,15 @@
 
 import itertools
 import json
-import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from agspec_adapters import Session
-from agspec_cli.bench import stand_in
 from agspec_cli.processes import start_sidecar, stop
-from agspec_core.text.tokenizer import tokenizer_file
-from harness import SMOL, SOURCE, engines, eventually, processes
+from agspec_proto.v1 import engine_pb2
+from harness import SMOL, SOURCE, engines, eventually, processes, tiny_models
 from harness.sidecars import Stubs
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -120,19 +118,18 @@ class TestOneEngine:
 
 
 def test_a_restarted_engine_with_tensor_parallelism_drafts_from_files_sent_before(folder, monkeypatch):
-    """SmolLM2's heads do not split in two, so this is a small model with seeded random weights."""
+    """SmolLM2's heads do not split in two, so this is a tiny model. It writes only letters, which a file can hold."""
     engines.allow_two_ranks(monkeypatch)
-    model = stand_in.write_model(folder / "model", vocab_size=49152, max_position_embeddings=512)
-    shutil.copy(tokenizer_file(SMOL), model)
-    arguments = ENGINE | {"model": str(model), "load_format": "dummy", "tensor_parallel_size": 2}
-    with processes.running(folder) as sidecar, Session(sidecar.socket) as session:
+    arguments = tiny_models.arguments(folder) | {"tensor_parallel_size": 2}
+    prompt = "def parse_header"
+    params = {"allowed_token_ids": tiny_models.LETTERS, "ignore_eos": True}
+    with processes.running(folder, tokenizer=arguments["model"]) as sidecar, Session(sidecar.socket) as session:
         with engines.running(arguments, sidecar.socket) as engine:
-            expected = engine.call(answers, [SOURCE], {"extra_args": {"agspec_off": 1}, "ignore_eos": True})
+            expected = engine.call(answers, [prompt], params | {"extra_args": {"agspec_off": 1}})
             assert engine.counts()["drafted"] == 0
-            session.open_file("a.py", SOURCE + expected[0][0][0][0])
+            session.open_file("a.py", prompt + expected[0][0][0][0])
             assert session.wait_indexed(30)
         with engines.running(arguments, sidecar.socket) as engine:
             tags = session.tag()["extra_body"]["vllm_xargs"]
-            assert engine.call(answers, [SOURCE], {"extra_args": tags, "ignore_eos": True}) == expected
-            assert engine.counts()["accepted"] > 10
-        assert sidecar.draft(session.secret, "def parse_header").text.startswith("(line")
+            assert engine.call(answers, [prompt], params | {"extra_args": tags}) == expected
+        assert sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) > 10

@@ -72,12 +72,12 @@ class Sidecar(Stubs):
 
 
 @contextlib.contextmanager
-def running(folder, *flags, log=None):
+def running(folder, *flags, log=None, tokenizer=SMOL):
     folder.mkdir(exist_ok=True)
     sidecar = Sidecar(folder)
     sidecar.metrics_port, sidecar.log = free_port(), log or folder / "log"
     with sidecar.log.open("wb") as file:
-        own_flags = ["--tokenizer", SMOL, "--metrics", f"127.0.0.1:{sidecar.metrics_port}"]
+        own_flags = ["--tokenizer", tokenizer, "--metrics", f"127.0.0.1:{sidecar.metrics_port}"]
         sidecar.process = start_sidecar(sidecar.socket, *own_flags, *map(str, flags), log=file)
     try:
         sidecar.connect()

@@ -10,6 +10,7 @@ from agspec_core.text.tokenizer import tokenizer_file
 
 VOCAB_SIZE = 288
 END_TOKEN, IMAGE_TOKEN = 256, 257
+LETTERS = list(range(64, 90))  # The tokens for a to z.
 _DENSE = {
     "num_hidden_layers": 2,
     "hidden_size": 128,

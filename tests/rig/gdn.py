@@ -52,3 +52,12 @@ def _prompts(q, k, v, g, beta, initial_state, cu_seqlens, **unused):
 
 
 layers.fla_chunk_gated_delta_rule = _prompts
+
+
+def _initial_states(state, indices, has_initial_state):
+    """vLLM 0.35's own kernel for this refuses a CPU."""
+    return state[indices] * has_initial_state.view(-1, *[1] * (state.ndim - 1))
+
+
+if hasattr(layers, "gather_initial_states"):
+    layers.gather_initial_states = _initial_states
