@@ -164,7 +164,12 @@ void StepCost::observe(Timing timing) {
 }
 
 void StepCost::start() {
-  fit_.unit_micros = std::ranges::min(fit_.first_timings, {}, &Timing::micros).micros;
+  // The priors are fractions of a step of today's batch, so the short step of a smaller batch must not set the unit.
+  fit_.unit_micros = INFINITY;
+  for (const Timing& timing : fit_.first_timings) {
+    double growth = std::max(1.0, double(batch_.requests) / timing.requests);
+    fit_.unit_micros = std::min(fit_.unit_micros, timing.micros * growth);
+  }
   fit_.means[kConstant] = 1;
   for (size_t term = 0; term < kTermCount; ++term) fit_.covariances[term][term] = prior_variance(term, batch_.requests);
   for (const Timing& timing : fit_.first_timings) update(timing, INFINITY);
