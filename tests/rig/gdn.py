@@ -13,6 +13,7 @@ from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
+from agspec_adapters.vllm.versions import installed_version
 from agspec_adapters.vllm.worker.single_state import check
 from rig.patching import as_defined
 
@@ -55,9 +56,14 @@ layers.fla_chunk_gated_delta_rule = _prompts
 
 
 def _initial_states(state, indices, has_initial_state):
-    """vLLM 0.35's own kernel for this refuses a CPU."""
     return state[indices] * has_initial_state.view(-1, *[1] * (state.ndim - 1))
 
 
-if hasattr(layers, "gather_initial_states"):
+def _store_states(state, new_states, indices):
+    state[indices] = new_states.to(state.dtype)
+
+
+# In vLLM 0.35 the kernels for these two refuse a CPU.
+if installed_version().startswith("0.35"):
     layers.gather_initial_states = _initial_states
+    layers.scatter_states = _store_states
