@@ -41,7 +41,7 @@ export PATH := $(PATH):$(abspath $(BUILD)/tools/bin)
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath $(BUILD)/numa/libraries)
 
 .PHONY: demo test test-with-vllm test-without-vllm test-tools test-quick lint format test-random test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
-	test-scaffolds test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-no-ids bench-drafter bench-trained bench-width bench-capacity bench-ablations bench-corpus reproduce tune train proto \
+	test-scaffolds test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-no-ids bench-drafter bench-trained bench-wait bench-width bench-capacity bench-ablations bench-corpus reproduce tune train proto \
 	baseline stubs wheel client-wheel test-install test-lowest no-gpu clean
 .NOTPARALLEL:
 
@@ -165,6 +165,9 @@ bench-drafter: $(VENV)/.agspec
 
 bench-trained: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed
 	@$(call rig,latest) $(BIN)/python benchmarks/bench_trained.py
+
+bench-wait: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed
+	@$(call rig,latest) $(BIN)/python benchmarks/bench_wait.py $(ARGS)
 
 bench-width: $(VENV)/.agspec
 	@$(BIN)/python benchmarks/bench_width.py $(WORKLOADS)

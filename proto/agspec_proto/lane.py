@@ -15,7 +15,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-VERSION = 3
+VERSION = 4
 """Of this framing, and of all else that only the plugin and the sidecar agree on."""
 MISMATCH = "the plugin and the sidecar are from different releases of AgSpec; install one for both, and restart both"
 GREETING = struct.Struct("=Q")
@@ -39,6 +39,7 @@ class Gain(NamedTuple):
     micros: int = 0
     micros_alone: int = 0
     error_micros: int = 0
+    doubt_micros: int = 0
 
     @classmethod
     def of(cls, *seconds: float) -> "Gain":

@@ -58,7 +58,7 @@ bool send_all(int socket, std::span<const std::byte> bytes) {
 }
 
 Step decode(Column frame) {
-  constexpr size_t kHeader = 13, kColumns = 7;
+  constexpr size_t kHeader = 14, kColumns = 7;
   if (frame.size() < kHeader || frame[1] * kColumns > frame.size() - kHeader)
     throw std::invalid_argument("a step frame is too short for its rows");
   size_t rows = frame[1];
@@ -78,7 +78,7 @@ Step decode(Column frame) {
           .proposal_lens = column(6),
           .proposals = rest.subspan(tokens.size()),
           .drafter_accepted_tokens = frame[4],
-          .gain = {frame[10], frame[11], frame[12]}};
+          .gain = {frame[10], frame[11], frame[12], frame[13]}};
 }
 
 void encode(uint32_t step, const Drafts& drafts, std::vector<uint32_t>& words) {

@@ -79,6 +79,15 @@ class _Tally:
 
 
 @dataclass(slots=True)
+class _PromptSteps:
+    """The steps since the last comparison that read a prompt, and what their drafts can have changed."""
+
+    seconds: float = 0
+    most_saved_s: float = 0
+    most_lost_s: float = 0
+
+
+@dataclass(slots=True)
 class _Load:
     """What is known of one batch size."""
 
@@ -120,6 +129,8 @@ class Governor:
         self._last_end: float | None = None
         self._last_plan = Plan.DRAFT
         self._last_tokens = 1.0
+        self._follows_pause = False
+        self._prompt_steps = _PromptSteps()
         self._was_held = False
         self._untimed_steps = 0
         self._unwatched_steps = 0
@@ -146,16 +157,30 @@ class Governor:
         """The time since the last step is no part of the next."""
         self._last_end = None
 
-    def step_ended(self, requests: int, tokens: int, steps_alone: float, *, is_held: bool, is_timed: bool) -> None:
+    def step_began(self) -> None:
+        """Without this call, the first step after `skip` is left out of the gain."""
+        if self._last_end is None:
+            self._last_end = time.perf_counter()
+            self._follows_pause = True
+
+    def step_ended(
+        self, requests: int, tokens: int, steps_alone: float, *, is_held: bool, is_timed: bool, draft_share: float = 0
+    ) -> None:
         """`steps_alone` is how many steps the engine would have needed without retrieval, at least.
 
         `is_held` says that the step ran without our drafts by plan, and `is_timed` that it only decoded.
+        `draft_share` is the fraction of its tokens that were drafted.
         """
         began = self._last_end
         follows_held_step = self._was_held
         self._last_end = time.perf_counter()
         self._was_held = is_held
         self._untimed_steps += is_held
+        if began is not None and not is_timed and self._is_on:
+            self._count_prompt_step(requests, self._last_end - began, steps_alone, 0 if is_held else draft_share)
+        if self._follows_pause:
+            began = None  # Such a step finds the caches cold, so it says nothing of the pace.
+            self._follows_pause = False
         if not (requests and self._is_on):
             return
         self._last_tokens = max(tokens / requests, 1)
@@ -196,6 +221,13 @@ class Governor:
 
     def _load(self, requests: int) -> _Load:
         return self._loads[_load_number(requests)]
+
+    def _count_prompt_step(self, requests: int, seconds: float, steps_alone: float, draft_share: float) -> None:
+        """Accepted tokens save later steps, unless those would have run anyway for another prompt."""
+        step_s = self._load(requests).step_s if requests else 0
+        self._prompt_steps.seconds += seconds
+        self._prompt_steps.most_saved_s += max(steps_alone - 1, 0) * (step_s or seconds)
+        self._prompt_steps.most_lost_s += draft_share * seconds
 
     def _count_drafted(self, load: _Load, seconds: float, tokens: float, steps_alone: float) -> None:
         load.tokens_to_hold -= tokens
@@ -262,7 +294,12 @@ class Governor:
     def _compare(self, load: _Load, token_s: float, error_s: float) -> None:
         seconds = load.held_s + load.others.seconds
         seconds_alone = load.held_s + load.others.tokens * token_s
-        self._report(Gain.of(seconds, seconds_alone, load.others.tokens * error_s))
+        prompts = self._prompt_steps
+        self._prompt_steps = _PromptSteps()
+        prompts_alone_s = prompts.seconds + (prompts.most_saved_s - prompts.most_lost_s) / 2
+        doubt_s = (prompts.most_saved_s + prompts.most_lost_s) / 2
+        error_s *= load.others.tokens
+        self._report(Gain.of(seconds + prompts.seconds, seconds_alone + prompts_alone_s, error_s, doubt_s))
         load.gain += _GAIN_RATE * (seconds_alone / seconds - load.gain)
         load.others = _Tally()
         load.held_s = 0

@@ -17,12 +17,15 @@ class InTurn:
         self._last_end: float | None = None
         self._micros = 0
 
-    def step_ended(self, requests: int, tokens: int, *, is_timed: bool, running: int) -> bool:
+    def step_ended(self, requests: int, tokens: int, *, is_timed: bool, running: int, draft_share: float = 0) -> bool:
         """Whether to ask for drafts for the `running` requests. `is_timed`: the step only decoded."""
         began, self._last_end = self._last_end, time.perf_counter()
         self._micros = round(min(self._last_end - began, 60) * 1e6) if began and is_timed else 0
         is_held = self._plan is not Plan.DRAFT
-        self.governor.step_ended(requests, tokens, tokens / max(requests, 1), is_held=is_held, is_timed=is_timed)
+        steps_alone = tokens / max(requests, 1)
+        self.governor.step_ended(
+            requests, tokens, steps_alone, is_held=is_held, is_timed=is_timed, draft_share=draft_share
+        )
         if not running:
             self.skip()
         self._plan = self.governor.plan(running)

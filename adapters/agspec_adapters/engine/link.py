@@ -100,9 +100,7 @@ class Link:
     def can_ask(self) -> bool:
         """Whether `send` would reach a sidecar that is keeping up."""
         with self._lock:
-            self._follow_connector()
-            if self._flight:
-                self._receive(0)
+            self._catch_up()
             return bool(self._connection) and not self._flight and not self._rest_steps
 
     def add(self, key: str, tags: Tags, tokens: Sequence[int]) -> None:
@@ -121,15 +119,8 @@ class Link:
 
     def send(self, rows: Sequence[Row], draft_budget: int = 0, timing: lane.Timing = lane.NO_TIMING) -> None:
         with self._lock:
-            self._follow_connector()
-            self._awaited = False
-            if self._flight:
-                self._receive(0)  # Too late for its drafts, but it clears the way.
-            if self._rest_steps:
-                self._rest_steps -= 1
-            elif self._connection and not self._flight and (rows or self._ended):
-                step = lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing)
-                self._send(self._connection, step, rows)
+            self._catch_up()
+            self._send_if_clear(rows, draft_budget, timing)
 
     def watch(self, rows: Sequence[Row], draft_budget: int, timing: lane.Timing) -> float:
         """Sends a step whose drafts will not be run, so nothing waits for them.
@@ -137,16 +128,13 @@ class Link:
         Returns how many tokens of the last such drafts have since been written, by the average request.
         """
         with self._lock:
-            self._follow_connector()
-            if self._flight:
-                self._receive(0)
+            self._catch_up()
             right_tokens = 0
             for request in self._requests.values():
                 if request.unused_draft:
                     right_tokens += common_prefix(request.unused_draft, request.tokens[request.sent_len :])
                     request.unused_draft = ()
-        self.send(rows, draft_budget, timing)
-        with self._lock:
+            self._send_if_clear(rows, draft_budget, timing)
             if self._awaited and self._flight:
                 self._flight.is_watched = True
             self._awaited = False
@@ -175,6 +163,20 @@ class Link:
                         self._receive(0)
                     if self._connection and not self._flight and not self._requests:
                         self._send(self._connection, lane.Step(next(self._numbers)), ())
+
+    def _catch_up(self) -> None:
+        """Takes a new connection, and an answer that nothing has waited for, which clears the way for a step."""
+        self._follow_connector()
+        if self._flight:
+            self._receive(0)
+
+    def _send_if_clear(self, rows: Sequence[Row], draft_budget: int, timing: lane.Timing) -> None:
+        self._awaited = False
+        if self._rest_steps:
+            self._rest_steps -= 1
+        elif self._connection and not self._flight and (rows or self._ended):
+            step = lane.Step(next(self._numbers), draft_budget=draft_budget, timing=timing)
+            self._send(self._connection, step, rows)
 
     def _collect(self) -> dict[str, list[int]]:
         flight, self._awaited = self._flight, False

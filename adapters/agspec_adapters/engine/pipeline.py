@@ -19,16 +19,17 @@ Output = Callable[[], Iterable[tuple[str, list[int]]]]
 """Waits for a step to end, and gives each request's new tokens."""
 Proposals = Callable[[], Mapping[str, list[int]]]
 """Waits for the model drafter, and gives its tokens for each request that has room."""
+_Drafts = Mapping[str, Sequence[int]]
+_Written = dict[str, list[int]]
 
 
 @dataclass(slots=True)
 class _Request:
     tokens: list[int]
-    stop_tokens: Collection[int]
+    stop_tokens: frozenset[int]
     max_len: int
     first_step: int  # An earlier step's tokens under the same key are another request's.
     verified_len: int = 0
-    proposal: Sequence[int] | None = None  # Of the step in flight, if its draft came through here.
 
 
 @dataclass(slots=True)
@@ -37,6 +38,12 @@ class _Step:
     output: Output
     is_timed: bool
     is_held: bool
+    draft_share: float
+    drafts: _Drafts
+    """As the engine runs them. `answers` are the sidecar's, which it may have cut or padded."""
+    answers: _Drafts
+    proposed: _Drafts | None
+    """The model drafter's. None: the engine did not wait, so they stayed on the device."""
 
 
 @dataclass(slots=True)
@@ -65,7 +72,11 @@ class Pipeline:
         self._in_flight: deque[_Step] = deque()
         self._launches = 0
         self._progress = _Progress()
-        self._draft_lens: list[int] = []  # Of the last step that was waited for.
+        # These three are of the step that is about to be launched.
+        self._drafts: _Drafts = {}
+        self._answers: _Drafts = {}
+        self._proposed: _Drafts | None = None
+        self._draft_lens: list[int] = []  # Of the last step that was launched.
         self._waited_until: float | None = None
 
     def add(self, key: str, tags: Tags, tokens: Sequence[int], stop_tokens: Collection[int], max_len: int) -> None:
@@ -75,7 +86,7 @@ class Pipeline:
             if key in self._requests and self._requests[key].tokens == list(tokens):
                 return
             self._end(key)
-        self._requests[key] = request = _Request(list(tokens), stop_tokens, max_len, self._launches)
+        self._requests[key] = request = _Request(list(tokens), frozenset(stop_tokens), max_len, self._launches)
         self.link.add(key, tags, request.tokens)
 
     def remove(self, keys: Iterable[str]) -> None:
@@ -83,9 +94,11 @@ class Pipeline:
         for key in keys:
             self._end(key)
 
-    def launched(self, output: Output, *, is_timed: bool) -> None:
-        """`is_timed`: the step only decodes, so its time says what a draft costs."""
-        self._in_flight.append(_Step(self._launches, output, is_timed, self._is_held))
+    def launched(self, output: Output, *, is_timed: bool, draft_share: float = 0) -> None:
+        """`is_timed` says that the step only decodes. `draft_share` is the fraction of its tokens that are drafted."""
+        drafts = self._drafts, self._answers, self._proposed
+        self._in_flight.append(_Step(self._launches, output, is_timed, self._is_held, draft_share, *drafts))
+        self._draft_lens = [len(draft) for draft in self._drafts.values() if draft]
         self._launches += 1
 
     def drafts(
@@ -96,6 +109,9 @@ class Pipeline:
 
         None: it has not waited, so the step gets what the engine has without AgSpec.
         """
+        if not self._in_flight:  # The engine has been idle.
+            self.governor.skip()
+        self.governor.step_began()
         plan = self.governor.plan(len(room))
         self._is_held = plan is not Plan.DRAFT
         if plan is Plan.DRAFT and any(room.values()) and self.link.can_ask:
@@ -107,6 +123,8 @@ class Pipeline:
             rows, timing = self._news(room, {}, micros=0)
             self.governor.watched(len(room), self.link.watch(rows, budget, timing))
         self._waited_until = None
+        self._drafts = self._answers = {}
+        self._proposed = None
         return None
 
     def drain(self) -> None:
@@ -118,24 +136,26 @@ class Pipeline:
         self._waited_until = None
         self.governor.skip()
 
-    def reshaped(self, drafts: Mapping[str, Sequence[int]]) -> None:
+    def reshaped(self, drafts: _Drafts) -> None:
         """The engine has cut or padded the last drafts to these."""
-        self._draft_lens = list(map(len, drafts.values()))
-        for key, request in self._requests.items():
-            request.verified_len = min(request.verified_len, len(drafts.get(key, ())))
+        self._drafts = drafts
 
     def _wait_and_ask(self, room: Mapping[str, int], proposals: Proposals, budget: int) -> dict[str, list[int]]:
-        self.drain()
-        proposed, now = proposals(), time.perf_counter()
+        """The device idles from `_read` until the next launch, so all that can wait is done while the sidecar works."""
+        self._read(keep=1)
+        ended = self._take_tokens(self._in_flight.popleft()) if self._in_flight else None
+        proposed = proposals()
+        now = time.perf_counter()
         rows, timing = self._news(room, proposed, self._micros_until(now))
         self.link.send(rows, budget, timing)
-        answers = self.link.collect()
-        drafts = {key: draft for key, draft in proposed.items() if draft} | answers
-        for key in drafts.keys() & self._requests.keys():
-            request = self._requests[key]
-            request.verified_len = len(answers.get(key, ()))
-            request.proposal = proposed.get(key, ())
-        self._draft_lens, self._waited_until = list(map(len, drafts.values())), now
+        if ended:
+            self._count(*ended)
+        self._waited_until = now
+        self._proposed = proposed
+        drafts = self._answers = self.link.collect()
+        if proposed:
+            drafts = {key: draft for key, draft in proposed.items() if draft} | drafts
+        self._drafts = drafts
         return drafts
 
     def _news(
@@ -143,15 +163,19 @@ class Pipeline:
     ) -> tuple[list[Row], lane.Timing]:
         """Describes the steps that have been read since the last call."""
         progress, self._progress = self._progress, _Progress()
-        rows = [
-            self._row(key, room.get(key, 0), proposed.get(key, ())) for key in progress.keys if key in self._requests
-        ]
-        return rows, self._timing(micros, rows) if progress.are_timed else lane.NO_TIMING
-
-    def _row(self, key: str, room: int, proposal: Sequence[int]) -> Row:
-        request = self._requests[key]
-        verified_len, request.verified_len = request.verified_len, 0
-        return Row(key, verified_len, min(room, request.max_len - len(request.tokens) - 1), proposal)
+        rows: list[Row] = []
+        context_tokens = 0
+        for key in progress.keys:
+            if request := self._requests.get(key):
+                length = len(request.tokens)
+                max_draft_len = min(room.get(key, 0), request.max_len - length - 1)
+                rows.append(Row(key, request.verified_len, max_draft_len, proposed.get(key, ())))
+                request.verified_len = 0
+                context_tokens += length
+        if not progress.are_timed:
+            return rows, lane.NO_TIMING
+        verified = self._draft_lens if self._waited_until else []
+        return rows, lane.Timing(micros, len(rows), len(verified), sum(verified), context_tokens)
 
     def _end(self, key: str) -> None:
         if request := self._requests.pop(key, None):
@@ -160,39 +184,47 @@ class Pipeline:
     def _read(self, keep: int) -> None:
         """Takes the tokens of all but the last `keep` steps. The engine has waited for those before them anyway."""
         while len(self._in_flight) > keep:
-            step = self._in_flight.popleft()
-            self._progress.are_timed.append(step.is_timed)
-            written = {key: tokens for key, tokens in step.output() if tokens}
-            tokens, steps_alone = sum(map(len, written.values())), 1.0
-            if tokens > len(written):
-                steps_alone = sum(map(self._steps_alone, written, written.values())) / len(written)
-            self.governor.step_ended(len(written), tokens, steps_alone, is_held=step.is_held, is_timed=step.is_timed)
-            for key, new_tokens in written.items():
-                self._append(key, new_tokens, step)
+            self._count(*self._take_tokens(self._in_flight.popleft()))
 
-    def _steps_alone(self, key: str, tokens: list[int]) -> float:
-        """At least: beyond its proposal, a model drafter is taken to get its whole depth right at each step."""
-        if len(tokens) == 1 or key not in self._requests or (proposal := self._requests[key].proposal) is None:
-            return 1
-        return 1 + max(0, len(tokens) - 1 - common_prefix(proposal, tokens)) / (1 + len(proposal))
-
-    def _append(self, key: str, tokens: list[int], step: _Step) -> None:
-        request = self._requests.get(key)
-        if request is None or step.number < request.first_step:
-            return
-        if self._has_drafter:
-            # A proposal that did not come through here was verified as it was, so all accepted tokens are its own.
-            accepted = tokens[:-1]
-            proposed = accepted if request.proposal is None else request.proposal
-            self.link.drafter_accepted_tokens += common_prefix(proposed, accepted)
-        request.proposal = None
-        self._progress.keys[key] = None
-        for token in tokens:
-            request.tokens.append(token)
+    def _take_tokens(self, step: _Step) -> tuple[_Step, _Written]:
+        written = {key: tokens for key, tokens in step.output() if tokens}
+        self._progress.are_timed.append(step.is_timed)
+        for key, tokens in written.items():
+            request = self._requests.get(key)
+            if request is None or step.number < request.first_step:
+                continue
+            self._progress.keys[key] = None
+            request.verified_len += min(len(step.answers.get(key, ())), len(step.drafts.get(key, ())))
+            if self._has_drafter:
+                # A proposal that did not come through here was verified as it was, so all accepted tokens are its own.
+                proposal = tokens if step.proposed is None else step.proposed.get(key, ())
+                self.link.drafter_accepted_tokens += common_prefix(proposal, tokens[:-1])
+            if len(request.tokens) + len(tokens) < request.max_len and request.stop_tokens.isdisjoint(tokens):
+                request.tokens += tokens
+                continue
             # The engine learns of the end a step later, and what it writes meanwhile is no part of the reply.
-            if token in request.stop_tokens or len(request.tokens) >= request.max_len:
-                self._end(key)
-                break
+            for token in tokens:
+                request.tokens.append(token)
+                if token in request.stop_tokens or len(request.tokens) >= request.max_len:
+                    break
+            self._end(key)
+        return step, written
+
+    def _count(self, step: _Step, written: _Written) -> None:
+        """Tells the governor what a step has gained."""
+        tokens = sum(map(len, written.values()))
+        steps_alone = 1.0
+        if step.proposed is not None and tokens > len(written):
+            each_alone = (_steps_alone(each, step.proposed.get(key, ())) for key, each in written.items())
+            steps_alone = sum(each_alone) / len(written)
+        self.governor.step_ended(
+            len(written),
+            tokens,
+            steps_alone,
+            is_held=step.is_held,
+            is_timed=step.is_timed,
+            draft_share=step.draft_share,
+        )
 
     def _micros_until(self, now: float) -> int:
         """Zero unless one step lies between two waits, and all its requests go on."""
@@ -201,7 +233,9 @@ class Pipeline:
             return round(min(now - self._waited_until, 60) * 1e6)
         return 0
 
-    def _timing(self, micros: int, rows: Sequence[Row]) -> lane.Timing:
-        verified = list(filter(None, self._draft_lens)) if self._waited_until else []
-        context_tokens = sum(len(self._requests[row.key].tokens) for row in rows)
-        return lane.Timing(micros, len(rows), len(verified), sum(verified), context_tokens)
+
+def _steps_alone(tokens: list[int], proposal: Sequence[int]) -> float:
+    """A lower bound: beyond its proposal, a model drafter is taken to get its whole depth right at each step."""
+    if not proposal:
+        return len(tokens)
+    return 1 + max(0, len(tokens) - 1 - common_prefix(proposal, tokens)) / (1 + len(proposal))

@@ -34,8 +34,11 @@ class Shapes:
             room -= prompt_tokens
         return min(max(room, requests * depth), requests * self.width)
 
-    def cut(self, drafts: Mapping[str, list[int]], budget: int) -> Drafts:
-        """To the width, and then the longest first to the budget."""
+    def cut(self, drafts: Drafts, budget: int) -> Drafts:
+        """To the width, and then the longest first to the budget. Drafts that fit are returned as they are."""
+        lens = list(map(len, drafts.values()))
+        if sum(lens) <= budget and all(lens) and max(lens, default=0) <= self.width:
+            return drafts
         kept = {key: draft[: self.width] for key, draft in drafts.items()}
         if sum(map(len, kept.values())) > budget:
             for served, draft in enumerate(sorted(kept.values(), key=len)):
@@ -70,12 +73,17 @@ def padded(drafts: Drafts, proposals: Drafts, room: Mapping[str, int], length: i
     return {key: fitted(key) for key in room} if length else {}
 
 
-def with_drafts(step: Any, drafts: Drafts) -> Any:
-    """A SchedulerOutput with these drafts in place of its longer ones. The scheduler may still hold `step`."""
-    planned, step = step.scheduled_spec_decode_tokens, copy.copy(step)
-    step.scheduled_spec_decode_tokens = drafts
-    step.num_scheduled_tokens = counts = dict(step.num_scheduled_tokens)
-    for key, draft in planned.items():
-        counts[key] -= len(draft) - len(drafts.get(key, ()))
-    step.total_num_scheduled_tokens = sum(counts.values())
+def own_copy(step: Any) -> Any:
+    """Returns a SchedulerOutput that `put_drafts` may change. The scheduler may still hold `step`."""
+    step = copy.copy(step)
+    step.num_scheduled_tokens = dict(step.num_scheduled_tokens)
     return step
+
+
+def put_drafts(step: Any, drafts: Drafts) -> None:
+    """Puts these drafts in the place of a SchedulerOutput's longer ones."""
+    counts = step.num_scheduled_tokens
+    for key, planned in step.scheduled_spec_decode_tokens.items():
+        counts[key] -= len(planned) - len(drafts.get(key, ()))
+    step.scheduled_spec_decode_tokens = drafts
+    step.total_num_scheduled_tokens = sum(counts.values())

@@ -1,6 +1,5 @@
 """What the V2 model runner needs to verify AgSpec's drafts, in both modes."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,10 +20,11 @@ from agspec_adapters.vllm.crash_notes import noted
 from agspec_adapters.vllm.fast.lockstep import Lockstep
 from agspec_adapters.vllm.fast.steps import FastSteps
 from agspec_adapters.vllm.setup import drafter, registration
-from agspec_adapters.vllm.shapes import Shapes, with_drafts
+from agspec_adapters.vllm.shapes import Shapes, own_copy, put_drafts
 from agspec_adapters.vllm.sync.handover import leave_for_scheduler
 from agspec_adapters.vllm.worker import batch_order, model_drafter, seeds
 from agspec_adapters.vllm.worker.model_drafter import NO_TOKEN
+from agspec_adapters.vllm.worker.staging import Staging
 from agspec_adapters.vllm.worker.start_up import StartUp
 
 __all__ = ["Worker"]
@@ -107,8 +107,11 @@ class Worker(PlatformWorker):
             self._begin_serving()
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        planned = scheduler_output.scheduled_spec_decode_tokens
+        staging = Staging(self.model_runner.req_states, planned) if planned else None
         step = self._fast.fill(scheduler_output) if self._fast else self._within_shapes(scheduler_output)
-        self._stage_drafts(step.scheduled_spec_decode_tokens)
+        if staging:
+            staging.copy_to_device(step.scheduled_spec_decode_tokens)
         return super().execute_model(step, *args, **kwargs)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
@@ -155,25 +158,6 @@ class Worker(PlatformWorker):
         depth = drafter.depth_of(self.vllm_config.speculative_config)
         most_logits = max(self._shapes.max_tokens, self.model_runner.max_num_reqs * (1 + depth))
         budget = most_logits - len(drafts)
-        return with_drafts(step, self._shapes.levelled(self._shapes.cut(drafts, budget), step))
-
-    def _stage_drafts(self, drafts: Mapping[str, list[int]]) -> None:
-        """The runner takes only the drafts' lengths from the step, and their tokens from its buffer."""
-        if not drafts:
-            return
-        states = self.model_runner.req_states
-        buffer, slots = states.draft_tokens, states.req_id_to_index
-        known = [
-            (slots[key], draft) for key, draft in drafts.items() if key in slots and draft and draft[0] != NO_TOKEN
-        ]
-        if not known:
-            return
-        # One copy for the batch, from pinned memory so that it does not wait for the device.
-        staged = torch.empty(len(known), 1 + buffer.shape[1], dtype=buffer.dtype, pin_memory=buffer.is_cuda)
-        rows = staged.numpy()
-        rows.fill(NO_TOKEN)
-        for row, (slot, draft) in zip(rows, known, strict=True):
-            row[: 1 + len(draft)] = slot, *draft
-        staged = staged.to(buffer.device, non_blocking=True)
-        with torch.inference_mode():
-            buffer[staged[:, 0]] = staged[:, 1:]
+        step = own_copy(step)
+        put_drafts(step, self._shapes.levelled(self._shapes.cut(drafts, budget), step))
+        return step

@@ -67,7 +67,10 @@ class _FormEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     FORM_ESCAPED: _Form.ValueType  # 3
     """As inside a JSON string."""
     FORM_ESCAPED_SPACE: _Form.ValueType  # 4
+    """These two are no longer sent."""
     FORM_ESCAPED_MINUS: _Form.ValueType  # 5
+    FORM_RESPELLED: _Form.ValueType  # 6
+    """In whatever spelling the request was copying it in."""
 
 class Form(_Form, metaclass=_FormEnumTypeWrapper):
     """How the drafted text was changed before it was indexed."""
@@ -80,7 +83,10 @@ FORM_MINUS: Form.ValueType  # 2
 FORM_ESCAPED: Form.ValueType  # 3
 """As inside a JSON string."""
 FORM_ESCAPED_SPACE: Form.ValueType  # 4
+"""These two are no longer sent."""
 FORM_ESCAPED_MINUS: Form.ValueType  # 5
+FORM_RESPELLED: Form.ValueType  # 6
+"""In whatever spelling the request was copying it in."""
 global___Form = Form
 
 @typing.final
@@ -146,6 +152,8 @@ class EngineSetup(google.protobuf.message.Message):
     TIMINGS_FIELD_NUMBER: builtins.int
     SELF_CHECK_FIELD_NUMBER: builtins.int
     STEPPED_DOWN_FIELD_NUMBER: builtins.int
+    RUNS_ON_CPU_FIELD_NUMBER: builtins.int
+    UNUSED_DRAFTER_FIELD_NUMBER: builtins.int
     mode: builtins.str
     """`fast`: the engine plans a step while the one before it runs. `sync`: it does not."""
     mode_reason: builtins.str
@@ -164,6 +172,10 @@ class EngineSetup(google.protobuf.message.Message):
     """What the engine's check of itself found. Empty: it has none."""
     stepped_down: builtins.str
     """What the engine gave up in order to serve correctly, and why. Empty: nothing."""
+    runs_on_cpu: builtins.bool
+    """Whether the model runs on the CPU, where it competes with the sidecar for cores."""
+    unused_drafter: builtins.str
+    """The `--speculative-config` for the checkpoint's own MTP head, if it has one and the engine has no model drafter."""
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The token counts to which the engine pads a step with drafts. `adaptive` fills the one that it pays for."""
@@ -194,8 +206,10 @@ class EngineSetup(google.protobuf.message.Message):
         timings: collections.abc.Iterable[global___StepTiming] | None = ...,
         self_check: builtins.str = ...,
         stepped_down: builtins.str = ...,
+        runs_on_cpu: builtins.bool = ...,
+        unused_drafter: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["drafter", b"drafter", "drafter_depth", b"drafter_depth", "graph_sizes", b"graph_sizes", "graphs", b"graphs", "graphs_reason", b"graphs_reason", "mode", b"mode", "mode_reason", b"mode_reason", "self_check", b"self_check", "stepped_down", b"stepped_down", "timings", b"timings", "uniform_lens", b"uniform_lens", "width", b"width", "width_reason", b"width_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafter", b"drafter", "drafter_depth", b"drafter_depth", "graph_sizes", b"graph_sizes", "graphs", b"graphs", "graphs_reason", b"graphs_reason", "mode", b"mode", "mode_reason", b"mode_reason", "runs_on_cpu", b"runs_on_cpu", "self_check", b"self_check", "stepped_down", b"stepped_down", "timings", b"timings", "uniform_lens", b"uniform_lens", "unused_drafter", b"unused_drafter", "width", b"width", "width_reason", b"width_reason"]) -> None: ...
 
 global___EngineSetup = EngineSetup
 
@@ -396,25 +410,31 @@ global___StepRequest = StepRequest
 
 @typing.final
 class MeasuredGain(google.protobuf.message.Message):
-    """Some decoding, against steps at the same load from which the engine held our drafts back."""
+    """Some of the engine's steps, against steps at the same load from which it held our drafts back."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MICROS_FIELD_NUMBER: builtins.int
     MICROS_ALONE_FIELD_NUMBER: builtins.int
     ERROR_MICROS_FIELD_NUMBER: builtins.int
+    DOUBT_MICROS_FIELD_NUMBER: builtins.int
     micros: builtins.int
     micros_alone: builtins.int
     """What the same tokens would have taken at the pace of those steps, and the standard error of that."""
     error_micros: builtins.int
+    doubt_micros: builtins.int
+    """Steps that read a prompt have no such baseline. For them `micros_alone` has the middle of what drafts can have
+    saved or cost, and this is how far the truth may lie to either side.
+    """
     def __init__(
         self,
         *,
         micros: builtins.int = ...,
         micros_alone: builtins.int = ...,
         error_micros: builtins.int = ...,
+        doubt_micros: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["error_micros", b"error_micros", "micros", b"micros", "micros_alone", b"micros_alone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["doubt_micros", b"doubt_micros", "error_micros", b"error_micros", "micros", b"micros", "micros_alone", b"micros_alone"]) -> None: ...
 
 global___MeasuredGain = MeasuredGain
 
@@ -681,7 +701,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     tokens_per_step: builtins.float
     """Tokens that a request gained in one step, on average. Zero: there has been no step."""
     decode_seconds: builtins.float
-    """The sums of the engines' MeasuredGain: their time in decoding steps, and how much more they would have taken
+    """The sums of the engines' MeasuredGain: their time in steps, prompts included, and how much more they would have taken
     without our drafts, but with their own model drafter. That is negative for a loss.
     """
     estimated_saved_seconds: builtins.float
@@ -766,7 +786,7 @@ global___GetStatusResponse = GetStatusResponse
 
 @typing.final
 class Speedup(google.protobuf.message.Message):
-    """Of decoding, with its 95% interval. All zero: not known yet."""
+    """Of the engine's steps, prompts included, with its 95% interval. All zero: not known yet."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -63,6 +63,6 @@ def _describe(session: Session, now: float) -> pb.SessionStatus:
         indexed_tokens=session.store.token_count,
         index_bytes=session.store.bytes,
         idle_seconds=now - session.last_used,
-        forms=[pb.Form.ValueType(form) for form in session.store.habits.forms_with(session.forms)],
+        forms=[pb.Form.ValueType(form) for form in session.forms],
         tool_parser=session.tool_parser,
     )

@@ -36,12 +36,14 @@ class Engine:
         if self.sidecar:
             eventually(lambda: link._requests[key].start.state.name == "DONE")
 
-    def step(self, room=8):
+    def step(self, room=8, reshaped=None):
         if self.sidecar and self.sidecar.gate.is_set():
             eventually(lambda: self.pipeline.link.can_ask or self.pipeline.link.is_resting)  # A real step takes time.
         proposals = {key: self.drafter(last) for key, last in self.last.items() if self.drafter and self.launches}
         drafts = self.pipeline.drafts(dict.fromkeys(self.last, room), lambda: proposals)
         drafts = proposals if drafts is None else drafts
+        if reshaped:
+            self.pipeline.reshaped(reshaped)
         written, self.launches = {}, self.launches + 1
         for key, last in self.last.items():
             draft = drafts.get(key, [])
@@ -148,8 +150,8 @@ def test_drafts_that_the_engine_cuts_or_pads_are_reported_as_they_ran(start):
     engine = start(lambda tokens, limit: counting(tokens, 6 if tokens[0] == 10 else 1))
     engine.add("a", 10)
     engine.add("b", 500)
-    engine.waits_in(3)
-    engine.pipeline.reshaped({"a": [0] * 3, "b": [0] * 3})
+    engine.waits_in(2)
+    engine.step(reshaped={"a": [0] * 3, "b": [0] * 3})
     engine.step()
     step = engine.sidecar.steps[-1]
     assert (step.verified_lens, step.timing.drafted_tokens) == ([3, 1], 6)

@@ -13,7 +13,7 @@ from agspec_adapters.engine.pipeline import Pipeline
 from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.fast.lockstep import Lockstep
 from agspec_adapters.vllm.setup import drafter, registration
-from agspec_adapters.vllm.shapes import Drafts, padded, with_drafts
+from agspec_adapters.vllm.shapes import Drafts, own_copy, padded, put_drafts
 from agspec_adapters.vllm.worker.start_up import Findings
 
 
@@ -28,6 +28,7 @@ class FastSteps:
         self._has_drafter = drafter.depth_of(runner.speculative_config) > 0
         self._depth = 0  # To which it drafted in the last step.
         self._is_timed = False
+        self._draft_share = 0.0
         self._lockstep = lockstep
         if get_tp_group().rank_in_group == 0:
             link = registration.connect(runner.vllm_config, findings.setup)
@@ -51,6 +52,7 @@ class FastSteps:
         self._is_timed = not prompt_tokens
         is_uniform = bool(shapes.uniform_lens) and (self._is_timed or shapes.pads_beside_prompts)
 
+        step = own_copy(step) if room else step  # This comes before the wait, where it costs the device nothing.
         self._drafts = self._ask(step, room, depth, budget, is_uniform)
         if room:
             self._drafts = get_tp_group().broadcast_object(self._drafts)
@@ -62,16 +64,20 @@ class FastSteps:
             self._reshaped(None if self._drafts is None else drafts)
         if self._lockstep and step.total_num_scheduled_tokens:
             drafts = self._as_on_other_ranks(self._lockstep, drafts, room, budget)
+        self._draft_share = 0.0
         if not room:
             return step
-        step = with_drafts(step, drafts)
+        put_drafts(step, drafts)
+        if not self._is_timed:
+            self._draft_share = sum(map(len, drafts.values())) / step.total_num_scheduled_tokens
         if self._drafts and self._findings.needs_exact_counts:
             step.scheduled_cached_reqs = self._with_exact_counts(step.scheduled_cached_reqs)
         return step
 
     def launched(self, output: Any) -> None:
         if self.pipeline and output is not None:
-            self.pipeline.launched(functools.partial(_new_tokens, output), is_timed=self._is_timed)
+            read_tokens = functools.partial(_new_tokens, output)
+            self.pipeline.launched(read_tokens, is_timed=self._is_timed, draft_share=self._draft_share)
 
     def draft_token_ids(self) -> Any:
         """None: the runner has them."""
@@ -98,7 +104,7 @@ class FastSteps:
                 drafts = padded(asked, proposals(), room, self._shapes.uniform_range(asked, room, budget)[0])
             else:
                 drafts = self._shapes.cut(asked, budget)
-            if drafts != asked:
+            if drafts is not asked:
                 self.pipeline.reshaped(drafts)
             return drafts
         except Exception as error:

@@ -58,7 +58,9 @@ class SyncSteps:
         requests, tokens = len(step.num_scheduled_tokens), sum(map(len, output.sampled_token_ids or ()))
         draft_lens = list(map(len, self.verified.values()))
         is_timed = step.total_num_scheduled_tokens == requests + sum(draft_lens) and tokens >= requests
-        if not self.in_turn.step_ended(requests, tokens, is_timed=is_timed, running=len(self._scheduler.running)):
+        draft_share = sum(draft_lens) / max(step.total_num_scheduled_tokens, 1)
+        running = len(self._scheduler.running)
+        if not self.in_turn.step_ended(requests, tokens, is_timed=is_timed, running=running, draft_share=draft_share):
             return
         budget = self._draft_budget()
         longest = 0 if self._forbidding else min(self._shapes.width, budget)
@@ -72,6 +74,7 @@ class SyncSteps:
 
     def collect(self) -> Drafts:
         """The drafts of requests that are still decoding: a cache reset may have preempted some."""
+        self.in_turn.governor.step_began()
         requests = self._scheduler.requests
         drafts = {
             key: draft
