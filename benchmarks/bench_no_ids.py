@@ -17,7 +17,6 @@ import workloads
 from agspec_adapters import Session
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core import _native
-from agspec_core.corpora.habits import Habits, Prior
 from agspec_core.corpora.live import Indexer
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.offline.replay.player import Player, Sources
@@ -39,9 +38,7 @@ REPEATS = 5
 class PlayerWithoutIds(Player):
     """Splits each episode into the sessions that the middleware would find."""
 
-    def indexed_calls(
-        self, episode: Episode, sources: Sources, prior: Prior | None = None
-    ) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
+    def indexed_calls(self, episode: Episode, sources: Sources) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
         trajectory = episode.trajectory
         forms = forms_for(diffs=trajectory.edit_format == "diff", json_tool_calls=trajectory.tool_call_format == "json")
         offers = Offers()
@@ -58,7 +55,7 @@ class PlayerWithoutIds(Player):
             offers.offer(secret, [hashes.whole])
             shown = [call]
             if secret not in sessions:
-                sessions[secret] = Indexer(_native.LiveIndex(self.index_kind), self.tokenizer, habits=Habits(prior))
+                sessions[secret] = Indexer(_native.LiveIndex(self.index_kind), self.tokenizer)
                 shown[:0] = still_shown(trajectory.calls[:number], set(messages))
             indexer = sessions[secret]
             for each in shown:
@@ -67,7 +64,6 @@ class PlayerWithoutIds(Player):
                 for result in each.results:
                     indexer.add_tool_output(result.text, forms, result.command, result.path)
             yield tokenized, indexer.workspace.index
-            indexer.note_reply(trajectory.written(call))
 
 
 def still_shown(earlier: tuple[Call, ...], messages: set[str]) -> list[Call]:

@@ -5,6 +5,8 @@ It is seeded and runs on one thread, so one build gives the same weights every t
 
 import argparse
 import random
+import statistics
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,6 +25,7 @@ COST = Cost(0.03, 64)  # Between light and loaded, since one set of weights serv
 # How often a session is played with a global corpus, a shared one, both, and neither.
 SET_UPS = {(1.0, 0.0): 0.25, (0.0, 1.0): 0.3, (0.5, 0.5): 0.3, (0.0, 0.0): 0.15}
 WITHOUT_SHAPES = 0.1  # As for an engine that runs without a tokenizer.
+WITHOUT_COUNTS = 0.35  # As for an engine under load.
 SHARE_BYTES = 1 << 30
 
 
@@ -38,22 +41,27 @@ def set_up(policy: _native.AdaptivePolicy, others: Sequence[Episode], chance: ra
             policy.add_shared(call.output)
 
 
-def train(histories: Sequence[Sequence[Episode]]) -> _native.AdaptivePolicy:
+def train(histories: Sequence[Sequence[Episode]]) -> list[float]:
+    """Returns the mean of the weights after each of the last sessions. The final ones lean towards the last session."""
     sessions = [(each, [other for other in history if other is not each]) for history in histories for each in history]
     player, policy, chance = (
         Player(workloads.tokenizer(), adaptive.INDEX),
         adaptive.untrained_policy(COST),
         random.Random(0),
     )
+    snapshots = []
     for epoch in range(1, EPOCHS + 1):
         chance.shuffle(sessions)
         calls = []
         for episode, others in sessions:
             set_up(policy, others, chance)
-            policy.set_shapes(*(([], []) if chance.random() < WITHOUT_SHAPES else shapes(player.tokenizer)))
+            policy.set_shapes(*(([], [], []) if chance.random() < WITHOUT_SHAPES else shapes(player.tokenizer)))
+            policy.max_price_for_counts = 0 if chance.random() < WITHOUT_COUNTS else 1
             calls += player.play(episode, policy, Sources())
+            if epoch > EPOCHS // 2:
+                snapshots.append(array("f", policy.weights()))
         print(f"epoch {epoch}: {Score(calls).totals().speedup(COST):.3f} modelled", flush=True)
-    return policy
+    return list(map(statistics.fmean, zip(*snapshots, strict=True)))
 
 
 def main() -> None:
@@ -61,7 +69,7 @@ def main() -> None:
     parser.add_argument("workloads", type=workloads.folders)
     parser.add_argument("--output", type=Path, default=adaptive.WEIGHTS_FILE)
     options = parser.parse_args()
-    adaptive.write_weights(options.output, train(list(map(workloads.history, options.workloads))).weights())
+    adaptive.write_weights(options.output, train(list(map(workloads.history, options.workloads))))
     print(f"Wrote {options.output.name}")
 
 

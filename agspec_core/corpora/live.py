@@ -1,20 +1,17 @@
 """Turns a session's files and tool outputs into indexed documents."""
 
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from enum import IntEnum
 
 from agspec_core import _native
-from agspec_core.corpora.habits import Habits
 from agspec_core.corpora.workspace import Workspace
 from agspec_core.text import diffs
-from agspec_core.text.forms import Form, Spelling
+from agspec_core.text.forms import Form
 from agspec_core.text.shell import diffs_working_tree
 from agspec_core.text.tokenizer import Tokenizer, digest
 from agspec_core.text.views import File, shown_in
 from agspec_proto.files.screening import reason_to_skip
-
-_KEPT_OUTPUTS, _KEPT_OUTPUT_CHARS = 32, 1 << 16  # The latest, for a spelling that is found later.
 
 
 class Corpus(IntEnum):
@@ -30,45 +27,18 @@ class Corpus(IntEnum):
 class Indexer:
     """Feeds one session's index. One thread at a time may add text, while any number draft.
 
-    `skipped` counts the files that are left out, by reason. `forms` are what a sender expects the model to write.
+    `skipped` counts the files that are left out, by reason. Files are indexed in all the `forms` named so far.
     """
 
-    def __init__(
-        self,
-        index: _native.LiveIndex,
-        tokenizer: Tokenizer,
-        skipped: Counter[str] | None = None,
-        habits: Habits | None = None,
-    ) -> None:
+    def __init__(self, index: _native.LiveIndex, tokenizer: Tokenizer, skipped: Counter[str] | None = None) -> None:
         self.workspace = Workspace(index, tokenizer)
-        self._habits = habits or Habits()
-        self._latest_outputs: deque[str] = deque()
         self._tokenizer = tokenizer
         self._skipped: Counter[str] = Counter() if skipped is None else skipped
         self._outputs: set[bytes] = set()
 
-    @property
-    def held_bytes(self) -> int:
-        """Beside the index."""
-        return self.workspace.held_bytes + sum(map(len, tuple(self._latest_outputs)))
-
-    def expect(self, forms: Sequence[Form]) -> None:
-        """Also brings what it holds into the spellings that the model has turned out to write."""
-        self._habits.expect(forms)
-        if (spellings := self._habits.spellings) != (before := self.workspace.spellings):
-            self.workspace.respell(spellings)
-            for text in self._latest_outputs:
-                self._add_output(text, [each for each in spellings if each not in before])
-
-    def note_reply(self, reply: str) -> None:
-        self._habits.note(
-            reply, [*reversed(self._latest_outputs), *(view.text for view in reversed(self.workspace.views))]
-        )
-        self.expect(())
-
     def add_file(self, path: str, text: str, forms: Sequence[Form] = (), *, replaces: bool = False) -> None:
         """Index a file or a part of one. It wins ties against earlier text for the same path, or `replaces` it."""
-        self.expect(forms)
+        self.workspace.forms.update(forms)
         if reason := reason_to_skip(path, text):
             self._skipped[reason] += 1
         else:
@@ -84,7 +54,7 @@ class Indexer:
 
     def add_tool_output(self, text: str, forms: Sequence[Form], command: str = "", path: str = "") -> list[File]:
         """Index the files that an output shows in the workspace, and other output in the session corpus."""
-        self.expect(forms)
+        self.workspace.forms.update(forms)
         files = []
         for shown in shown_in(text, command, path):
             for file in shown.files:
@@ -105,17 +75,12 @@ class Indexer:
         if reason := reason_to_skip("", text):
             self._skipped[reason] += 1
         elif not any(reason_to_skip(change.path or change.old_path or "", "") for change in changes):
-            self._add_output(text, self.workspace.spellings)
-            self._latest_outputs.append(text[-_KEPT_OUTPUT_CHARS:])
-            while len(self._latest_outputs) > _KEPT_OUTPUTS or sum(map(len, self._latest_outputs)) > _KEPT_OUTPUT_CHARS:
-                self._latest_outputs.popleft()
+            self._add_output(text)
 
-    def _add_output(self, text: str, spellings: Iterable[Spelling]) -> None:
-        for spelling in spellings:
-            for rendered in (*spelling.ascii_stretches(text), spelling.render(text)):
-                if (key := digest(rendered)) not in self._outputs:
-                    self._outputs.add(key)
-                    self.workspace.index.add_tool_output(self._tokenizer.encode(rendered), spelling.form)
+    def _add_output(self, text: str) -> None:
+        if (key := digest(text)) not in self._outputs:
+            self._outputs.add(key)
+            self.workspace.index.add_tool_output(self._tokenizer.encode(text), Form.RAW)
 
     def _add_change(self, change: diffs.Change) -> None:
         old_path = self.workspace.known_as(change.old_path) if change.old_path else None

@@ -3,12 +3,12 @@
 import itertools
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from agspec_core import _native
 from agspec_core.text import pieces
-from agspec_core.text.forms import Spelling
+from agspec_core.text.forms import Form, render
 from agspec_core.text.tokenizer import Tokenizer, digest
 
 _MAX_VIEWS = 32  # Of one file.
@@ -18,11 +18,11 @@ _MAX_DEPTH = 16  # Of the folders by which two names of one file are matched.
 
 @dataclass(eq=False)
 class _Document:
-    """One spelling of one text, in the index. Files with the same text share it."""
+    """One form of one text, in the index. Files with the same text share it."""
 
     key: Hashable
     number: int
-    spelling: Spelling
+    form: Form
     owner: int
     """The earliest file that has it."""
     tokens: "dict[int, array[int]]"
@@ -69,7 +69,8 @@ class Workspace:
         self.index = index
         self.member = 0
         """Whose files the next calls are about."""
-        self.spellings: Sequence[Spelling] = ()
+        self.forms = {Form.RAW}
+        """For the files that are added from now on."""
         self.views: dict[View, bytes] = {}
         """The oldest first, with their digests."""
         self.held_bytes = 0
@@ -106,19 +107,6 @@ class Workspace:
             self._count(view, key, 1)
             self._free(released)
 
-    def respell(self, spellings: Sequence[Spelling]) -> None:
-        """All that it holds, and all that comes later."""
-        self.spellings = spellings
-        for view, key in self.views.items():
-            released, view.documents = view.documents, []
-            for document in released:
-                document.views.remove(view)
-            order = self._trees[view.member].files[view.path].order
-            try:
-                self._index_view(view, key, order, max((each.version for each in released), default=0), [])
-            finally:
-                self._free(released)
-
     def delete(self, path: str) -> None:
         for view in list(self._files[path].views.values()) if path in self._files else ():
             self._drop(view)
@@ -154,13 +142,16 @@ class Workspace:
         return next(iter(longer or shorter)) if len(longer) + len(shorter) == 1 and path not in self._files else path
 
     def _index_view(self, view: View, key: bytes, order: int, version: int, released: list[_Document]) -> None:
-        wanted = dict(reversed(list(_renderings(view.text, key, self.spellings))))  # Of equal ones, the first.
+        parts = pieces.split(view.text)
+        wanted: dict[Hashable, Form] = {}
+        for form in sorted(self.forms):  # Two forms of a short text may be equal, and then share one document.
+            wanted.setdefault((key, form) if len(parts) > 1 else digest(render(view.text, form)), form)
         # An old version that no file has any more hands its place, and its unchanged pieces, to the new one.
-        spare = {each.spelling: each for each in released if not each.views and each.key not in wanted}
-        for name, (spelling, parts, is_whole) in reversed(wanted.items()):
+        spare = {each.form: each for each in released if not each.views and each.key not in wanted}
+        for name, form in wanted.items():
             if (document := self._documents.get(name)) is None:
-                old = spare.pop(spelling, None) if is_whole else None
-                document = self._documents[name] = self._index_document(name, spelling, parts, is_whole, order, old)
+                document = self._index_document(name, form, parts, order, spare.pop(form, None))
+                self._documents[name] = document
             document.views.add(view)
             view.documents.append(document)
             is_first = order <= document.owner or len(document.views) == 1
@@ -181,21 +172,21 @@ class Workspace:
         self.held_bytes += (bool(after) - bool(before)) * len(view.text)
 
     def _index_document(
-        self, key: Hashable, spelling: Spelling, parts: list[str], is_whole: bool, order: int, old: _Document | None
+        self, key: Hashable, form: Form, parts: list[str], order: int, old: _Document | None
     ) -> _Document:
         tokens, cuts, by_piece = array("I"), [], {}
         for number, part in enumerate(parts):
             name = hash((part, number == 0, number == len(parts) - 1))
             if (encoded := old.tokens.get(name) if old else None) is None:
-                rendered = spelling.render_piece(part, number == 0, number == len(parts) - 1) if is_whole else part
+                rendered = render(part, form, starts_line=number == 0, is_last=number == len(parts) - 1)
                 encoded = self._tokenizer.encode(rendered)
             by_piece[name] = encoded
             tokens += encoded
             cuts.append(len(tokens))
-        place = self.index.add_file(tokens, spelling.form, order, 0, cuts[:-1], old.number if old else None)
+        place = self.index.add_file(tokens, form, order, 0, cuts[:-1], old.number if old else None)
         if old:
             self._unlist(old)
-        document = _Document(key, place, spelling, order, by_piece if len(parts) > 1 else {})
+        document = _Document(key, place, form, order, by_piece if len(parts) > 1 else {})
         self.held_bytes += _bytes_of(document)
         return document
 
@@ -218,16 +209,6 @@ class Workspace:
     def _unlist(self, document: _Document) -> None:
         del self._documents[document.key]
         self.held_bytes -= _bytes_of(document)
-
-
-def _renderings(
-    text: str, key: bytes, spellings: Sequence[Spelling]
-) -> Iterator[tuple[Hashable, tuple[Spelling, list[str], bool]]]:
-    """By a key that equal texts share: the spelling, the pieces, and whether they are the whole text, unrendered."""
-    parts = pieces.split(text)
-    for spelling in (each.of(text) for each in spellings):
-        yield from ((digest(stretch), (spelling, [stretch], False)) for stretch in spelling.ascii_stretches(text))
-        yield (key, spelling) if len(parts) > 1 else digest(spelling.render(text)), (spelling, parts, True)
 
 
 def _outdated_by(view: View, key: bytes, earlier: dict[bytes, View]) -> list[View]:

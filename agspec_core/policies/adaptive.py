@@ -45,6 +45,18 @@ def named_weights(weights: Iterable[float]) -> dict[str, str]:
     return {name: " ".join(itertools.islice(rest, size)) for name, size in _native.weight_layout()}
 
 
+def migrated(saved: Mapping[str, str]) -> dict[str, str]:
+    """Fits weights that an earlier release saved to today's features, so that they predict as they did then.
+
+    A feature that they lack gets no say, and the votes of the counts start out too light to matter. Serving learns on.
+    """
+
+    def silent(name: str, size: int) -> str:
+        return " ".join(["-0.5" if name.startswith("count.") else "0"] * size)
+
+    return {name: saved.get(name) or silent(name, size) for name, size in _native.weight_layout()}
+
+
 def weights_from(path: Path, named: Mapping[str, str]) -> list[float]:
     blocks, layout = {name: text.split() for name, text in named.items()}, _native.weight_layout()
     if misfits := {name for name, _ in set(layout) ^ {(name, len(block)) for name, block in blocks.items()}}:

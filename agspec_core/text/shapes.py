@@ -2,6 +2,7 @@
 
 import functools
 import re
+import zlib
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -31,16 +32,22 @@ _KINDS = re.compile(
 
 
 _WORD = re.compile(r"[\W_]{0,3}([^\W\d_]{2,})")
+_CONTRACTION = re.compile(r"'(s|t|re|ve|m|ll|d)")
+_PART_OF_ESCAPE = re.compile(r"u[a-f]+|[a-f]{2}")
 _MAX_VARIANTS = 12
 
 
 class Shapes(NamedTuple):
-    """Both are by token id."""
+    """All are by token id."""
 
     shapes: list[int]
-    """Its kind in the low four bits, and its length in the high four."""
+    """From the lowest bit: its kind (4 bits), its length (4), the brackets that it opens (1) and closes (2),
+    whether it opens or closes a quote (1), and whether it has a backslash (1).
+    """
     variants: list[int]
     """The next token that spells the same word, with another case or other signs before it. They form a ring."""
+    words: list[int]
+    """A 16-bit hash of its letters, which is zero only if it is no word."""
 
 
 @functools.lru_cache(maxsize=2)
@@ -51,16 +58,26 @@ def shapes(tokenizer: Tokenizer) -> Shapes:
     skip = len(tokenizer.decode([lead]))
     pieces = [tokenizer.decode([lead, token])[skip:] for token in range(tokenizer.vocab_size)]
     by_word = defaultdict(list)
+    words = [0] * len(pieces)
     for token, piece in enumerate(pieces):
         if word := _WORD.fullmatch(piece):
             by_word[word[1].lower()].append(token)
+            if not _PART_OF_ESCAPE.fullmatch(word[1]):
+                words[token] = 1 + zlib.crc32(word[1].encode()) % 0xFFFF
     variants = list(range(len(pieces)))
     for ring in (tokens[:_MAX_VARIANTS] for tokens in by_word.values()):  # Low ids are the common ones.
         for token, following in zip(ring, [*ring[1:], ring[0]], strict=True):
             variants[token] = following
-    return Shapes(list(map(_shape, pieces)), variants)
+    return Shapes(list(map(_shape, pieces)), variants, words)
 
 
 def _shape(piece: str) -> int:
     match = _KINDS.match(piece)
-    return (match.lastindex or 0) | min(len(piece), 15) << 4 if match else 0
+    if not match:
+        return 0
+    opened = sum(map(piece.count, "([{")) - sum(map(piece.count, ")]}"))
+    closed = min(max(-opened, 0), 3)
+    quotes = piece.count('"') + piece.count("`") + (0 if _CONTRACTION.fullmatch(piece) else piece.count("'"))
+    kind = match.lastindex or 0
+    fields = {0: kind, 4: min(len(piece), 15), 8: opened > 0, 9: closed, 11: quotes % 2, 12: "\\" in piece}
+    return sum(int(value) << first_bit for first_bit, value in fields.items())

@@ -34,7 +34,7 @@ def texts_inside(text: str) -> Iterator[str]:
             is_repr = opening and ('\\"' not in line or line.startswith(("{'", "['", "'")))
             for piece in _BETWEEN_QUOTES["'" if is_repr else '"'].findall(line):
                 if len(piece) >= _MIN_CHARS and piece.count("\\n") >= _MIN_NEWLINES:
-                    yield _unescaped(piece)
+                    yield unescaped(piece)
     if is_json(text):
         yield from _listed_lines(text)
 
@@ -43,14 +43,14 @@ def _listed_lines(text: str) -> Iterator[str]:
     """A text given as a list of its lines, or as one key of a list of objects."""
     by_key = defaultdict(list)
     for key, value, colon in _MEMBER.findall(text):
-        if not colon and "\n" not in (line := _unescaped(value).removesuffix("\n")):
+        if not colon and "\n" not in (line := unescaped(value).removesuffix("\n")):
             by_key[key].append(line)
     lines = max(by_key.values(), key=lambda values: sum(value.count(" ") for value in values), default=[])
     if len(lines) >= _MIN_LIST_LINES and sum(value.count(" ") for value in lines) >= len(lines):
         yield "".join(f"{line}\n" for line in lines)
 
 
-def _unescaped(piece: str) -> str:
+def unescaped(piece: str) -> str:
     def character(match: re.Match[str]) -> str:
         return chr(int(match[1][1:], 16)) if len(match[1]) > 1 else _ESCAPED.get(match[1], match[1])
 

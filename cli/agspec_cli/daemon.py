@@ -45,7 +45,6 @@ def _config(settings: Settings) -> daemon.Config:
         profile=profile,
         policy=policy,
         state=settings.state,
-        is_frozen=settings.freeze_weights,
         sharing=daemon.Sharing(settings.share_bytes, settings.share_file, settings.freeze_weights)
         if settings.share
         else None,

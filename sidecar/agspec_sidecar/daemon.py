@@ -13,7 +13,6 @@ import structlog
 
 from agspec_core import _native
 from agspec_core.corpora.global_corpus import CorpusFile
-from agspec_core.corpora.habits import Prior
 from agspec_core.policies import adaptive
 from agspec_core.policies.profile import Profile
 from agspec_core.text.tokenizer import Tokenizer
@@ -31,6 +30,7 @@ from agspec_sidecar.rpc.engine_service import EngineService
 from agspec_sidecar.rpc.introspection import add_introspection
 from agspec_sidecar.rpc.lane_server import LaneServer
 from agspec_sidecar.rpc.session_service import SessionService
+from agspec_sidecar.store.copies import respelling
 from agspec_sidecar.store.intake import Intake
 from agspec_sidecar.store.limits import Limits, raise_open_file_limit
 from agspec_sidecar.store.memory import limit_arenas
@@ -74,8 +74,6 @@ class Config:
     sharing: Sharing | None = None
     watch: Sequence[Path] = ()
     rule: Rule = DEFAULT_RULE
-    is_frozen: bool = False
-    """No session learns from another."""
     limits: Limits = field(default_factory=lambda: Limits.of(Settings()))
 
 
@@ -100,9 +98,7 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
     if socket == engine_socket:
         raise AddressError("--socket and --engine-socket must differ: only engines may ask for drafts")
 
-    sessions = Sessions(
-        config.index_kind, limits=config.limits, rule=config.rule, prior=None if config.is_frozen else Prior()
-    )
+    sessions = Sessions(config.index_kind, limits=config.limits, rule=config.rule)
     tokenizers = TokenizerSlot(config.tokenizer, config.corpus)
     if config.corpus:
         _check_corpus(config.corpus)
@@ -116,7 +112,8 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
             claims.enter_context(sockets.claim(path))
         switch = Switch(socket.with_name(f"{socket.stem}.drafting.json"), policy)
         intake = Intake(sessions, tokenizers, stack.enter_context(_watching(config.watch, sessions)))
-        engines = EngineService(sessions, tokenizers, intake, policy, config.profile, lane_path, switch)
+        copies = stack.enter_context(respelling(tokenizers, sessions.memory))
+        engines = EngineService(sessions, tokenizers, intake, copies, policy, config.profile, lane_path, switch)
         adapters = SessionService(sessions, tokenizers, intake)
         state = None
         if isinstance(policy, _native.PaperPolicy):

@@ -26,7 +26,7 @@ from agspec_core.text.forms import Form
 from agspec_core.text.tokenizer import load_tokenizer
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
-from agspec_proto.chat.results import NewResults, writes_diffs
+from agspec_proto.chat.results import NewResults
 from agspec_proto.files.screening import shows_secret
 from agspec_proto.files.text import FileError, decode
 from agspec_proto.lineage import inputs
@@ -66,7 +66,7 @@ fragments = st.lists(st.sampled_from(FRAGMENTS), max_size=3).map("".join)
 def tool_output(text, command="", path=""):
     corpora = Indexer(_native.LiveIndex(adaptive.INDEX), BYTES)
     corpora.add_file("a.py", text, [Form.RAW], replaces=True)
-    corpora.add_tool_output(text, [Form.RAW, Form.ESCAPED_MINUS], command, path)
+    corpora.add_tool_output(text, [Form.RAW, Form.ESCAPED], command, path)
 
 
 def command(text):
@@ -80,7 +80,6 @@ def exchange(messages):
     return (
         inputs.hashes(request, ""),
         NewResults().take(*request.conversations),
-        writes_diffs([], *request.conversations),
     )
 
 

@@ -1,6 +1,5 @@
 """What the tests of real scaffolds share."""
 
-import json
 import os
 import subprocess
 from pathlib import Path
@@ -25,10 +24,6 @@ QUIET = {
     "MSWEA_CONFIGURED": "true",
     "MSWEA_COST_TRACKING": "ignore_errors",
 }
-
-
-def escaped(text):
-    return json.dumps(text)[1:-1]
 
 
 def environment_of(scaffold):
@@ -57,8 +52,7 @@ def check_tags(heard, roles):
     return list(dict.fromkeys(request.secret for request in heard))
 
 
-def check_draft(request, form=engine_pb2.FORM_ESCAPED, rest=None):
-    rest = escaped(f" ValueError{REST}") if rest is None else rest
+def check_draft(request, form=engine_pb2.FORM_RAW, rest=f" ValueError{REST}"):
     assert (request.draft.corpus, request.draft.form) == (engine_pb2.CORPUS_WORKSPACE, form)
     assert len(request.draft.tokens) >= 3
     assert rest.startswith(request.draft.text)

@@ -12,7 +12,7 @@ from agspec_proto.v1 import engine_pb2
 
 
 def test_the_cores_enums_have_the_apis_values():
-    assert {f"FORM_{form.name}": form.value for form in Form} == dict(engine_pb2.Form.items())
+    assert {f"FORM_{form.name}": form.value for form in Form}.items() <= dict(engine_pb2.Form.items()).items()
     names = {corpus: f"CORPUS_{corpus.name}" for corpus in Corpus} | {Corpus.NONE: "CORPUS_UNSPECIFIED"}
     assert {name: corpus.value for corpus, name in names.items()} == dict(engine_pb2.Corpus.items())
 

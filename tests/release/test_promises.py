@@ -77,7 +77,8 @@ def test_a_share_file_of_version_1_opens_whole_and_is_saved_whole(folder):
         (policy := adaptive.policy(None)).share(1 << 20)
         ShareFile(path, policy, 1 << 20, frozen=False).save()
         assert policy.shared_replies() == [(tokens, 0)]
-        assert adaptive.named_weights(policy.weights()) == pytest.approx(weights)
+        opened = adaptive.named_weights(policy.weights())
+        assert {name: opened[name] for name in weights} == weights
 
 
 def test_a_record_of_version_1_opens_whole():

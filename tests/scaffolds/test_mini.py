@@ -4,13 +4,13 @@ import pytest
 
 from harness import SOURCE, eventually, model_server
 from harness.model_server import Line
-from harness.scaffolds import BIG_FILE, EDITED, START, check_draft, check_tags, environment_of, escaped, run
+from harness.scaffolds import BIG_FILE, EDITED, START, check_draft, check_tags, environment_of, run
 
 pytestmark = [pytest.mark.scaffolds, pytest.mark.short]
 
 SCRIPT = [
     Line("Look.", "bash", {"command": "cd src && sed -n 2,5p big.py"}),
-    Line("Edit.", "bash", {"command": f"cat > new.py <<'EOF'\n{EDITED}EOF"}, probe=escaped(START)),
+    Line("Edit.", "bash", {"command": f"cat > new.py <<'EOF'\n{EDITED}EOF"}, probe=START),
     Line("Done.", "bash", {"command": "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"}),
 ]
 BATCH = """

@@ -9,7 +9,7 @@ from agspec_cli.processes import spawn, stop
 from agspec_proto.v1 import engine_pb2
 from harness import ROOT, SOURCE, eventually, free_port, model_server, servers
 from harness.model_server import Line
-from harness.scaffolds import BIG_FILE, EDITED, QUIET, START, check_draft, check_tags, environment_of, escaped, run
+from harness.scaffolds import BIG_FILE, EDITED, QUIET, START, check_draft, check_tags, environment_of, run
 
 pytestmark = pytest.mark.scaffolds
 
@@ -24,7 +24,7 @@ def view_and_edit(path):
     edit = {"command": "str_replace", "path": str(path), "old_str": SOURCE, "new_str": EDITED}
     return [
         Line("Look.", "file_editor", {"command": "view", "path": str(path)}),
-        Line("Edit.", "file_editor", edit, probe=escaped(START)),
+        Line("Edit.", "file_editor", edit, probe=START),
     ]
 
 

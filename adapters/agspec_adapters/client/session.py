@@ -42,7 +42,8 @@ class Session:
         api_key: The key for `url`. By default `$AGSPEC_API_KEY`, or `$OPENAI_API_KEY` if
             `$OPENAI_BASE_URL` names the same server.
         edit_format: "diff" if the model writes diffs or patches.
-        tool_call_format: How the model writes tool-call arguments. By default both are covered.
+        tool_call_format: "json" if the model writes tool-call arguments in JSON strings. Both formats only
+            spare the first lines of a copy, since the sidecar follows any spelling.
         group: A secret of 16 to 256 characters. Sessions with the same one share all their text, as
             rollouts of one task may. By default `$AGSPEC_GROUP`, or none.
     """

@@ -16,7 +16,7 @@ import grpc
 from agspec_adapters.failures import Failures
 from agspec_adapters.http.fair_queue import FairQueue, Job
 from agspec_proto.chat.requests import Request
-from agspec_proto.chat.results import NewResults, writes_diffs
+from agspec_proto.chat.results import NewResults
 from agspec_proto.endpoints import MAX_EVENT_CHARS, connect
 from agspec_proto.tags import Tags, is_secret
 from agspec_proto.v1 import sessions_pb2 as pb
@@ -34,14 +34,11 @@ class Formats:
     tool_parser: str
     tool_call: pb.ToolCallFormat.ValueType
     edit: pb.EditFormat.ValueType
-    """Unspecified: as each session's requests show."""
 
 
 @dataclass
 class _Feed:
     tags: Tags
-    diffs: bool = False
-    tool_call: "pb.ToolCallFormat.ValueType | None" = None
     results: NewResults = field(default_factory=NewResults)
 
 
@@ -87,7 +84,7 @@ class Feeder:
             self._failures.add("tool results not sent", "the sidecar is not keeping up")
 
     def _read(self, feed: _Feed, tags: Tags, request: Request) -> None:
-        if self._connected().OpenSession(self._opening(feed, tags, request), timeout=_TIMEOUT_S).needs_text:
+        if self._connected().OpenSession(self._opening(tags, request), timeout=_TIMEOUT_S).needs_text:
             feed.results = NewResults()
         if request.prediction:  # As an edited file, it takes the last one's place, and overrules the prompt's quotes.
             edit = pb.FileEdited(
@@ -101,26 +98,13 @@ class Feeder:
                 event = pb.StreamEventsRequest(**_named(tags), tool_output=pb.ToolOutput(**vars(result)))
                 self._enqueue(feed, functools.partial(self._send, event), len(result.text), len(result.text))
 
-    def _opening(self, feed: _Feed, tags: Tags, request: Request) -> pb.OpenSessionRequest:
-        formats, turns = self._formats, (turn for turns in request.conversations for turn in turns)
-        feed.diffs = (
-            formats.edit == pb.EDIT_FORMAT_DIFF if formats.edit else feed.diffs or writes_diffs(request.tools, turns)
-        )
-        if request.writes_json and (not request.tools or formats.tool_call == pb.TOOL_CALL_FORMAT_RAW):
-            feed.tool_call = pb.TOOL_CALL_FORMAT_JSON
-        elif request.tools:
-            # Raw was said for an earlier request without tools, so only JSON now covers an unknown parser.
-            unknown = pb.TOOL_CALL_FORMAT_JSON if feed.tool_call else pb.TOOL_CALL_FORMAT_UNSPECIFIED
-            feed.tool_call = formats.tool_call or unknown
-        elif feed.tool_call is None:
-            # A plain prompt does not show whether it offers tools.
-            feed.tool_call = formats.tool_call if request.prompts else pb.TOOL_CALL_FORMAT_RAW
+    def _opening(self, tags: Tags, request: Request) -> pb.OpenSessionRequest:
         return pb.OpenSessionRequest(
             **_named(tags),
             group=tags.group if is_secret(tags.group) else "",
-            edit_format=pb.EDIT_FORMAT_DIFF if feed.diffs else pb.EDIT_FORMAT_TEXT,
-            tool_call_format=feed.tool_call,
-            tool_parser=formats.tool_parser if request.tools else "",
+            edit_format=self._formats.edit,
+            tool_call_format=self._formats.tool_call,
+            tool_parser=self._formats.tool_parser if request.tools else "",
         )
 
     def _send(self, event: pb.StreamEventsRequest) -> None:

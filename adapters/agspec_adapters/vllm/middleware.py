@@ -12,9 +12,7 @@ from agspec_adapters.http.middleware import Server, SessionMiddleware
 from agspec_adapters.vllm import metrics
 from agspec_adapters.vllm.failures import PluginFailures
 from agspec_adapters.vllm.settings import plugin_settings
-from agspec_adapters.vllm.setup.tool_parsers import tool_call_format
 from agspec_proto.settings import Settings
-from agspec_proto.v1 import sessions_pb2 as pb
 
 __all__ = ["Middleware"]
 
@@ -30,8 +28,7 @@ def _server(settings: Settings, scope: Message) -> Server:
     state = getattr(scope.get("app"), "state", None)
     arguments, client = getattr(state, "args", None), getattr(state, "engine_client", None)
     parser = getattr(arguments, "tool_call_parser", None) or ""
-    edit_format = EDIT_FORMATS.get(settings.edit_format or "", pb.EDIT_FORMAT_UNSPECIFIED)
-    formats = Formats(parser, TOOL_CALL_FORMATS[settings.tool_call_format or tool_call_format(parser)], edit_format)
+    formats = Formats(parser, TOOL_CALL_FORMATS[settings.tool_call_format], EDIT_FORMATS[settings.edit_format])
     keys = getattr(arguments, "api_key", None) or [os.environ.get("VLLM_API_KEY")]
     encode = client and (lambda text: _own_tokenizer(client).encode(text, add_special_tokens=False))
     return Server(formats, list(filter(None, keys)), encode)

@@ -25,7 +25,7 @@ constexpr uint32_t kMaxOccurrences = 64;
 
 // The adaptive policy drafts only from current pieces of files, and the paper's from all but deleted ones.
 enum class DocumentStatus : uint8_t { kCurrent, kOutdated, kDeleted };
-constexpr uint32_t kFormCount = 6;
+constexpr uint32_t kFormCount = 7, kRespelledForm = 6;  // See `Form` in engine.proto.
 
 struct Document {
   std::vector<Token> tokens;

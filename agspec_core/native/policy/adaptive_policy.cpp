@@ -8,6 +8,7 @@ namespace {
 
 constexpr uint32_t kTrustedMatch = 16;  // While a match this long goes on, no new voters are sought.
 constexpr size_t kLearningSlice = 64, kSharingSlice = 128;  // For each hold of the model's lock.
+constexpr uint32_t kContextLead = 16;                       // Tokens of the prompt that a reply's first contexts see.
 constexpr uint32_t kRenameMatch = 2;
 constexpr float kBiasRate = 0.12f, kHitRate = 0.01f;
 constexpr float kChanceMargin = 0.01f;  // A token less likely than its price and this is never drafted.
@@ -69,7 +70,8 @@ void AdaptivePolicy::check(const LiveText& live_text) const {
 
 void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query, Draft& draft) {
   draft.clear();
-  if (!draft.state) draft.state = std::make_shared<RequestState>();
+  bool is_first = !draft.state;
+  if (is_first) draft.state = std::make_shared<RequestState>();
   auto& state = static_cast<RequestState&>(*draft.state);
   state.forget_predictions();
   if (query.context.empty() || query.max_len == 0 || query.price >= 1) return;
@@ -82,6 +84,12 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
   alive.assign(1, 1);
 
   std::shared_lock lock(model_mutex_);
+  uint32_t unfollowed = is_first ? kContextLead : state.cursor.written - state.contexts_at;
+  for (Token token : last(context, unfollowed)) state.contexts.follow(token, shapes_);
+  state.contexts_at = state.cursor.written;
+  Contexts contexts = state.contexts;
+  bool uses_counts = query.price <= max_price_for_counts && !query.is_hurried;
+  if (uses_counts) live_text.token_stats->counts.prefetch(contexts.hashes());
   Voters voters(live_text, global_.get(), shared_.get(), query.document, query.member, storage);
   CandidateScorer scorer{model_, shapes_, *live_text.token_stats, state};
   if (query.document == kNone) catch_up(context, voters, scorer);
@@ -101,9 +109,9 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
     if (draft.tokens.empty())
       for (Place place : state.substitutions) voters.nominate(place, text);
     voters.drop_outdated();
-    if (voters.all().empty() && proposal.empty()) break;
 
-    Prediction& prediction = voters.all().empty() ? scorer.abstain() : scorer.score(voters.all(), text, cursor);
+    Prediction& prediction = scorer.score(voters.all(), text, cursor, uses_counts ? &contexts : nullptr);
+    if (prediction.is_empty() && proposal.empty()) break;
     float chance = choose(prediction, proposal, draft.tokens.size());
     alive.push_back(alive.back() * chance);
     if (alive.back() < query.price + kChanceMargin && draft.tokens.size() >= shortest) break;
@@ -114,8 +122,8 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
     proposal = is_proposed ? proposal.subspan(1) : Tokens();
     const Prediction::Candidate* candidate = prediction.find(prediction.chosen);
     if (!is_proposed && draft.corpus == kNoCorpus) {
-      const Voter& any = voters.all().front();  // A rename has no place of its own.
-      draft.corpus = candidate->place.corpus == kNoCorpus ? any.place.corpus : candidate->place.corpus;
+      // A rename or a count has no place, and comes from the session's replies.
+      draft.corpus = candidate->place.corpus == kNoCorpus ? kSessionCorpus : candidate->place.corpus;
       draft.match_len = candidate->match_len;
       draft.form = candidate->form;
     }
@@ -123,6 +131,7 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
     draft.chances.push_back(chance);
     text.push_back(prediction.chosen);
     cursor.follow(prediction, prediction.chosen);
+    contexts.follow(prediction.chosen, shapes_);
     match_len = candidate ? candidate->match_len : 0;
     voters.advance(prediction.chosen);
     if (query.is_hurried && proposal.empty() && match_len >= kTrustedMatch && !voters.all().empty()) {
@@ -152,10 +161,8 @@ void AdaptivePolicy::learn(LiveText& live_text, Role&, const Draft& draft, const
   if (!draft.state) return;
 
   auto& state = static_cast<RequestState&>(*draft.state);
-  auto& [gradients, merges] = state.lessons;
-  gradients.voters.reserve(state.votes.size());
-  gradients.candidates.reserve(Prediction::kCandidates);
-  size_t votes_start = 0;
+  Lessons& lessons = state.lessons;
+  lessons.outcomes.clear();
   bool on_path = true;
   for (size_t i = 0; i < verification.written.size(); ++i) {
     if (on_path && i < state.predictions.size()) {
@@ -163,11 +170,11 @@ void AdaptivePolicy::learn(LiveText& live_text, Role&, const Draft& draft, const
       Token truth = verification.written[i];
       on_path = prediction.chosen == truth;
       if (prediction.proposed != kNone)
-        merges.push_back({prediction.evidence, prediction.proposed == truth, prediction.winner().token == truth});
+        lessons.merges.push_back(
+            {prediction.evidence, prediction.proposed == truth, prediction.winner().token == truth});
       if (!prediction.is_empty()) {
-        learn_prediction(prediction, std::span(state.votes).first(prediction.votes_end).subspan(votes_start), truth,
-                         *live_text.token_stats, gradients);
-        votes_start = prediction.votes_end;
+        learn_finalists(prediction, truth, *live_text.token_stats, lessons.gradients);
+        lessons.outcomes.push_back({truth, prediction.votes_end});
         state.hit_rate += kHitRate * ((prediction.winner().token == truth) - state.hit_rate);
         note_rename(state, prediction, truth);
         if (const Prediction::Candidate* right = prediction.find(truth); right && right->match_len >= kRenameMatch)
@@ -180,33 +187,60 @@ void AdaptivePolicy::learn(LiveText& live_text, Role&, const Draft& draft, const
     }
     for (Place& place : state.substitutions) ++place.offset;
   }
+  std::swap(lessons.votes, state.votes);
 }
 
 void AdaptivePolicy::settle(const Draft& draft) {
   if (!draft.state) return;
-  Lessons lessons = std::exchange(static_cast<RequestState&>(*draft.state).lessons, {});
+  auto& merges = static_cast<RequestState&>(*draft.state).lessons.merges;
+  if (merges.empty()) return;
   std::lock_guard lock(mutex_);
-  for (const Lessons::Merge& each : lessons.merges) merge_.learn(each.evidence, each.was_proposed, each.was_retrieved);
-  gradients_.push_back(std::move(lessons.gradients));
+  for (const Lessons::Merge& each : merges) merge_.learn(each.evidence, each.was_proposed, each.was_retrieved);
+  merges.clear();
 }
 
-void AdaptivePolicy::learn_prediction(const Prediction& prediction, std::span<const Prediction::Vote> votes,
-                                      Token truth, TokenStats& token_stats, VoteModel::Gradients& gradients) const {
-  auto enqueue = [&](auto& queue, const auto& inputs, float gradient) {
-    if (model_.learns() && std::abs(gradient) > VoteModel::kMinGradient) queue.emplace_back(inputs, gradient);
-  };
-  float total = 1, right = 0;
-  for (const Prediction::Vote& vote : votes) {
-    total += vote.weight;
-    if (vote.token == truth) right += vote.weight;
-  }
-  for (const Prediction::Vote& vote : votes)
-    enqueue(gradients.voters, vote.features, vote.weight / total - (vote.token == truth ? vote.weight / right : 0));
+void AdaptivePolicy::learn_finalists(const Prediction& prediction, Token truth, TokenStats& token_stats,
+                                     VoteModel::Gradients& gradients) const {
   for (const Prediction::Candidate& each : std::span(prediction.candidates).first(prediction.finalist_count)) {
     float error = each.chance - (each.token == truth);
-    enqueue(gradients.candidates, each.inputs, error);
+    if (model_.learns() && std::abs(error) > VoteModel::kMinGradient)
+      gradients.candidates.emplace_back(each.inputs, error);
     token_stats.adjust(each.slots, -kBiasRate * error);
   }
+}
+
+void AdaptivePolicy::queue_gradients(Lessons& lessons) {
+  size_t start = 0;
+  for (auto [truth, end] : lessons.outcomes) {
+    auto votes = std::span(lessons.votes).first(end).subspan(std::exchange(start, end));
+    float total = 1, right = 0;
+    for (const Prediction::Vote& vote : votes) {
+      total += vote.weight;
+      if (vote.token == truth) right += vote.weight;
+    }
+    for (const Prediction::Vote& vote : votes) {
+      float gradient = vote.weight / total - (vote.token == truth ? vote.weight / right : 0);
+      if (std::abs(gradient) > VoteModel::kMinGradient) lessons.gradients.voters.emplace_back(vote.features, gradient);
+    }
+  }
+  lessons.outcomes.clear();
+  std::lock_guard lock(mutex_);
+  gradients_.push_back(std::exchange(lessons.gradients, {}));
+}
+
+CopySearch::Source AdaptivePolicy::study(LiveText& live_text, const Draft& draft, uint32_t document) {
+  if (!draft.state) return {};
+  auto& state = static_cast<RequestState&>(*draft.state);
+  if (model_.learns()) queue_gradients(state.lessons);
+  const Document& own = live_text.session_corpus.document(document);
+  std::shared_lock lock(model_mutex_);
+  size_t lead_start = own.output_start - std::min(own.output_start, kContextLead);
+  for (size_t at = std::max(state.counted_len, lead_start); at < own.tokens.size(); ++at) {
+    if (at >= own.output_start) live_text.token_stats->counts.add(state.counted_contexts.hashes(), own.tokens[at]);
+    state.counted_contexts.follow(own.tokens[at], shapes_);
+  }
+  state.counted_len = own.tokens.size();
+  return state.copy_search.find(live_text, document, shapes_);
 }
 
 void AdaptivePolicy::finish(const LiveText& live_text, Tokens reply) {

@@ -18,10 +18,14 @@ class AdaptivePolicy final : public Policy {
   AdaptivePolicy(std::shared_ptr<const GlobalCorpus> global, uint32_t cap, Pricing pricing, VoteModel model)
       : Policy(cap, 1, pricing), global_(std::move(global)), model_(std::move(model)), merge_(model_.learns()) {}
 
+  // The counts find unlikely tokens. In a dearer step those would gain less time than looking for them takes.
+  std::atomic<float> max_price_for_counts = 0.05f;
+
   void check(const LiveText& live_text) const override;
   void propose(const LiveText& live_text, const DraftQuery& query, Draft& draft) override;
   bool allows_any_order() const override { return true; }
   void settle(const Draft& draft) override;
+  CopySearch::Source study(LiveText& live_text, const Draft& draft, uint32_t document) override;
   void finish(const LiveText& live_text, Tokens reply) override;
   void run_deferred() override;
 
@@ -48,8 +52,10 @@ class AdaptivePolicy final : public Policy {
   // Sets the prediction's `chosen` token, between the winner and the first of `proposal`, and returns its chance.
   float choose(Prediction& prediction, Tokens proposal, size_t depth);
   void learn(LiveText& live_text, Role& role, const Draft& draft, const Verification& verification) override;
-  void learn_prediction(const Prediction& prediction, std::span<const Prediction::Vote> votes, Token truth,
-                        TokenStats& token_stats, VoteModel::Gradients& gradients) const;
+  void learn_finalists(const Prediction& prediction, Token truth, TokenStats& token_stats,
+                       VoteModel::Gradients& gradients) const;
+  // Adds the voters' gradients to the finalists', and leaves both for `run_deferred`.
+  void queue_gradients(Lessons& lessons);
 
   // Engines draft side by side under this lock. Writers hold it for some microseconds at a time.
   std::shared_mutex model_mutex_;

@@ -3,11 +3,13 @@
 #include <bit>
 #include <cmath>
 #include <cstddef>
+#include <cstring>
 
 namespace agspec {
 namespace {
 
 constexpr float kFinalistFraction = 0.05f;  // Of the leading token's weight.
+constexpr uint32_t kMaxMatchForCounts = 7;  // Longer matches gain nothing from the counts.
 
 uint8_t small(size_t value) { return static_cast<uint8_t>(value); }
 uint8_t pair(uint32_t group, uint8_t sixteen) { return small(group * 16 + sixteen); }
@@ -71,15 +73,35 @@ uint8_t reply_place(const Voter& voter, uint32_t written) {
   return 2 + flagged(log_bucket(apart, 6), 7, written < 24);
 }
 
+// Stands in for the leader of a token that has none. No real voter has this route.
+constexpr Voter kNoVoter = {{}, {}, 0, 0, 0, 0, 0, 15, kShared, false, false};
+
 // The votes for one token.
 struct Support {
   Token token;
   float weight;
-  const Voter* leader;  // The heaviest. Null if only a rename speaks for the token.
+  const Voter* leader;  // The heaviest. Null if only a rename or the counts speak for the token.
   float leader_weight;
   uint32_t voters, sources, longest, renamed;
   std::array<uint32_t, 2> voters_by_side, longest_by_side;  // The session's own, then others'.
+  std::array<uint8_t, Contexts::kCount> counts;             // By context.
+  uint16_t is_latest;                                       // A bit for each context.
+  float counted_weight;
 };
+
+template <class Features>
+VoteModel::VoterInputs inputs_of(const Features& features) {
+  VoteModel::VoterInputs inputs = {{}, std::is_same_v<Features, CountFeatures>};
+  std::memcpy(inputs.buckets.data(), &features, sizeof features);
+  return inputs;
+}
+
+// 0 to 15: a token's `count` out of a context's `total`.
+uint8_t share_bucket(uint32_t count, uint32_t total) {
+  if (count == 0) return total == 0 ? 0 : total < 3 ? 1 : total < 10 ? 2 : 3;
+  if (count == total) return count < 3 ? 3 + count : count < 6 ? 6 : 7;
+  return 8 + flagged(4 * count / total, 4, count > 2);
+}
 
 class VoteCount {
  public:
@@ -101,12 +123,16 @@ class VoteCount {
     }
   }
 
-  void close(Prediction& prediction) {
+  void close(Prediction& prediction, const Contexts* contexts) {
+    supports_[size_] = {};  // There may have been no voter.
     Support majority = *std::ranges::max_element(supports_.data(), supports_.data() + size_, {}, &Support::weight);
     prediction.majority = majority.token;
     prediction.majority_len = majority.longest;
-    add_rename(majority);
+    if (size_ > 0) add_rename(majority);
+    if (contexts && majority.longest <= kMaxMatchForCounts) add_counts(contexts->hashes(), majority);
     prediction.votes_end = scorer_.state.votes.size();
+
+    if (size_ == 0) return;
 
     supports_[size_] = {};  // The runner-up of a unanimous vote.
     size_t leading = std::min(Prediction::kCandidates, size_);
@@ -134,7 +160,7 @@ class VoteCount {
     float total = 1;
     for (size_t i = 0; i < finalists.size(); ++i) {
       Prediction::Candidate& each = finalists[i];
-      each.inputs = describe(i, supports_[i].leader ? *supports_[i].leader : *majority.leader, std::max(rest, 1.f));
+      each.inputs = describe(i, supports_[i].leader ? *supports_[i].leader : kNoVoter, std::max(rest, 1.f));
       float log_odds = scorer_.model.log_odds(each.inputs) + scorer_.token_stats.bias(each.slots);
       each.chance = std::exp(std::clamp(log_odds, -20.f, 20.f));
       total += each.chance;
@@ -147,7 +173,7 @@ class VoteCount {
  private:
   Support& support_of(Token token) {
     Support* support = std::ranges::find(supports_.data(), supports_.data() + size_, token, &Support::token);
-    if (support == supports_.data() + size_) supports_[size_++] = {token, 0, nullptr, 0, 0, 0, 0, 0, {}, {}};
+    if (support == supports_.data() + size_) supports_[size_++] = {token, 0, nullptr, 0, 0, 0, 0, 0, {}, {}, {}, 0, 0};
     return *support;
   }
 
@@ -163,7 +189,7 @@ class VoteCount {
   VoteModel::VoterInputs features_of(const Voter& voter, uint32_t crowd) const {
     uint8_t affinity = scorer_.state.affinities.bucket(voter.place, cursor_.written);
     uint8_t len = len_bucket(voter.match_len), age = log_bucket(voter.age / 2, 15);
-    return std::bit_cast<VoteModel::VoterInputs>(VoterFeatures{
+    return inputs_of(VoterFeatures{
         .source_by_len = pair(voter.source, len),
         .source_by_age = pair(voter.source, age),
         .route_by_len = pair(voter.route, len),
@@ -188,13 +214,42 @@ class VoteCount {
     if (rename.from != majority.token) return;
     uint32_t repeats = std::min(rename.repeats, 3u);
     VoteModel::VoterInputs features;
-    features.fill(UINT8_MAX);
-    features[offsetof(VoterFeatures, source_by_len)] = pair(kSourceCount + repeats, len_bucket(majority.longest));
-    features[offsetof(VoterFeatures, source_by_age)] =
+    features.buckets.fill(UINT8_MAX);
+    features.buckets[offsetof(VoterFeatures, source_by_len)] =
+        pair(kSourceCount + repeats, len_bucket(majority.longest));
+    features.buckets[offsetof(VoterFeatures, source_by_age)] =
         pair(kSourceCount, log_bucket(cursor_.written - rename.written_at, 15));
     Support& support = support_of(rename.to);
     cast(support, features);
     support.renamed = 1 + repeats;
+  }
+
+  // Every token that has a voter or a count gets one more vote, whose weight all the contexts decide together.
+  void add_counts(const Contexts::Hashes& hashes, const Support& majority) {
+    has_counts_ = true;
+    for (size_t context = 0; context < hashes.size(); ++context) {
+      const ContextCounts::Row* row = scorer_.token_stats.counts.find(hashes[context]);
+      for (size_t i = 0; row && i < row->counts.size() && row->counts[i] > 0; ++i) {
+        Support& support = support_of(row->tokens[i]);
+        support.counts[context] = row->counts[i];
+        if (i == 0) support.is_latest |= 1 << context;
+        totals_[context] += row->counts[i];
+      }
+    }
+    for (Support& support : std::span(supports_).first(size_)) {
+      CountFeatures features = {};
+      uint8_t kind = shapes_.kind(support.token);
+      features.kind_by_last_kind = pair(kind, shapes_.kind(context_.back()));
+      features.longest_match_by_leaders = pair(len_bucket(majority.longest), len_bucket(support.longest));
+      features.kind_by_staleness = pair(kind, staleness(scorer_.token_stats, support.token));
+      VoteModel::VoterInputs inputs = inputs_of(features);
+      for (size_t context = 0; context < hashes.size(); ++context) {
+        uint32_t count = support.counts[context];
+        uint8_t own = flagged(count < 4 ? count : 1 + log_bucket(count, 6), 8, support.is_latest >> context & 1);
+        inputs.buckets[context] = pair(own, len_bucket(totals_[context] - count));
+      }
+      support.counted_weight = cast(support, inputs);
+    }
   }
 
   VoteModel::CandidateInputs describe(size_t rank, const Voter& leader, float rest) const {
@@ -215,7 +270,7 @@ class VoteCount {
         .distinct_tokens = len_bucket(size_),
         .rename_repeats = small(support.renamed),
         .leader_source = flagged(leader.source, 8, rank > 0),
-        .all_sources = small(from(kPrompt, kToolForm) | from(kEarlierOutput, kThisOutput) << 1 |
+        .all_sources = small(from(kPrompt, kRespelled) | from(kEarlierOutput, kThisOutput) << 1 |
                              from(kFile, kFileForm) << 2 | from(kGlobal, kShared) << 3),
         .leader_age = log_bucket(leader.age / 2, 15),
         .leader_extra_agreement = flagged(extra_agreement(leader), 6, scorer_.state.predictions.size() > 1),
@@ -250,27 +305,32 @@ class VoteCount {
                                    : 0),
         .cursor_drift = small(cursor_.anchor.corpus == kNoCorpus ? 15 : log_bucket(cursor_.drift, 14)),
         .leader_route = leader.route,
+        .counted_share = small(has_counts_ ? 14 * support.counted_weight / support.weight : 15),
     };
-    return {std::bit_cast<VoteModel::CandidateBuckets>(features),
-            std::clamp(std::log(support.weight / rest), -8.f, 8.f)};
+    auto buckets = std::bit_cast<VoteModel::CandidateBuckets>(features);
+    std::ranges::transform(support.counts, totals_, buckets.end() - Contexts::kCount, share_bucket);
+    return {buckets, std::clamp(std::log(support.weight / rest), -8.f, 8.f)};
   }
 
   const CandidateScorer& scorer_;
   const TokenShapes& shapes_;
   Tokens context_;
   const CopyCursor& cursor_;
-  std::array<Support, Voters::kMax + 2> supports_;
+  std::array<Support, Voters::kMax + 2 + Contexts::kCount * ContextCounts::kFollowers> supports_;
+  std::array<uint32_t, Contexts::kCount> totals_ = {};  // Of each context's counts.
   size_t size_ = 0, voter_count_ = 0;
   float total_ = 1;
+  bool has_counts_ = false;
 };
 
 }  // namespace
 
-Prediction& CandidateScorer::score(std::span<const Voter> voters, Tokens context, const CopyCursor& cursor) const {
+Prediction& CandidateScorer::score(std::span<const Voter> voters, Tokens context, const CopyCursor& cursor,
+                                   const Contexts* contexts) const {
   VoteCount count(*this, context, cursor);
   for (const Voter& voter : voters) token_stats.prefetch_age(voter.next());
   for (const Voter& voter : voters) count.add(voter);
-  count.close(state.predictions.emplace_back());
+  count.close(state.predictions.emplace_back(), contexts);
   return state.predictions.back();
 }
 

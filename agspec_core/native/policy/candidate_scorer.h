@@ -12,10 +12,10 @@ struct CandidateScorer {
   const TokenStats& token_stats;
   RequestState& state;
 
-  // Appends a prediction to the state. Neither `voters` nor `context` may be empty.
-  Prediction& score(std::span<const Voter> voters, Tokens context, const CopyCursor& cursor) const;
-  // Appends an empty prediction, for a position that has no voters.
-  Prediction& abstain() const { return state.predictions.emplace_back(); }
+  // Appends a prediction to the state, which is empty if nothing has a vote. `context` may not be empty. With
+  // `contexts`, the session's counts vote too where the voters' matches are short.
+  Prediction& score(std::span<const Voter> voters, Tokens context, const CopyCursor& cursor,
+                    const Contexts* contexts = nullptr) const;
 };
 
 }  // namespace agspec

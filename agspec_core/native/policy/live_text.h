@@ -17,11 +17,11 @@ struct LiveText {
 
   static inline std::atomic<uint64_t> count = 0;
   uint64_t id = ++count;
-  std::atomic<uint64_t> wall = 0;  // It shares replies only with sessions that have the same.
+  std::atomic<uint64_t> wall = 0;           // It shares replies only with sessions that have the same.
+  std::atomic<bool> has_respelled = false;  // Its latest copy was in another spelling than the source's.
   const IndexKind index_kind;
   LiveCorpus session_corpus;
   Workspace workspace;
-  std::vector<uint32_t> new_replies;              // The session corpus's documents whose requests have ended lately.
   const std::unique_ptr<TokenStats> token_stats;  // Only for hash chains.
 };
 

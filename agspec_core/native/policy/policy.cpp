@@ -42,6 +42,7 @@ void Policy::count_step(std::chrono::duration<double> time, uint32_t late_steps,
   step_counts_.decode_seconds += gain.micros / 1e6;
   step_counts_.saved_seconds += (double(gain.micros_alone) - gain.micros) / 1e6;
   step_counts_.saved_variance += (gain.error_micros / 1e6) * (gain.error_micros / 1e6);
+  step_counts_.doubt_seconds += gain.doubt_micros / 1e6;
   step_counts_.late += late_steps;
   step_counts_.drafter_accepted += drafter_accepted;
 }

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "length/draft_lens.h"
-#include "policy/live_text.h"
+#include "policy/copy_search.h"
 
 namespace agspec {
 
@@ -55,7 +55,7 @@ struct Role {
 
 // MeasuredGain in engine.proto.
 struct Gain {
-  uint32_t micros = 0, micros_alone = 0, error_micros = 0;
+  uint32_t micros = 0, micros_alone = 0, error_micros = 0, doubt_micros = 0;
 };
 
 struct StepCounts {
@@ -66,7 +66,7 @@ struct StepCounts {
   uint64_t request_steps = 0, accepted = 0;  // The sums of all the tallies.
   uint64_t drafter_accepted = 0;
   uint64_t comparisons = 0;  // The gains that engines have reported, and their sums.
-  double decode_seconds = 0, saved_seconds = 0, saved_variance = 0;
+  double decode_seconds = 0, saved_seconds = 0, saved_variance = 0, doubt_seconds = 0;
 };
 
 // What a policy is asked to continue.
@@ -127,6 +127,9 @@ class Policy {
   virtual bool allows_any_order() const { return false; }
   // Takes in what `observe` found that concerns all sessions. Called for a step's requests in their order.
   virtual void settle(const Draft&) {}
+  // Looks at what a request has written, after the step's answer has gone out. `document` is the request's in the
+  // session corpus. Returns the text that it is copying in another spelling, if there is one.
+  virtual CopySearch::Source study(LiveText&, const Draft&, uint32_t /* document */) { return {}; }
   // Takes a request's whole output.
   virtual void finish(const LiveText&, Tokens /* reply */) {}
   // Does the work that `observe` and `finish` put off, which need not hold up a step. Needs no session lock.

@@ -22,18 +22,18 @@ struct Prediction {
     TokenStats::Slots slots;
     float chance = 0;
   };
-  static constexpr size_t kCandidates = 4;
+  static constexpr size_t kCandidates = 6;
 
   std::array<Candidate, kCandidates> candidates;  // By weight.
   size_t finalist_count, winner_index;
   Token majority;  // What the voters alone would choose.
   uint32_t majority_len;
   size_t votes_end;
-  Token chosen;            // The token that the draft went on with.
+  Token chosen = kNone;    // The token that the draft went on with.
   Token proposed = kNone;  // A model drafter's, if it had one here.
   MergeModel::Evidence evidence;
 
-  // A position at which only a model drafter had a token.
+  // Whether no voter and no count had a token here.
   bool is_empty() const { return finalist_count == 0; }
   const Candidate& winner() const { return candidates[winner_index]; }
   // Null if the token is none of the leading ones.
@@ -110,8 +110,15 @@ struct Lessons {
     MergeModel::Evidence evidence;
     bool was_proposed, was_retrieved;
   };
-  VoteModel::Gradients gradients;
   std::vector<Merge> merges;
+  // The votes on the tokens that were then written, and those tokens with the end of each one's votes.
+  struct Outcome {
+    Token truth;
+    size_t votes_end;
+  };
+  std::vector<Prediction::Vote> votes;
+  std::vector<Outcome> outcomes;
+  VoteModel::Gradients gradients;
 };
 
 // What the adaptive policy remembers about one request.
@@ -125,6 +132,13 @@ struct RequestState final : PolicyState {
   std::array<Rename, 64> renames;
   float hit_rate = 0.5f;
   Lessons lessons;
+  Contexts contexts;  // At the end of the text, when `cursor.written` was `contexts_at`.
+  uint32_t contexts_at = 0;
+
+  // These are used after a step's answer has gone out.
+  CopySearch copy_search;
+  Contexts counted_contexts;  // At the end of the first `counted_len` tokens of the request's document.
+  size_t counted_len = 0;
 
   void forget_predictions() {
     votes.clear();

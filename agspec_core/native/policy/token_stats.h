@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "index/text.h"
+#include "policy/context_counts.h"
 
 namespace agspec {
 
@@ -10,6 +10,8 @@ namespace agspec {
 // to another session, so each has its own. Tokens that hash alike share a slot.
 class TokenStats {
  public:
+  ContextCounts counts;
+
   // The slots for `token` after `context`, which must not be empty.
   using Slots = std::array<uint16_t, 4>;
   static Slots slots(Tokens context, Token token) {

@@ -32,6 +32,7 @@ void VoteModel::set_weights(std::vector<float> weights) {
 std::vector<std::pair<std::string, size_t>> VoteModel::layout() {
   std::vector<std::pair<std::string, size_t>> blocks;
   for (std::string name : kVoterFeatureNames) blocks.emplace_back("voter." + name, kVoterBuckets);
+  for (std::string name : kCountFeatureNames) blocks.emplace_back("count." + name, kVoterBuckets);
   for (std::string name : kCandidateFeatureNames) blocks.emplace_back("candidate." + name, kCandidateBuckets);
   blocks.emplace_back("hidden.vote_log_odds", kHidden);
   blocks.emplace_back("output", kHidden);
@@ -41,7 +42,7 @@ std::vector<std::pair<std::string, size_t>> VoteModel::layout() {
 
 float VoteModel::weight(const VoterInputs& features) const {
   float score = 0;
-  for (size_t i = 0; i < kVoterFeatureCount; ++i) score += weights_[i * kVoterBuckets + features[i]];
+  for (size_t i = 0; i < features.size(); ++i) score += weights_[features.weight_index(i)];
   return std::exp(std::clamp(score, -20.f, 20.f));
 }
 
@@ -68,7 +69,7 @@ VoteModel::Pass VoteModel::forward(const CandidateInputs& inputs) const {
 }
 
 void VoteModel::learn(const VoterInputs& inputs, float gradient) {
-  for (size_t i = 0; i < kVoterFeatureCount; ++i) update(i * kVoterBuckets + inputs[i], gradient, kVoterRate);
+  for (size_t i = 0; i < inputs.size(); ++i) update(inputs.weight_index(i), gradient, kVoterRate);
 }
 
 void VoteModel::learn(const CandidateInputs& inputs, float gradient) {

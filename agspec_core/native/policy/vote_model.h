@@ -14,14 +14,22 @@ class VoteModel {
  public:
   static constexpr size_t kHidden = 32;
   // The features, as the arrays that the loops want.
-  using VoterInputs = std::array<uint8_t, kVoterFeatureCount>;
+  struct VoterInputs {
+    std::array<uint8_t, std::max(kVoterFeatureCount, kCountFeatureCount)> buckets;
+    bool is_count = false;  // The buckets are CountFeatures, and not VoterFeatures.
+
+    size_t size() const { return is_count ? kCountFeatureCount : kVoterFeatureCount; }
+    size_t weight_index(size_t i) const {
+      return ((is_count ? kVoterFeatureCount : 0) + i) * kVoterBuckets + buckets[i];
+    }
+  };
   using CandidateBuckets = std::array<uint8_t, kCandidateFeatureCount>;
   struct CandidateInputs {
     CandidateBuckets buckets;
     float log_odds;  // From the vote alone.
   };
 
-  static constexpr size_t kDirectWeights = kVoterFeatureCount * kVoterBuckets;
+  static constexpr size_t kDirectWeights = (kVoterFeatureCount + kCountFeatureCount) * kVoterBuckets;
   static constexpr size_t kOddsWeights = kDirectWeights + kCandidateFeatureCount * kCandidateBuckets;
   static constexpr size_t kOutputWeights = kOddsWeights + kHidden;
   static constexpr size_t kHiddenWeights = kOutputWeights + kHidden;

@@ -182,7 +182,7 @@ void Voters::add(const Found& found, Tokens context, uint32_t min_len) {
     form = document.form;
     reply_start = document.output_start;
     if (place.offset < document.output_start)
-      source = form ? kToolForm : kPrompt;
+      source = form ? kRespelled : kPrompt;
     else
       source = place.document == own_document_ ? kThisOutput : kEarlierOutput;
   }
@@ -201,9 +201,12 @@ void Voters::drop_outdated() {
     });
   };
   overrule([](const Voter& each) { return each.is_edited; },
-           [](const Voter& each) { return each.source == kPrompt || each.source == kToolForm; });
+           [](const Voter& each) { return each.source == kPrompt || each.source == kRespelled; });
   overrule([](const Voter& each) { return each.place.corpus == kWorkspaceCorpus && !each.is_foreign; },
            [](const Voter& each) { return each.is_foreign; });
+  if (live_text_.has_respelled)
+    overrule([](const Voter& each) { return each.source == kRespelled; },
+             [](const Voter& each) { return each.source == kPrompt || each.source == kFile; });
 }
 
 void Voters::advance(Token token) {

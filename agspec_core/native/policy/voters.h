@@ -11,7 +11,7 @@ enum Source : uint8_t {
   kPrompt,
   kEarlierOutput,
   kThisOutput,
-  kToolForm,
+  kRespelled,
   kFile,
   kFileForm,
   kGlobal,
@@ -72,7 +72,7 @@ class Voters {
   // Adds the next few occurrences of the last token after the place where a copy broke off.
   void resume(Place left, Tokens context);
   // Drops the voters in prompts and tool outputs that quote an edited file as it was before, and those in other
-  // members' versions of a file that this one has.
+  // members' versions of a file that this one has. A respelled text also overrules its source.
   void drop_outdated();
   // Keeps the voters for `token`, moved on by one.
   void advance(Token token);

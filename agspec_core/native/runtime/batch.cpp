@@ -13,7 +13,8 @@ constexpr uint32_t kMaxPaddedRequests = 4096;  // Bounds the work that a wrong c
 constexpr std::chrono::seconds kLongestPrefill(60);
 // A vote takes about a microsecond. With more tokens than this in a step, votes on each would make it late.
 constexpr size_t kUnhurriedTokens = 1024, kLongCopy = 16;
-constexpr size_t kMaxNewReplies = 4;
+// The tokens of a source that go with a copy. Most copies are short, so the first respelling is too.
+constexpr size_t kSourceBefore = 96, kFirstSourceAfter = 160, kSourceAfter = 384;
 
 void check(const Step& step) {
   for (Column column : {step.offsets, step.token_counts, step.verified_lens, step.max_draft_lens, step.finished})
@@ -81,8 +82,9 @@ Draft draft_once(Policy& policy, LiveIndex& index, Tokens context, const std::st
   return draft;
 }
 
-Batch::Batch(std::shared_ptr<Policy> policy, Setup setup)
+Batch::Batch(std::shared_ptr<Policy> policy, Setup setup, std::shared_ptr<CopyQueue> copies)
     : policy_(std::move(policy)),
+      copies_(std::move(copies)),
       uniform_lens_(std::move(setup.uniform_lens)),
       cost_(policy_->pricing, std::move(setup.graph_sizes)) {
   std::erase_if(uniform_lens_, [](uint32_t len) { return len > kMaxMatch; });
@@ -112,7 +114,7 @@ void Batch::step(const Step& step, Drafts& drafts) {
   drafts.chances.clear();
 
   std::lock_guard lock(mutex_);
-  policy_->run_deferred();
+  stepped_ids_.clear();
   cost_.observe(timing_of(step));
   auto price = std::max(static_cast<float>(cost_.usual_price()), scarcity_);
   is_hurried_ = drafted_ > kUnhurriedTokens;
@@ -130,6 +132,7 @@ void Batch::step(const Step& step, Drafts& drafts) {
     } else {
       row.request = &entry->second;
       rows.push_back(row);
+      if (!row.written.empty() && policy_->enabled) stepped_ids_.push_back(step.request_ids[i]);
       chosen.push_back(&entry->second.draft);
     }
   }
@@ -209,8 +212,26 @@ void Batch::finish(Request& request) {
   auto index_lock = request.index->lock_for_step();
   LiveText& text = request.index->text();
   policy_->finish(text, Tokens(text.session_corpus.document(request.document).tokens).last(request.output_len));
-  if (text.new_replies.size() == kMaxNewReplies) text.new_replies.erase(text.new_replies.begin());
-  text.new_replies.push_back(request.document);
+}
+
+void Batch::run_deferred() {
+  {
+    std::lock_guard lock(mutex_);
+    for (uint32_t request_id : std::exchange(stepped_ids_, {}))
+      if (auto entry = requests_.find(request_id); entry != requests_.end()) study(entry->second);
+  }
+  policy_->run_deferred();
+}
+
+void Batch::study(Request& request) {
+  auto index_lock = request.index->lock_for_step();
+  auto [written, text, end, is_confirmed] = policy_->study(request.index->text(), request.draft, request.document);
+  if (text.empty() || !copies_) return;
+  size_t start = end - std::min(end, kSourceBefore);
+  Tokens source = first(text, end + (is_confirmed ? kSourceAfter : kFirstSourceAfter)).subspan(start);
+  Copy copy{request.index, {written.begin(), written.end()}, {source.begin(), source.end()}, end - start};
+  index_lock.unlock();
+  copies_->put(std::move(copy));
 }
 
 void Batch::propose(Request& request, const Row& row, float price) {

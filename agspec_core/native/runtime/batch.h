@@ -3,8 +3,8 @@
 #include <unordered_map>
 
 #include "policy/policy.h"
+#include "runtime/copies.h"
 #include "runtime/crew.h"
-#include "runtime/live_index.h"
 
 namespace agspec {
 
@@ -46,7 +46,8 @@ Draft draft_once(Policy& policy, LiveIndex& index, Tokens context, const std::st
 // One engine's running requests. Thread-safe.
 class Batch {
  public:
-  explicit Batch(std::shared_ptr<Policy> policy, Setup setup = {});
+  // `copies` may be null.
+  explicit Batch(std::shared_ptr<Policy> policy, Setup setup = {}, std::shared_ptr<CopyQueue> copies = {});
 
   // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
   void start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const std::string& role, Tokens prompt,
@@ -56,8 +57,8 @@ class Batch {
   // Throws invalid_argument, having changed nothing, if the columns do not fit together.
   void step(const Step& step, Drafts& drafts);
 
-  // Call it after sending a step's answer. Otherwise the next step does this work.
-  void run_deferred() { policy_->run_deferred(); }
+  // Call it after sending a step's answer. It learns from that step, and looks for copies in another spelling.
+  void run_deferred();
 
   size_t request_count();
   double usual_price();
@@ -88,6 +89,7 @@ class Batch {
 
   void draft_rows(std::span<const Row> rows, float price);
   void finish(Request& request);
+  void study(Request& request);
   // Learns from the last draft, and indexes the new tokens. This and `propose` need the session's lock.
   void observe(Request& request, const Row& row);
   // Leaves in `request.draft` the longest draft that might pay.
@@ -101,9 +103,11 @@ class Batch {
   void note_obstacles(const Step& step, const Drafts& drafts, float price);
 
   const std::shared_ptr<Policy> policy_;
+  const std::shared_ptr<CopyQueue> copies_;
   std::vector<uint32_t> uniform_lens_;  // Sorted.
   std::mutex mutex_;
   std::unordered_map<uint32_t, Request> requests_;
+  std::vector<uint32_t> stepped_ids_;  // The requests that wrote in the last step, until they are studied.
   StepCost cost_;
   uint32_t late_steps_ = 0, roomless_steps_ = 0, costly_steps_ = 0, stepless_starts_ = 0;  // Each in a row.
   std::chrono::steady_clock::time_point stepless_since_;

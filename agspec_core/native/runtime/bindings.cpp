@@ -38,7 +38,7 @@ namespace {
 
 using Ints = const std::vector<uint32_t>&;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-using GainFields = std::array<uint32_t, 3>;
+using GainFields = std::array<uint32_t, 4>;
 using TimingFields = std::array<uint32_t, 5>;
 
 Timing timing_of(const TimingFields& fields) { return {fields[0], fields[1], fields[2], fields[3], fields[4]}; }
@@ -67,9 +67,11 @@ void bind_index(nb::module_& module) {
       .def_prop_rw(
           "wall", [](LiveIndex& self) { return self.text().wall.load(); },
           [](LiveIndex& self, uint64_t wall) { self.text().wall = wall; })
+      .def_prop_ro("id", [](LiveIndex& self) { return self.text().id; })
+      .def_prop_rw(
+          "has_respelled", [](LiveIndex& self) { return self.text().has_respelled.load(); },
+          [](LiveIndex& self, bool value) { self.text().has_respelled = value; })
       .def("remove_file", &LiveIndex::remove_file, "document"_a, WithoutGil())
-      .def("take_replies", &LiveIndex::take_replies, WithoutGil())
-      .def("has_replies", &LiveIndex::has_replies, WithoutGil())
       .def("compact", &LiveIndex::compact, WithoutGil())
       .def("shed", &LiveIndex::shed, "token_count"_a, WithoutGil())
       .def("workspace_bytes", &LiveIndex::workspace_bytes, WithoutGil())
@@ -101,6 +103,7 @@ void bind_policy(nb::module_& module) {
       .def_ro("decode_seconds", &StepCounts::decode_seconds)
       .def_ro("saved_seconds", &StepCounts::saved_seconds)
       .def_ro("saved_variance", &StepCounts::saved_variance)
+      .def_ro("doubt_seconds", &StepCounts::doubt_seconds)
       .def_ro("request_steps", &StepCounts::request_steps)
       .def_ro("accepted", &StepCounts::accepted)
       .def_ro("late", &StepCounts::late)
@@ -157,10 +160,14 @@ void bind_policy(nb::module_& module) {
            "corpus"_a.none(), "cap"_a, "price"_a, "fitted"_a, "weights"_a, "learning"_a)
       .def(
           "set_shapes",
-          [](AdaptivePolicy& self, std::vector<uint8_t> shapes, std::vector<Token> variants) {
-            self.set_shapes({std::move(shapes), std::move(variants)});
+          [](AdaptivePolicy& self, std::vector<uint16_t> shapes, std::vector<Token> variants,
+             std::vector<uint16_t> words) {
+            self.set_shapes({std::move(shapes), std::move(variants), std::move(words)});
           },
-          "shapes"_a, "variants"_a, WithoutGil())
+          "shapes"_a, "variants"_a, "words"_a, WithoutGil())
+      .def_prop_rw(
+          "max_price_for_counts", [](AdaptivePolicy& self) { return self.max_price_for_counts.load(); },
+          [](AdaptivePolicy& self, float price) { self.max_price_for_counts = price; })
       .def("set_corpus", &AdaptivePolicy::set_global, "corpus"_a.none(), WithoutGil())
       .def("set_weights", &AdaptivePolicy::set_weights, "weights"_a, WithoutGil())
       .def("share", &AdaptivePolicy::share, "max_bytes"_a, WithoutGil())
@@ -190,17 +197,28 @@ void bind_batch(nb::module_& module) {
       .def_ro("chances", &Drafts::chances)
       .def_ro("lost_request_ids", &Drafts::lost_request_ids);
 
+  nb::class_<Copy>(module, "Copy")
+      .def_ro("index", &Copy::index)
+      .def_ro("written", &Copy::written)
+      .def_ro("source", &Copy::source)
+      .def_ro("copied_len", &Copy::copied_len);
+  nb::class_<CopyQueue>(module, "CopyQueue")
+      .def(nb::init())
+      .def("take", &CopyQueue::take, "timeout_s"_a, WithoutGil())
+      .def("wait_until_idle", &CopyQueue::wait_until_idle, "timeout_s"_a, WithoutGil());
+
   nb::class_<Batch>(module, "Batch")
       .def(
           "__init__",
           [](Batch* self, std::shared_ptr<Policy> policy, std::vector<uint32_t> graph_sizes,
-             std::vector<uint32_t> uniform_lens, const std::vector<TimingFields>& timings) {
+             std::vector<uint32_t> uniform_lens, const std::vector<TimingFields>& timings,
+             std::shared_ptr<CopyQueue> copies) {
             Setup setup{std::move(graph_sizes), std::move(uniform_lens)};
             for (const TimingFields& fields : timings) setup.timings.push_back(timing_of(fields));
-            new (self) Batch(std::move(policy), std::move(setup));
+            new (self) Batch(std::move(policy), std::move(setup), std::move(copies));
           },
           "policy"_a, "graph_sizes"_a = std::vector<uint32_t>{}, "uniform_lens"_a = std::vector<uint32_t>{},
-          "timings"_a = std::vector<TimingFields>{})
+          "timings"_a = std::vector<TimingFields>{}, "copies"_a = nb::none())
       .def(
           "start",
           [](Batch& self, uint32_t request_id, LiveIndex& index, const std::string& role, Tokens prompt, Members member,
@@ -213,7 +231,7 @@ void bind_batch(nb::module_& module) {
           "step",
           [](Batch& self, Ints request_ids, Ints offsets, Ints token_counts, Ints verified_lens, Ints max_draft_lens,
              Ints finished, Ints tokens, uint32_t draft_budget, TimingFields timing, uint32_t late_steps,
-             Ints proposal_lens, Ints proposals, uint32_t drafter_accepted_tokens, GainFields gain) {
+             Ints proposal_lens, Ints proposals, uint32_t drafter_accepted_tokens, GainFields gain, bool defers) {
             Drafts drafts;
             self.step({request_ids,
                        offsets,
@@ -228,14 +246,16 @@ void bind_batch(nb::module_& module) {
                        proposal_lens,
                        proposals,
                        drafter_accepted_tokens,
-                       {gain[0], gain[1], gain[2]}},
+                       {gain[0], gain[1], gain[2], gain[3]}},
                       drafts);
+            if (!defers) self.run_deferred();
             return drafts;
           },
           nb::kw_only(), "request_ids"_a, "offsets"_a, "token_counts"_a, "verified_lens"_a, "max_draft_lens"_a,
           "finished"_a, "tokens"_a, "draft_budget"_a = 0, "timing"_a = TimingFields{}, "late_steps"_a = 0,
           "proposal_lens"_a = std::vector<uint32_t>{}, "proposals"_a = std::vector<uint32_t>{},
-          "drafter_accepted_tokens"_a = 0, "gain"_a = GainFields{}, WithoutGil())
+          "drafter_accepted_tokens"_a = 0, "gain"_a = GainFields{}, "defers"_a = false, WithoutGil())
+      .def("run_deferred", &Batch::run_deferred, WithoutGil())
       .def("stop_reason", &Batch::stop_reason, WithoutGil())
       .def("usual_price", &Batch::usual_price, WithoutGil())
       .def("request_count", &Batch::request_count, WithoutGil());

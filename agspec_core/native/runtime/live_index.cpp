@@ -9,7 +9,6 @@ namespace {
 
 constexpr size_t kIndexSlice = 128;  // Tokens per hold of the lock: some tens of microseconds.
 constexpr size_t kScanSlice = 2048;
-constexpr size_t kTakenReplyLen = 8192;  // Tool calls come last.
 // Known text shorter than this is indexed again with the new text before it: cutting a document
 // there would end drafts early and save little.
 constexpr size_t kMinSkip = 256;
@@ -181,22 +180,6 @@ std::shared_ptr<LiveIndex> LiveIndex::shed(size_t token_count) {
   return heir;
 }
 
-std::vector<std::vector<Token>> LiveIndex::take_replies() {
-  std::vector<std::vector<Token>> replies;
-  auto lock = lock_for_ingest();
-  for (uint32_t number : std::exchange(text_.new_replies, {})) {
-    const Document& document = text_.session_corpus.document(number);
-    Tokens reply = last(Tokens(document.tokens).subspan(document.output_start), kTakenReplyLen);
-    replies.emplace_back(reply.begin(), reply.end());
-  }
-  return replies;
-}
-
-bool LiveIndex::has_replies() {
-  auto lock = lock_for_ingest();
-  return !text_.new_replies.empty();
-}
-
 size_t LiveIndex::token_count() {
   auto lock = lock_for_ingest();
   return text_.session_corpus.token_count() + text_.workspace.pieces().token_count();
@@ -205,7 +188,7 @@ size_t LiveIndex::token_count() {
 size_t LiveIndex::bytes() {
   auto lock = lock_for_ingest();
   return text_.session_corpus.bytes() + seen_.bytes() + text_.workspace.bytes() +
-         (text_.token_stats ? sizeof(TokenStats) : 0);
+         (text_.token_stats ? sizeof(TokenStats) + text_.token_stats->counts.bytes() : 0);
 }
 
 size_t LiveIndex::workspace_bytes() {

@@ -32,10 +32,6 @@ class LiveIndex : public std::enable_shared_from_this<LiveIndex> {
   // Frees what replaced and removed files have left in the index. That also happens unasked, once it is a third.
   void compact();
 
-  // The ends of the replies that have finished since the last call, or of the latest few.
-  std::vector<std::vector<Token>> take_replies();
-  bool has_replies();
-
   // Returns a session with this one's workspace, and the latest `token_count` tokens of its session corpus. Running
   // requests go on here, without the workspace.
   std::shared_ptr<LiveIndex> shed(size_t token_count);

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from agspec_core import _native
 from agspec_core.offline.replay.lab import EVERYTHING, Lab
+from agspec_core.offline.replay.player import RespellingBatch
 from agspec_core.offline.replay.score import NO_DRAFT, Step, Totals, verify
 from agspec_core.policies import adaptive
 from agspec_core.policies.cost import Cost
@@ -135,7 +136,7 @@ class Forecaster:
     def _calls(self, policy: _native.Policy) -> Iterator[_Call]:
         player = replace(self._lab.player, index_kind=adaptive.INDEX)
         for episode in self._lab.episodes:
-            batch = _native.Batch(policy)
+            batch = RespellingBatch(policy, player.tokenizer)
             for call, index in player.indexed_calls(episode, EVERYTHING):
                 batch.start(0, index, call.call.role, call.prompt)
                 yield _Call(batch, call.prompt, call.output.tolist())

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from agspec_core import _native
-from agspec_core.corpora.habits import Habits, Prior
 from agspec_core.corpora.live import Indexer
+from agspec_core.corpora.respelling import Respeller
 from agspec_core.offline.replay.score import NO_DRAFT, CallScore, Score, Step, verify
 from agspec_core.offline.trajectory import Episode, TokenizedCall
 from agspec_core.text.forms import Form, forms_for
@@ -31,27 +31,38 @@ class Sources:
     forms: bool = True
 
 
+class RespellingBatch(_native.Batch):
+    """Respells between two steps, as the sidecar does while the model runs. The result serves the step after next."""
+
+    def __init__(self, policy: _native.Policy, tokenizer: Tokenizer) -> None:
+        self._copies = _native.CopyQueue()
+        self._respeller = Respeller(tokenizer)
+        super().__init__(policy, copies=self._copies)
+
+    def step(self, **columns: Any) -> _native.Drafts:
+        drafts = super().step(**columns)
+        while copy := self._copies.take(timeout_s=0):
+            self._respeller.respell(copy)
+        return drafts
+
+
 @dataclass(frozen=True)
 class Player:
     tokenizer: Tokenizer
     index_kind: _native.IndexKind = _native.IndexKind.sam
     progress: Progress = lambda tokens: None
 
-    def play(
-        self, episode: Episode, policy: _native.Policy, sources: Sources, prior: Prior | None = None
-    ) -> list[CallScore]:
-        batch = _native.Batch(policy)
+    def play(self, episode: Episode, policy: _native.Policy, sources: Sources) -> list[CallScore]:
+        batch = RespellingBatch(policy, self.tokenizer) if sources.forms else _native.Batch(policy)
         steps = []
-        for call, index in self.indexed_calls(episode, sources, prior):
+        for call, index in self.indexed_calls(episode, sources):
             prompt = call.prompt if sources.prompts else call.prompt[-_CONTEXT_ONLY_TOKENS:]
             batch.start(0, index, call.call.role, prompt)
-            steps.append(_decode(batch, call.output.tolist()))
+            steps.append(decode(batch, call.output.tolist()))
             self.progress(len(call.output))
         return call_scores(episode, steps)
 
-    def indexed_calls(
-        self, episode: Episode, sources: Sources, prior: Prior | None = None
-    ) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
+    def indexed_calls(self, episode: Episode, sources: Sources) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
         """Each call with its index, which holds the files and tool outputs that came before the call."""
         trajectory = episode.trajectory
         forms = forms_for(diffs=trajectory.edit_format == "diff", json_tool_calls=trajectory.tool_call_format == "json")
@@ -62,19 +73,16 @@ class Player:
             key = call.call.role if sources.scope == "call" else ""
             if key not in live or (sources.scope == "call" and call.call.fresh):
                 index = _native.LiveIndex(self.index_kind)
-                live[key] = index, Indexer(index, self.tokenizer, habits=Habits(prior))
+                live[key] = index, Indexer(index, self.tokenizer)
             index, indexer = live[key]
             for file in call.call.files if sources.files else ():
                 indexer.add_file(file.path, file.text, forms)
             for result in call.call.results if sources.tool_outputs else ():
                 indexer.add_tool_output(result.text, forms, result.command, result.path)
             yield call, index
-            if sources.forms:
-                indexer.note_reply(trajectory.written(call.call))
 
     def play_all(self, episodes: Sequence[Episode], policy: _native.Policy, sources: Sources) -> Score:
-        prior = Prior()
-        return Score([call for episode in episodes for call in self.play(episode, policy, sources, prior)])
+        return Score([call for episode in episodes for call in self.play(episode, policy, sources)])
 
 
 def call_scores(episode: Episode, steps: Sequence[list[Step]]) -> list[CallScore]:
@@ -87,7 +95,7 @@ def call_scores(episode: Episode, steps: Sequence[list[Step]]) -> list[CallScore
     return scores
 
 
-def _decode(batch: _native.Batch, output: list[int]) -> list[Step]:
+def decode(batch: _native.Batch, output: list[int]) -> list[Step]:
     """The batch is never told how long the output is: a live engine would not know."""
     steps = [NO_DRAFT]
     position = 0

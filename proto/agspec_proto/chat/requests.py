@@ -1,16 +1,14 @@
 """One model request, whatever its API."""
 
-import re
 from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from agspec_proto.chat.results import has_file, has_numbered_lines
-from agspec_proto.chat.turns import Turn, conversations_of, list_at, string_at, text_of, tool_names
+from agspec_proto.chat.results import has_numbered_lines
+from agspec_proto.chat.turns import Turn, conversations_of, string_at, text_of, tool_names
 
 _CONTENT_KEYS = ("prompt", "token_ids", "messages", "input")
 _BOOKKEEPING_KEYS = {"kv_transfer_params", "metadata", "prompt_cache_key", "request_id", "session_id", "user"}
-_EDITS = re.compile(r"edit|replace|patch|diff|change|hunk|chunk|command|cmd|keystroke|^(old|new)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,22 +58,9 @@ class Request:
 
     @property
     def has_files(self) -> bool:
-        """Whether a user's turn shows one that the model would spell otherwise than the prompt does."""
-        finds = has_file if self.tools or self.writes_json else has_numbered_lines
-        return any(turn.role == "user" and finds(turn.text) for turns in self.conversations for turn in turns)
-
-    @property
-    def writes_json(self) -> bool:
-        """Whether it asks for a reply in JSON, or offers a tool whose edits are a list or an object, which even a
-        model with raw tool calls writes as JSON.
-        """
-        kinds = string_at(self.options, "response_format", "type"), string_at(self.options, "text", "format", "type")
-        constraints = self.options.get("structured_outputs")
-        if any(kind.startswith("json") for kind in kinds) or (
-            isinstance(constraints, dict) and constraints.get("json")
-        ):
-            return True
-        return any(_nests_edits(tool, "") for tool in list_at(self.options, "tools"))
+        """Whether a user's turn shows a file with line numbers, which the sidecar can take off before it is copied."""
+        turns = (turn for turns in self.conversations for turn in turns)
+        return any(turn.role == "user" and has_numbered_lines(turn.text) for turn in turns)
 
     @property
     def is_single_first_call(self) -> bool:
@@ -92,15 +77,3 @@ def _inputs_among(fields: dict[str, Any], *left_out: str) -> dict[str, Any]:
         for key, value in fields.items()
         if key not in left_out and key not in _BOOKKEEPING_KEYS and not isinstance(value, int | float | None)
     }
-
-
-def _nests_edits(schema: Any, name: str, depth: int = 0) -> bool:
-    """`depth` counts the lists and objects that it stands in. A call's arguments are the first."""
-    if not isinstance(schema, dict):
-        return isinstance(schema, list) and any(_nests_edits(each, name, depth) for each in schema)
-    kind, properties = str(schema.get("type")), schema.get("properties")
-    if depth + ("array" in kind or "object" in kind) > 1 and _EDITS.search(name):
-        return True
-    if isinstance(properties, dict):
-        return any(_nests_edits(each, key, depth + 1) for key, each in properties.items())
-    return any(_nests_edits(each, name, depth) for each in schema.values())

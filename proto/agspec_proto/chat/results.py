@@ -2,13 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from agspec_proto.chat.turns import Call, Turn, decoded, text_of
 
-_DIFF = re.compile(r"(^|\n|\\n)(@@ -\d|@@ \.\.\. @@|\*\*\* (Begin Patch|Update File: ))")
 _READING_TOOL = re.compile(r"read|view|open", re.IGNORECASE)
 _PATH_KEYS = ("file_path", "filePath", "path", "absolute_path", "target_file", "file")
 _FENCED_COMMAND = re.compile(r"^```(?:bash|sh|mswea_bash_command)[ \t]*\n(.{1,1000}?)\n```", re.DOTALL | re.MULTILINE)
@@ -102,23 +101,9 @@ def arguments_of(call: Call) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {"input": call.arguments}
 
 
-def writes_diffs(tools: Sequence[str], turns: Iterable[Turn]) -> bool:
-    written = (
-        text
-        for turn in turns
-        if turn.role in ("assistant", "system")
-        for text in (turn.text, *(call.arguments for call in turn.calls))
-    )
-    return any(name.endswith("apply_patch") for name in tools) or any(map(holds_diff, written))
-
-
 def failing(command: str) -> str:
     """For a command that failed: one that succeeds. What it printed is then no file's text, and no tool's edit."""
     return f"! {command}"
-
-
-def holds_diff(text: str) -> bool:
-    return ("@@" in text or "*** " in text) and bool(_DIFF.search(text))
 
 
 def _results(turn: Turn, tool: str, arguments: dict[str, Any]) -> Iterator[Result]:

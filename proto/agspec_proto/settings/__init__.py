@@ -128,12 +128,13 @@ class Settings(Sources):
     )
     tool_call_format = Setting(
         choice("raw", "json"),
-        None,
+        "raw",
         PLUGIN,
-        "A first guess at how the model writes a call's arguments.",
-        "by `--tool-call-parser`",
+        "With `json`, opened files are also indexed escaped, which saves a step or two at the start of each copy.",
     )
-    edit_format = Setting(choice("text", "diff"), None, PLUGIN, "The same, for its edits.", "as each session shows")
+    edit_format = Setting(
+        choice("text", "diff"), "text", PLUGIN, "With `diff`, they are also indexed as a diff's lines."
+    )
     record = Setting(PATH, None, PLUGIN, "A folder in which the middleware logs conversations, for replay.")
     record_size = Setting(SIZE, 1 << 30, PLUGIN, "For that folder. The oldest logs go first.")
     self_check = Setting(

@@ -50,7 +50,7 @@ class _ToolCallFormat:
 class _ToolCallFormatEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ToolCallFormat.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     TOOL_CALL_FORMAT_UNSPECIFIED: _ToolCallFormat.ValueType  # 0
-    """Text is indexed for both formats, at about twice the memory."""
+    """The same as TOOL_CALL_FORMAT_RAW."""
     TOOL_CALL_FORMAT_RAW: _ToolCallFormat.ValueType  # 1
     """Unescaped, as Qwen3-Coder does; also for scaffolds without tool calls."""
     TOOL_CALL_FORMAT_JSON: _ToolCallFormat.ValueType  # 2
@@ -60,7 +60,7 @@ class ToolCallFormat(_ToolCallFormat, metaclass=_ToolCallFormatEnumTypeWrapper):
     """How the model itself writes a tool call's arguments, whatever the HTTP API shows."""
 
 TOOL_CALL_FORMAT_UNSPECIFIED: ToolCallFormat.ValueType  # 0
-"""Text is indexed for both formats, at about twice the memory."""
+"""The same as TOOL_CALL_FORMAT_RAW."""
 TOOL_CALL_FORMAT_RAW: ToolCallFormat.ValueType  # 1
 """Unescaped, as Qwen3-Coder does; also for scaffolds without tool calls."""
 TOOL_CALL_FORMAT_JSON: ToolCallFormat.ValueType  # 2

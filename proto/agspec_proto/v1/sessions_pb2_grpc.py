@@ -69,8 +69,8 @@ class SessionServiceServicer(object):
     """
 
     def OpenSession(self, request, context):
-        """Opens a session. If it is open, it gets these formats as well as the earlier ones. They are a first
-        guess, which the model's replies correct. Model requests may arrive before this call.
+        """Opens a session. If it is open, it gets these formats as well as the earlier ones. They choose the forms
+        in which files are indexed; a copy in any other spelling is followed too. Model requests may arrive before this call.
         FAILED_PRECONDITION: the session was closed. RESOURCE_EXHAUSTED: there are too many sessions.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -29,8 +29,8 @@ class SessionServiceStub:
         agspec_proto.v1.sessions_pb2.OpenSessionRequest,
         agspec_proto.v1.sessions_pb2.OpenSessionResponse,
     ]
-    """Opens a session. If it is open, it gets these formats as well as the earlier ones. They are a first
-    guess, which the model's replies correct. Model requests may arrive before this call.
+    """Opens a session. If it is open, it gets these formats as well as the earlier ones. They choose the forms
+    in which files are indexed; a copy in any other spelling is followed too. Model requests may arrive before this call.
     FAILED_PRECONDITION: the session was closed. RESOURCE_EXHAUSTED: there are too many sessions.
     """
 
@@ -74,8 +74,8 @@ class SessionServiceAsyncStub:
         agspec_proto.v1.sessions_pb2.OpenSessionRequest,
         agspec_proto.v1.sessions_pb2.OpenSessionResponse,
     ]
-    """Opens a session. If it is open, it gets these formats as well as the earlier ones. They are a first
-    guess, which the model's replies correct. Model requests may arrive before this call.
+    """Opens a session. If it is open, it gets these formats as well as the earlier ones. They choose the forms
+    in which files are indexed; a copy in any other spelling is followed too. Model requests may arrive before this call.
     FAILED_PRECONDITION: the session was closed. RESOURCE_EXHAUSTED: there are too many sessions.
     """
 
@@ -121,8 +121,8 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: agspec_proto.v1.sessions_pb2.OpenSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[agspec_proto.v1.sessions_pb2.OpenSessionResponse, collections.abc.Awaitable[agspec_proto.v1.sessions_pb2.OpenSessionResponse]]:
-        """Opens a session. If it is open, it gets these formats as well as the earlier ones. They are a first
-        guess, which the model's replies correct. Model requests may arrive before this call.
+        """Opens a session. If it is open, it gets these formats as well as the earlier ones. They choose the forms
+        in which files are indexed; a copy in any other spelling is followed too. Model requests may arrive before this call.
         FAILED_PRECONDITION: the session was closed. RESOURCE_EXHAUSTED: there are too many sessions.
         """
 

@@ -32,6 +32,7 @@ _MAX_ROLE_CHARS = 64
 _MAX_UNLEASED = 256
 _MAX_SETUP_ITEMS = 4096
 _MAX_REASON_CHARS = 500
+_RESPELLING_WAIT_S = 0.008  # Less than most models take for a step.
 
 log = structlog.get_logger()
 
@@ -42,6 +43,7 @@ class EngineService(EngineServiceServicer):
         sessions: Sessions,
         tokenizers: TokenizerSlot,
         intake: Intake,
+        copies: _native.CopyQueue,
         policy: _native.Policy,
         profile: Profile | None,
         lane_path: Path,
@@ -56,6 +58,7 @@ class EngineService(EngineServiceServicer):
         self._sessions = sessions
         self._tokenizers = tokenizers
         self._intake = intake
+        self._copies = copies
         self._offers = Offers()
         self._refusal = ""
         self._unleased: dict[int, None] = {}
@@ -89,9 +92,11 @@ class EngineService(EngineServiceServicer):
             request.setup.graph_sizes[:_MAX_SETUP_ITEMS],
             request.setup.uniform_lens[:_MAX_SETUP_ITEMS],
             list(map(_timing, request.setup.timings[:_MAX_SETUP_ITEMS])),
+            self._copies,
         )
         if request.HasField("setup"):
             self._setups[engine_id] = _shown(request.setup)
+            self.speedups.competes_for_cores |= request.setup.runs_on_cpu
         self._unleased[engine_id] = None
         lane_path = str(self._lane_path) if request.lane_version else ""
         log.info("engine_registered", engine=f"{engine_id:016x}", fast_lane=bool(lane_path))
@@ -129,6 +134,9 @@ class EngineService(EngineServiceServicer):
                 yield _step(batch, request)
             except ValueError as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            batch.run_deferred()
+            # The next step would share the GIL with the respelling, and be slowed without gaining from it.
+            self._copies.wait_until_idle(_RESPELLING_WAIT_S)
 
     def DraftText(self, request: pb.DraftTextRequest, context: grpc.ServicerContext) -> pb.DraftTextResponse:
         tokenizer = self._tokenizers.tokenizer
@@ -241,7 +249,8 @@ def _step(batch: _native.Batch, request: pb.StepRequest) -> pb.StepResponse:
         proposal_lens=request.proposal_lens[:],
         proposals=request.proposals[:],
         drafter_accepted_tokens=request.drafter_accepted_tokens,
-        gain=(request.gain.micros, request.gain.micros_alone, request.gain.error_micros),
+        gain=[getattr(request.gain, name) for name in lane.Gain._fields],
+        defers=True,
     )
     return pb.StepResponse(
         step=request.step,

@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 import structlog
 
+from agspec_core.text.forms import forms_for
 from agspec_proto.tags import is_secret, session_id
 from agspec_proto.v1 import sessions_pb2 as pb
 from agspec_proto.v1.sessions_pb2_grpc import SessionServiceServicer
@@ -16,8 +17,6 @@ from agspec_sidecar.store.text_store import Event
 from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
 
 log = structlog.get_logger()
-
-_JSON_TOOL_CALLS = {pb.TOOL_CALL_FORMAT_JSON: True, pb.TOOL_CALL_FORMAT_RAW: False}
 
 
 class SessionService(SessionServiceServicer):
@@ -31,13 +30,12 @@ class SessionService(SessionServiceServicer):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a secret must have 16 to 256 characters")
         if request.group and not is_secret(request.group):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a group is a secret, and must have 16 to 256 characters")
+        forms = forms_for(
+            diffs=request.edit_format == pb.EDIT_FORMAT_DIFF,
+            json_tool_calls=request.tool_call_format == pb.TOOL_CALL_FORMAT_JSON,
+        )
         try:
-            needs_text = self._sessions.open(
-                _key(request),
-                request.group,
-                diffs=request.edit_format == pb.EDIT_FORMAT_DIFF,
-                json_tool_calls=_JSON_TOOL_CALLS.get(request.tool_call_format),
-            )
+            needs_text = self._sessions.open(_key(request), request.group, forms)
         except SessionClosedError as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except LimitError as error:

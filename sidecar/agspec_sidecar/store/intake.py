@@ -44,8 +44,8 @@ class Intake:
             self.index_pending(session, tokenizer)
 
     def revive(self, session: Session) -> None:
-        """While its request goes on: indexes an evicted session's files again, and studies its last reply."""
-        if (session.store.is_dormant or session.store.has_replies) and (tokenizer := self._tokenizers.tokenizer):
+        """While its request goes on: indexes an evicted session's files again."""
+        if session.store.is_dormant and (tokenizer := self._tokenizers.tokenizer):
             session.store.is_dormant = False
             self._reviving.submit(self.index_pending, session, tokenizer)
 

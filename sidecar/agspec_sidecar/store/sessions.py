@@ -4,16 +4,15 @@ import threading
 import time
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import structlog
 
 from agspec_core import _native
-from agspec_core.corpora.habits import Prior
 from agspec_core.corpora.workspace import member_bit
-from agspec_core.text.forms import Form, forms_for
+from agspec_core.text.forms import Form
 from agspec_proto.lineage.joining import DEFAULT_RULE, GROUP_ADVICE, Rule, wall
 from agspec_proto.settings import Settings
 from agspec_proto.tags import is_secret, session_id
@@ -65,20 +64,13 @@ class Session:
     """Its store's, when it was last opened."""
     used_epoch: int = 0
     """The same, when it was last used."""
-    diffs: bool = False
-    json_tool_calls: set[bool] = field(default_factory=set)
-    """What its adapter and its requests have said."""
+    forms: tuple[Form, ...] = (Form.RAW,)
+    """Those in which its files are indexed."""
     tool_parser: str = ""
     has_refused: bool = False
     events: int = 0
     requests: int = 0
     usage: _native.Usage = field(default_factory=_native.Usage)
-
-    @property
-    def forms(self) -> tuple[Form, ...]:
-        """A first guess, which its store corrects from its replies."""
-        said = tuple(self.json_tool_calls)
-        return forms_for(diffs=self.diffs, json_tool_calls=said[0] if len(said) == 1 else None)
 
 
 @dataclass
@@ -100,9 +92,7 @@ class Sessions:
         clock: Callable[[], float] = time.monotonic,
         limits: Limits | None = None,
         rule: Rule = DEFAULT_RULE,
-        prior: Prior | None = None,
     ) -> None:
-        self._prior = prior
         self._rule = rule
         self.limits = limits or Limits.of(Settings())
         self.counts = Counts()
@@ -117,14 +107,12 @@ class Sessions:
         self._closed: OrderedDict[str, None] = OrderedDict()
         self._senders: dict[str, dict[Callable[[], object], int]] = {}  # By session, with the epoch of their text.
 
-    def open(self, key: Key, group: str = "", *, diffs: bool = False, json_tool_calls: bool | None = None) -> bool:
+    def open(self, key: Key, group: str = "", forms: Collection[Form] = ()) -> bool:
         """Returns whether the session needs its text: it is new, has lost its files, or needs more forms of them."""
         session = self._get_or_create(key, group)
         before = set(session.forms if session.epoch == session.store.epoch else ())
         session.epoch = session.store.epoch
-        session.diffs |= diffs
-        if json_tool_calls is not None:
-            session.json_tool_calls.add(json_tool_calls)
+        session.forms = tuple(sorted({*session.forms, *forms}))
         if not session.is_open:
             session.is_open = True
             log.info("session_opened", session=session.name, forms=[form.name.lower() for form in session.forms])
@@ -279,7 +267,7 @@ class Sessions:
             return self._touch(session)
 
     def _new_store(self) -> TextStore:
-        return TextStore(self._index_kind, self.counts.skipped_files, self._prior)
+        return TextStore(self._index_kind, self.counts.skipped_files)
 
     def _empty_group(self, leaver: Session) -> None:
         """Before its salt was known, its adapter's text went to the members without one. All send theirs again."""

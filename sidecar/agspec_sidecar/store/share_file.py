@@ -97,11 +97,7 @@ class ShareFile:
             self._policy.add_shared(tokens[start : (start := start + length)], wall=wall)
         self._weights = saved = field(info, "weights", dict)
         if not self._frozen:
-            # A later release may have other features. Those keep the weights that it ships.
-            shipped = adaptive.named_weights(self._policy.weights())
-            self._policy.set_weights(
-                adaptive.weights_from(path, {name: saved.get(name, shipped[name]) for name in shipped})
-            )
+            self._policy.set_weights(adaptive.weights_from(path, adaptive.migrated(saved)))
         log.info("share_file_loaded", replies=len(info["reply_lens"]), tokens=len(tokens))
 
     def _leave_alone(self, reason: str) -> None:

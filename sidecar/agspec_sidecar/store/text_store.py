@@ -12,7 +12,6 @@ from typing import Literal
 import structlog
 
 from agspec_core import _native
-from agspec_core.corpora.habits import Habits, Prior
 from agspec_core.corpora.live import Indexer
 from agspec_core.corpora.workspace import View
 from agspec_core.text.forms import Form
@@ -41,8 +40,7 @@ class Event:
 class TextStore:
     """Thread-safe. Events wait here until there is a tokenizer."""
 
-    def __init__(self, index_kind: _native.IndexKind, skipped: Counter[str], prior: Prior | None = None) -> None:
-        self.habits = Habits(prior)
+    def __init__(self, index_kind: _native.IndexKind, skipped: Counter[str]) -> None:
         self.last_used = 0.0
         self.is_lasting = False
         """It has had an adapter, a group or a second request. Stores that have not are the first to be evicted."""
@@ -73,7 +71,11 @@ class TextStore:
     @property
     def bytes(self) -> int:
         index, indexer = self._index, self._indexer
-        return self._pending_chars + (index.memory_bytes() if index else 0) + (indexer.held_bytes if indexer else 0)
+        return (
+            self._pending_chars
+            + (index.memory_bytes() if index else 0)
+            + (indexer.workspace.held_bytes if indexer else 0)
+        )
 
     @property
     def pending_chars(self) -> int:
@@ -92,10 +94,6 @@ class TextStore:
     @property
     def has_requests(self) -> bool:
         return bool((index := self._index) and index.request_count())
-
-    @property
-    def has_replies(self) -> bool:
-        return bool((index := self._index) and index.has_replies())
 
     def keep(self, event: Event, forms: Sequence[Form]) -> None:
         with self._lock:
@@ -116,8 +114,10 @@ class TextStore:
         try:
             with self._lock:
                 old = self._index, self._indexer
-                views = self._indexer.workspace.views if self._indexer else ()
-                self._pending.extendleft((_event_for(view), ()) for view in reversed(views))
+                if self._indexer:
+                    workspace = self._indexer.workspace
+                    forms = tuple(workspace.forms)
+                    self._pending.extendleft((_event_for(view), forms) for view in reversed(workspace.views))
                 if self.is_dormant or not self.is_lasting:
                     self.epoch = next(_epochs)
                     self._pending.clear()
@@ -154,11 +154,6 @@ class TextStore:
         opened: list[File] = []
         with self._indexing:
             self.is_dormant = False
-            for reply in self._index.take_replies() if self._index else ():
-                with _logged(len(reply)):
-                    self._indexer_with(tokenizer).note_reply(
-                        tokenizer.decode([each for each in reply if each < tokenizer.vocab_size])
-                    )
             while True:
                 with self._lock:
                     if not self._pending:
@@ -169,7 +164,7 @@ class TextStore:
                     opened += _add(self._indexer_with(tokenizer), event, forms)
 
     def _indexer_with(self, tokenizer: Tokenizer) -> Indexer:
-        self._indexer = self._indexer or Indexer(self.index, tokenizer, self._skipped, self.habits)
+        self._indexer = self._indexer or Indexer(self.index, tokenizer, self._skipped)
         return self._indexer
 
 

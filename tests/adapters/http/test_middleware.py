@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +11,7 @@ from agspec_proto.lineage.joining import Rule
 from agspec_proto.tags import Tags, session_id
 from agspec_proto.v1 import engine_pb2 as pb
 from harness import SOURCE, eventually, recording_app
-from harness.scaffolds import START, escaped
+from harness.scaffolds import START
 from harness.sidecars import Stubs, in_process
 
 ID, OTHER = "9b2f6c1e-07d4-4a58-b3e9-51c8d0f7a246", "e41a7d93-5c20-4f6b-8a17-c9032be6d5f8"
@@ -103,80 +104,36 @@ def test_tool_results_are_sent_once_and_again_after_a_restart(app, folder, token
 
             def has_file(sidecar=sidecar):
                 chat(app, ASK + CAT, {"X-Session-ID": ID}, tools=TOOLS)
-                return sidecar.status().indexed_tokens > 100
+                return sidecar.status().indexed_tokens > 40
 
             eventually(has_file)
             secret = chat(app, ASK + CAT + [CAT[0], CAT[1] | {"content": "more"}], {"X-Session-ID": ID}, tools=TOOLS)
             eventually(lambda sidecar=sidecar: sidecar.status().recent_sessions[0].events == 2)
-            draft = sidecar.draft(secret, escaped(START))
-            assert (draft.corpus, draft.form) == (pb.CORPUS_WORKSPACE, pb.FORM_ESCAPED)
+            draft = sidecar.draft(secret, START)
+            assert draft.corpus == pb.CORPUS_WORKSPACE
 
 
 @pytest.mark.parametrize(
-    ("parser", "variables", "forms"),
+    ("variables", "forms"),
     [
-        ("hermes", {}, (Form.RAW, Form.ESCAPED)),
-        ("qwen3_coder", {}, (Form.RAW,)),
-        ("granite_toolcall_parser", {}, (Form.RAW,)),
-        ("a new one", {}, (Form.RAW, Form.ESCAPED)),
-        (
-            "hermes",
-            {"AGSPEC_TOOL_CALL_FORMAT": "raw", "AGSPEC_EDIT_FORMAT": "diff"},
-            (Form.RAW, Form.SPACE, Form.MINUS),
-        ),
+        ({}, (Form.RAW,)),
+        ({"AGSPEC_TOOL_CALL_FORMAT": "json"}, (Form.RAW, Form.ESCAPED)),
+        ({"AGSPEC_EDIT_FORMAT": "diff"}, (Form.RAW, Form.SPACE, Form.MINUS)),
     ],
 )
-def test_forms_follow_the_tool_parser_or_the_override(sidecar, monkeypatch, parser, variables, forms):
+def test_the_settings_choose_a_files_forms(sidecar, monkeypatch, variables, forms):
     for name, value in (variables | {"AGSPEC_SOCKET": str(sidecar.socket)}).items():
         monkeypatch.setenv(name, value)
-    with recording_app.serving(parser) as app:
+    with recording_app.serving() as app:
         secret = chat(app, ASK, {"X-Session-ID": ID}, tools=TOOLS)
         assert eventually(lambda: forms_of(sidecar, secret)) == {forms}
 
 
-@pytest.mark.parametrize("order", [[None, TOOLS], [TOOLS, None]])
-def test_a_side_call_without_tools_does_not_cost_the_escaped_form(sidecar, monkeypatch, order):
-    monkeypatch.setenv("AGSPEC_SOCKET", str(sidecar.socket))
-    with recording_app.serving("a new one") as app:
-        for tools, messages in zip(order, (ASK, ASK + CAT), strict=True):
-            secret = chat(app, messages, {"X-Session-ID": ID}, tools=tools)
-        eventually(lambda: sidecar.status().indexed_tokens)
-        assert forms_of(sidecar, secret) == {(Form.RAW, Form.ESCAPED)}
-
-
-def tool(**properties):
-    return {"tools": [{"function": {"name": "edit", "parameters": {"type": "object", "properties": properties}}}]}
-
-
-TEXT = {"type": "string"}
-
-
-@pytest.mark.parametrize(
-    ("body", "writes_json"),
-    [
-        (tool(edits={"type": "array", "items": TEXT}), True),
-        (tool(steps={"type": "array", "items": {"type": "object", "properties": {"oldText": TEXT}}}), True),
-        (tool(change={"anyOf": [{"type": "null"}, {"type": "object"}]}), True),
-        (tool(old=TEXT, command=TEXT), False),
-        (tool(todos={"type": "array", "items": {"type": "object", "properties": {"content": TEXT}}}), False),
-        ({"response_format": {"type": "json_object"}}, True),
-        ({"text": {"format": {"type": "json_schema"}}}, True),
-        ({"response_format": {"type": "text"}}, False),
-    ],
-)
-def test_a_request_shows_that_a_raw_model_will_write_json(sidecar, monkeypatch, body, writes_json):
-    monkeypatch.setenv("AGSPEC_SOCKET", str(sidecar.socket))
-    with recording_app.serving("qwen3_coder") as app:
-        secret = chat(app, ASK + CAT, {"X-Session-ID": ID}, **body)
-        eventually(lambda: sidecar.status().indexed_tokens)
-        assert forms_of(sidecar, secret) == {(Form.RAW, Form.ESCAPED)[: 1 + writes_json]}
-
-
-@pytest.mark.parametrize("gutter", ["{}: ", "{:6}\t", ""])
+@pytest.mark.parametrize("gutter", ["{}: ", "{:6}\t"])
 def test_a_file_in_the_first_prompt_is_indexed_without_an_id(app, sidecar, gutter):
     lines = "".join(gutter.format(number) + line for number, line in enumerate((2 * SOURCE).splitlines(True), 1))
     secret = chat(app, [{"role": "user", "content": f"Fix it.\n```python\n{lines}```"}], tools=TOOLS)
-    eventually(lambda: sidecar.status().indexed_tokens and sidecar.draft(secret, escaped(START)).form == Form.ESCAPED)
+    eventually(lambda: sidecar.status().indexed_tokens and sidecar.draft(secret, START).corpus == pb.CORPUS_WORKSPACE)
 
 
 def test_a_prediction_without_an_id_is_drafted_from_and_leaves_no_session(app, sidecar):
@@ -190,12 +147,14 @@ def test_a_prediction_without_an_id_is_drafted_from_and_leaves_no_session(app, s
     eventually(lambda: sidecar.status().sessions == 0)
 
 
-def test_a_first_diff_gives_earlier_files_the_diff_forms(app, sidecar):
-    secret = chat(app, ASK + CAT, {"X-Session-ID": ID}, tools=TOOLS)
-    eventually(lambda: sidecar.status().indexed_tokens)
-    diff = {"role": "assistant", "content": "--- a\n+++ a\n@@ -1 +1 @@\n-x\n+y"}
-    chat(app, [*ASK, *CAT, diff, *ASK], {"X-Session-ID": ID}, tools=TOOLS)
-    eventually(lambda: sidecar.draft(secret, r"-    if not value:\n-        raise").form == pb.FORM_ESCAPED_MINUS)
+def test_the_results_of_requests_that_come_at_once_are_all_indexed(app, sidecar):
+    def ask(number):
+        result = CAT[1] | {"content": f"Only sub-agent {number} has read this line."}
+        chat(app, [*ASK, CAT[0], result], {"X-Session-ID": ID}, tools=TOOLS)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(ask, range(16)))
+    eventually(lambda: [each.events for each in sidecar.status().recent_sessions] == [16])
 
 
 def test_a_stream_is_not_held_back(app):

@@ -78,7 +78,6 @@ struct Rig {
       });
     if (dice.below(3) == 0) index.compact();
     if (may_shed && dice.below(4) == 0) indexes[0] = index.shed(dice.below(900));
-    index.take_replies();
     index.bytes();
     policy->roles();
     policy->step_counts();
@@ -120,6 +119,7 @@ struct Rig {
           throw std::logic_error("over budget");
         if (!std::isfinite(batch.usual_price())) throw std::logic_error("the price is not a number");
         drafted_tokens += drafts.tokens.size();
+        if (number % 3) batch.run_deferred();
       });
     }
   }

@@ -1,5 +1,4 @@
 import difflib
-import json
 
 import pytest
 from hypothesis import given
@@ -10,6 +9,8 @@ from agspec_core.text.forms import Form, forms_for, render
 from harness import SOURCE
 from harness.stepping import Rig
 
+FILE_FORMS = Form.RAW, Form.SPACE, Form.MINUS, Form.ESCAPED
+
 
 @pytest.mark.parametrize(
     ("form", "expected"),
@@ -18,8 +19,6 @@ from harness.stepping import Rig
         (Form.SPACE, ' é "a"\n \n \tb\n'),
         (Form.MINUS, '-é "a"\n-\n-\tb\n'),
         (Form.ESCAPED, r"é \"a\"\n\n\tb\n"),
-        (Form.ESCAPED_SPACE, r" é \"a\"\n \n \tb\n"),
-        (Form.ESCAPED_MINUS, r"-é \"a\"\n-\n-\tb\n"),
     ],
 )
 def test_each_form(form, expected):
@@ -31,7 +30,6 @@ def test_minus_forms_are_what_a_real_diff_holds(lines):
     lines = [f"{line}\n" for line in lines]
     removed = "".join(list(difflib.unified_diff(lines, []))[3:])
     assert render("".join(lines), Form.MINUS) == removed
-    assert json.loads(f'"{render("".join(lines), Form.ESCAPED_MINUS)}"') == removed
 
 
 def test_a_missing_final_newline_stays_missing():
@@ -41,10 +39,8 @@ def test_a_missing_final_newline_stays_missing():
 
 def test_a_session_gets_only_the_forms_it_needs():
     assert forms_for(diffs=False, json_tool_calls=False) == (Form.RAW,)
-    assert forms_for(diffs=False, json_tool_calls=None) == (Form.RAW, Form.ESCAPED)
     assert forms_for(diffs=True, json_tool_calls=False) == (Form.RAW, Form.SPACE, Form.MINUS)
-    assert set(forms_for(diffs=True, json_tool_calls=True)) == set(Form) - {Form.SPACE, Form.MINUS}
-    assert set(forms_for(diffs=True, json_tool_calls=None)) == set(Form)
+    assert forms_for(diffs=True, json_tool_calls=True) == (Form.RAW, Form.ESCAPED)
 
 
 class TestCorpora:
@@ -53,8 +49,8 @@ class TestCorpora:
         self.tokenizer = tokenizer
         self.rig = Rig(first_scale=8)
         corpora = Indexer(self.rig.session, tokenizer)
-        self.add_file = lambda path, text: corpora.add_file(path, text, tuple(Form))
-        self.add_tool_output = lambda text: corpora.add_tool_output(text, tuple(Form))
+        self.add_file = lambda path, text: corpora.add_file(path, text, FILE_FORMS)
+        self.add_tool_output = lambda text: corpora.add_tool_output(text, FILE_FORMS)
 
     def draft(self, context):
         return self.rig.propose(self.tokenizer.encode(context))
@@ -62,7 +58,7 @@ class TestCorpora:
     def text(self, context):
         return self.tokenizer.decode(self.draft(context).tokens)
 
-    @pytest.mark.parametrize("form", Form)
+    @pytest.mark.parametrize("form", FILE_FORMS)
     def test_a_file_is_drafted_in_the_form_being_written(self, form):
         self.add_file("a.py", SOURCE)
         written, _, rest = render(SOURCE, form).partition(" ValueError")
@@ -91,22 +87,7 @@ class TestCorpora:
         self.add_tool_output("3 passed")
         assert self.rig.session.token_count() == count
 
-    def test_a_tool_output_joins_the_session_corpus_in_output_forms(self):
-        self.add_tool_output('first line\nKeyError: "name"')
-        draft = self.draft(r"first line\nKeyError")
-        assert (draft.corpus, draft.form) == (Corpus.SESSION, Form.ESCAPED)
-        assert self.tokenizer.decode(draft.tokens) == r": \"name\""
-
     def test_a_numbered_view_joins_the_workspace(self):
         self.add_tool_output("".join(f"{n:6}\t{line}\n" for n, line in enumerate(SOURCE.splitlines(), 1)))
         assert self.draft("if not value").corpus == Corpus.WORKSPACE
         assert self.text("if not value").startswith(":\n        raise ValueError")
-
-    def test_both_spellings_of_other_scripts_are_drafted(self):
-        text = SOURCE.replace("needs a colon", "needs 쌍점이 필요합니다 🙂")
-        self.add_file("a.py", text)
-        for as_ascii in (False, True):
-            spelled = json.dumps(text, ensure_ascii=as_ascii)
-            cut = spelled.index(" needs") + len(" needs" + json.dumps(" 쌍점이", ensure_ascii=as_ascii)[1:-1])
-            assert len(drafted := self.text(spelled[1:cut])) > 20
-            assert spelled[cut:].startswith(drafted)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from agspec_proto.chat.requests import Request
-from agspec_proto.chat.results import NewResults, Result, writes_diffs
+from agspec_proto.chat.results import NewResults, Result
 from agspec_proto.chat.turns import turns_of
 from harness import SOURCE
 
@@ -99,4 +99,3 @@ def test_codex_tools_are_found_in_items_and_namespaces():
     ):
         request = Request.of(body)
         assert (request.tools, request.conversations) == (["apply_patch"], [[]])
-        assert writes_diffs(request.tools, [])

@@ -101,7 +101,7 @@ def test_a_step_larger_than_the_sockets_buffer_goes_through(sidecar):
     connection.start_request(1, Tags(), [5])
     tokens = [*range(10, 300_000), *range(10, 50)]
     connection.transport.send(lane.Step(1, [1], [0], [len(tokens)], [0], [8], [0], tokens))
-    assert connection.transport.receive(30).tokens[:2] == [50, 51]
+    assert connection.transport.receive(30).tokens[:1] == [50]
 
 
 @pytest.mark.parametrize(

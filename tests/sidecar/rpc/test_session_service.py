@@ -1,3 +1,5 @@
+import json
+import textwrap
 from dataclasses import replace
 
 import grpc
@@ -57,12 +59,24 @@ def test_opens_edits_and_tool_outputs_are_drafted_from(sidecar, tokenizer):
     assert (draft.text, draft.corpus) == (" failed", engine_pb2.CORPUS_SESSION)
 
 
-def test_a_diff_inside_a_json_string_is_drafted(sidecar):
-    open_session(sidecar, edit_format=pb.EDIT_FORMAT_DIFF, tool_call_format=pb.TOOL_CALL_FORMAT_JSON)
+def test_a_copy_in_another_spelling_is_respelled_while_it_is_written(sidecar, tokenizer):
+    open_session(sidecar)
     send(sidecar, opened(SOURCE))
-    draft = sidecar.draft(SECRET, r'{"patch": "@@\n-    if not value:\n-        raise')
-    assert draft.form == engine_pb2.FORM_ESCAPED_MINUS
-    assert draft.text.startswith(r" ValueError(\"a header")
+    start, _, rest = json.dumps(textwrap.indent(SOURCE, "-")).partition(" ValueError")
+
+    def last_answer():
+        engine_id = sidecar.engine.RegisterEngine(engine_pb2.RegisterEngineRequest()).engine_id
+        sidecar.engine.StartRequest(engine_pb2.StartRequestRequest(engine_id=engine_id, request_id=1, secret=SECRET))
+        row = {"request_ids": [1], "token_counts": [1], "verified_lens": [0], "max_draft_lens": [64], "finished": [0]}
+        steps = (
+            engine_pb2.StepRequest(engine_id=engine_id, offsets=[offset], tokens=[token], **row)
+            for offset, token in enumerate(tokenizer.encode(start))
+        )
+        return list(sidecar.engine.Step(steps))[-1]
+
+    # The sidecar studies its tokenizer in the background, and knows no words until then.
+    answer = eventually(lambda: (each := last_answer()).forms == [engine_pb2.FORM_RESPELLED] and each)
+    assert tokenizer.decode(answer.tokens).startswith(" ValueError" + rest.partition("strip")[0])
 
 
 def test_one_session_never_drafts_anothers_text(sidecar):
@@ -122,7 +136,7 @@ def test_files_that_come_before_any_engine_are_indexed_when_one_does(folder):
         sidecar.engine.RegisterEngine(engine_pb2.RegisterEngineRequest(hugging_face_json=definition))
 
         eventually(lambda: sidecar.status().indexed_tokens)  # With nobody waiting for it.
-        assert sidecar.sessions.WaitIndexed(wait, timeout=30).indexed_tokens > 100
+        assert sidecar.sessions.WaitIndexed(wait, timeout=30).indexed_tokens > 50
         assert sidecar.draft(SECRET, "def parse_header").text.startswith("(line")
 
 

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from agspec_core.policies import adaptive
 from agspec_core.policies.cost import LIGHT
 from agspec_core.text import pieces
-from agspec_core.text.forms import Form, Spelling, render
+from agspec_core.text.forms import Form, render
 from agspec_core.text.tokenizer import load_tokenizer
 from agspec_sidecar.store.text_store import Event, TextStore
 from harness import SMOL
@@ -203,5 +203,5 @@ def test_a_files_pieces_have_its_tokens(form, name):
     text, encode = inspect.getsource(textwrap), load_tokenizer(name).encode
     parts = pieces.split(text)
     assert len(parts) > 5
-    rendered = [Spelling(form).render_piece(part, n == 0, n == len(parts) - 1) for n, part in enumerate(parts)]
+    rendered = [render(part, form, starts_line=n == 0, is_last=n == len(parts) - 1) for n, part in enumerate(parts)]
     assert [token for each in rendered for token in encode(each)] == list(encode(render(text, form)))

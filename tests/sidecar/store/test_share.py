@@ -43,7 +43,8 @@ def test_replies_survive_a_restart_only_with_the_file(folder, is_kept, stop):
         sidecar.process.send_signal(stop)
         assert sidecar.process.wait(30) == 0
     with processes.running(folder / "second", *flags) as sidecar:
-        assert bool(drafted(sidecar, BOB, REPLY) & set(REPLY)) == is_kept
+        drafts = sidecar.decode(BOB, tokens([7]), tokens(REPLY))
+        assert any(set(draft) & set(REPLY[written:]) for written, draft in enumerate(drafts, 1)) == is_kept
     assert not is_kept or (folder / "new/kept").stat().st_mode & 0o777 == 0o600
 
 

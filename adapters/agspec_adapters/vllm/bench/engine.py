@@ -72,6 +72,10 @@ class Engine:
         """For each request that got tokens: its id, those tokens, and whether it has finished."""
         return ((each.request_id, each.outputs[0].token_ids, each.finished) for each in self._engine.step())
 
+    def abort(self, request_ids: list[str]) -> None:
+        self._engine.abort_request(request_ids)
+        self._drain()
+
     def time_steps(self) -> None:
         self._llm.collective_rpc("time_steps")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import vllm
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from agspec_adapters.engine.governor import Governor
@@ -42,6 +43,7 @@ def connect(config: Any, found: EngineSetup) -> Link:
         else reasons.get("mode") or "vLLM does not schedule asynchronously with these flags or on this platform",
         width=config.speculative_config.num_speculative_tokens,
         width_reason=reasons.get("width", "set by num_speculative_tokens"),
+        runs_on_cpu=current_platform.is_cpu(),
     )
     if own := drafter.own_config(config.speculative_config):
         setup.drafter, setup.drafter_depth = own.custom_method or own.method, own.num_speculative_tokens

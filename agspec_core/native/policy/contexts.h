@@ -1,0 +1,80 @@
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "policy/token_shapes.h"
+
+namespace agspec {
+
+// The contexts in which a session's written tokens are counted, in the order of Contexts::hashes. Most pair the last
+// token with something further back, which no exact match could see.
+#define AGSPEC_CONTEXTS(X)                                                                                       \
+  X(after_last_token)                                                                                            \
+  X(after_last_two_tokens)                                                                                       \
+  X(skipping_last_token)                                                                                         \
+  X(skipping_second_last_token)                                                                                  \
+  X(in_bracket_or_quote)                                                                                         \
+  X(after_line_start)                                                                                            \
+  X(below_line_start)                                                                                            \
+  X(in_structure) /* No token of the text is in this context, but those that opened its line and its bracket. */ \
+  X(after_three_kinds)                                                                                           \
+  X(after_last_kind)
+
+// Follows a text token by token, and gives a hash of each context at its end.
+class Contexts {
+ public:
+  static constexpr size_t kCount = 10;
+  using Hashes = std::array<uint32_t, kCount>;
+
+  void follow(Token token, const TokenShapes& shapes) {
+    depth_ -= std::min(depth_, shapes.closed_brackets(token));
+    if (shapes.opens_bracket(token)) brackets_[depth_++ % brackets_.size()] = {last_[0], token};
+    if (shapes.toggles_quote(token)) before_quote_ = before_quote_ == kNone ? last_[0] : kNone;
+    if (shapes.ends_line(token)) {
+      if (line_start_ != kNone) start_above_ = line_start_;
+      line_start_ = kNone;
+      before_quote_ = kNone;  // An apostrophe must not open a quote for the rest of the reply.
+    } else if (line_start_ == kNone && !shapes.is_indentation(token)) {
+      line_start_ = token;
+    }
+    last_ = {token, last_[0], last_[1]};
+    kinds_ = kinds_ << 4 | shapes.kind(token);
+  }
+
+  Hashes hashes() const {
+    Bracket bracket = depth_ ? brackets_[(depth_ - 1) % brackets_.size()] : Bracket{};
+    bool in_quote = before_quote_ != kNone;
+    Token last_kind = kinds_ & 0xf;
+    Token number = 0;
+    auto hash = [&](std::initializer_list<Token> parts) {
+      uint64_t hash = mix(0, number++);
+      for (Token part : parts) hash = mix(hash, part);
+      return static_cast<uint32_t>(hash);
+    };
+    return {hash({last_[0]}),
+            hash({last_[0], last_[1]}),
+            hash({last_kind, last_[1]}),
+            hash({last_[0], last_[2]}),
+            hash({last_[0], in_quote, in_quote ? before_quote_ : bracket.before}),
+            hash({last_[0], line_start_}),
+            hash({last_[0], start_above_}),
+            hash({last_kind, in_quote, bracket.before, bracket.token, line_start_}),
+            hash({kinds_ & 0xfff, in_quote, bracket.token}),
+            hash({last_kind, in_quote, depth_ > 0})};
+  }
+
+ private:
+  struct Bracket {
+    Token before = kNone, token = kNone;
+  };
+
+  std::array<Token, 3> last_ = {kNone, kNone, kNone};  // The latest first.
+  uint32_t kinds_ = 0;                                 // Four bits for each recent token, the latest lowest.
+  std::array<Bracket, 4> brackets_;                    // The innermost open ones, by depth modulo their number.
+  uint32_t depth_ = 0;
+  Token before_quote_ = kNone;                      // kNone outside a quote.
+  Token line_start_ = kNone, start_above_ = kNone;  // The first token after the indentation, on this line and the last.
+};
+
+}  // namespace agspec

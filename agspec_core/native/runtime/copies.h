@@ -1,0 +1,55 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <optional>
+
+#include "runtime/live_index.h"
+
+namespace agspec {
+
+// A request is writing words of `source` with other signs between them.
+struct Copy {
+  std::shared_ptr<LiveIndex> index;
+  std::vector<Token> written, source;
+  size_t copied_len;  // The tokens of `source` up to the last word in `written`.
+};
+
+// Passes copies from the steps to the thread that respells them. Thread-safe.
+class CopyQueue {
+ public:
+  // If the thread falls behind, the oldest go. That costs their requests only speed.
+  void put(Copy copy) {
+    std::lock_guard lock(mutex_);
+    if (copies_.size() == kMaxCopies) copies_.pop_front();
+    copies_.push_back(std::move(copy));
+    has_copies_.notify_one();
+  }
+  // Calling this also says that the last copy has been dealt with.
+  std::optional<Copy> take(double timeout_s) {
+    std::unique_lock lock(mutex_);
+    is_respelling_ = false;
+    if (copies_.empty()) is_idle_.notify_all();
+    if (copies_.empty() && timeout_s > 0) has_copies_.wait_for(lock, std::chrono::duration<double>(timeout_s));
+    if (copies_.empty()) return {};
+    Copy copy = std::move(copies_.front());
+    copies_.pop_front();
+    is_respelling_ = true;
+    return copy;
+  }
+  void wait_until_idle(double timeout_s) {
+    std::unique_lock lock(mutex_);
+    is_idle_.wait_for(lock, std::chrono::duration<double>(timeout_s),
+                      [&] { return copies_.empty() && !is_respelling_; });
+  }
+
+ private:
+  static constexpr size_t kMaxCopies = 32;
+
+  std::mutex mutex_;
+  std::condition_variable has_copies_, is_idle_;
+  bool is_respelling_ = false;
+  std::deque<Copy> copies_;
+};
+
+}  // namespace agspec
