@@ -60,7 +60,7 @@ def ceiling(lab: Lab) -> list[float]:
 
 
 def sharing(lab: Lab) -> Lab:
-    return Lab(lab.player, lab.episodes, lab.history, share_bytes=Settings({"share": "1"}).share_bytes)
+    return lab.sharing(Settings({"share": "1"}).share_bytes)
 
 
 def measure(folder: Path) -> tuple[int, Speedups]:

@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 from rich.console import Console
@@ -87,7 +87,7 @@ def write_model(folder: Path) -> tokenizers.Tokenizer:
     stand_in.write_model(folder, vocab_size=VOCAB_SIZE, eos_token_id=0, **sizes)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-    return tokenizer
+    return cast(tokenizers.Tokenizer, tokenizer)
 
 
 def measure(folder: Path, steps: int) -> dict[int, tuple[float, float]]:

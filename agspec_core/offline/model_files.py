@@ -16,6 +16,14 @@ def model_type(model: str) -> str:
     return string_at(_json(_read(model, "config.json")), "model_type")
 
 
+def configuration(model: str) -> dict[str, Any]:
+    """A model's config.json, from the hub if need be. Empty if there is none."""
+    if model.count("/") == 1 and _folder(model) is None and not hub.cached(model, "config.json"):
+        hub.download(model, ["config.json"])
+    found = _json(_read(model, "config.json"))
+    return found if isinstance(found, dict) else {}
+
+
 def chat_template(model: str, *, download: bool) -> str:
     """Empty if it has none, or the hub cannot be reached."""
     if download and model.count("/") == 1 and _folder(model) is None:

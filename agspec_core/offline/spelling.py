@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from agspec_core.offline import model_files
@@ -12,7 +13,12 @@ from agspec_core.offline.trajectory import ToolCallStyle, Trajectory
 # The families that write a call's strings raw, by a model's name or its configuration's `model_type`.
 _RAW = re.compile(
     r"qwen.?3.?coder|(qwen.?3.?|glm.?(4.?)?)[5-9](?![\d.]*b)|glm4.moe|glm.moe|minimax.?m[2-9]|seed.?oss"
-    r"|deepseek.?v(3.?2(?!\d)|[4-9])|(?<![a-z])step-?3(?!\d)|nemotron.?3(?!.\db)",
+    r"|deepseek.?v(3.?2(?!\d)|[4-9])|(?<![a-z])step-?3(?!\d)|nemotron.?3(?!.\db)|gemma.?[4-9](?![\d.]*b)|kimi.?k[3-9]",
+    re.IGNORECASE,
+)
+# The families that write them as JSON. Only names that `_RAW` does not match are looked for here.
+_JSON = re.compile(
+    r"hermes|(mi[sx]|dev|code|magi)stral|mistral|qwen.?[23]|qwq|llama.?[34]|gpt.?oss|kimi.?k2|deepseek.?(v3|r1)|granite.?[34]",
     re.IGNORECASE,
 )
 
@@ -40,9 +46,11 @@ class Speller:
                 return trajectory.respelled(template.style, template)
             path = Path(name)
             named = path.parent.name if path.suffix == ".json" else path.name
-            if style_by_name(f"{named} {model_files.model_type(name)}") == "xml":
-                return trajectory.respelled("xml", None)
-        return trajectory.respelled("json", None)
+            family = f"{named} {model_files.model_type(name)}"
+            if _RAW.search(family) or _JSON.search(family):
+                return trajectory.respelled(style_by_name(family), None)
+        # Escaped strings defeat vLLM's own drafters, so a wrong guess of JSON could double the gain.
+        return replace(trajectory.respelled("xml", None), is_style_guessed=True)
 
     def _load(self, name: str) -> ChatTemplate | None:
         try:
@@ -57,4 +65,7 @@ def description(trajectories: Sequence[Trajectory]) -> list[str]:
     """Each way in which their tool calls are spelled."""
     names = {"json": "JSON strings, in Hermes' format", "xml": "raw strings, in Qwen3-Coder's format"}
     with_calls = (each for each in trajectories if any(call.tool_calls for call in each.calls))
-    return sorted({str(each.template or names[each.tool_call_style]) for each in with_calls})
+    guess = "raw strings, which gives the lower gain, as this model's way is not known; pass --model to name yours"
+    return sorted(
+        {guess if each.is_style_guessed else str(each.template or names[each.tool_call_style]) for each in with_calls}
+    )

@@ -85,6 +85,8 @@ class Trajectory:
     """The kind of each part of the log that was not understood."""
     is_style_stated: bool = False
     """Whether the log itself says how its tool calls are spelled."""
+    is_style_guessed: bool = False
+    """Whether nothing told how, so that they are spelled in the way that gives the lower gain."""
     template: Callable[[tuple[ToolCall, ...]], str] | None = None
     """Spells a reply's tool calls. `tool_call_style` then tells whether strings are escaped, and is the fallback."""
 

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
+_TIMEOUT_S = 5.0
+
 
 def download(model: str, names: Collection[str]) -> str:
     """Caches those that it has. Returns why it could not, if so; the cache may have them from before."""
@@ -18,6 +20,18 @@ def download(model: str, names: Collection[str]) -> str:
     except Exception as error:  # Its errors share no class.
         return str(error).strip().partition("\n")[0]
     return ""
+
+
+def is_missing(model: str) -> bool:
+    """True only if the hub says that it has no such model, or the name cannot be a model's."""
+    from huggingface_hub import model_info
+    from huggingface_hub.utils import GatedRepoError, HFValidationError, RepositoryNotFoundError  # type: ignore[attr-defined]
+
+    try:
+        model_info(model, timeout=_TIMEOUT_S)
+    except Exception as error:
+        return isinstance(error, RepositoryNotFoundError | HFValidationError) and not isinstance(error, GatedRepoError)
+    return False
 
 
 def cached(model: str, name: str) -> Path | None:

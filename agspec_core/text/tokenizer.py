@@ -1,6 +1,7 @@
 """Hugging Face and Tekken tokenizers behind one interface."""
 
 import base64
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -153,6 +154,14 @@ def tokenizer_file(name: str) -> Path:
     if cause:
         raise TokenizerError(f"{name} is not a file or folder, and the model hub said: {cause}")
     raise TokenizerError(f"{name} has neither a tokenizer.json nor a tekken.json")
+
+
+def is_on_this_machine(name: str) -> bool:
+    """Whether a folder of that name, or the hub's cache, holds a tokenizer."""
+    folder = Path(name)
+    with contextlib.suppress(OSError, ValueError):
+        return any((folder / each).is_file() or hub.cached(name, each) for each in _FILE_NAMES)
+    return False
 
 
 def _require_mistral_common() -> Path:

@@ -10,7 +10,9 @@ from agspec_proto.errors import UserError
 from agspec_proto.settings import Settings
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-_CLIENT_COMMANDS = ("wrap", "doctor", "verify")
+Watch = Annotated[bool, typer.Option("--watch", help="Show it anew every second, until Ctrl-C.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Add every count, and the latest sessions.")]
+_CLIENT_COMMANDS = ("wrap", "status", "doctor", "verify")
 
 
 class _ReportingErrors(TyperGroup):

@@ -1,5 +1,6 @@
 """The inputs of the offline commands: logs and a tokenizer."""
 
+import contextlib
 import importlib.util
 from collections import Counter
 from collections.abc import Sequence
@@ -10,8 +11,8 @@ from rich.progress import Progress
 from agspec_cli.terminal import Terminal
 from agspec_core.offline import logs
 from agspec_core.offline.spelling import Speller
-from agspec_core.offline.trajectory import Episode, tokenize
-from agspec_core.text.tokenizer import Tokenizer, load_tokenizer
+from agspec_core.offline.trajectory import Episode, Trajectory, tokenize
+from agspec_core.text.tokenizer import Tokenizer, TokenizerError, is_on_this_machine, load_tokenizer
 from agspec_proto.files.text import FileError
 
 _FALLBACK_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,15 +38,39 @@ def progress_bar() -> Progress:
     return Progress(console=messages, transient=True, disable=not messages.is_terminal)
 
 
-def tokenizer_or_default(name: str | None) -> tuple[str, Tokenizer]:
-    if name is None:
-        name = "tekken" if importlib.util.find_spec("mistral_common") else _FALLBACK_TOKENIZER
-        messages.print(f"Using the tokenizer {name}. Pass --tokenizer to use your model's.")
+def read_logs(paths: Sequence[Path]) -> list[Trajectory]:
+    """Names every file and line that it leaves out."""
+    others: list[str] = []
+
+    def on_skip(error: FileError) -> None:
+        if isinstance(error, logs.OtherFileError):
+            others.append(str(error.path))
+        else:
+            report_skip(error)
+
+    try:
+        return logs.load(paths, on_skip) if paths else []
+    finally:
+        if others:
+            messages.print(f"skipped what is not a log: {', '.join(others)}", style="yellow")
+
+
+def tokenizer_for(given: str | None, model: str | None, trajectories: Sequence[Trajectory]) -> tuple[str, Tokenizer]:
+    """Only a name that the user has given is looked up on the hub, never one from a log."""
+    if given:
+        return given, load_tokenizer(given)
+    if model:
+        with contextlib.suppress(TokenizerError):
+            return model, load_tokenizer(model)
+    for logged, _ in Counter(each.model for each in trajectories if each.model).most_common():
+        if is_on_this_machine(logged):
+            return logged, load_tokenizer(logged)
+    name = "tekken" if importlib.util.find_spec("mistral_common") else _FALLBACK_TOKENIZER
+    messages.print(f"The model's tokenizer is not on this machine, so {name} stands in. Pass --tokenizer to fetch it.")
     return name, load_tokenizer(name)
 
 
-def episodes(paths: Sequence[Path], tokenizer: Tokenizer, speller: Speller | None = None) -> list[Episode]:
-    trajectories = logs.load(paths, report_skip) if paths else []
+def episodes(trajectories: Sequence[Trajectory], tokenizer: Tokenizer, speller: Speller | None = None) -> list[Episode]:
     found = [tokenize(speller.respell(each) if speller else each, tokenizer) for each in trajectories]
     if kinds := unread(found):
         first = next(each.id for each in trajectories if each.unread)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from agspec_cli import options
-from agspec_cli.app import AsJson, new_app
+from agspec_cli.app import AsJson, Verbose, Watch, new_app
 from agspec_cli.bench.methods import METHODS
 from agspec_cli.bench.stand_in import MODELS
 from agspec_core.offline.replay.labels import LABELS
@@ -19,7 +19,7 @@ ApiKey = Annotated[
 ]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 
-_DEFAULT_TOKENIZER = "tekken if mistral-common is installed, or else SmolLM2's"
+_DEFAULT_TOKENIZER = "the model's, if it is on this machine"
 
 app = new_app("Speculative decoding for coding agents on stock vLLM.")
 corpus_app = typer.Typer(help="Build and inspect the global corpus.", no_args_is_help=True)
@@ -60,14 +60,32 @@ def wrap(settings: Settings, command: Annotated[list[str], typer.Argument(metava
 
 @app.command()
 @options.with_settings(*options.SIDECAR_ADDRESS, url="")
+def status(
+    settings: Settings, api_key: ApiKey = "", as_json: AsJson = False, watch: Watch = False, verbose: Verbose = False
+) -> None:
+    """Show whether AgSpec is on, what it gains, any problem, and what would gain more.
+
+    It asks the --url, or else the sidecar on this machine, or else the server in your agent's variables.
+    """
+    from agspec_cli.server import Server
+    from agspec_cli.status.command import show
+
+    is_local = not settings.url and settings.engine_address.exists()
+    server = None if is_local else Server.named_by(settings, api_key)
+    show(server or settings.engine_address, as_json=as_json, watch=watch, verbose=verbose)
+
+
+@app.command()
+@options.with_settings(*options.SIDECAR_ADDRESS, url="")
 def doctor(settings: Settings, api_key: ApiKey = "") -> None:
     """Check a set-up, and name the fix for each problem. The exit code is 1 if there is one.
 
-    A --url gets 14 tiny requests.
+    The server in --url, or else in your agent's variables, gets 14 tiny requests.
     """
     from agspec_cli.doctor.command import examine
+    from agspec_cli.server import Server
 
-    raise typer.Exit(1 if examine(settings, settings.model_server(api_key=api_key)) else 0)
+    raise typer.Exit(1 if examine(settings, Server.named_by(settings, api_key)) else 0)
 
 
 @app.command()
@@ -98,7 +116,7 @@ def replay(
     history: Annotated[
         list[Path] | None, typer.Option(help="Other logs, for the global corpus and the caps. May be repeated.")
     ] = None,
-    policy: Annotated[str | None, typer.Option(help=f"{', '.join(LABELS)}.", show_default="compare them")] = None,
+    policy: Annotated[str | None, typer.Option(help=f"{', '.join(LABELS)}.", show_default="adaptive")] = None,
     drafter: Annotated[
         str | None,
         typer.Option(
@@ -110,13 +128,16 @@ def replay(
         str | None,
         typer.Option(help="The one that you will serve. A hybrid gets shorter drafts.", show_default="the logs'"),
     ] = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Add the gain by batch size, role and source, and other methods.")
+    ] = False,
     as_json: AsJson = False,
     html: Html = None,
 ) -> None:
     """Estimate, without a GPU, how much faster logged sessions would decode."""
     from agspec_cli.replay import compare
 
-    compare.run(settings, logs, history or [], policy, drafter, model, html, as_json=as_json)
+    compare.run(settings, logs, history or [], policy, drafter, model, html, as_json=as_json, details=details)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})

@@ -19,3 +19,12 @@ def describe(setup: EngineSetup) -> str:
         ("stepped down:", setup.stepped_down, ""),
     )
     return ", ".join(f"{name} {value}" + (f" ({reason})" if reason else "") for name, value, reason in parts if value)
+
+
+def drafter_advice(setup: EngineSetup) -> str:
+    """Says how to add a model drafter, which alone helps with prose and new code. Empty if the engine has one."""
+    if setup.unused_drafter:
+        return f"this model has an MTP head for prose and new code; add --speculative-config '{setup.unused_drafter}'"
+    if setup.mode == "fast" and not setup.drafter:
+        return "a model drafter, such as an EAGLE-3 head for this model, would also speed up prose and new code"
+    return ""

@@ -19,6 +19,8 @@ GROUP_HEADER = "x-agspec-group"
 OFF_HEADER = "x-agspec-off"
 OFF_CACHE_KEY = "agspec-off"
 """As a `prompt_cache_key`, which gateways pass on every route, and vLLM ignores."""
+DOCTOR_ROLE = "doctor"
+"""That of `agspec doctor`'s requests, which are neither recorded nor counted."""
 
 
 class Tags(NamedTuple):

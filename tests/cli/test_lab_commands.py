@@ -101,8 +101,8 @@ def test_bad_acceptance_rates_are_refused(flags, cause):
     assert cause in agspec(f"replay logs {flags}", code=1).stderr
 
 
-def test_with_only_a_path_it_compares_the_policies():
-    result = agspec("replay logs")
+def test_the_details_compare_the_policies():
+    result = agspec("replay logs --details")
     assert "logs/history.jsonl as the history" in result.stderr
     for expected in ("by role", "by corpus", "pld", "re-implementation of REST", "modelled, not timed"):
         assert expected in result.stdout
@@ -224,12 +224,15 @@ def test_the_verdict_comes_first_and_names_what_it_compared_with(has_peer, monke
     if has_peer:
         pytest.importorskip("arctic_inference")
     monkeypatch.setattr("agspec_core.offline.replay.peer.is_installed", lambda: has_peer)
-    sentence = agspec("replay logs --html page.html").stdout.splitlines()[0]
-    loads = {each["batch"]: each for each in json.loads(agspec("replay logs --json").stdout)["loads"]}
-    assert f"{loads[1]['gain']:.2f}x as fast as {loads[1]['free_option']}" in sentence
-    assert f"{loads[32]['gain']:.2f}x at heavy load" in sentence
-    assert ("suffix decoding is not installed" in sentence) != has_peer
-    assert (folder / "page.html").read_text().partition("<body>")[2].lstrip().startswith(f"<p><b>{sentence[:50]}")
+    lines = agspec("replay logs --html page.html").stdout.splitlines()
+    answer = json.loads(agspec("replay logs --json").stdout)["answer"]
+    rival = "suffix drafter" if has_peer else "ngram drafter"
+    assert f"{answer['default']['light']:.2f}x as fast as plain vLLM" in lines[0]
+    assert f"{answer['default']['light'] / answer['rival']['light']:.2f}x as fast as its {rival}" in lines[0]
+    assert lines[1] == "Run: agspec serve MODEL"
+    assert len(lines) <= 15
+    page = (folder / "page.html").read_text().partition("<body>")[2]
+    assert page.lstrip().startswith(f"<h1>AgSpec replay</h1>\n<p><b>{lines[0][:50]}")
 
 
 def test_with_share_a_session_drafts_from_the_ones_before_it():

@@ -72,7 +72,7 @@ def test_it_is_the_default_and_status_and_doctor_say_why(engine, stubs, real_sid
 
     (setup,) = json.loads(shown("agspec-sidecar", "status", "--json"))["engine_setups"]
     assert (setup["mode"], setup["width"], setup["graphs"]) == ("fast", 64, "ragged")
-    for text in shown("agspec-sidecar", "status"), shown("agspec", "doctor"):
+    for text in shown("agspec-sidecar", "status", "--verbose"), shown("agspec", "doctor"):
         assert "mode fast (vLLM schedules asynchronously), width 64 (the default)" in text
         assert "self-check passed" in text
 

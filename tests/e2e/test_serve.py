@@ -71,7 +71,7 @@ def test_with_only_the_models_url_the_client_gets_drafts_from_lines_that_it_neve
     )
     assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= before + 20
     assert "no sidecar answers" not in said
-    command = [scaffolds.environment_of("mini") / "bin/agspec", "doctor", "--url", server.url]
+    command = [scaffolds.environment_of("mini") / "bin/agspec", "doctor", "--url", f"{server.url}/v1"]
     assert scaffolds.run(command, folder, folder / "nobody.sock", wrapped=False).stdout.count("ok  ") == 10
 
 

@@ -92,10 +92,16 @@ def replica(folder, tokenizer, **options):
 @contextlib.contextmanager
 def serving(tool_parser="hermes", installed=1, api_key=None, tls=(None, None)):
     """Yields the app, with a `client` for it."""
+
+    def models(request):
+        if api_key and request.headers.get("authorization", "").removeprefix("Bearer ") not in api_key:
+            return Response(status_code=401)
+        return JSONResponse({"data": [{"id": "m"}]})
+
     app = App()
     routes = [
         Route("/health", lambda _: Response()),
-        Route("/v1/models", lambda _: JSONResponse({"data": [{"id": "m"}]})),
+        Route("/v1/models", models),
         Route("/v1/agspec/{method}", app.refuse, methods=["GET", "POST"]),
         Route("/{route:path}", app.answer, methods=["POST"]),
     ]

@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 
 from agspec_adapters.engine.connection import Connection, EngineRefusedError
-from agspec_adapters.failures import Failures
+from agspec_adapters.failures import Failures, describe
 from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
@@ -79,7 +79,7 @@ class Connector:
         except Exception as error:
             if isinstance(error, grpc.Call) and error.code() == grpc.StatusCode.FAILED_PRECONDITION:
                 raise EngineRefusedError(f"the sidecar at {self._socket} says: {error.details()}") from None
-            self._failures.add(f"no sidecar at {self._socket}", error)
+            self._failures.add("no sidecar", f"none answers at {self._socket}: {describe(error)}")
 
     def _run(self) -> None:
         while not self._closed.is_set():

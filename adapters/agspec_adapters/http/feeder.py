@@ -15,7 +15,7 @@ import grpc
 
 from agspec_adapters.failures import Failures
 from agspec_adapters.http.fair_queue import FairQueue, Job
-from agspec_proto.chat.requests import Request
+from agspec_proto.chat.requests import PREDICTION_PATH, Request
 from agspec_proto.chat.results import NewResults
 from agspec_proto.endpoints import MAX_EVENT_CHARS, connect
 from agspec_proto.tags import Tags, is_secret
@@ -26,7 +26,6 @@ _THREADS = 4
 _MAX_QUEUED_CHARS = 128 << 20
 _MAX_SESSIONS = 10_000
 _TIMEOUT_S = 60.0
-_PREDICTION_PATH = "<prediction>"
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Feeder:
             feed.results = NewResults()
         if request.prediction:  # As an edited file, it takes the last one's place, and overrules the prompt's quotes.
             edit = pb.FileEdited(
-                path=_PREDICTION_PATH, text=request.prediction[: MAX_EVENT_CHARS - len(_PREDICTION_PATH)]
+                path=PREDICTION_PATH, text=request.prediction[: MAX_EVENT_CHARS - len(PREDICTION_PATH)]
             )
             self._send(pb.StreamEventsRequest(**_named(tags), file_edited=edit))
         for result in (result for turns in request.conversations for result in feed.results.take(turns)):

@@ -20,6 +20,7 @@ from agspec_adapters.http.recorder import Recorder
 from agspec_proto import tags
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import Request
+from agspec_proto.chat.turns import MessageError
 from agspec_proto.endpoints import HTTP_GREETING, HTTP_ROUTE
 from agspec_proto.lineage.joining import GROUP_ADVICE, Rule
 from agspec_proto.settings import Settings
@@ -45,6 +46,7 @@ class Server(NamedTuple):
     """vLLM leaves some routes open. A request there without one of these gets nothing from us."""
     encode: Encode | None = None
     """Its tokenizer's."""
+    model: str = ""
 
 
 @dataclass
@@ -149,7 +151,13 @@ class SessionMiddleware:
             await self._off_loop(listeners.pop(), response)
 
     def _tag(self, scope: Message, raw: bytes, exchange: _Exchange) -> bytes:
-        body, server, headers = json.loads(raw), self._server_of(scope), asgi.headers_of(scope)
+        try:
+            body = json.loads(raw)
+        except (ValueError, RecursionError):
+            body = None
+        if not isinstance(body, dict):
+            return raw  # The client's mistake is no failure of ours, and vLLM will name it.
+        server, headers = self._server_of(scope), asgi.headers_of(scope)
         sampling = body["sampling_params"] if scope["path"].endswith(_TOKEN_ROUTE) else None
         arguments = (body.get("vllm_xargs") or {}) | ((sampling or {}).get("extra_args") or {})
         if not identity.has_key(headers, server.api_keys) or identity.opts_out(headers, body):
@@ -162,7 +170,11 @@ class SessionMiddleware:
             # Only on the Responses route does vLLM put the previous response into the prompt.
             if not scope["path"].endswith(_RESPONSES_ROUTE):
                 seen.pop("previous_response_id", None)
-            arguments |= self._join(server, headers, seen, len(raw), exchange).as_arguments()
+            try:
+                request = Request.of(seen)
+            except (MessageError, TypeError, OverflowError):
+                return raw
+            arguments |= self._join(server, headers, seen, request, len(raw), exchange).as_arguments()
         added = (
             {"vllm_xargs": arguments} if sampling is None else {"sampling_params": sampling | {"extra_args": arguments}}
         )
@@ -172,9 +184,15 @@ class SessionMiddleware:
         return b"".join([end[:-1], b",", json.dumps(added)[1:].encode()])
 
     def _join(
-        self, server: Server, headers: dict[str, str], body: dict[str, Any], size: int, exchange: _Exchange
+        self,
+        server: Server,
+        headers: dict[str, str],
+        body: dict[str, Any],
+        request: Request,
+        size: int,
+        exchange: _Exchange,
     ) -> Tags:
-        found, request = identity.identify(headers, body, self._rule), Request.of(body)
+        found = identity.identify(headers, body, self._rule)
         group = found.group if self._rule.admits_group(found.group) else ""
         if group != found.group:
             self._failures.add("group ignored", GROUP_ADVICE)  # The sidecar counts it, from the request's tag.
@@ -191,8 +209,8 @@ class SessionMiddleware:
             found = exchange.own_session = found._replace(secret=secrets.token_hex(16), is_first_call=False)
         if request.prediction and server.encode:
             exchange.usage = PredictionUsage(request.prediction, server.encode, self._failures)
-        if self._recorder and not request.has_token_ids:
-            exchange.listeners.append(functools.partial(self._recorder.put, recorded, body))
+        if self._recorder and not request.has_token_ids and found.role != tags.DOCTOR_ROLE:
+            exchange.listeners.append(functools.partial(self._recorder.put, recorded, server.model, body))
         if found.secret:
             with self._feeder_lock:
                 self._feeder = self._feeder or Feeder(self._settings.socket, server.formats, self._failures)

@@ -34,9 +34,9 @@ class Recorder:
         self._file: Path | None = None
         threading.Thread(target=self._run, name="agspec-recorder", daemon=True).start()
 
-    def put(self, tags: Tags, body: dict[str, Any], response: ReplyReader) -> None:
+    def put(self, tags: Tags, served_model: str, body: dict[str, Any], response: ReplyReader) -> None:
         try:
-            self._queue.put_nowait(record.exchange(session_id(tags.secret), tags.role, body, response))
+            self._queue.put_nowait(record.exchange(session_id(tags.secret), tags.role, served_model, body, response))
         except queue.Full:
             self._failures.add("call not recorded", "the disk is not keeping up")
 

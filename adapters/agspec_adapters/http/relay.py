@@ -23,8 +23,11 @@ _THREADS = 8
 _TIMEOUT_S = 30.0
 _KEY_PROOF_NAME = json.dumps(KEY_PROOF_FIELD).encode()
 _KEY_PROOF = re.compile(_KEY_PROOF_NAME + rb'\s{0,99}:\s{0,99}"(\w{64})"')
-# What `doctor` needs. The rest of the status tells of other callers' sessions.
-_HEALTH = "has_tokenizer", "engines", "engine_setups", "engine_refusal", "drafting", "drafts_stopped", "corpus_error"
+# The engine's health, and totals like those on vLLM's own /metrics. The rest tells of other callers' sessions.
+_HEALTH = (
+    *("has_tokenizer", "engines", "engine_setups", "engine_refusal", "drafting", "drafts_stopped", "corpus_error"),
+    *("speedup", "recent_speedup", "tokens_per_step", "running_requests", "resident_bytes", "memory_limit_bytes"),
+)
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
     grpc.StatusCode.FAILED_PRECONDITION: 409,

@@ -31,7 +31,8 @@ def _server(settings: Settings, scope: Message) -> Server:
     formats = Formats(parser, TOOL_CALL_FORMATS[settings.tool_call_format], EDIT_FORMATS[settings.edit_format])
     keys = getattr(arguments, "api_key", None) or [os.environ.get("VLLM_API_KEY")]
     encode = client and (lambda text: _own_tokenizer(client).encode(text, add_special_tokens=False))
-    return Server(formats, list(filter(None, keys)), encode)
+    model = getattr(arguments, "model_tag", None) or getattr(arguments, "model", None) or ""
+    return Server(formats, list(filter(None, keys)), encode, model)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from agspec_core.offline.logs import (
     pi,
     requests,
     swe_agent,
+    torn_lines,
     traces,
     verl,
     vllm_log,
@@ -29,7 +31,7 @@ from agspec_core.offline.logs.conversation import without_copies
 from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import MessageError
 from agspec_proto.files.json_data import ShapeError, json_values
-from agspec_proto.files.text import FileError, read_text
+from agspec_proto.files.text import FileError, read_unpacked, text_of
 
 T = TypeVar("T")
 
@@ -38,12 +40,22 @@ _ADVICE = (
     "(agspec serve MODEL --agspec-record FOLDER), or convert its log to ATIF"
 )
 _UNKNOWN = f"not a log of a known kind. {_ADVICE}"
-_NOTES = ([".md"], [".txt"], [".log"])
+_NOTES = ("md", "txt", "log")
+# Rotation adds a number or a date after the suffix, and packing adds another suffix.
+_LOG_NAME = re.compile(r"\.(jsonl?|ndjson|traj|parquet|md|txt|log)(?:[._-]\d[\dTZ:._-]{0,30})?(?:\.gz|\.zstd?)?$", re.I)
 _SKIPPED_FOLDERS = {"node_modules", "__pycache__", "__MACOSX"}
 
 
 class UnknownFormatError(FileError):
     pass
+
+
+class OtherFileError(FileError):
+    """A file in a folder that is no log, and does not look like one. Notes and source code often lie beside logs."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "not a log")
+        self.path = path
 
 
 class BrokenLogError(FileError):
@@ -59,10 +71,12 @@ def load(paths: Sequence[Path], on_skip: Callable[[FileError], None]) -> list[Tr
             return []
         seen.add(source.resolve())
         try:
-            return read(source) if not in_folder or source.is_dir() or may_be_log(source) else []
+            if in_folder and not source.is_dir() and not may_be_log(source):
+                raise OtherFileError(source)
+            return read(source, on_skip)
         except FileError as error:
-            if in_folder and isinstance(error, UnknownFormatError) and _suffixes(source)[-1:] in _NOTES:
-                return []  # Notes and console output often lie beside logs.
+            if in_folder and isinstance(error, UnknownFormatError) and _kind(source) in _NOTES:
+                raise OtherFileError(source) from error
             if len(paths) == 1 or not source.exists():
                 raise
             on_skip(error)
@@ -90,42 +104,54 @@ def each_source(
 
 
 def may_be_log(path: Path) -> bool:
-    suffixes = _suffixes(path)
-    return bool(suffixes) and suffixes[-1] in (".json", ".jsonl", ".ndjson", ".traj", ".parquet", ".md", ".txt", ".log")
+    return bool(_kind(path))
 
 
 def must_be_log(path: Path) -> bool:
-    return bool({".traj", ".jsonl", ".ndjson", ".parquet"} & set(_suffixes(path)[-2:]))
+    return _kind(path) in ("traj", "jsonl", "ndjson", "parquet")
 
 
-def read(source: Path) -> list[Trajectory]:
-    """The sessions in one file, or in one folder of OpenHands events."""
+def read(source: Path, on_skip: Callable[[FileError], None] | None = None) -> list[Trajectory]:
+    """The sessions in one file, or in one folder of OpenHands events. Without `on_skip`, a torn line is an error."""
     if parquet.is_parquet(source):
         return _with_calls(source, _parse(source, ((source, *row) for row in parquet.rows(source))))
     files = openhands.event_files(source) if source.is_dir() else [source]
     entries: list[tuple[Path, int, Any]] = []
     for path in files:
-        text = read_text(path)
-        if aider.is_history(text):
-            return _with_calls(path, aider.parse(text, path.name))
-        if chatdev.is_log(text):
-            return _with_calls(path, chatdev.parse(text, path.name))
-        if vllm_log.is_log(text):
-            if not (entries := [(path, *exchange) for exchange in vllm_log.exchanges(text)]):
-                raise BrokenLogError(path, vllm_log.ADVICE)
-            break
-        if not text.lstrip().startswith(("{", "[")):
-            raise UnknownFormatError(path, _UNKNOWN if text.strip() else "is empty", 1)
+        data = read_unpacked(path)
         try:
-            values = list(json_values(path, text))
-        except FileError as error:
-            if _suffixes(path)[-1:] in _NOTES and not text.lstrip().startswith('{"'):
-                raise UnknownFormatError(path, _UNKNOWN, 1) from error
-            raise
+            text = text_of(path, data)
+            if aider.is_history(text):
+                return _with_calls(path, aider.parse(text, path.name))
+            if chatdev.is_log(text):
+                return _with_calls(path, chatdev.parse(text, path.name))
+            if vllm_log.is_log(text):
+                if not (entries := [(path, *exchange) for exchange in vllm_log.exchanges(text)]):
+                    raise BrokenLogError(path, vllm_log.ADVICE)
+                break
+            values = _json_in(path, text)
+        except FileError:
+            salvaged = torn_lines.salvage(path, data)
+            if not (on_skip and salvaged):
+                raise
+            values, errors = salvaged
+            for error in errors:
+                on_skip(error)
         for line, value in values:
             is_spread = isinstance(value, list) and (len(values) == 1 or not messages.is_conversation(value))
             entries += [(path, line, item) for item in (value if is_spread else [value])]
     return _with_calls(source, _parse(source, entries))
+
+
+def _json_in(path: Path, text: str) -> list[tuple[int, Any]]:
+    if not text.lstrip().startswith(("{", "[")):
+        raise UnknownFormatError(path, _UNKNOWN if text.strip() else "is empty", 1)
+    try:
+        return list(json_values(path, text))
+    except FileError as error:
+        if _kind(path) in _NOTES and not text.lstrip().startswith('{"'):
+            raise UnknownFormatError(path, _UNKNOWN, 1) from error
+        raise
 
 
 def _parse(source: Path, entries: Iterable[tuple[Path, int, Any]]) -> list[Trajectory]:
@@ -173,8 +199,10 @@ def _with_calls(source: Path, trajectories: list[Trajectory]) -> list[Trajectory
     return found
 
 
-def _suffixes(path: Path) -> list[str]:
-    return [suffix for suffix in map(str.lower, path.suffixes) if suffix != ".gz"]
+def _kind(path: Path) -> str:
+    """The suffix that makes the name a log's. Empty if there is none."""
+    found = _LOG_NAME.search(path.name)
+    return found[1].lower() if found else ""
 
 
 def _walk(root: Path, on_skip: Callable[[FileError], None]) -> Iterator[Path]:

@@ -1,7 +1,10 @@
 """aider's `.aider.chat.history.md`. It holds no file contents, so a replay of it understates the gain."""
 
+import bisect
 import itertools
+import operator
 import re
+from collections.abc import Iterator
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.trajectory import Trajectory
@@ -28,16 +31,37 @@ def _attempt(text: str, name: str, ending: str) -> Trajectory:
     model = _MODEL.search(text)
     conversation = Conversation(name, model[1] if model else "")
 
-    def marker(line: str) -> str:
-        word = line.partition(" ")[0]
-        return word if word in ("####", ">") and line.endswith(ending) else ""
-
     started = False  # Before the user's first message there is only aider's banner.
-    for mark, group in itertools.groupby(text.split("\n"), marker):
-        lines = [line[len(mark) + 1 :].removesuffix(ending) if mark else line for line in group]
+    for mark, group in itertools.groupby(_marked_lines(text, ending), operator.itemgetter(0)):
+        lines = [line for _, line in group]
         body = "\n".join(line for line in lines if mark != ">" or not _USAGE.match(line)).strip("\n")
         started |= mark == "####"
         if not (started and body.strip()):
             continue
         conversation.add(Turn({"####": "user", ">": "tool", "": "assistant"}[mark], body))
     return conversation.finish()
+
+
+def _marked_lines(text: str, ending: str) -> Iterator[tuple[str, str]]:
+    """Yields each line without its mark, after that mark: `####` for the user, `>` for aider, and none for the model.
+
+    In a message of aider's with several lines, only the first has the mark, and only the last has the ending.
+    """
+    lines = text.split("\n")
+    ends = [number for number, line in enumerate(lines) if line.endswith(ending)]
+    message_end = -1
+    last_mark = ">"
+    for number, line in enumerate(lines):
+        mark, _, rest = line.partition(" ")
+        if number <= message_end:
+            mark, rest = ">", line
+        elif mark == ">" and last_mark and not line.endswith(ending):
+            end = bisect.bisect(ends, number)
+            if end < len(ends) and not lines[ends[end]].startswith(("> ", "#### ")):
+                message_end = ends[end]
+            else:
+                mark = ""
+        elif mark not in ("####", ">") or not line.endswith(ending):
+            mark = ""
+        yield mark, rest.removesuffix(ending) if mark else line
+        last_mark = mark if line.strip() else last_mark

@@ -14,12 +14,36 @@ class Entries:
         self._conversation = Conversation(name)
         self._seen: set[tuple[str, int]] = set()
         self._last_replies: dict[str, str] = {}  # By role, the message's id.
+        self._sub_agents: dict[str, list[Any]] = {}  # The records of those that have not answered yet, by their id.
 
     def takes(self, entry: Any) -> bool:
         """Releases keep adding kinds of bookkeeping, so after its first record it takes any kind."""
-        return bool(string_at(entry, "type")) and "role" not in entry and bool(self._seen or _OWN_KEYS & entry.keys())
+        return (
+            bool(string_at(entry, "type"))
+            and "role" not in entry
+            and bool(self._seen or self._sub_agents or _OWN_KEYS & entry.keys())
+        )
 
     def add(self, entry: Any) -> None:
+        """Sub-agents that run at once have their records mixed, so each one's are kept together until it answers."""
+        agent = string_at(entry, "parent_tool_use_id") or (entry.get("isSidechain") and string_at(entry, "agentId"))
+        if agent:
+            self._sub_agents.setdefault(agent, []).append(entry)
+        else:
+            self._read(entry)
+
+    def finish(self) -> list[Trajectory]:
+        for agent in list(self._sub_agents):
+            self._read_sub_agent(agent)
+        return [self._conversation.finish()]
+
+    def _read_sub_agent(self, agent: str) -> None:
+        if agent in self._sub_agents:
+            self._conversation.restart(role="sub-agent")
+            for entry in self._sub_agents.pop(agent):
+                self._read(entry)
+
+    def _read(self, entry: Any) -> None:
         uuid, message = string_at(entry, "uuid"), entry.get("message")
         key = uuid, hash(str(list_at(message, "parts")))  # Qwen Code may spread a message over records of one uuid.
         is_repeat = uuid and key in self._seen
@@ -40,6 +64,8 @@ class Entries:
             return
         self._conversation.model = self._conversation.model or model
         for turn in turns_in(message, entry["type"]):
+            if turn.role == "tool" and role == "main":
+                self._read_sub_agent(turn.answers)
             # Each part of a reply is a record of its own.
             if turn.role == "assistant" and id and self._last_replies.get(role) == id:
                 self._conversation.continue_reply(turn, role)
@@ -47,6 +73,3 @@ class Entries:
                 self._conversation.add(turn, role, id)
         if id:
             self._last_replies[role] = id
-
-    def finish(self) -> list[Trajectory]:
-        return [self._conversation.finish()]

@@ -10,6 +10,7 @@ from typing import Any
 from agspec_core.offline.logs.sameness import random_part
 from agspec_core.offline.spelling import style_by_name
 from agspec_core.offline.trajectory import Call, Input, ToolCall, Trajectory
+from agspec_core.text.views import File
 from agspec_proto.chat import turns
 from agspec_proto.chat.results import NewResults, ResultReader
 from agspec_proto.chat.turns import Turn
@@ -40,7 +41,7 @@ class Conversation:
         self._agents: defaultdict[str, _Agent] = defaultdict(_Agent)
         self._resent = NewResults()
 
-    def add(self, turn: Turn, role: str = "main", id: str = "") -> None:
+    def add(self, turn: Turn, role: str = "main", id: str = "", files: tuple[File, ...] = ()) -> None:
         """An assistant's turn is a call of the model. `id` is the response's, if the log has it."""
         if turn.role != "assistant":
             return self.add_context(turn, role)
@@ -49,7 +50,7 @@ class Conversation:
         agent.last_reply = replace(turn, calls=turn.calls[:], unread=[])
         agent.results.read(agent.last_reply)
         calls, name = tuple(map(spellable, turn.calls)), random_part(id) or _name_of(turn)
-        self._calls.append(Call(role, tuple(agent.inputs), turn.reasoning + turn.text, calls, (), agent.fresh, name))
+        self._calls.append(Call(role, tuple(agent.inputs), turn.reasoning + turn.text, calls, files, agent.fresh, name))
         agent.inputs, agent.fresh, agent.last_call = [], False, len(self._calls) - 1
 
     def add_context(self, turn: Turn, role: str = "main") -> None:

@@ -7,9 +7,10 @@ from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.trajectory import Trajectory
+from agspec_core.text.views import File
 from agspec_proto.chat import record as recorded
 from agspec_proto.chat.replies import ReplyReader
-from agspec_proto.chat.requests import Request
+from agspec_proto.chat.requests import PREDICTION_PATH, Request
 from agspec_proto.chat.turns import Turn, decoded, list_at, reply_in, string_at
 from agspec_proto.files.json_data import ShapeError
 from agspec_proto.lineage import inputs
@@ -82,14 +83,16 @@ class Exchanges:
             return
         name = next(filter(None, (string_at(entry, key) for key in _SESSION_KEYS)), "")
         name = name or self._session_of(request, response.id, is_rendered=bool(entry.get("is_rendered")))
-        session = self._sessions.setdefault(name, _Session(Conversation(name, string_at(body, "model"))))
+        model = string_at(entry, "served_model") or string_at(body, "model")
+        session = self._sessions.setdefault(name, _Session(Conversation(name, model)))
+        files = (File(PREDICTION_PATH, request.prediction),) if request.prediction else ()
         role = string_at(entry, "agspec_role") or "main"
         prompts = request.conversations or [[Turn("user", each.decode())] for each in request.prompts]
         for index, reply in replies.items():
             turns = prompts[min(max(index, 0) // request.samples, len(prompts) - 1)]
             hashes, last = list(map(_hash, turns)), session.prompts.get(role, [])
             session.conversation.resend(turns, len(last) if hashes[: len(last)] == last else 0, role)
-            session.conversation.add(reply, role, response.id)
+            session.conversation.add(reply, role, response.id, files)
             session.prompts[role] = [*hashes, _hash(reply)]
 
     def finish(self) -> list[Trajectory]:

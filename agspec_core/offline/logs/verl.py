@@ -1,6 +1,7 @@
 """verl's dumps of rollouts. A row is a rendered prompt, and all the turns after it as one text."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from agspec_core.offline.logs.conversation import Conversation
@@ -12,7 +13,9 @@ from agspec_proto.files.json_data import field
 _SPECIAL = re.compile(r"<\|(?:im_start|im_end|endoftext)\|>")
 _OTHERS_TURN = re.compile(
     r"\n?(?:(?:user|tool)\n)?(?<![^\n>])((?:<tool_response>.*?(?:</tool_response>\s*|\Z))+)(?:assistant\n|assistant\Z)?"
-    r"|\n?(?<![\w ])(?:user|tool|ipython)\n((?:(?!\nuser\n).)*?)\n?(?<! )assistant\n",
+    r"|\n?(?<![\w ])(?:user|tool|ipython)\n((?:(?!\nuser\n).)*?)"
+    # A role's name that no assistant follows was only text. It matches all the same, so that no text is searched twice.
+    r"(?:\n?(?<! )assistant\n|(?=\nuser\n|\n<tool_response>|\Z)())",
     re.DOTALL,
 )
 _RESULT = re.compile(r"<tool_response>\n?(.*?)\n?(?:</tool_response>|\Z)", re.DOTALL)
@@ -28,15 +31,20 @@ def takes(entry: dict[str, Any]) -> bool:
 def parse(entry: Any, name: str) -> list[Trajectory]:
     conversation = Conversation(name)
     conversation.add(Turn("user", text_of(field(entry, "input", str))))
-    pieces = _OTHERS_TURN.split(_SPECIAL.sub("", text_of(field(entry, "output", str))))
-    for reply, results, said in zip(pieces[::3], [*pieces[1::3], ""], [*pieces[2::3], ""], strict=True):
+    output = _SPECIAL.sub("", text_of(field(entry, "output", str)))
+    turns = [turn for turn in _OTHERS_TURN.finditer(output) if turn[3] is None]
+    reply_start = 0
+    for turn in [*turns, None]:
+        reply = output[reply_start : turn.start() if turn else len(output)]
         if reply.strip():
             conversation.add(_reply(reply))
-        for result in _RESULT.findall(results or ""):
-            conversation.add(Turn("tool", result))
-        if said:
-            conversation.add(Turn("user", said))
-    return [conversation.finish()]
+        if turn:
+            reply_start = turn.end()
+            for result in _RESULT.findall(turn[1] or ""):
+                conversation.add(Turn("tool", result))
+            if turn[2]:
+                conversation.add(Turn("user", turn[2]))
+    return [replace(conversation.finish(), is_style_stated=True)]
 
 
 def _reply(text: str) -> Turn:

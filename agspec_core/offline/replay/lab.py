@@ -40,6 +40,12 @@ class Lab:
         self._peer_scores: dict[peer.Setting, Score] = {}
         self.profile: Callable[[Cost], Profile] = functools.cache(self._measure_profile)
 
+    def sharing(self, share_bytes: int) -> "Lab":
+        """Returns a lab for the same episodes whose shared corpus has that bound."""
+        if share_bytes == self.share_bytes:
+            return self
+        return Lab(self.player, self.episodes, self.history, share_bytes=share_bytes)
+
     @functools.cached_property
     def corpus(self) -> _native.GlobalCorpus | None:
         return profiler.corpus_of(self.history) if self.history else None

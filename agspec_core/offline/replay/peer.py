@@ -15,7 +15,7 @@ from agspec_core.offline.replay.score import NO_DRAFT, Score, Step, verify
 from agspec_core.offline.trajectory import Episode, TokenizedCall
 from agspec_core.policies.cost import Cost
 
-INSTALL_HINT = "suffix-decoding needs the arctic-inference package; docs/replay.md says how to install it"
+INSTALL_HINT = "the suffix drafter needs the arctic-inference package; docs/replay.md says how to install it"
 
 _READER = "reader"  # A request that has no tokens, and so drafts only from the global tree.
 

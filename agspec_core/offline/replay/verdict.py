@@ -54,22 +54,10 @@ def loads(lab: Lab, policy: str, width: int) -> list[Load]:
     return found
 
 
-def sentence(found: list[Load]) -> str:
-    light, heavy = (next(each for each in found if each.cost == cost.per_token) for cost in (LIGHT, LOADED))
-    rival = light.free_option + (
-        f", or {heavy.free_option} under load" if heavy.free_option != light.free_option else ""
-    )
-    which = "vLLM's best free option" if peer.is_installed() else "the best compared; suffix decoding is not installed"
-    return (
-        f"On these logs, expect AgSpec to decode {light.gain:.2f}x as fast as {rival} ({which}) at light load, "
-        f"and {heavy.gain:.2f}x at heavy load (modelled, not timed)."
-    )
-
-
 def table(found: list[Load]) -> list[list[str]]:
     """Its first row has the headings."""
     return [
-        ["batch size", "token cost", "AgSpec", "best free option", "gain"],
+        ["batch size", "a drafted token, in steps", "AgSpec", "best free option", "gain"],
         *(
             [
                 str(each.batch),

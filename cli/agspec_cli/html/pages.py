@@ -1,5 +1,7 @@
 """What the reports share. A page is self-contained and has no scripts."""
 
+import datetime
+import importlib.metadata
 from collections.abc import Sequence
 from html import escape
 
@@ -21,7 +23,9 @@ table { border-collapse: collapse } th, td { padding: .2em 1.2em .2em 0; text-al
 def page(title: str, lead: str, parts: Sequence[str]) -> str:
     """`parts` are HTML. The rest is text."""
     head = _HEAD.replace("TITLE", escape(title))
-    return "\n".join([head, f"<p><b>{escape(lead)}</b></p>", f"<h1>{escape(title)}</h1>", *parts, "</body></html>"])
+    made = f"{datetime.date.today().isoformat()}, AgSpec {importlib.metadata.version('agspec')}"
+    top = f"<h1>{escape(title)}</h1>", f"<p><b>{escape(lead)}</b></p>", f'<p class="note">{escape(made)}</p>'
+    return "\n".join([head, *top, *parts, "</body></html>"])
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

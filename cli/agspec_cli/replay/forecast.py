@@ -31,9 +31,7 @@ def run(lab: Lab, rates: Sequence[float], cost: Cost | None, width: int) -> dict
     return {each: forecaster.forecast(rates, each.within(width)) for each in ([cost] if cost else [LIGHT, LOADED])}
 
 
-def show(
-    summary: str, reading: Reading, rates: Sequence[float], forecasts: Mapping[Cost, Forecast], *, as_json: bool
-) -> None:
+def show(reading: Reading, rates: Sequence[float], forecasts: Mapping[Cost, Forecast], *, as_json: bool) -> None:
     if as_json:
         no_gain = {"gain": None} if reading.too_short else {}
         by_cost = {cost.name: _figures(forecast, cost) | no_gain for cost, forecast in forecasts.items()}
@@ -42,7 +40,7 @@ def show(
     console = Terminal(soft_wrap=True)
     gains = " and ".join(f"{forecast.gain(cost):.2f}x at cost {cost.name}" for cost, forecast in forecasts.items())
     lead = reading.too_short or f"Modelled, not timed: with AgSpec your drafter would decode {gains}."
-    console.print("\n".join([lead, summary, *reading.notes()]))
+    console.print("\n".join([lead, *reading.notes()]))
     if reading.too_short:
         return
     table = Table("cost", "drafts", "tokens/step", "AgSpec's share", "over plain")

@@ -21,8 +21,9 @@ from agspec_proto.settings import Settings
 def measure(settings: Settings, logs: list[Path], output: Path) -> None:
     with inputs.progress_bar() as progress:
         inputs.refuse_overwrite(output, logs)
-        _, loaded = inputs.tokenizer_or_default(settings.tokenizer)
-        episodes = inputs.episodes(logs, loaded, Speller(None, settings.tokenizer, inputs.warn))
+        trajectories = inputs.read_logs(logs)
+        _, loaded = inputs.tokenizer_for(settings.tokenizer, None, trajectories)
+        episodes = inputs.episodes(trajectories, loaded, Speller(None, settings.tokenizer, inputs.warn))
         task = progress.add_task("Profiling", total=sum(episode.token_count for episode in episodes))
         player = Player(loaded, index_of(settings), lambda tokens: progress.advance(task, tokens))
         measured = Lab(player, episodes).profile(cost_of(settings) or LOADED)

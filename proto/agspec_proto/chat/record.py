@@ -5,10 +5,11 @@ from typing import Any
 from agspec_proto.chat.replies import ReplyReader
 
 FORMAT, VERSION = "agspec-record", 1
-_KEPT = ("model", "messages", "input", "prompt", "system", "instructions", "n", "previous_response_id")
+_KEPT = ("model", "messages", "input", "prompt", "system", "instructions", "n", "previous_response_id", "prediction")
 
 
-def exchange(session: str, role: str, body: dict[str, Any], response: ReplyReader) -> dict[str, Any]:
+def exchange(session: str, role: str, served_model: str, body: dict[str, Any], response: ReplyReader) -> dict[str, Any]:
+    """`served_model` is the name or path that the server loaded. A request may know it by another name."""
     choices = [
         {
             "index": index,
@@ -25,6 +26,7 @@ def exchange(session: str, role: str, body: dict[str, Any], response: ReplyReade
         "version": VERSION,
         "session": session,
         "agspec_role": role,
+        "served_model": served_model,
         "request": {key: body[key] for key in _KEPT if key in body},
         "response": {"id": response.id, "choices": choices},
     }

@@ -7,6 +7,8 @@ from typing import Any
 from agspec_proto.chat.results import has_numbered_lines
 from agspec_proto.chat.turns import Turn, conversations_of, string_at, text_of, tool_names
 
+PREDICTION_PATH = "<prediction>"
+"""A prediction is indexed as a file with this name."""
 _CONTENT_KEYS = ("prompt", "token_ids", "messages", "input")
 _BOOKKEEPING_KEYS = {"kv_transfer_params", "metadata", "prompt_cache_key", "request_id", "session_id", "user"}
 

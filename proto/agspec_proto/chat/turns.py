@@ -19,6 +19,7 @@ _PART = re.compile(
     re.IGNORECASE,
 )
 _BOOKKEEPING_ITEMS = ("additional_tools", "item_reference", "mcp_list_tools", "compaction", "ghost_snapshot")
+_NOT_WRITTEN = ("type", "id", "call_id", "name", "status", "container_id", "output", "outputs", "result", "results")
 _CALLS_KEY = re.compile(r"call|tool.?use", re.IGNORECASE)
 
 
@@ -94,7 +95,10 @@ def turns_in(item: Any, default_role: str = "") -> Iterator[Turn]:
         output = item.get("output")
         yield Turn("tool", text_of(output), answers=string_at(item, "call_id"), unread=unread_in(output))
     elif kind.endswith("_call"):
-        arguments = item.get("arguments") or item.get("input") or item.get("action")
+        # Each built-in tool keeps what the model wrote under keys of its own.
+        written = {key: value for key, value in item.items() if key not in _NOT_WRITTEN and value is not None}
+        named = next(filter(None, map(written.get, ("arguments", "input", "action", "operation"))), None)
+        arguments = named or ({} if "arguments" in item else written)
         yield Turn("assistant", calls=[call_of(item.get("call_id"), item.get("name") or kind, arguments)])
     elif kind == "reasoning":
         yield Turn("assistant", reasoning=text_of(item.get("content")) or text_of(item.get("summary")))

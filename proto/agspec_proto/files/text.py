@@ -1,7 +1,9 @@
 """Turns a file's bytes into text."""
 
 import gzip
+import importlib
 import io
+import sys
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +12,8 @@ from agspec_proto.errors import UserError
 
 MAX_UNPACKED_BYTES = 512 << 20
 TOO_LARGE = f"unpacks to more than {MAX_UNPACKED_BYTES >> 20} MiB; split it into smaller files"
+_GZIP_START = b"\x1f\x8b"
+_ZSTD_START = b"\x28\xb5\x2f\xfd"
 
 
 class FileError(UserError, ValueError):
@@ -37,16 +41,36 @@ def decode(data: bytes) -> Decoded:
 
 
 def read_text(path: Path) -> str:
-    """Plain or gzipped, in UTF-8 or as Windows saves it, with LF line ends."""
-    try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_UNPACKED_BYTES + 1)
-            if len(data) > MAX_UNPACKED_BYTES:
-                raise FileError(path, TOO_LARGE)
-    except (OSError, EOFError, zlib.error) as error:
-        raise FileError(path, getattr(error, "strerror", None) or f"damaged gzip data: {error}") from error
+    """Plain or packed, in UTF-8 or as Windows saves it, with LF line ends."""
+    return text_of(path, read_unpacked(path))
+
+
+def text_of(path: Path, data: bytes) -> str:
     text, is_unicode = decode(data)
     if not is_unicode:
         raise FileError(path, "not UTF-8 or UTF-16 text with a BOM; save it as UTF-8")
     return text.replace("\r", "\n")
+
+
+def read_unpacked(path: Path) -> bytes:
+    """Gzip and Zstandard are told by their first bytes."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise FileError(path, error.strerror) from error
+    if data.startswith(_GZIP_START):
+        return _unpacked(path, "gzip", gzip.GzipFile(fileobj=io.BytesIO(data)), EOFError, OSError, zlib.error)
+    if data.startswith(_ZSTD_START):
+        zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+        return _unpacked(path, "Zstandard", zstd.open(io.BytesIO(data)), EOFError, zstd.ZstdError)
+    return data
+
+
+def _unpacked(path: Path, kind: str, file: io.BufferedIOBase, *errors: type[Exception]) -> bytes:
+    try:
+        data = file.read(MAX_UNPACKED_BYTES + 1)
+    except errors as error:
+        raise FileError(path, f"damaged {kind} data: {error}") from error
+    if len(data) > MAX_UNPACKED_BYTES:
+        raise FileError(path, TOO_LARGE)
+    return data

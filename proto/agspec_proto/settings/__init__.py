@@ -23,7 +23,7 @@ from agspec_proto.settings.values import (
 
 MAX_CAP = 128
 STEPS_DOWN = ("graphs", "width", "retrieval")
-_URL_AND_KEY_VARIABLES = (
+URL_AND_KEY_VARIABLES = (
     ("HOSTED_VLLM_API_BASE", "HOSTED_VLLM_API_KEY"),
     ("OPENAI_BASE_URL", "OPENAI_API_KEY"),
     ("OPENAI_API_BASE", "OPENAI_API_KEY"),
@@ -175,7 +175,7 @@ class Settings(Sources):
         if not url:
             return None
         given = [(url, api_key), (self.url or url, self.api_key)]
-        given += [(os.environ.get(name, ""), os.environ.get(key)) for name, key in _URL_AND_KEY_VARIABLES]
+        given += [(os.environ.get(name, ""), os.environ.get(key)) for name, key in URL_AND_KEY_VARIABLES]
         root = endpoints.ModelServer(url).root
         keys = (key for its_url, key in given if key and endpoints.ModelServer(its_url).root == root)
         return endpoints.ModelServer(url, next(keys, "").strip(), self.tls_ca)

@@ -19,6 +19,7 @@ from agspec_core.text.shapes import shapes
 from agspec_core.text.tokenizer import Tokenizer, TokenizerError
 from agspec_proto import lane, setups
 from agspec_proto.lineage.offers import Offers
+from agspec_proto.tags import DOCTOR_ROLE
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceServicer
 from agspec_sidecar.observability.speedups import Speedups
@@ -110,7 +111,11 @@ class EngineService(EngineServiceServicer):
         try:
             prompt = array("I", request.prompt)
             index, member, fitting, usage = self._sessions.seat_request(
-                key, request.group, len(prompt), is_first_call=request.is_first_call
+                key,
+                request.group,
+                len(prompt),
+                is_first_call=request.is_first_call,
+                is_counted=request.role != DOCTOR_ROLE,
             )
             batch.start(request.request_id, index, _role(request.role), prompt[len(prompt) - fitting :], member, usage)
         except ValueError as error:

@@ -138,7 +138,9 @@ class Sessions:
             if not self._senders.get(name):
                 self._senders.pop(name, None)
 
-    def seat_request(self, key: Key, group: str, prompt_len: int, *, is_first_call: bool = False) -> Seat:
+    def seat_request(
+        self, key: Key, group: str, prompt_len: int, *, is_first_call: bool = False, is_counted: bool = True
+    ) -> Seat:
         """In the tagged session's index, or in one that ends with the request."""
         self.memory.make_room()
         secret, room = key.secret, self.memory.session_bytes
@@ -146,9 +148,10 @@ class Sessions:
             session = self._get_or_create(key, group) if is_secret(secret) else None
         except (SessionClosedError, LimitError):
             session = None
-        with self._lock:
-            self.counts.requests += 1
-            self.counts.untagged_requests += not (is_secret(secret) or is_first_call)
+        if is_counted:
+            with self._lock:
+                self.counts.requests += 1
+                self.counts.untagged_requests += not (is_secret(secret) or is_first_call)
         if group and not (self._rule.admits_group(group) and is_secret(secret)):
             is_typed = not self._rule.admits_group(group)
             self._ignore_group("malformed" if not is_secret(group) else "typed" if is_typed else "no secret")

@@ -164,7 +164,7 @@ GOOD = json.dumps(logs.workload()).encode()
 def test_a_broken_file_gets_its_name_line_and_cause(tmp_path, data, message):
     (tmp_path / "bad.jsonl").write_bytes(data)
     with pytest.raises(FileError) as caught:
-        readers.load([tmp_path / "bad.jsonl"], pytest.fail)
+        readers.read(tmp_path / "bad.jsonl")
     assert str(caught.value).startswith(f"{tmp_path / 'bad.jsonl'}{message}")
 
 
@@ -174,7 +174,8 @@ def test_in_a_folder_a_broken_file_is_reported_and_skipped(tmp_path):
         logs.write(tmp_path / name, []).write_text("[oops")
     skipped = []
     assert len(readers.load([tmp_path], skipped.append)) == 1
-    assert [str(error).partition(":")[0] for error in skipped] == [str(tmp_path / "bad.traj")]
+    named = [str(tmp_path / name) for name in ("README.md", "bad.traj", "plot.png", "run.log")]
+    assert [str(error).partition(":")[0] for error in skipped] == named
 
 
 def test_several_paths_count_each_reply_once_and_skip_a_broken_one(tmp_path):

@@ -71,7 +71,9 @@ def test_the_template_beside_a_tokenizer_is_used(held):
 def test_without_a_template_for_calls_the_served_model_decides_and_then_the_logs():
     Path("tuned/chat_template.jinja").write_text(TURNS.replace("CALL", ""))
     assert respelled(tokenizer="tuned", logged="zai-org/GLM-4.6").tool_call_format == "raw"
-    assert respelled("tuned", logged="zai-org/GLM-4.6").tool_call_format == "json"
+    assert respelled("tuned", logged="Qwen/Qwen2.5-Coder-32B").is_style_guessed
+    assert respelled("tuned", logged="Qwen/Qwen2.5-Coder-32B").tool_call_format == "raw"
+    assert respelled(logged="Qwen/Qwen2.5-Coder-32B").tool_call_format == "json"
     assert respelled("GLM-4.6").tool_call_format == "raw"
     Path("tuned/config.json").write_text('{"model_type": "glm4_moe"}')
     assert respelled("tuned").tool_call_format == "raw"

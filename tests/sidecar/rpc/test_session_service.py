@@ -1,4 +1,5 @@
 import json
+import secrets
 import textwrap
 from dataclasses import replace
 
@@ -60,13 +61,14 @@ def test_opens_edits_and_tool_outputs_are_drafted_from(sidecar, tokenizer):
 
 
 def test_a_copy_in_another_spelling_is_respelled_while_it_is_written(sidecar, tokenizer):
-    open_session(sidecar)
-    send(sidecar, opened(SOURCE))
     start, _, rest = json.dumps(textwrap.indent(SOURCE, "-")).partition(" ValueError")
 
     def last_answer():
+        secret = secrets.token_hex(16)
+        open_session(sidecar, secret)
+        send(sidecar, opened(SOURCE), secret=secret)
         engine_id = sidecar.engine.RegisterEngine(engine_pb2.RegisterEngineRequest()).engine_id
-        sidecar.engine.StartRequest(engine_pb2.StartRequestRequest(engine_id=engine_id, request_id=1, secret=SECRET))
+        sidecar.engine.StartRequest(engine_pb2.StartRequestRequest(engine_id=engine_id, request_id=1, secret=secret))
         row = {"request_ids": [1], "token_counts": [1], "verified_lens": [0], "max_draft_lens": [64], "finished": [0]}
         steps = (
             engine_pb2.StepRequest(engine_id=engine_id, offsets=[offset], tokens=[token], **row)

@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import shlex
 import sys
+from pathlib import Path
 from typing import Any
 
 # Each adapter is installed after a module that has already imported all that it needs.
@@ -14,13 +16,25 @@ _ADAPTERS = {
 }
 
 
+def _install_command() -> str:
+    """Environments of `uv tool` and pipx have no pip of their own, and each has a file that tells its maker."""
+    environment = Path(sys.prefix)
+    name = shlex.quote(environment.name)
+    client = "path/to/agspec/client"
+    if (environment / "uv-receipt.toml").exists():
+        return f"uv tool install {name} --with {client}"
+    if (environment / "pipx_metadata.json").exists():
+        return f"pipx inject {name} {client}"
+    return f"{shlex.quote(sys.executable)} -m pip install {client}"
+
+
 def _install(adapter: str) -> None:
     try:
         module = importlib.import_module(f"agspec_adapters.{adapter}")
         if hasattr(module, "install"):  # Otherwise the program itself is importing the adapter.
             module.install()
     except Exception as error:
-        advice = f"Install AgSpec for {sys.executable}. " if "agspec_adapters" not in sys.modules else ""
+        advice = "" if "agspec_adapters" in sys.modules else f"Add AgSpec's client: {_install_command()}. "
         print(f"agspec: no {adapter} adapter ({error}). {advice}This costs speed only.", file=sys.stderr)
 
 

@@ -5,6 +5,7 @@ width, and the drafter is built from a copy that holds its depth.
 """
 
 import copy
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ OWN_FIELDS = "drafter_fields"
 _WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "[ngram]", "suffix", "custom_class", "extract_hidden_states")
 _WITH_THE_TARGET = ("single_forward", "double_forward")
 _ONLY_PREFILLS = ("prefill_context_kv_only", "prefill_skip_draft_verification")
+_MTP_LAYER_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_MTP_DEPTH = 3
 
 
 def check(given: Mapping[str, Any]) -> None:
@@ -41,6 +44,13 @@ def check_verifies(speculation: Mapping[str, Any]) -> None:
         raise UnsupportedSetupError(
             f"with {option} this engine only prefills, so AgSpec has nothing to add; run it with `vllm serve`"
         )
+
+
+def for_own_head(model_config: Mapping[str, Any]) -> str:
+    """Returns the `--speculative-config` for the MTP head in a config.json. It is empty if there is no head."""
+    parts = model_config, model_config.get("text_config")
+    has_head = any(part.get(key) for part in parts if isinstance(part, Mapping) for key in _MTP_LAYER_KEYS)
+    return json.dumps({"method": "mtp", "num_speculative_tokens": _MTP_DEPTH}) if has_head else ""
 
 
 def own_config(speculation: Any) -> Any:

@@ -15,7 +15,7 @@ from agspec_adapters.vllm.failures import PluginFailures
 from agspec_adapters.vllm.settings import plugin_settings
 from agspec_adapters.vllm.setup import checks, drafter, hooks, recurrent, tokenizers
 from agspec_adapters.vllm.setup.flags import REASONS_KEY
-from agspec_adapters.vllm.versions import is_newer, newer_warning
+from agspec_adapters.vllm.versions import has_v2_runner, is_newer, newer_warning
 from agspec_proto import lane, setups
 from agspec_proto.tags import Tags, is_off
 from agspec_proto.v1.engine_pb2 import EngineSetup, RegisterEngineRequest
@@ -47,6 +47,10 @@ def connect(config: Any, found: EngineSetup) -> Link:
     )
     if own := drafter.own_config(config.speculative_config):
         setup.drafter, setup.drafter_depth = own.custom_method or own.method, own.num_speculative_tokens
+    elif has_v2_runner(vllm.__version__):
+        setup.unused_drafter = drafter.for_own_head(model.hf_config.to_dict())
+    if setup.unused_drafter:
+        logger.warning("AgSpec: %s", setups.drafter_advice(setup))
     setup.MergeFrom(found)
     if found.width_reason:
         setup.width = found.width  # Merging skips a zero.

@@ -1,58 +1,64 @@
 """A replay as one self-contained page. It has no scripts, and all text from logs is escaped."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from html import escape
 
 from agspec_cli.html import charts, pages
+from agspec_cli.replay.report import Report
 from agspec_core.corpora.live import Corpus
 from agspec_core.offline.replay import verdict
 from agspec_core.offline.replay.labels import LABELS
 from agspec_core.offline.replay.score import CallScore, Score
-from agspec_core.policies.cost import Cost
 from agspec_core.policies.profile import ALL, Profile
 from agspec_core.text.tokenizer import Tokenizer
 
 _MAX_TURN = 40
 _MAX_SHOWN_TOKENS = 1500
+_SOURCES = {
+    "session": "from the conversation",
+    "workspace": "from a file",
+    "global": "from the history",
+    "shared": "from another session",
+    "drafted": "drafted",
+}
 
 
-def page(
-    lead: str,
-    loads: list[verdict.Load],
-    notes: list[str],
-    scores: Mapping[str, Score],
-    cost: Cost,
-    profile: Profile,
-    tokenizer: Tokenizer,
-) -> str:
-    """The first policy is shown in detail."""
-    name, score = next(iter(scores.items()))
-    labels = "; ".join(f"{each}: {LABELS[each]}" for each in scores)
-    call = _telling_call(score)
+def html_of(report: Report, profile: Profile | None) -> str:
+    """With a `profile`, the page has the details too."""
+    parts = []
+    if report.answer:
+        parts += [f"<p>{escape(line)}</p>" for line in report.answer.advice()]
+        parts.append(pages.table(report.answer.table()))
+    call = _telling_call(next(iter(report.scores.values())))
     styles = sorted({_style(step.corpus) for step in call.steps if step.accepted})
-    by_load = f"<h2>Gain by batch size</h2><p>Speed-ups are over plain decoding.</p>{pages.table(verdict.table(loads))}"
-    return pages.page(
-        "AgSpec replay",
-        lead,
-        [
-            *(f"<p>{escape(note)}</p>" for note in notes),
-            by_load if loads else "",
-            "<h2>Speed-up by policy</h2>",
-            f"<p>Modelled, not timed: tokens / (steps + {cost.per_token:g} &times; drafted tokens).</p>",
-            charts.bars({each: other.totals().speedup(cost) for each, other in scores.items()}, "&times;"),
-            f'<p class="note">{escape(labels)}.</p>',
-            f"<h2>Accept length by role and turn</h2><p>For {name}. A turn is a role's nth call in a session.</p>",
-            _accept_lengths(score),
-            "<h2>Survival curves</h2><p>How often at least k retrieved tokens agreed with the log. A dashed "
-            f"line marks each cap: the last k whose fraction is {profile.break_even:g} or more.</p>",
-            _survival(profile),
-            f"<h2>One call</h2><p>{escape(call.session)}, {escape(call.role)}, turn {call.turn}. "
-            "Plain text was decoded one token a step.</p>",
-            '<p class="legend">' + "".join(f'<span class="{style}">{style}</span>' for style in styles) + "</p>",
-            f"<pre>{''.join(_coloured(call, tokenizer))}</pre>",
-        ],
-    )
+    legend = "".join(f'<span class="{style}">{_SOURCES[style]}</span>' for style in styles)
+    parts += [
+        f"<h2>One reply</h2><p>From {escape(call.session)}, {escape(call.role)}, turn {call.turn}. Coloured text was "
+        "drafted and accepted. The rest took a step for each token.</p>",
+        f'<p class="legend">{legend}</p>',
+        f"<pre>{''.join(_coloured(call, report.reading.tokenizer))}</pre>",
+        "<h2>How this was worked out</h2>",
+        *(f"<p>{escape(note)}</p>" for note in report.notes()),
+    ]
+    return pages.page("AgSpec replay", report.verdict(), [*parts, *(_details(report, profile) if profile else ())])
+
+
+def _details(report: Report, profile: Profile) -> Iterator[str]:
+    name, score = next(iter(report.scores.items()))
+    labels = "; ".join(f"{each}: {LABELS[each]}" for each in report.scores)
+    if report.loads:
+        yield "<h2>Gain by batch size</h2><p>Speed-ups are over plain decoding.</p>"
+        yield pages.table(verdict.table(report.loads))
+    yield "<h2>Speed-up by policy</h2>"
+    yield f"<p>Modelled, not timed: tokens / (steps + {report.cost.per_token:g} &times; drafted tokens).</p>"
+    yield charts.bars({each: other.totals().speedup(report.cost) for each, other in report.scores.items()}, "&times;")
+    yield f'<p class="note">{escape(labels)}.</p>'
+    yield f"<h2>Accept length by role and turn</h2><p>For {name}. A turn is a role's nth call in a session.</p>"
+    yield _accept_lengths(score)
+    yield "<h2>Survival curves</h2><p>How often at least k retrieved tokens agreed with the log. A dashed line"
+    yield f"marks each cap: the last k whose fraction is {profile.break_even:g} or more.</p>"
+    yield _survival(profile)
 
 
 def _accept_lengths(score: Score) -> str:
