@@ -1,12 +1,11 @@
 """The `agspec-sidecar` command: its subcommands and their flags."""
 
 from enum import Enum
-from typing import Annotated
 
 import typer
 
 from agspec_cli import options
-from agspec_cli.app import AsJson, new_app
+from agspec_cli.app import AsJson, Verbose, Watch, new_app
 from agspec_proto.settings import Settings
 from agspec_proto.settings.sources import Reader
 
@@ -29,22 +28,18 @@ def run(settings: Settings) -> None:
 
 @app.command()
 @options.with_settings(*options.SIDECAR_ADDRESS)
-def status(
-    settings: Settings,
-    as_json: AsJson = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Show it anew every second, until Ctrl-C.")] = False,
-) -> None:
-    """Show the gain, the sessions, the tokens a step by role and corpus, and the memory."""
-    from agspec_cli.status import show
+def status(settings: Settings, as_json: AsJson = False, watch: Watch = False, verbose: Verbose = False) -> None:
+    """Show whether AgSpec is on, what it gains, and any problem."""
+    from agspec_cli.status.command import show
 
-    show(settings.engine_address, as_json=as_json, watch=watch)
+    show(settings.engine_address, as_json=as_json, watch=watch, verbose=verbose)
 
 
 @app.command()
 @options.with_settings(*options.SIDECAR_ADDRESS)
 def drafting(settings: Settings, switch: Switch) -> None:
     """Switch drafting off or on for the whole server. It stays so over a restart."""
-    from agspec_cli.status import set_drafting
+    from agspec_cli.status.command import set_drafting
 
     set_drafting(settings.engine_address, switch is Switch.on)
     typer.echo(f"Drafting is {switch.value}.")

@@ -83,7 +83,7 @@ def dropping(*names):
         (dropping(), "0.35.0", []),
         (dropping(), "0.9.1", ["Install 0.36"]),
         (dropping(), "0.99.0", []),
-        (dropping("vllm_xargs"), "0.35.0", ["a gateway drops the tags", "`vllm_xargs` is lost on /v1/completions"]),
+        (dropping("vllm_xargs"), "0.35.0", ["a gateway drops the field", "`vllm_xargs` is lost on /v1/completions"]),
         (dropping("x-agspec-secret"), "0.35.0", ["--middleware"]),
         (dropping("x-agspec-off"), "0.35.0", []),
         (dropping("prompt_cache_key"), "0.35.0", ["lost on /v1/chat", "lost on /v1/responses", "lost on /v1/messages"]),
@@ -154,6 +154,6 @@ def test_status_can_be_watched(sidecar):
             while not (figures := json.loads(process.stdout.readline()))["indexed_tokens"]:
                 pass
             assert figures["recent_sessions"][0]["session_id"] == session.id
-            assert session.id[:12] in subprocess.run(command, capture_output=True, text=True).stdout
+            assert session.id[:12] in subprocess.run([*command, "--verbose"], capture_output=True, text=True).stdout
         process.send_signal(signal.SIGINT)
     assert process.returncode == 0

@@ -69,7 +69,7 @@ def test_drafting_stays_as_it_was_switched_over_a_restart(folder, tokenizer):
 def test_a_role_cannot_command_the_terminal(folder):
     with processes.running(folder) as sidecar:
         sidecar.decode(Tags("s" * 32, "a\x1b]0;title\x07\x9b2J\r\n[red]b"), list(range(50)), list(range(50)))
-        shown = sidecar_command("status", "--socket", sidecar.socket).stdout
+        shown = sidecar_command("status", "--verbose", "--socket", sidecar.socket).stdout
     assert "[red]b" in shown
     assert shown.replace("\n", "").isprintable()
 

@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -111,6 +112,20 @@ def test_python_keeps_its_own_start_up_and_path(folder):
     program = "import os; print(os.environ['PYTHONPATH'])"
     process = wrap(folder, sys.executable, "-c", program, variables={"PYTHONPATH": "mine"})
     assert process.communicate(timeout=60)[0].splitlines()[-2:] == ["mine ran", "mine"]
+
+
+@pytest.mark.parametrize(
+    ("mark", "command"),
+    [("uv-receipt.toml", "uv tool install aider-chat --with "), ("pipx_metadata.json", "pipx inject aider-chat ")],
+)
+def test_an_agent_without_the_client_is_told_how_to_get_it(folder, mark, command):
+    venv.create(folder / "aider-chat")
+    (folder / "aider-chat" / mark).touch()
+    (folder / "aider/coders").mkdir(parents=True)
+    (folder / "aider/coders/__init__.py").touch()
+    process = wrap(folder, folder / "aider-chat/bin/python", "-c", "import aider.coders")
+    assert command in process.communicate(timeout=60)[1]
+    assert process.returncode == 0
 
 
 def test_a_scaffold_that_the_adapter_does_not_fit_still_runs(folder):

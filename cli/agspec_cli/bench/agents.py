@@ -5,7 +5,7 @@ import shlex
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from agspec_adapters import Session
 from agspec_adapters.vllm.bench.engine import Engine
@@ -36,6 +36,14 @@ class Job:
         return sum(each.token_count for each in self.episodes)
 
 
+@dataclass
+class _Call:
+    agent: _Agent
+    logged: list[int]
+    began: float
+    written: list[int] = field(default_factory=list)
+
+
 class Agents:
     def __init__(self, engine: Engine, job: Job) -> None:
         self._engine = engine
@@ -43,31 +51,43 @@ class Agents:
         self.failures: Counter[str] = Counter()
         self.tokens = self.steps = 0
         self.seconds = 0.0
-        self._running: dict[str, tuple[_Agent, list[int], list[int]]] = {}
+        self.first_token_seconds: list[float] = []
+        self.turn_seconds: list[float] = []
+        self._clock_zero = 0.0
+        self._running: dict[str, _Call] = {}
         # Chat templates are applied before the clock starts.
         self._waiting = deque(self._agent(n, each, self._prompts(each)) for n, each in enumerate(job.episodes))
 
     def advance(self, tokens: int) -> None:
         """Run, on the clock, until that many tokens are written in all, or no call is left."""
-        start = time.perf_counter()
+        self._clock_zero = time.perf_counter() - self.seconds
         while self.tokens < tokens and (self._waiting or self._running):
             while self._waiting and len(self._running) < self._job.concurrency:
                 self._next_call(self._waiting.popleft())
             for request_id, new_tokens, finished in self._engine.step():
-                agent, logged, written = self._running[request_id]
-                written += new_tokens
+                call = self._running[request_id]
+                if not call.written:
+                    self.first_token_seconds.append(self._now() - call.began)
+                call.written += new_tokens
                 self.tokens += len(new_tokens)
                 self.steps += 1
                 if finished:
-                    if self._job.model.forced and written != logged:
+                    if self._job.model.forced and call.written != call.logged:
                         raise RuntimeError(f"{self._job.method} changed the tokens of call {request_id}")
+                    self.turn_seconds.append(self._now() - call.began)
                     del self._running[request_id]
-                    self._next_call(agent)
-        self.seconds += time.perf_counter() - start
+                    self._next_call(call.agent)
+        self.seconds = self._now()
+
+    def _now(self) -> float:
+        """This clock stands still while another engine has its turn."""
+        return time.perf_counter() - self._clock_zero
 
     def _next_call(self, agent: _Agent) -> None:
-        if call := next(agent, None):
-            self._running[call[0]] = (agent, call[1], [])
+        began = self._now()
+        if submitted := next(agent, None):
+            request_id, logged = submitted
+            self._running[request_id] = _Call(agent, logged, began)
 
     def _prompts(self, episode: Episode) -> list[list[int] | None]:
         """None: the messages' tokens, end to end. Later prompts hold the logged replies, whatever the model wrote."""

@@ -5,17 +5,20 @@ import json
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import typer
 
 from agspec_adapters.vllm.bench import flags as vllm_flags
+from agspec_adapters.vllm.setup import drafter
 from agspec_adapters.vllm.versions import check_version, has_v2_runner, installed_version
 from agspec_cli import inputs
 from agspec_cli.bench import report, stand_in
 from agspec_cli.bench.methods import METHODS, SUFFIX_SETTINGS, Model
 from agspec_cli.bench.race import Race, RaceError
 from agspec_cli.bench.runs import new_process, takes_turns
+from agspec_core.offline import model_files
 from agspec_core.offline.replay import peer
 from agspec_core.text.tokenizer import Caching, load_tokenizer
 from agspec_proto.errors import UserError
@@ -58,10 +61,12 @@ def run(
             inputs.messages.print(line + f"; about {math.ceil(minutes)} min to go" * (minutes > 0))
 
         model = find_model(named[0], arguments[len(named) :])
+        model = model if chosen else with_own_head(model)
         rivals = _rivals(model, chosen)
         tokenizer_name = "tekken" if model.name in stand_in.MODELS else model.arguments.get("tokenizer", model.name)
         tokenizer = Caching(load_tokenizer(tokenizer_name))
-        episodes, past = inputs.episodes(logs, tokenizer), inputs.episodes(history, tokenizer)
+        episodes = inputs.episodes(inputs.read_logs(logs), tokenizer)
+        past = inputs.episodes(inputs.read_logs(history), tokenizer)
         race = Race(model, tokenizer, past, [rivals] * repeats, tell, share=share, temperature=temperature)
         heats = [race.prepare(episodes, load, tokens) for load in loads]
         runs = len(loads) * repeats * (len(rivals) + (not takes_turns(model)))
@@ -94,6 +99,18 @@ def find_model(name: str | None, flags: Sequence[str] = ()) -> Model:
     if name in stand_in.MODELS and name != "stand-in" and not gpu:
         raise RaceError(f"the model {name} needs a GPU, and the installed vLLM finds none")
     return Model(name, flags, arguments, gpu, name in stand_in.MODELS or arguments.get("load_format") == "dummy")
+
+
+def with_own_head(model: Model) -> Model:
+    """Adds the checkpoint's MTP head as its drafter, unless the user has given one."""
+    if model.has_drafter or model.forced or not has_v2_runner(installed_version()):
+        return model
+    speculation = drafter.for_own_head(model_files.configuration(model.name))
+    if not speculation:
+        return model
+    inputs.messages.print("This model has an MTP head, so that is raced too.")
+    flags = [*model.flags, "--speculative-config", speculation]
+    return replace(model, flags=flags, arguments={**model.arguments, "speculative_config": json.loads(speculation)})
 
 
 def _rivals(model: Model, chosen: list[str]) -> list[str]:

@@ -77,6 +77,7 @@ def recommendation(race: Race, heats: Sequence[Heat]) -> tuple[str, str]:
 def show(race: Race, heats: Sequence[Heat]) -> None:
     console = Terminal()
     console.print(terminal_table(_table(heats)))
+    console.print(terminal_table(_latencies(heats)))
     for line in [*_notes(race, heats), "", *recommendation(race, heats)]:
         console.print(line, soft_wrap=True)
 
@@ -84,7 +85,8 @@ def show(race: Race, heats: Sequence[Heat]) -> None:
 def page(race: Race, heats: Sequence[Heat]) -> str:
     sentence, command = recommendation(race, heats)
     notes = (f'<p class="note">{escape(note)}</p>' for note in _notes(race, heats))
-    return pages.page("AgSpec bench", sentence, [f"<pre>{escape(command)}</pre>", pages.table(_table(heats)), *notes])
+    tables = "<h2>Speed</h2>", pages.table(_table(heats)), "<h2>Latency</h2>", pages.table(_latencies(heats))
+    return pages.page("AgSpec bench", sentence, [f"<pre>{escape(command)}</pre>", *tables, *notes])
 
 
 def as_json(race: Race, heats: Sequence[Heat]) -> dict[str, Any]:
@@ -144,6 +146,20 @@ def _table(heats: Sequence[Heat]) -> list[list[str]]:
     return rows
 
 
+def _latencies(heats: Sequence[Heat]) -> list[list[str]]:
+    """Each figure is the mean over the repeats."""
+
+    def mean(percentiles: list[tuple[float, float]]) -> str:
+        return " / ".join(f"{statistics.fmean(column):.2f}" for column in zip(*percentiles, strict=True))
+
+    rows = [["sessions", "method", "first token, s (p50 / p95)", "whole turn, s (p50 / p95)"]]
+    for heat in heats:
+        for method, runs in _runs(heat).items():
+            first_tokens = mean([each.first_token_seconds for each in runs])
+            rows.append([str(heat.sessions), method, first_tokens, mean([each.turn_seconds for each in runs])])
+    return rows
+
+
 def _saved_seconds(race: Race, heat: Heat) -> dict[str, float]:
     """What `status` would have said, beside the clock. Only forced runs write the same text."""
     if not (race.model.forced and (pairs := heat.pairs.get("plain"))):
@@ -171,8 +187,7 @@ def _notes(race: Race, heats: Sequence[Heat]) -> list[str]:
             notes.append(
                 f"{at}, the runs wrote from {counts[0]:,} to {counts[-1]:,} tokens, which widens the intervals."
             )
-        if saved := _saved_seconds(race, heat):
-            notes.append(
-                f"{at}, AgSpec saved {saved['timed']} s a run, and its live figure was {saved['estimated']} s."
-            )
+        for ours, plain in heat.pairs.get("plain", ()) if race.model.forced else ():
+            live = "{1:.2f}x to {2:.2f}x".format(*ours.live_speedup) if ours.live_speedup[0] else "not measured yet"
+            notes.append(f"{at}, a run was {plain.seconds / ours.seconds:.2f}x as fast as plain; `status` said {live}.")
     return notes

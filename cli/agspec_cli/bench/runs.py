@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from agspec_adapters.vllm.bench.engine import Engine
 from agspec_adapters.vllm.versions import has_v2_runner, installed_version
 from agspec_cli.bench import stand_in
@@ -49,6 +51,9 @@ class Result:
     """With its interval."""
     width: int = 0
     width_reason: str = ""
+    first_token_seconds: tuple[float, float] = (0, 0)
+    """Over the calls, p50 and p95. So is the next, which is until a call's last token."""
+    turn_seconds: tuple[float, float] = (0, 0)
 
     @property
     def tokens_per_second(self) -> float:
@@ -186,6 +191,8 @@ class _Run:
             (status.speedup.ratio, status.speedup.low, status.speedup.high),
             setup.width,
             setup.width_reason,
+            _percentiles(agents.first_token_seconds),
+            _percentiles(agents.turn_seconds),
         )
 
     def _status(self) -> GetStatusResponse:
@@ -194,6 +201,11 @@ class _Run:
         self._sidecar.send_signal(signal.SIGCONT)
         with endpoints.connect(Settings().engine_address) as channel:
             return EngineServiceStub(channel).GetStatus(GetStatusRequest(), timeout=10)
+
+
+def _percentiles(seconds: Sequence[float]) -> tuple[float, float]:
+    p50, p95 = numpy.percentile(seconds, [50, 95])
+    return float(p50), float(p95)
 
 
 # The state of an engine's process.

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from agspec_adapters.client.channel import Channel, TextLostError
 from agspec_adapters.client.sender import open_channel
 from agspec_adapters.vllm.setup.flags import MIDDLEWARE
-from agspec_cli.doctor.server import CALL_S, Server
+from agspec_cli.server import CALL_S, Server
 from agspec_proto import tags
 from agspec_proto.endpoints import Address, ModelServer, Remote
 from agspec_proto.v1 import sessions_pb2 as pb
@@ -17,7 +17,6 @@ from agspec_proto.v1 import sessions_pb2 as pb
 Finding = tuple[Literal["ok", "note", "problem"], str]
 
 _ARRIVAL_S = 2.0
-_ROLE = "doctor"
 _ROUTER_FIX = "have the router hash X-Session-ID"
 _COMPLETIONS = "/v1/completions"
 _MESSAGES = [{"role": "user", "content": "ok"}]
@@ -37,8 +36,8 @@ class _Probe:
         self._model = model
         self._channel = channel
         self._secret = secret
-        self.body_tags = {"vllm_xargs": tags.Tags(secret, _ROLE).as_arguments()}
-        self.header_tags = {tags.SECRET_HEADER: secret, tags.ROLE_HEADER: _ROLE}
+        self.body_tags = {"vllm_xargs": tags.Tags(secret, tags.DOCTOR_ROLE).as_arguments()}
+        self.header_tags = {tags.SECRET_HEADER: secret, tags.ROLE_HEADER: tags.DOCTOR_ROLE}
 
     def send(self, route: str, fields: dict[str, Any], headers: dict[str, str]) -> None:
         body = _BODIES[route] | {"model": self._model, "temperature": 0} | fields
@@ -63,7 +62,7 @@ class Probes:
 
     def findings(self) -> Iterator[Finding]:
         try:
-            self._model = self._server.call("/v1/models")["data"][0]["id"]
+            self._model = self._server.model()["id"]
             with self._probe() as by_body, self._probe() as by_header:
                 by_body.send(_COMPLETIONS, by_body.body_tags, {})
                 by_header.send(_COMPLETIONS, {}, by_header.header_tags)
@@ -73,7 +72,7 @@ class Probes:
             yield "problem", f"one session's calls reach several replicas; {_ROUTER_FIX}"
             return
         except (OSError, ValueError, LookupError, TypeError) as error:
-            yield "problem", f"{self._server.address} did not serve a request ({error}); check --url and --api-key"
+            yield "problem", f"{self._server.address} did not serve a request ({error})"
             return
         yield from self._judge_tags(in_body=in_body, in_header=in_header)
         if in_body or in_header:
@@ -84,15 +83,18 @@ class Probes:
         if not (in_body or in_header):
             is_remote = isinstance(self._sidecar, ModelServer | Remote)
             fix = _ROUTER_FIX if is_remote else "check the URL and AGSPEC_SOCKET"
-            lost = f"tagged requests to {self._server.address} do not reach this sidecar's engine"
+            lost = f"requests to {self._server.address} do not reach this sidecar's engine with their session"
             yield "problem", f"{lost}; {fix}, and let `vllm_xargs` through any gateway"
             return
         if in_body:
-            yield "ok", "tags in the body get through"
+            yield "ok", "requests from agents with an adapter find their session"
         else:
-            yield "problem", "a gateway drops the tags; let the body's `vllm_xargs` through"
+            yield (
+                "problem",
+                "a gateway drops the field `vllm_xargs`, by which adapters name their session; let it through",
+            )
         if in_header:
-            yield "ok", "headers get through, so clients without an adapter are recognised"
+            yield "ok", "requests from agents without an adapter find their session, by its header"
         else:
             fix = f"pass vLLM `--middleware {MIDDLEWARE}`, and let a gateway forward them"
             yield "problem", f"headers name no session; {fix}"
@@ -110,7 +112,7 @@ class Probes:
                 by_header.send(route, by_header.body_tags, by_header.header_tags | {tags.OFF_HEADER: "1"})
                 control.send(route, control.body_tags, control.header_tags)
                 if not control.has_arrived(_ARRIVAL_S):
-                    return "note", f"opting out was not checked on {route}, as no tag gets through there"
+                    return "note", f"opting out was not checked on {route}, as no request finds its session there"
                 if by_field.has_arrived(0):
                     return "problem", f"an opt-out in `{field}` is lost on {route}; let that field through any gateway"
                 if by_header.has_arrived(0):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from agspec_adapters.vllm import cpu_build
 from agspec_adapters.vllm.versions import check_version, installed_version
 from agspec_cli.processes import SidecarStartError, python_module, start_sidecar, stop, stop_signals
+from agspec_cli.serve import checks
 from agspec_cli.serve.vllm_process import VllmProcess
 from agspec_proto.settings import Settings
 from agspec_proto.settings.sources import Reader
@@ -26,6 +27,7 @@ def serve(arguments: Sequence[str], settings: Settings) -> int:
             return subprocess.call([*python_module("agspec_adapters.vllm.serve"), *arguments], env=environment)
     settings.check(Reader.SIDECAR | Reader.PLUGIN)
     check_version(version, settings)
+    checks.check(arguments)
     socket = settings.socket.absolute()
     variables = settings.child_environment() | {"AGSPEC_SOCKET": str(socket)}
     with contextlib.ExitStack() as stack:

@@ -15,6 +15,7 @@ from google.protobuf import json_format
 from agspec_adapters.client.channel import TextLostError
 from agspec_adapters.client.http_channel import HttpChannel, http_client
 from agspec_adapters.vllm.versions import mixes_up_sampling_options
+from agspec_cli import server
 from agspec_cli.verify.comparison import Logprobs, Reply
 from agspec_cli.verify.traffic import Limits, Request
 from agspec_proto import tags
@@ -47,7 +48,7 @@ class Server:
         with self._reporting():
             self._client = http_client(address)
             self._client.timeout = _TIMEOUT_S
-            model = self._call("/v1/models").json()["data"][0]
+            model = server.Server(address).model()
             self.model: str = model["id"]
             self.limits = self._read_limits(model.get("max_model_len") or _LONGEST_TEXT)
         self.may_mix_up_options = True  # A gateway may hide the version.

@@ -1,0 +1,1 @@
+"""`agspec status`."""
