@@ -17,7 +17,7 @@ TYPESCRIPT := examples/typescript
 BUF := $(TYPESCRIPT)/node_modules/.bin/buf
 CLANG_FORMAT := clang-format-22 $(filter %.cpp %.h,$(NATIVE)) tests/core/native/fuzz.cpp
 CLIENT := client/pyproject.toml $(shell find adapters cli proto -name '*.py')
-CLIENT_ENTRIES := --follow-imports silent $(addprefix cli/agspec_cli/,main.py app.py doctor options.py processes.py verify wrap.py) \
+CLIENT_ENTRIES := --follow-imports silent $(addprefix cli/agspec_cli/,main.py app.py doctor options.py processes.py server.py status verify wrap.py) \
 	$(addprefix adapters/agspec_adapters/,client scaffolds) proto
 PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 
@@ -27,7 +27,7 @@ e2e = $(patsubst %,tests/e2e/test_%.py,$1)
 ENGINE_TESTS := $(call e2e,coverage drafters engine fast_mode graphs models options race sampling self_check serve serve_options single_state verify width) \
 	tests/faults/test_same_answers.py
 
-QUICK := not (vllm or install or languages or sanitizers or scaffolds or slow)
+QUICK := not (vllm or install or languages or sanitizers or scaffolds or deploy or slow)
 
 # The demo and bench-engine take vLLM's own build where there is an NVIDIA GPU. Of the tests, only test-gpu and race-gpu do.
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
@@ -41,7 +41,7 @@ export PATH := $(PATH):$(abspath $(BUILD)/tools/bin)
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath $(BUILD)/numa/libraries)
 
 .PHONY: demo test test-with-vllm test-without-vllm test-tools test-quick lint format test-random test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
-	test-scaffolds test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-no-ids bench-drafter bench-trained bench-wait bench-width bench-capacity bench-ablations bench-corpus reproduce tune train proto \
+	test-scaffolds test-deploy test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-no-ids bench-drafter bench-trained bench-wait bench-width bench-capacity bench-ablations bench-corpus reproduce tune train proto \
 	baseline stubs wheel client-wheel test-install test-lowest no-gpu clean
 .NOTPARALLEL:
 
@@ -59,7 +59,7 @@ test-with-vllm: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed $(BUILD)/mini/.i
 	$(call rig,latest) $(BIN)/pytest -m "vllm and short" tests/e2e
 
 test-without-vllm: lint test-tools $(BUILD)/asan/fuzz
-	$(BIN)/pytest -m "not vllm and (short or not (install or scaffolds or slow))" $(ARGS)
+	$(BIN)/pytest -m "not vllm and (short or not (install or scaffolds or deploy or slow))" $(ARGS)
 
 test-tools: $(patsubst %,$(BUILD)/%/.installed,protoc tools mini) $(TYPESCRIPT)/dist/client.js
 
@@ -79,6 +79,9 @@ test-lowest: $(VENV)/.tools
 
 test-scaffolds: $(VENV)/.agspec $(VENV)/.vllm $(patsubst %,$(BUILD)/%/.installed,mini aider openhands clis) $(BUILD)/gateway/.scaffold $(BUILD)/router/.scaffold
 	$(BIN)/pytest -m scaffolds $(ARGS)
+
+test-deploy: $(VENV)/.agspec $(BUILD)/deploy-tools/.installed
+	PATH="$$PATH:$(abspath $(BUILD)/deploy-tools/bin)" $(BIN)/pytest tests/deploy $(ARGS)
 
 test-faults: $(VENV)/.agspec $(VENV)/.vllm $(BUILD)/asan/fuzz $(BUILD)/tsan/fuzz $(BUILD)/haproxy/.installed
 	$(BIN)/pytest tests/faults $(ARGS)
@@ -279,7 +282,7 @@ $(patsubst %,$(BUILD)/%/.installed,mini aider openhands): %/.installed: %/.scaff
 	@touch $@
 
 $(BUILD)/clis/.installed: | $(BUILD)/tools/.installed
-	npm install --silent --prefix $(@D) @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
+	npm install --silent --prefix $(@D) @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5 @continuedev/cli@1.5.47
 	@touch $@
 
 $(BUF): $(TYPESCRIPT)/package-lock.json | $(BUILD)/tools/.installed
@@ -291,7 +294,8 @@ $(TYPESCRIPT)/dist/client.js: $(BUF) $(PROTOS) $(TYPESCRIPT)/client.ts
 
 $(BUILD)/tools/.installed: TOOLS = grpcurl npm clang-format-22
 $(BUILD)/numa/.installed: TOOLS = libnuma
-$(BUILD)/tools/.installed $(BUILD)/numa/.installed: scripts/fetch_tools.py | $(VENV)/.tools
+$(BUILD)/deploy-tools/.installed: TOOLS = actionlint docker-compose
+$(patsubst %,$(BUILD)/%/.installed,tools numa deploy-tools): scripts/fetch_tools.py | $(VENV)/.tools
 	$(BIN)/python scripts/fetch_tools.py $(@D) $(TOOLS)
 	@touch $@
 

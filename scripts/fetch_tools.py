@@ -1,4 +1,4 @@
-"""Fetch from conda-forge what this machine lacks: fetch_tools.py FOLDER [grpcurl] [npm] [clang-format-22] [libnuma]
+"""Fetch from conda-forge what this machine lacks: fetch_tools.py FOLDER NAME...
 
 Programs land in FOLDER/bin and libraries in FOLDER/libraries, which the Makefile adds to its search paths.
 """
@@ -12,7 +12,14 @@ from pathlib import Path
 
 import rattler
 
-PACKAGES = {"grpcurl": "grpcurl=1", "npm": "nodejs=22", "clang-format-22": "clang-format=22.1", "libnuma": "libnuma=2"}
+PACKAGES = {
+    "actionlint": "actionlint=1",
+    "clang-format-22": "clang-format=22.1",
+    "docker-compose": "docker-compose>=2",
+    "grpcurl": "grpcurl=1",
+    "libnuma": "libnuma=2",
+    "npm": "nodejs=22",
+}
 
 
 async def fetch(folder: Path, names: list[str]) -> None:
