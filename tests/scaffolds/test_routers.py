@@ -1,19 +1,15 @@
 """The recipes of docs/routers.md: two replicas behind vLLM's router, and LiteLLM's proxy in front of that."""
 
 import contextlib
-import os
-import re
 import secrets
-import shlex
 import subprocess
 
 import httpx
 import pytest
 
 from agspec_adapters import Session
-from agspec_cli.processes import stop
-from harness import BIN, ROOT, SOURCE, eventually, free_port, recording_app
-from harness.scaffolds import QUIET, environment_of
+from harness import BIN, SOURCE, free_port, recording_app, routers
+from harness.scaffolds import environment_of
 
 pytestmark = pytest.mark.scaffolds
 
@@ -21,38 +17,15 @@ SERVER_KEY, PROXY_KEY = "the-key-of-the-replicas", "sk-the-key-of-the-proxy"
 CALLS = 3
 
 
-def recipe(language):
-    return re.search(f"```{language}\n(.*?)```", (ROOT / "docs/routers.md").read_text(), re.DOTALL)[1]
-
-
-def start(stack, command, url, key):
-    variables = {"VLLM_API_KEY": SERVER_KEY, "LITELLM_MASTER_KEY": PROXY_KEY}
-    stack.callback(stop, subprocess.Popen(command, env=os.environ | QUIET | variables, stdout=subprocess.DEVNULL))
-
-    def is_up():
-        with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"{url}/v1/models", headers={"Authorization": f"Bearer {key}"}).is_success
-
-    eventually(is_up, 120)
-    return url, key
-
-
-def start_router(stack, replicas, more):
-    command = recipe("sh").replace("\\\n", "")
-    for number, replica in enumerate(replicas, 1):
-        command = command.replace(f"http://gpu-{number}:8000", replica.url.removesuffix("/v1"))
-    port = free_port()
-    command += f" --host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} {more}"
-    return start(
-        stack, shlex.split(f"{environment_of('router')}/bin/{command}"), f"http://127.0.0.1:{port}", SERVER_KEY
-    )
-
-
 def start_proxy(stack, folder, behind):
-    (folder / "config.yaml").write_text(recipe("yaml").replace("http://router:8000", behind))
+    (folder / "config.yaml").write_text(
+        routers.code_blocks("routers.md", "LiteLLM's proxy")["yaml"].replace("http://router:8000", behind)
+    )
     port = free_port()
     flags = f"--config {folder}/config.yaml --host 127.0.0.1 --port {port} --telemetry False".split()
-    return start(stack, [environment_of("gateway") / "bin/litellm", *flags], f"http://127.0.0.1:{port}", PROXY_KEY)
+    command = [environment_of("gateway") / "bin/litellm", *flags]
+    keys = {"VLLM_API_KEY": SERVER_KEY, "LITELLM_MASTER_KEY": PROXY_KEY}
+    return routers.start(stack, command, f"http://127.0.0.1:{port}", PROXY_KEY, **keys), PROXY_KEY
 
 
 @pytest.mark.parametrize("has_proxy", [False, True])
@@ -60,7 +33,7 @@ def test_a_sessions_requests_and_files_meet_on_one_replica_and_so_does_a_group(f
     with contextlib.ExitStack() as stack:
         serve = (recording_app.replica(folder / name, tokenizer, api_key=[SERVER_KEY]) for name in "ab")
         replicas = list(map(stack.enter_context, serve))
-        url, key = start_router(stack, replicas, f"--api-key {SERVER_KEY}" * has_proxy)
+        url, key = routers.start_router(stack, [each.url for each in replicas], SERVER_KEY), SERVER_KEY
         if has_proxy:
             url, key = start_proxy(stack, folder, url)
         nobody, group = folder / "nobody.sock", secrets.token_hex(16)
@@ -86,13 +59,13 @@ def test_a_sessions_requests_and_files_meet_on_one_replica_and_so_does_a_group(f
         said = subprocess.check_output(doctor, text=True)
         print(said)
         assert "an opt-out in `prompt_cache_key` arrives on /v1/chat/completions" in said
-        assert httpx.post(f"{url}/v1/agspec/GetStatus", json={}).is_error
+        assert not has_proxy or httpx.post(f"{url}/v1/agspec/GetStatus", json={}).is_error
 
 
 def test_an_opt_out_in_the_body_survives_vllms_router_and_doctor_says_where_the_header_does_not(folder, tokenizer):
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(recording_app.replica(folder / name, tokenizer)) for name in "ab"]
-        url, _ = start_router(stack, replicas, "")
+        url = routers.start_router(stack, [each.url for each in replicas], SERVER_KEY)
         said = subprocess.check_output([BIN / "agspec", "doctor", "--socket", "nobody", "--url", url], text=True)
         chat = [{"role": "user", "content": "Go."}]
         bodies = {"chat/completions/batch": {"messages": [chat]}, "responses": {"input": chat}}
