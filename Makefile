@@ -17,7 +17,7 @@ TYPESCRIPT := examples/typescript
 BUF := $(TYPESCRIPT)/node_modules/.bin/buf
 CLANG_FORMAT := clang-format-22 $(filter %.cpp %.h,$(NATIVE)) tests/core/native/fuzz.cpp
 CLIENT := client/pyproject.toml $(shell find adapters cli proto -name '*.py')
-CLIENT_ENTRIES := --follow-imports silent $(addprefix cli/agspec_cli/,main.py app.py doctor options.py processes.py server.py status verify wrap.py) \
+CLIENT_ENTRIES := --follow-imports silent $(addprefix cli/agspec_cli/,client.py app.py doctor options.py processes.py server.py status verify wrap.py) \
 	$(addprefix adapters/agspec_adapters/,client scaffolds) proto
 PROTOS := $(wildcard proto/agspec_proto/v1/*.proto)
 
@@ -41,8 +41,8 @@ export PATH := $(PATH):$(abspath $(BUILD)/tools/bin)
 export LD_LIBRARY_PATH := $(LD_LIBRARY_PATH)$(if $(LD_LIBRARY_PATH),:)$(abspath $(BUILD)/numa/libraries)
 
 .PHONY: demo test test-with-vllm test-without-vllm test-tools test-quick lint format test-random test-vllm-latest test-vllm-0.35 test-vllm-rl test-gpu race-gpu \
-	test-scaffolds test-deploy test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-no-ids bench-drafter bench-trained bench-wait bench-width bench-capacity bench-ablations bench-corpus reproduce tune train proto \
-	baseline stubs wheel client-wheel test-install test-lowest no-gpu clean
+	test-scaffolds test-deploy test-faults test-slow bench-engine bench-costs bench-step bench-stalls bench-soak bench-gpu bench-replay bench-no-ids bench-drafter bench-trained bench-wait bench-capacity bench-ablations bench-corpus reproduce tune train proto \
+	baseline stubs vllm-changes wheel client-wheel test-install test-lowest no-gpu clean
 .NOTPARALLEL:
 
 demo: $(DEMO_VENV)/.vllm $(DEMO_VENV)/.agspec
@@ -100,7 +100,6 @@ lint: $(VENV)/.agspec $(BUILD)/tools/.installed $(BUILD)/protoc/.installed $(BUF
 	$(BUF) lint proto
 	$(BUF) breaking proto --against proto/released.binpb
 	rm -rf $(BUILD)/stubs && mkdir $(BUILD)/stubs && $(call protoc,$(BUILD)/stubs)
-	$(call descriptors,$(BUILD)/stubs) && cmp $(BUILD)/stubs/descriptors.binpb $(STANDARD)/descriptors.binpb
 	$(call native_stubs,$(BUILD)/stubs)
 	for stub in $(STUBS); do diff $(BUILD)/stubs/$$stub $$stub || exit 1; done
 	diff -r -x '*.proto' -x __init__.py -x __pycache__ $(BUILD)/stubs/agspec_proto/v1 proto/agspec_proto/v1
@@ -172,9 +171,6 @@ bench-trained: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed
 bench-wait: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed
 	@$(call rig,latest) $(BIN)/python benchmarks/bench_wait.py $(ARGS)
 
-bench-width: $(VENV)/.agspec
-	@$(BIN)/python benchmarks/bench_width.py $(WORKLOADS)
-
 bench-capacity: $(VENV)/.agspec $(BUILD)/vllm-latest/.installed
 	@$(call rig,latest) $(BIN)/python benchmarks/bench_capacity.py
 
@@ -185,8 +181,9 @@ bench-corpus: $(VENV)/.agspec $(VENV)/.vllm
 	@$(BIN)/python benchmarks/bench_corpus.py $(ARGS)
 
 reproduce: $(VENV)/.agspec $(VENV)/.peer
-	@$(BIN)/python benchmarks/convert_sources.py $(or $(SOURCES),$(error Set SOURCES to the folder of clones; see docs/reproducing.md)) $(WORKLOADS)
-	@$(MAKE) --no-print-directory bench-replay bench-no-ids bench-drafter bench-width
+	@$(BIN)/python benchmarks/convert_sources.py $(or $(SOURCES),$(error Set SOURCES to the folder of clones; see docs/benchmarks.md)) $(WORKLOADS)
+	@$(MAKE) --no-print-directory bench-replay bench-no-ids bench-drafter
+	@$(MAKE) --no-print-directory bench-drafter ARGS=--widths
 	@$(BIN)/python benchmarks/train_adaptive.py $(WORKLOADS) --output $(BUILD)/adaptive_weights.json
 
 tune: $(VENV)/.agspec
@@ -197,12 +194,9 @@ train: $(VENV)/.agspec
 
 protoc = PATH="$(abspath $(BUILD)/protoc/bin):$$PATH" python -m grpc_tools.protoc -I proto \
 	--python_out=$1 --grpc_python_out=$1 --mypy_out=quiet:$1 --mypy_grpc_out=quiet:$1 $(PROTOS)
-STANDARD := sidecar/agspec_sidecar/rpc/standard
-descriptors = $(BUILD)/protoc/bin/python -m grpc_tools.protoc -I $(STANDARD) -o$1/descriptors.binpb $(STANDARD)/*.proto
 
 proto: $(BUILD)/protoc/.installed
 	$(call protoc,proto)
-	$(call descriptors,$(STANDARD))
 
 STUBS := agspec_core/_native.pyi sidecar/agspec_sidecar/_lane.pyi
 native_stubs = for stub in $(STUBS); do mkdir -p $1/$$(dirname $$stub) && \
@@ -216,6 +210,10 @@ stubs: $(VENV)/.agspec
 baseline: $(VENV)/.agspec $(BUF)
 	cd tests && PYTHONPATH=../benchmarks $(abspath $(BIN))/python -m harness.surface release/$$(git rev-parse --short=7 HEAD)
 	$(BUF) build proto --exclude-source-info --output proto/released.binpb
+
+# Which of the functions that the plugin replaces has a release changed? `make vllm-changes FROM=0.36.0 TO=0.37.0`
+vllm-changes: $(VENV)/.tools
+	@$(BIN)/python scripts/vllm_changes.py $(FROM) $(TO)
 
 client-wheel:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist ./client

@@ -19,9 +19,9 @@ from rich.table import Table
 
 import workloads
 from agspec_adapters.engine.governor import Governor
-from agspec_adapters.engine.in_turn import InTurn
 from agspec_adapters.engine.link import Row
 from agspec_adapters.engine.pipeline import Pipeline
+from agspec_adapters.engine.synchronous import Synchronous
 from agspec_core.offline.replay.score import verify
 from agspec_proto.tags import Tags
 from bench_step import library
@@ -70,7 +70,7 @@ class Engine:
         """Each one's draft lengths."""
         self.written = 0
         self._sidecar, self._link, self._machine, self._changed = sidecar, sidecar.link, machine, changed
-        self._keys = [str(seat) for seat in range(requests)]
+        self._keys = [str(slot) for slot in range(requests)]
         self._tokens: dict[str, list[int]] = {}
         self._left: dict[str, list[int]] = {}
         self._texts, self._noise = random.Random(1), random.Random(2)
@@ -85,9 +85,9 @@ class Engine:
         with mock.patch("time.perf_counter", lambda: self.now), mock.patch.object(self._link, "_collect", collect):
             yield
 
-    def in_turn(self, *, is_governed: bool = True) -> None:
+    def synchronous(self, *, is_governed: bool = True) -> None:
         link, batch = self._link, len(self._keys)
-        turns = InTurn(link, Governor(link.gains.append, is_on=is_governed))
+        turns = Synchronous(link, Governor(link.gains.append, is_on=is_governed))
         while self.written < TOKENS[batch]:
             drafts = link.collect()
             self._admit(lambda key: link.add(key, Tags(), self._tokens[key]))
@@ -117,9 +117,9 @@ class Engine:
         self.now = free_at
 
     def _admit(self, add: Callable[[str], None]) -> None:
-        for seat, old in enumerate(self._keys):
+        for slot, old in enumerate(self._keys):
             if not self._left.get(old):
-                self._keys[seat] = key = f"request {len(self._left)}"
+                self._keys[slot] = key = f"request {len(self._left)}"
                 start = self._texts.randrange(len(text()) - REPLY_LEN)
                 self._tokens[key] = prompt = text()[start : start + REPLY_LEN]
                 self._left[key] = [self._change(token) for token in prompt]
@@ -148,7 +148,7 @@ def fixed_run(cost: str, requests: int, changed: float) -> Engine:
     """With a given cost and no governor, the drafts are the same on every machine."""
     with contextlib.ExitStack() as stack:
         engine = Engine(Sidecar(stack, [], "--cost", cost), MACHINES["experts"], requests, changed)
-        engine.in_turn(is_governed=False)
+        engine.synchronous(is_governed=False)
     return engine
 
 
@@ -162,7 +162,7 @@ def speedups(machine: Machine, is_fast: bool, requests: int, changed: float) -> 
         sidecar = Sidecar(stack, [])
         engine = Engine(sidecar, machine, requests, changed)
         with engine.clock():
-            engine.pipelined() if is_fast else engine.in_turn()
+            engine.pipelined() if is_fast else engine.synchronous()
         live = sidecar.status().speedup.ratio
     return {"default": engine.written * token_s / (engine.now - 1), "status": live, "best fixed": best}
 

@@ -21,6 +21,7 @@ from agspec_core.policies.cost import LIGHT, LOADED, Cost
 CURVES = {"3 deep": (0.84, 0.66, 0.49), "7 deep": (0.93, 0.80, 0.66, 0.58, 0.44, 0.39, 0.24)}
 COSTS = {"light": Cost(LIGHT.per_token, 31), "loaded": LOADED}
 SESSIONS = 6
+WIDTHS = (4, 7, 15, 29, 64)
 
 
 def measure(folder: Path, *, tuning: bool, same_mistake: float) -> dict[str, float]:
@@ -40,19 +41,30 @@ def measure(folder: Path, *, tuning: bool, same_mistake: float) -> dict[str, flo
     }
 
 
+def measure_widths(folder: Path) -> dict[str, float]:
+    """Returns the speed-up at light load for each width: alone, and over the drafter that is 3 deep."""
+    lab = workloads.lab(folder)
+    curve = CURVES["3 deep"]
+    forecaster = Forecaster(Lab(lab.player, lab.episodes[:SESSIONS], lab.history), len(curve))
+    costs = {width: LIGHT.within(width) for width in WIDTHS}
+    alone = {f"alone, {width}": lab.run("adaptive", cost).totals().speedup(cost) for width, cost in costs.items()}
+    return alone | {f"3 deep, {width}": forecaster.forecast(curve, cost).gain(cost) for width, cost in costs.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", type=workloads.folders)
+    parser.add_argument("--widths", action="store_true", help="compare draft widths at light load instead")
     parser.add_argument("--tuning", action="store_true", help="use only the history files")
     parser.add_argument(
         "--same-mistake", type=float, default=SAME_MISTAKE, help="how often a wrong drafter agrees with retrieval"
     )
     options = parser.parse_args()
     run = functools.partial(measure, tuning=options.tuning, same_mistake=options.same_mistake)
-    gains = workloads.for_each(run, options.workloads)
+    gains = workloads.for_each(measure_widths if options.widths else run, options.workloads)
     columns = list(next(iter(gains.values())))
     gains["geometric mean"] = {key: statistics.geometric_mean(row[key] for row in gains.values()) for key in columns}
-    table = Table("workload", *columns, caption="Modelled, over the drafter alone.")
+    table = Table("workload", *columns, caption="Modelled, over the drafter alone unless a column says `alone`.")
     for name, row in gains.items():
         table.add_row(name, *(f"{gain:.3f}" for gain in row.values()))
     Console(width=120).print(table)

@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--nothing-to-copy", action="store_true", help="shuffle the tokens of each session's replies")
     parser.add_argument("--tokens", type=int, help="output tokens for each concurrent session")
-    parser.add_argument("--waves", type=int, default=1, help="sessions in turn on each seat, to keep the batch full")
+    parser.add_argument("--waves", type=int, default=1, help="sessions in turn on each slot, to keep the batch full")
     parser.add_argument("--no-history", action="store_true", help="give no method the workload's history file")
     parser.add_argument("--share", action="store_true", help="run AgSpec with --share")
     parser.add_argument("--wait-indexed", action="store_true", help="hold each call until its files are indexed")

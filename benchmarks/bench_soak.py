@@ -25,7 +25,7 @@ from agspec_adapters.failures import Failures
 from agspec_cli.bench.race import calls_within
 from agspec_cli.processes import start_sidecar, stop
 from agspec_core.corpora.global_corpus import write_corpus
-from agspec_core.offline.replay.score import NO_DRAFT, Step, verify
+from agspec_core.offline.replay.score import NO_DRAFT, Verification, verify
 from agspec_core.offline.trajectory import Episode, TokenizedCall
 from agspec_proto import endpoints, lane
 from agspec_proto.tags import Tags
@@ -47,7 +47,7 @@ class Agent:
     ready: Future[list[int] | None] = field(default_factory=Future)
     """The output of its current call, once that has started. None: the session has ended."""
     position: int = 0
-    last: Step = NO_DRAFT
+    last: Verification = NO_DRAFT
 
 
 @dataclass

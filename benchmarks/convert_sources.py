@@ -1,4 +1,4 @@
-"""Build the six workloads from clones of the public sources in docs/reproducing.md. It downloads nothing."""
+"""Build the six workloads from clones of the public sources in docs/benchmarks.md. It downloads nothing."""
 
 import argparse
 import gzip

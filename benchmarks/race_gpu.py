@@ -51,7 +51,7 @@ CONTESTS = (
 )
 
 
-def crowded(model: Model, folder: Path, seats: int) -> Model:
+def crowded(model: Model, folder: Path, max_num_seqs: int) -> Model:
     """With a drafter, and with a cache for CACHE_TOKENS of which only one layer is real."""
     is_made_up = model.name in stand_in.MODELS
     source = stand_in.write_model(folder / "model", **stand_in.MODELS[model.name]) if is_made_up else Path(model.name)
@@ -60,7 +60,7 @@ def crowded(model: Model, folder: Path, seats: int) -> Model:
     arguments = {
         "load_format": "dummy",
         "speculative_config": stand_in.write_drafter(folder / "drafter", source),
-        "max_num_seqs": seats,
+        "max_num_seqs": max_num_seqs,
         "max_model_len": min(MAX_LEN, config["max_position_embeddings"]),
         "kv_cache_memory_bytes": CACHE_TOKENS * token_bytes,
         "gpu_memory_utilization": 0.02,  # vLLM only checks that so much is free.

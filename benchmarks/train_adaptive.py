@@ -18,7 +18,7 @@ from agspec_core.offline.replay.score import Score
 from agspec_core.offline.trajectory import Episode
 from agspec_core.policies import adaptive
 from agspec_core.policies.cost import Cost
-from agspec_core.text.shapes import shapes
+from agspec_core.text.token_traits import token_traits
 
 EPOCHS = 15
 COST = Cost(0.03, 64)  # Between light and loaded, since one set of weights serves both.
@@ -55,7 +55,7 @@ def train(histories: Sequence[Sequence[Episode]]) -> list[float]:
         calls = []
         for episode, others in sessions:
             set_up(policy, others, chance)
-            policy.set_shapes(*(([], [], []) if chance.random() < WITHOUT_SHAPES else shapes(player.tokenizer)))
+            policy.set_traits(*(([], [], []) if chance.random() < WITHOUT_SHAPES else token_traits(player.tokenizer)))
             policy.max_price_for_counts = 0 if chance.random() < WITHOUT_COUNTS else 1
             calls += player.play(episode, policy, Sources())
             if epoch > EPOCHS // 2:

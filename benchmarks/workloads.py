@@ -24,7 +24,7 @@ def folders(text: str) -> list[Path]:
     """An argparse type: the workloads in a folder."""
     found = sorted(path.parent for path in Path(text).glob("*/eval.jsonl.gz"))
     if not found:
-        raise argparse.ArgumentTypeError(f"no folder in {text} has an eval.jsonl.gz; see docs/reproducing.md")
+        raise argparse.ArgumentTypeError(f"no folder in {text} has an eval.jsonl.gz; see docs/benchmarks.md")
     return found
 
 

@@ -1,4 +1,4 @@
-"""Groups of rollouts on an engine in this process, as an RL trainer runs them. docs/rollouts.md is the guide."""
+"""Groups of rollouts on an engine in this process, as an RL trainer runs them. docs/agents.md is the guide."""
 
 import os
 import secrets

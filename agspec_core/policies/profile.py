@@ -8,7 +8,7 @@ from typing import Any
 from agspec_core import _native
 from agspec_core.policies.cost import Cost, parse_cost
 from agspec_core.policies.roles import from_version_1
-from agspec_proto.files.json_data import ShapeError, field
+from agspec_proto.files.json_data import SchemaError, field
 from agspec_proto.files.storage import read_document, write_document
 from agspec_proto.files.text import FileError
 
@@ -68,7 +68,7 @@ class Profile:
                 curves = {model: _upgraded(roles) for model, roles in curves.items()}
             break_even = field(document, "break_even", float)
             if not 0 < break_even < 1:
-                raise ShapeError("'break_even' must lie between 0 and 1")
+                raise SchemaError("'break_even' must lie between 0 and 1")
             cost = parse_cost(str(document.get("cost")))
             return cls(cost, break_even, curves, field(document, "tokenizer_fingerprint", str, ""))
         except ValueError as error:
@@ -81,7 +81,7 @@ def _curves(roles: dict[str, Any]) -> dict[str, Curve]:
         entry = field(roles, role, dict)
         cap = field(entry, "cap", int)
         if not 1 <= cap <= _native.MAX_MATCH:
-            raise ShapeError(f"the cap of role {role!r} must be from 1 to {_native.MAX_MATCH}, not {cap}")
+            raise SchemaError(f"the cap of role {role!r} must be from 1 to {_native.MAX_MATCH}, not {cap}")
         curves[role] = Curve(cap, field(entry, "steps", int, 0), tuple(field(entry, "survival", list, [])))
     return curves
 

@@ -57,7 +57,7 @@ bool send_all(int socket, std::span<const std::byte> bytes) {
   return true;
 }
 
-Step decode(Column frame) {
+StepInput decode(Column frame) {
   constexpr size_t kHeader = 14, kColumns = 7;
   if (frame.size() < kHeader || frame[1] * kColumns > frame.size() - kHeader)
     throw std::invalid_argument("a step frame is too short for its rows");

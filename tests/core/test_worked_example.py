@@ -6,7 +6,7 @@ from agspec_core.offline.replay.score import NO_DRAFT, verify
 from agspec_core.policies import adaptive
 from agspec_core.policies.cost import LOADED
 from agspec_core.text.forms import Form, render
-from agspec_core.text.shapes import shapes
+from agspec_core.text.token_traits import token_traits
 from agspec_core.text.tokenizer import load_tokenizer
 from harness import ROOT, SMOL
 
@@ -17,7 +17,7 @@ REPLY = r'{"text": "def area(radius):\n    return math.pi * radius * radius\n"}'
 
 def test_the_designs_tokens_and_drafts_are_the_real_ones():
     tokenizer, policy = load_tokenizer(SMOL), adaptive.policy(LOADED)
-    policy.set_shapes(*shapes(tokenizer))
+    policy.set_traits(*token_traits(tokenizer))
     index, batch = _native.LiveIndex(adaptive.INDEX), _native.Batch(policy)
     Indexer(index, tokenizer).add_file("shapes.py", FILE, [Form.RAW, Form.ESCAPED])
     batch.start(0, index, "main", tokenizer.encode(PROMPT))

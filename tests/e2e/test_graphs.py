@@ -224,7 +224,7 @@ def test_warm_up_has_as_many_logits_as_a_model_drafter_gives_a_full_batch(folder
 
 def plans_on_other_back_ends(llm):
     """The rig's back end takes the name of Triton's, and then the model takes Gemma 4's image tokens."""
-    from agspec_adapters.vllm.worker import graph_plan
+    from agspec_adapters.vllm.setup import graph_plan
 
     runner = engines.core_of(llm).model_executor.driver_worker.model_runner
     with mock.patch.object(runner.attn_groups[0][0].backend, "get_name", lambda: "TRITON_ATTN"):

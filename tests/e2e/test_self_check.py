@@ -9,7 +9,7 @@ import pytest
 
 from agspec_adapters import Session
 from agspec_adapters.vllm import versions
-from agspec_adapters.vllm.setup import hooks
+from agspec_adapters.vllm.setup import vllm_names
 from harness import BIN, drafts, engines, servers, tiny_models
 from harness.drafts import ragged_and_partly_wrong, right
 from harness.sidecars import Stubs
@@ -54,7 +54,7 @@ def traces(llm):
 
 def long_starts(llm):
     """By the cache's block sizes, for a model with a very long context."""
-    from agspec_adapters.vllm.worker.self_check.seats import _long_starts
+    from agspec_adapters.vllm.worker.self_check.dummy_requests import _long_starts
 
     return [_long_starts(sizes, 2000, 262_000)[0] for sizes in ([16], [16, 528], [4224], [528, 262_144])]
 
@@ -75,9 +75,9 @@ def test_it_leaves_nothing_behind_and_its_timings_set_the_first_price(folder, mo
 @pytest.mark.parametrize(
     ("fault", "options", "graphs", "width", "said"),
     [
-        pytest.param("wrong_logits_at_one_length", {}, "ragged", 11, "width 11, because", marks=pytest.mark.short),
-        ("wrong_logits_at_one_length", {"async_scheduling": False}, "ragged", 11, "width 11, because"),
-        ("wrong_logits_at_one_length", {"tensor_parallel_size": 2}, "ragged", 11, "width 11, because"),
+        pytest.param("wrong_logits_at_one_length", {}, "piecewise", 4, "and width 4, because", marks=pytest.mark.short),
+        ("wrong_logits_at_one_length", {"async_scheduling": False}, "piecewise", 4, "and width 4, because"),
+        ("wrong_logits_at_one_length", {"tensor_parallel_size": 2}, "piecewise", 4, "and width 4, because"),
         ("wrong_graphs_for_drafts", {}, "piecewise", 15, "no full graphs for drafts, because of the self-check: with"),
         ("fresh_tensor", {}, "piecewise", 15, "no full graphs, because of the self-check: with no drafts"),
         ("exception_in_capture", {}, "piecewise", 15, "for drafts, because of capturing raised RuntimeError: oper"),
@@ -136,7 +136,7 @@ def test_coarse_rounding_never_stops_the_engine(folder, monkeypatch, model, faul
     assert setup.width == width
 
 
-def test_a_hybrid_with_more_seats_than_blocks_gets_vllms_advice_and_no_restart(folder):
+def test_a_hybrid_with_more_slots_than_blocks_gets_vllms_advice_and_no_restart(folder):
     flags = "--max-num-seqs", "256", "--num-gpu-blocks-override", "100", "--max-model-len", "64"
     with servers.serving_tiny(folder, tiny_models.arguments(folder, "conv"), *flags, wait=False) as server:
         assert server.process.wait(300) != 0
@@ -190,7 +190,7 @@ def take_this_release_for_a_new_one():
 
 def change_it_too():
     take_this_release_for_a_new_one()
-    assert not hooks.changes.__wrapped__()
+    assert not vllm_names.changes.__wrapped__()
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 

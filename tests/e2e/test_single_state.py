@@ -155,7 +155,7 @@ def test_with_tensor_parallelism(folder, monkeypatch, unchecked):
 def gaps_for_every_count(llm):
     import torch
 
-    from agspec_adapters.vllm.worker.single_state import check, layout
+    from agspec_adapters.vllm.patches.single_state import check, layout
 
     layer = layout.gdn_layers(engines.core_of(llm).model_executor.driver_worker.model_runner)[0]
     with torch.inference_mode():
@@ -232,7 +232,7 @@ _COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from agspec_adapters.vllm.worker.single_state import kernels
+from agspec_adapters.vllm.patches.single_state import kernels
 
 sizes = dict(CONV_STRIDE=1 << 21, CHANNEL_STRIDE=1, ROW_STRIDE=10240, STATE_STRIDE=1 << 20, TAPS=4, KEY_HEADS=16,
              HEADS=48, K=128, V=128, BETA_SCALE=1.0, TILE_K=128, TILE_V=32, CHANNELS=10240, TILE=1024,

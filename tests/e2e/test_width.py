@@ -161,7 +161,7 @@ def test_replayssm_is_not_chosen_where_it_would_fail_or_narrow(choose, overrides
 @needs_the_latest
 def test_prefill_and_decode_get_one_width_whatever_their_memory_and_steps_down(choose):
     apart = AS_ON_A_GPU | {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}}
-    assert [choose("gdn", QWEN, **apart, max_num_seqs=seats) for seats in (1, 256)] == [4, 4]
+    assert [choose("gdn", QWEN, **apart, max_num_seqs=count) for count in (1, 256)] == [4, 4]
     assert "each side" in choose.reason
     for step in ("width", "retrieval"):
         assert choose("gdn", QWEN, {"AGSPEC_CAP": "9", "AGSPEC_STEP_DOWN": step}, **apart) == 9
@@ -191,7 +191,7 @@ def test_the_scores_of_sparse_attentions_indexer_count(choose):
     yours = {"max_num_batched_tokens": 1 << 18, "kv_cache_memory_bytes": 40 * GIB}
     assert choose("mla", sparse, **yours, max_num_seqs=1024) == 4
     assert "a lower --max-num-seqs" in choose.reason
-    # For each position: 128 seats and 163,840 scores of 7 bytes, which is 140 MiB.
+    # For each position: 128 request slots and 163,840 scores of 7 bytes, which is 140 MiB.
     assert choose("mla", sparse, **yours, max_num_seqs=128) == 29
     assert choose("mla", sparse | {"compress_ratios": [0, 128, 4]}, **yours, max_num_seqs=128) == 64
 
@@ -200,7 +200,7 @@ def test_mla_gets_the_default_unless_tritons_workspace_is_in_the_way(choose):
     long = {"max_position_embeddings": 131_072, "rope_parameters": None}
     yours = {"max_num_seqs": 64, "max_num_batched_tokens": 1 << 18, "kv_cache_memory_bytes": 20 * GIB}
     assert choose("mla", long, **yours) == 64
-    # For each position: 64 seats, 4 heads, 256 splits and 513 floats, which is 128 MiB.
+    # For each position: 64 request slots, 4 heads, 256 splits and 513 floats, which is 128 MiB.
     assert choose("mla", long, **yours, attention_backend="TRITON_MLA") == 15
 
 

@@ -102,10 +102,10 @@ def test_sessions_that_were_used_once_give_up_their_memory_before_an_older_one(f
         assert lasting.indexed_tokens >= 60_000
 
 
-def test_a_session_that_was_used_once_gives_up_its_seat_at_once():
+def test_a_session_that_was_used_once_gives_up_its_place_at_once():
     sessions = Sessions(adaptive.INDEX, limits=replace(Limits.of(Settings()), sessions=2))
     for number in (0, 0, 1, 2):
-        sessions.seat_request(Key(secret(number), ""), "", 1)
+        sessions.admit_request(Key(secret(number), ""), "", 1)
     assert [bool(sessions.peek(secret(number))) for number in range(3)] == [True, False, True]
 
 
@@ -135,7 +135,7 @@ def test_past_the_session_limit_requests_still_get_drafts(folder):
         assert sidecar.status().sessions == 2
 
 
-def test_a_quiet_session_gives_up_its_seat():
+def test_a_quiet_session_gives_up_its_place():
     now = 0.0
     sessions = Sessions(adaptive.INDEX, lambda: now, replace(Limits.of(Settings()), sessions=1))
     sessions.open(Key(secret(0)))

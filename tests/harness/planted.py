@@ -83,33 +83,33 @@ def rounding_as_large_as_a_fault():
 
 
 def prompt_sorted_before_decodes():
-    from agspec_adapters.vllm.worker import batch_order
+    from agspec_adapters.vllm.patches import batch_order
 
     batch_order.put_decodes_first = lambda: None
 
 
 def seeds_verified_by_chance():
-    from agspec_adapters.vllm.worker import seeds
+    from agspec_adapters.vllm.patches import seeds
 
     seeds.verify_by_sampling = lambda verifier: None
 
 
 def no_commit():
-    from agspec_adapters.vllm.worker.single_state.commit import Commit
+    from agspec_adapters.vllm.patches.single_state.commit import Commit
 
     Commit.__call__ = lambda commit, step: None
 
 
 def gates_not_kept():
     """Only the check of whole steps can see this."""
-    from agspec_adapters.vllm.worker.single_state import layout
+    from agspec_adapters.vllm.patches.single_state import layout
 
     layout._keeping_gates = lambda forward, name, gates: forward
 
 
 def slow_commit():
-    from agspec_adapters.vllm.worker.single_state import check
-    from agspec_adapters.vllm.worker.single_state.commit import Commit
+    from agspec_adapters.vllm.patches.single_state import check
+    from agspec_adapters.vllm.patches.single_state.commit import Commit
 
     check._SLOWER = 3
 

@@ -33,7 +33,7 @@ def start(stack, command, url, key, **variables):
 
 
 def start_router(stack, replica_urls, key):
-    command = code_blocks("routers.md", "vLLM's router")["sh"].strip()
+    command = code_blocks("team.md", "vLLM's router")["sh"].strip()
     for number, url in enumerate(replica_urls, 1):
         command = command.replace(f"http://gpu-{number}:8000", url.removesuffix("/v1"))
     port = free_port()

@@ -13,8 +13,8 @@ from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
+from agspec_adapters.vllm.patches.single_state import check
 from agspec_adapters.vllm.versions import installed_version
-from agspec_adapters.vllm.worker.single_state import check
 from rig.patching import as_defined
 
 check._SLOWER = 10  # The interpreter's time goes by lines of a kernel, not by memory.

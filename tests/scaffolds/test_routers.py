@@ -1,4 +1,4 @@
-"""The recipes of docs/routers.md: two replicas behind vLLM's router, and LiteLLM's proxy in front of that."""
+"""The recipes of docs/team.md: two replicas behind vLLM's router, and LiteLLM's proxy in front of that."""
 
 import contextlib
 import secrets
@@ -19,7 +19,7 @@ CALLS = 3
 
 def start_proxy(stack, folder, behind):
     (folder / "config.yaml").write_text(
-        routers.code_blocks("routers.md", "LiteLLM's proxy")["yaml"].replace("http://router:8000", behind)
+        routers.code_blocks("team.md", "LiteLLM's proxy")["yaml"].replace("http://router:8000", behind)
     )
     port = free_port()
     flags = f"--config {folder}/config.yaml --host 127.0.0.1 --port {port} --telemetry False".split()

@@ -33,7 +33,7 @@ class _Request:
 
 
 @dataclass(slots=True)
-class _Step:
+class _LaunchedStep:
     number: int
     output: Output
     is_timed: bool
@@ -69,7 +69,7 @@ class Pipeline:
         self._has_drafter = has_drafter
         self._steps_ahead = steps_ahead
         self._requests: dict[str, _Request] = {}
-        self._in_flight: deque[_Step] = deque()
+        self._in_flight: deque[_LaunchedStep] = deque()
         self._launches = 0
         self._progress = _Progress()
         # These three are of the step that is about to be launched.
@@ -97,7 +97,7 @@ class Pipeline:
     def launched(self, output: Output, *, is_timed: bool, draft_share: float = 0) -> None:
         """`is_timed` says that the step only decodes. `draft_share` is the fraction of its tokens that are drafted."""
         drafts = self._drafts, self._answers, self._proposed
-        self._in_flight.append(_Step(self._launches, output, is_timed, self._is_held, draft_share, *drafts))
+        self._in_flight.append(_LaunchedStep(self._launches, output, is_timed, self._is_held, draft_share, *drafts))
         self._draft_lens = [len(draft) for draft in self._drafts.values() if draft]
         self._launches += 1
 
@@ -186,7 +186,7 @@ class Pipeline:
         while len(self._in_flight) > keep:
             self._count(*self._take_tokens(self._in_flight.popleft()))
 
-    def _take_tokens(self, step: _Step) -> tuple[_Step, _Written]:
+    def _take_tokens(self, step: _LaunchedStep) -> tuple[_LaunchedStep, _Written]:
         written = {key: tokens for key, tokens in step.output() if tokens}
         self._progress.are_timed.append(step.is_timed)
         for key, tokens in written.items():
@@ -210,7 +210,7 @@ class Pipeline:
             self._end(key)
         return step, written
 
-    def _count(self, step: _Step, written: _Written) -> None:
+    def _count(self, step: _LaunchedStep, written: _Written) -> None:
         """Tells the governor what a step has gained."""
         tokens = sum(map(len, written.values()))
         steps_alone = 1.0

@@ -1,7 +1,6 @@
 """The vLLM plugin. docs/vllm.md has the flags that name its classes."""
 
 import atexit
-import contextlib
 import os
 import secrets
 import shutil
@@ -9,7 +8,6 @@ import tempfile
 from typing import Any
 
 from agspec_adapters.vllm.metrics import FOLDER_VARIABLE
-from agspec_adapters.vllm.setup import options
 from agspec_adapters.vllm.setup.flags import METHOD
 
 __all__ = ["engine_arguments"]
@@ -31,10 +29,12 @@ def register() -> None:
     if FOLDER_VARIABLE not in os.environ:  # The server's first process. Nothing is created unless AgSpec runs.
         folder = os.environ[FOLDER_VARIABLE] = f"{tempfile.gettempdir()}/agspec-failures-{secrets.token_hex(8)}"
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with contextlib.suppress(ImportError, AttributeError):  # On a release that has moved them, `hooks` says so.
-        options.accept_all()
     try:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
     except ImportError:
-        return  # Before 0.34, `custom_class` needs no registration.
-    register_speculative_method(METHOD, "agspec_adapters.vllm.setup.method.Config")
+        # Before vLLM 0.34 an API server runs no other code of the plugin's, so it cannot wait for an AgSpec engine.
+        from agspec_adapters.vllm.patches import request_options
+
+        request_options.accept_all()
+        return
+    register_speculative_method(METHOD, "agspec_adapters.vllm.method.Config")

@@ -29,8 +29,8 @@ class Budget:
         for request in scheduler.running:
             left -= min(request.num_tokens + request.num_output_placeholders - request.num_computed_tokens, chunk)
         if next(waiting_requests(scheduler), None) is not self._stuck:
-            seats = max(0, scheduler.max_num_running_reqs - len(scheduler.running))
-            for request in itertools.islice(waiting_requests(scheduler), seats):
+            free_slots = max(0, scheduler.max_num_running_reqs - len(scheduler.running))
+            for request in itertools.islice(waiting_requests(scheduler), free_slots):
                 if left <= 0:
                     break
                 left -= min(uncached_tokens(scheduler, request), chunk)

@@ -8,6 +8,7 @@ from vllm.v1.outputs import DraftTokenIds
 
 from agspec_adapters.vllm.budget import Budget, switch_off_padding
 from agspec_adapters.vllm.fast.scheduler import FastScheduler
+from agspec_adapters.vllm.protocols import Request, SchedulerOutput
 from agspec_adapters.vllm.setup import registration
 from agspec_adapters.vllm.setup.checks import check_config
 from agspec_adapters.vllm.sync.steps import SyncSteps
@@ -33,7 +34,7 @@ class Scheduler(VllmScheduler):
         self._failures = self._sync.link.failures
         switch_off_padding(self)
 
-    def add_request(self, request: Any) -> None:
+    def add_request(self, request: Request) -> None:
         super().add_request(request)
         with self._failures.guarded("request not tracked"):
             self._sync.add(request)
@@ -48,7 +49,9 @@ class Scheduler(VllmScheduler):
             self._budget.step_planned(step.total_num_scheduled_tokens)
         return step
 
-    def update_from_output(self, scheduler_output: Any, model_runner_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         self._sync.verified = scheduler_output.scheduled_spec_decode_tokens
         outputs = super().update_from_output(scheduler_output, model_runner_output, *args, **kwargs)
         with self._failures.guarded("step not sent"):
@@ -63,7 +66,7 @@ class Scheduler(VllmScheduler):
         registration.disconnect(self._sync.link)
         super().shutdown()
 
-    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         """Every request ends here, also when it is aborted."""
         self._budget.request_ended()
         self._sync.end(request.request_id)

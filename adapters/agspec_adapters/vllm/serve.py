@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 import os
 import sys
-from typing import Any
 
 from agspec_adapters.vllm import engine_arguments
 from agspec_adapters.vllm.metrics import FOLDER_VARIABLE
+from agspec_adapters.vllm.patches import serve_command
 from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_adapters.vllm.setup.flags import MIDDLEWARE
 
@@ -23,6 +23,13 @@ def merge_into(parsed: argparse.Namespace) -> None:
     parsed.use_replayssm = bool(merged.get("use_replayssm"))
     if MIDDLEWARE not in parsed.middleware:
         parsed.middleware = [*parsed.middleware, MIDDLEWARE]
+
+
+def merge_or_exit(parsed: argparse.Namespace) -> None:
+    try:
+        merge_into(parsed)
+    except UnsupportedSetupError as error:
+        sys.exit(f"error: {error}")
 
 
 def fit_front_end(parsed: argparse.Namespace) -> None:
@@ -41,25 +48,8 @@ def main() -> None:
     """Runs vLLM's own command, and steps in between its parsing and its checks."""
     os.environ.pop(FOLDER_VARIABLE, None)  # A launcher that has used vLLM would have all its servers count as one.
     from vllm.entrypoints.cli import main as vllm_command
-    from vllm.entrypoints.cli.serve import ServeSubcommand
 
-    validate, add_parser = ServeSubcommand.validate, ServeSubcommand.subparser_init
-
-    def add_parser_with_a_choice(command: Any, subparsers: Any) -> Any:
-        """So that `--no-use-replayssm` differs from no flag."""
-        parser = add_parser(command, subparsers)
-        parser.set_defaults(use_replayssm=None)
-        return parser
-
-    def merge_and_validate(command: Any, parsed: argparse.Namespace) -> None:
-        try:
-            merge_into(parsed)
-        except UnsupportedSetupError as error:
-            sys.exit(f"error: {error}")
-        validate(command, parsed)
-        fit_front_end(parsed)
-
-    ServeSubcommand.validate, ServeSubcommand.subparser_init = merge_and_validate, add_parser_with_a_choice
+    serve_command.around_validation(before=merge_or_exit, after=fit_front_end)
     sys.argv.insert(1, "serve")
     vllm_command.main()
 

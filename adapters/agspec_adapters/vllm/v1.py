@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from agspec_adapters.vllm import cpu_build
+from agspec_adapters.vllm.patches import v1_runner
 from agspec_adapters.vllm.setup import coverage
 from agspec_adapters.vllm.setup.registration import check_engine
-from agspec_adapters.vllm.sync import handover, v1_runner
+from agspec_adapters.vllm.sync import handover
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
 __all__ = ["Proposer"]
@@ -17,7 +17,7 @@ class Proposer:
         check_engine(vllm_config)
         v1_runner.skip_verifier_without_drafts()
         v1_runner.keep_logits_processors()
-        cpu_build.keep_seeds_through_chunks()
+        v1_runner.keep_seeds_through_chunks()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """The runner calls this once the model's layers exist."""

@@ -17,13 +17,14 @@ else:
     raise UnsupportedSetupError(f"AgSpec has no worker for the platform {current_platform.device_name}")
 
 from agspec_adapters.vllm.crash_notes import noted
-from agspec_adapters.vllm.fast.lockstep import Lockstep
+from agspec_adapters.vllm.draft_limits import DraftLimits, own_copy, put_drafts
 from agspec_adapters.vllm.fast.steps import FastSteps
+from agspec_adapters.vllm.patches import batch_order, model_drafter, seeds
+from agspec_adapters.vllm.patches.lockstep import Lockstep
+from agspec_adapters.vllm.patches.model_drafter import NO_TOKEN
+from agspec_adapters.vllm.protocols import SchedulerOutput
 from agspec_adapters.vllm.setup import drafter, registration
-from agspec_adapters.vllm.shapes import Shapes, own_copy, put_drafts
 from agspec_adapters.vllm.sync.handover import leave_for_scheduler
-from agspec_adapters.vllm.worker import batch_order, model_drafter, seeds
-from agspec_adapters.vllm.worker.model_drafter import NO_TOKEN
 from agspec_adapters.vllm.worker.staging import Staging
 from agspec_adapters.vllm.worker.start_up import StartUp
 
@@ -38,9 +39,7 @@ class Speculator(BaseSpeculator):
         registration.check_engine(vllm_config)
         if own := drafter.own_config(vllm_config.speculative_config):
             with noted("building the model drafter"):
-                built = model_drafter.build(vllm_config, own, device, req_states)
-            built.load_model = noted("loading the model drafter")(built.load_model)
-            return built
+                return model_drafter.build(vllm_config, own, device, req_states)
         return super().__new__(cls)
 
     def __init__(self, vllm_config: Any, device: Any, req_states: Any) -> None:
@@ -61,7 +60,7 @@ class Worker(PlatformWorker):
     """In the synchronous mode the scheduler supplies the drafts. In the fast mode, this asks for them."""
 
     _start_up: StartUp | None = None
-    _shapes: Shapes | None = None
+    _limits: DraftLimits | None = None
     _fast: FastSteps | None = None
     _is_serving = False
 
@@ -84,12 +83,12 @@ class Worker(PlatformWorker):
         except ValueError as error:
             if "Please lower max_num_seqs" not in str(error):
                 raise
-            # Stepping down would hide vLLM's advice, and give up far more than a few seats.
+            # Stepping down would hide vLLM's advice, and give up far more than a few request slots.
             raise UnsupportedSetupError(f"with room for drafts, {error}") from error
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         assert self._start_up
-        self._shapes = self._start_up.shapes()
+        self._limits = self._start_up.limits()
         fast, self._fast = self._fast, None  # Warming up runs made-up requests through `execute_model`.
         with noted("warming up and capturing graphs"):
             times = super().compile_or_warm_up_model(*args, **kwargs)
@@ -106,10 +105,10 @@ class Worker(PlatformWorker):
         if not self._is_serving:
             self._begin_serving()
 
-    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         planned = scheduler_output.scheduled_spec_decode_tokens
         staging = Staging(self.model_runner.req_states, planned) if planned else None
-        step = self._fast.fill(scheduler_output) if self._fast else self._within_shapes(scheduler_output)
+        step = self._fast.fill(scheduler_output) if self._fast else self._within_limits(scheduler_output)
         if staging:
             staging.copy_to_device(step.scheduled_spec_decode_tokens)
         return super().execute_model(step, *args, **kwargs)
@@ -140,24 +139,24 @@ class Worker(PlatformWorker):
         runner = self.model_runner
         with noted("checking drafts"):
             findings = self._start_up.finish()
-        self._shapes, self._is_serving = findings.shapes, True
+        self._limits, self._is_serving = findings.limits, True
         self._maybe_activate_jit_monitor()
-        lockstep = Lockstep(runner, is_uniform=bool(findings.shapes.uniform_lens)) if runner.dp_size > 1 else None
+        lockstep = Lockstep(runner, is_uniform=bool(findings.limits.uniform_lens)) if runner.dp_size > 1 else None
         if self.vllm_config.scheduler_config.async_scheduling:
             self._fast = FastSteps(runner, findings, lockstep)
         elif self.is_driver_worker:
             leave_for_scheduler(self.vllm_config, findings.setup)
 
-    def _within_shapes(self, step: Any) -> Any:
+    def _within_limits(self, step: SchedulerOutput) -> Any:
         """vLLM keeps as much memory free as warm-up needed, so warm-up gets as many logits as serving can have.
 
         Left alone it would verify the widest drafts, for as few requests as have room for those.
         """
-        if not (self._shapes and (drafts := step.scheduled_spec_decode_tokens)):
+        if not (self._limits and (drafts := step.scheduled_spec_decode_tokens)):
             return step
         depth = drafter.depth_of(self.vllm_config.speculative_config)
-        most_logits = max(self._shapes.max_tokens, self.model_runner.max_num_reqs * (1 + depth))
+        most_logits = max(self._limits.max_tokens, self.model_runner.max_num_reqs * (1 + depth))
         budget = most_logits - len(drafts)
         step = own_copy(step)
-        put_drafts(step, self._shapes.levelled(self._shapes.cut(drafts, budget), step))
+        put_drafts(step, self._limits.levelled(self._limits.cut(drafts, budget), step))
         return step

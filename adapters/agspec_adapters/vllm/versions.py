@@ -24,7 +24,7 @@ def installed_version() -> str:
 
 
 def check_version(version: str, settings: Settings | None = None) -> None:
-    """A newer release passes, as `hooks` and the self-check will judge it."""
+    """A newer release passes, as `vllm_names` and the self-check will judge it."""
     if is_tested(version) or is_newer(version) or (settings or plugin_settings()).allow_untested_vllm:
         return
     raise UnsupportedSetupError(f"vLLM {version} is untested. {INSTALL_ADVICE}")
@@ -64,7 +64,7 @@ def mixes_up_sampling_options(version: str) -> bool:
 
 
 def has_masks_on_device(version: str) -> bool:
-    """Grammar masks, for each seat and position."""
+    """Grammar masks, for each request slot and position."""
     return _release(version) < (0, 36)
 
 
@@ -74,7 +74,7 @@ def gdn_replay_width(version: str) -> int:
 
 
 def has_single_state(version: str) -> bool:
-    """Whether `worker/single_state` finds its hooks. They are private, so an untested release does not count."""
+    """Whether `patches/single_state` finds its hooks. They are private, so an untested release does not count."""
     return is_tested(version) and _release(version) >= (0, 36)
 
 

@@ -19,9 +19,9 @@ class HashChains final : public Index {
   static constexpr std::array<uint32_t, 5> kLengths = {1, 2, 3, 6, 16};
   using Hashes = std::array<uint64_t, kLengths.size()>;  // Zero where the context is too short.
 
-  static Hashes hashes(Tokens context, uint64_t wall = 0) {
+  static Hashes hashes(Tokens context, uint64_t salt_hash = 0) {
     Hashes hashes{};
-    uint64_t hash = wall;
+    uint64_t hash = salt_hash;
     for (size_t len = 1, level = 0; len <= std::min<size_t>(context.size(), kLengths.back()); ++len) {
       hash = mix(hash, from_end(context, len - 1));
       if (len == kLengths[level]) hashes[level++] = hash | 1;
@@ -34,7 +34,7 @@ class HashChains final : public Index {
     auto offset = static_cast<uint32_t>(tokens.size() - 1);
     if (offset == 0 || offset < documents[document].lead) return;
     uint32_t entry = entries_.append({{document, offset}, {kUnlinked, kUnlinked, kUnlinked, kUnlinked, kUnlinked}});
-    Hashes keys = hashes(tokens.first(offset), documents[document].wall);
+    Hashes keys = hashes(tokens.first(offset), documents[document].salt_hash);
     for (uint64_t key : keys) prefetch(key);
     for (size_t level = 0; level < keys.size(); ++level) {
       uint32_t other = link(entry, level, keys[level]);
@@ -42,7 +42,7 @@ class HashChains final : public Index {
       if (level + 1 < keys.size() && entries_[other].previous[level + 1] == kUnlinked) {
         Occurrence at = entries_[other].at;
         const Document& its = documents[at.document];
-        link(other, level + 1, hashes(Tokens(its.tokens).first(at.offset), its.wall)[level + 1]);
+        link(other, level + 1, hashes(Tokens(its.tokens).first(at.offset), its.salt_hash)[level + 1]);
       }
     }
   }

@@ -14,10 +14,11 @@ LiveCorpus::LiveCorpus(IndexKind kind) {
     index_ = std::make_unique<SuffixAutomaton>();
 }
 
-uint32_t LiveCorpus::open(Tokens lead, uint32_t form, size_t room, uint64_t wall) {
+uint32_t LiveCorpus::open(Tokens lead, uint32_t form, size_t room, uint64_t salt_hash) {
   if (form >= kFormCount) throw std::invalid_argument("unknown form");
   auto document = static_cast<uint32_t>(documents_.size());
-  documents_.push_back({.tokens = {}, .lead = static_cast<uint32_t>(lead.size()), .form = form, .wall = wall});
+  documents_.push_back(
+      {.tokens = {}, .lead = static_cast<uint32_t>(lead.size()), .form = form, .salt_hash = salt_hash});
   reserve(document, lead.size() + room);
   append(document, lead);
   return document;

@@ -12,7 +12,7 @@ class LiveCorpus {
   explicit LiveCorpus(IndexKind kind);
 
   // Starts a document with `lead` as its context, and room for `room` more tokens. Returns its number.
-  uint32_t open(Tokens lead, uint32_t form, size_t room, uint64_t wall = 0);
+  uint32_t open(Tokens lead, uint32_t form, size_t room, uint64_t salt_hash = 0);
   // The first `unindexed` tokens can be copied, but not looked up. Only hash chains allow any.
   void append(uint32_t document, Tokens tokens, size_t unindexed = 0);
   void start_output(uint32_t document) { documents_[document].output_start = documents_[document].tokens.size(); }

@@ -21,7 +21,7 @@ class SharedCorpus {
   explicit SharedCorpus(size_t max_bytes) : generation_bytes_(max_bytes / kGenerations) {}
 
   // Starts a reply, and returns as much of it as may be appended.
-  Tokens open(Tokens reply, uint64_t author, uint64_t wall) {
+  Tokens open(Tokens reply, uint64_t author, uint64_t salt_hash) {
     reply = first(reply, generation_bytes_ / kMostBytesPerToken);
     if (generations_.empty() || newest().corpus.bytes() + reply.size() * kMostBytesPerToken > generation_bytes_) {
       if (generations_.size() == kGenerations) {
@@ -31,7 +31,7 @@ class SharedCorpus {
       generations_.push_front(std::make_unique<Generation>());
       newest().first_document = document_count_;
     }
-    newest().corpus.open({}, 0, reply.size(), wall);
+    newest().corpus.open({}, 0, reply.size(), salt_hash);
     newest().authors.push_back(author);
     document_count_ += 1;
     return reply;

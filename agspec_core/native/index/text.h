@@ -34,7 +34,7 @@ struct Document {
   uint32_t lead = 0;
   uint32_t form = 0;              // Opaque here; reported with each draft.
   uint32_t output_start = kNone;  // Where the tokens that the model wrote begin.
-  uint64_t wall = 0;              // Hash chains keep documents apart whose walls differ.
+  uint64_t salt_hash = 0;         // Hash chains keep documents apart whose salt hashes differ.
 };
 using Documents = std::vector<Document>;
 

@@ -85,13 +85,13 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
 
   std::shared_lock lock(model_mutex_);
   uint32_t unfollowed = is_first ? kContextLead : state.cursor.written - state.contexts_at;
-  for (Token token : last(context, unfollowed)) state.contexts.follow(token, shapes_);
+  for (Token token : last(context, unfollowed)) state.contexts.follow(token, traits_);
   state.contexts_at = state.cursor.written;
   Contexts contexts = state.contexts;
   bool uses_counts = query.price <= max_price_for_counts && !query.is_hurried;
   if (uses_counts) live_text.token_stats->counts.prefetch(contexts.hashes());
   Voters voters(live_text, global_.get(), shared_.get(), query.document, query.member, storage);
-  CandidateScorer scorer{model_, shapes_, *live_text.token_stats, state};
+  CandidateScorer scorer{model_, traits_, *live_text.token_stats, state};
   if (query.document == kNone) catch_up(context, voters, scorer);
   CopyCursor cursor = state.cursor;
   Tokens proposal = query.proposal;  // What is left of it, while the draft follows it.
@@ -102,7 +102,7 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
   for (uint32_t match_len = 0;;) {
     if (match_len < kTrustedMatch || voters.all().empty()) {
       voters.gather(text);
-      if (draft.tokens.empty()) voters.gather_variants(text, shapes_);
+      if (draft.tokens.empty()) voters.gather_variants(text, traits_);
       if (cursor.drift > 0) voters.resume(cursor.broke_off(), text);
     }
     voters.nominate(cursor.anchor, text);
@@ -131,7 +131,7 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
     draft.chances.push_back(chance);
     text.push_back(prediction.chosen);
     cursor.follow(prediction, prediction.chosen);
-    contexts.follow(prediction.chosen, shapes_);
+    contexts.follow(prediction.chosen, traits_);
     match_len = candidate ? candidate->match_len : 0;
     voters.advance(prediction.chosen);
     if (query.is_hurried && proposal.empty() && match_len >= kTrustedMatch && !voters.all().empty()) {
@@ -237,16 +237,16 @@ CopySearch::Source AdaptivePolicy::study(LiveText& live_text, const Draft& draft
   size_t lead_start = own.output_start - std::min(own.output_start, kContextLead);
   for (size_t at = std::max(state.counted_len, lead_start); at < own.tokens.size(); ++at) {
     if (at >= own.output_start) live_text.token_stats->counts.add(state.counted_contexts.hashes(), own.tokens[at]);
-    state.counted_contexts.follow(own.tokens[at], shapes_);
+    state.counted_contexts.follow(own.tokens[at], traits_);
   }
   state.counted_len = own.tokens.size();
-  return state.copy_search.find(live_text, document, shapes_);
+  return state.copy_search.find(live_text, document, traits_);
 }
 
 void AdaptivePolicy::finish(const LiveText& live_text, Tokens reply) {
   if (!shares_ || reply.size() < 2) return;
   std::lock_guard lock(mutex_);
-  finished_.push_back({{reply.begin(), reply.end()}, live_text.id, live_text.wall});
+  finished_.push_back({{reply.begin(), reply.end()}, live_text.id, live_text.salt_hash});
 }
 
 void AdaptivePolicy::run_deferred() {
@@ -268,7 +268,7 @@ void AdaptivePolicy::run_deferred() {
     apply(each.voters);
     apply(each.candidates);
   }
-  for (const Reply& reply : finished) add_shared(reply.tokens, reply.author, reply.wall);
+  for (const Reply& reply : finished) add_shared(reply.tokens, reply.author, reply.salt_hash);
 }
 
 void AdaptivePolicy::set_global(std::shared_ptr<const GlobalCorpus> global) {
@@ -276,9 +276,9 @@ void AdaptivePolicy::set_global(std::shared_ptr<const GlobalCorpus> global) {
   global_.swap(global);
 }
 
-void AdaptivePolicy::set_shapes(TokenShapes shapes) {
+void AdaptivePolicy::set_traits(TokenTraits traits) {
   std::lock_guard lock(model_mutex_);
-  shapes_ = std::move(shapes);
+  traits_ = std::move(traits);
 }
 
 std::vector<float> AdaptivePolicy::weights() {
@@ -301,13 +301,13 @@ void AdaptivePolicy::share(size_t max_bytes) {
   shares_ = max_bytes > 0;
 }
 
-void AdaptivePolicy::add_shared(Tokens reply, uint64_t author, uint64_t wall) {
+void AdaptivePolicy::add_shared(Tokens reply, uint64_t author, uint64_t salt_hash) {
   check_tokens(reply);
   std::lock_guard sharing(sharing_mutex_);
   if (!shared_) return;
   {
     std::lock_guard lock(model_mutex_);
-    reply = shared_->open(reply, author, wall);
+    reply = shared_->open(reply, author, salt_hash);
   }
   for (size_t from = 0; from < reply.size(); from += kSharingSlice) {
     std::lock_guard lock(model_mutex_);
@@ -322,7 +322,7 @@ std::vector<AdaptivePolicy::Reply> AdaptivePolicy::shared_replies() {
   uint32_t end = shared_ ? shared_->document_count() : 0;
   for (uint32_t document = shared_ ? shared_->first_document() : 0; document != end && shared_; ++document) {
     const Document* reply = shared_->find(document);
-    if (reply && !reply->tokens.empty()) replies.push_back({reply->tokens, 0, reply->wall});
+    if (reply && !reply->tokens.empty()) replies.push_back({reply->tokens, 0, reply->salt_hash});
     lock.unlock();  // An engine may be waiting to write.
     lock.lock();
   }

@@ -4,7 +4,7 @@
 
 #include "index/global_corpus.h"
 #include "policy/request_state.h"
-#include "policy/token_shapes.h"
+#include "policy/token_traits.h"
 
 namespace agspec {
 
@@ -30,7 +30,7 @@ class AdaptivePolicy final : public Policy {
   void run_deferred() override;
 
   void set_global(std::shared_ptr<const GlobalCorpus> global);
-  void set_shapes(TokenShapes shapes);
+  void set_traits(TokenTraits traits);
   std::vector<float> weights();
   void set_weights(std::vector<float> weights);
 
@@ -38,9 +38,9 @@ class AdaptivePolicy final : public Policy {
   void share(size_t max_bytes);
   struct Reply {
     std::vector<Token> tokens;
-    uint64_t author, wall;  // A session's id, or zero; and its wall.
+    uint64_t author, salt_hash;  // A session's id, or zero; and its salt_hash.
   };
-  void add_shared(Tokens reply, uint64_t author, uint64_t wall);
+  void add_shared(Tokens reply, uint64_t author, uint64_t salt_hash);
   // The oldest first.
   std::vector<Reply> shared_replies();
   struct SharedSize {
@@ -61,7 +61,7 @@ class AdaptivePolicy final : public Policy {
   std::shared_mutex model_mutex_;
   std::shared_ptr<const GlobalCorpus> global_;
   std::unique_ptr<SharedCorpus> shared_;
-  TokenShapes shapes_;
+  TokenTraits traits_;
   VoteModel model_;
   std::mutex sharing_mutex_;  // Held while one reply is added.
   std::atomic<bool> shares_ = false;

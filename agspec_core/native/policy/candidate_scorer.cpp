@@ -41,12 +41,12 @@ uint8_t near_agreement(const Voter& voter) {
 }
 
 // Which of the three tokens before a short match are of the same kind as the context's.
-uint8_t likeness(const Voter& voter, Tokens context, const TokenShapes& shapes) {
+uint8_t likeness(const Voter& voter, Tokens context, const TokenTraits& traits) {
   if (voter.match_len >= 8) return 0;
   Tokens before = voter.text.first(voter.place.offset);
   uint8_t bits = 0;
   for (size_t k = voter.match_len; k < std::min({size_t{voter.match_len} + 3, before.size(), context.size()}); ++k)
-    bits |= (shapes.kind(from_end(before, k)) == shapes.kind(from_end(context, k))) << (k - voter.match_len);
+    bits |= (traits.kind(from_end(before, k)) == traits.kind(from_end(context, k))) << (k - voter.match_len);
   return bits;
 }
 
@@ -106,7 +106,7 @@ uint8_t share_bucket(uint32_t count, uint32_t total) {
 class VoteCount {
  public:
   VoteCount(const CandidateScorer& scorer, Tokens context, const CopyCursor& cursor)
-      : scorer_(scorer), shapes_(scorer.shapes), context_(context), cursor_(cursor) {}
+      : scorer_(scorer), traits_(scorer.traits), context_(context), cursor_(cursor) {}
 
   void add(const Voter& voter) {
     Support& support = support_of(voter.next());
@@ -196,11 +196,11 @@ class VoteCount {
         .route_by_age = pair(voter.route, age),
         .extra_agreement_by_len = pair(extra_agreement(voter), len),
         .near_agreement_by_len = pair(near_agreement(voter), len),
-        .kind_agreement_by_len = pair(likeness(voter, context_, shapes_), len),
+        .kind_agreement_by_len = pair(likeness(voter, context_, traits_), len),
         .cursor_distance_by_len = pair(flagged(relation(voter, cursor_), 7, cursor_.drift > 3), len),
         .len_by_staleness = pair(len / 2, staleness(scorer_.token_stats, voter.next())),
-        .token_kind_by_len = pair(shapes_.kind(voter.next()), len),
-        .last_kind_by_source = pair(shapes_.kind(context_.back()), flagged(voter.source, 8, len > 2)),
+        .token_kind_by_len = pair(traits_.kind(voter.next()), len),
+        .last_kind_by_source = pair(traits_.kind(context_.back()), flagged(voter.source, 8, len > 2)),
         .affinity_by_len = pair(affinity, len),
         .affinity_by_source = pair(voter.source, affinity),
         .reply_place_by_source = pair(voter.source, reply_place(voter, cursor_.written)),
@@ -238,8 +238,8 @@ class VoteCount {
     }
     for (Support& support : std::span(supports_).first(size_)) {
       CountFeatures features = {};
-      uint8_t kind = shapes_.kind(support.token);
-      features.kind_by_last_kind = pair(kind, shapes_.kind(context_.back()));
+      uint8_t kind = traits_.kind(support.token);
+      features.kind_by_last_kind = pair(kind, traits_.kind(context_.back()));
       features.longest_match_by_leaders = pair(len_bucket(majority.longest), len_bucket(support.longest));
       features.kind_by_staleness = pair(kind, staleness(scorer_.token_stats, support.token));
       VoteModel::VoterInputs inputs = inputs_of(features);
@@ -256,9 +256,9 @@ class VoteCount {
     const Support &support = supports_[rank], &rival = supports_[rank == 0 ? 1 : 0];
     auto from = [&](Source a, Source b) { return (support.sources >> a | support.sources >> b) & 1; };
     size_t column = 0, letters = 0;  // A match of words says more than one of signs.
-    while (column < std::min<size_t>(context_.size(), 64) && !shapes_.ends_line(from_end(context_, column))) ++column;
+    while (column < std::min<size_t>(context_.size(), 64) && !traits_.ends_line(from_end(context_, column))) ++column;
     for (Token token : last(context_, std::min(support.longest, 12u)))
-      letters += shapes_.is_word(token) ? shapes_.size(token) : 0;
+      letters += traits_.is_word(token) ? traits_.size(token) : 0;
     Tokens ahead = leader.text.subspan(leader.place.offset);
     CandidateFeatures features{
         .odds_against_all = odds_bucket(std::log(support.weight / std::max(total_ - support.weight, 1.f))),
@@ -282,11 +282,11 @@ class VoteCount {
         .recent_hits = small(std::popcount(cursor_.outcomes) * 15 / 32),
         .request_hit_rate = static_cast<uint8_t>(scorer_.state.hit_rate * 15.9f),
         .output_len = log_bucket(cursor_.written, 15),
-        .token_kind = shapes_.kind(support.token),
-        .token_size = shapes_.size(support.token),
-        .last_kind = shapes_.kind(context_.back()),
-        .last_size = shapes_.size(context_.back()),
-        .second_last_kind = shapes_.kind(context_.size() > 1 ? from_end(context_, 1) : kNone),
+        .token_kind = traits_.kind(support.token),
+        .token_size = traits_.size(support.token),
+        .last_kind = traits_.kind(context_.back()),
+        .last_size = traits_.size(context_.back()),
+        .second_last_kind = traits_.kind(context_.size() > 1 ? from_end(context_, 1) : kNone),
         .column = len_bucket(column),
         .matched_letters = len_bucket(letters / 2),
         .leader_affinity = scorer_.state.affinities.bucket(leader.place, cursor_.written),
@@ -296,12 +296,12 @@ class VoteCount {
         .other_longest_match = len_bucket(support.longest_by_side[1]),
         .weight = odds_bucket(std::log(support.weight)),
         .leader_share = small(15 * support.leader_weight / support.weight),
-        .next_kind = shapes_.kind(ahead.size() > 1 ? ahead[1] : kNone),
-        .rival_kind = rival.weight > 0 ? shapes_.kind(rival.token) : small(0),
+        .next_kind = traits_.kind(ahead.size() > 1 ? ahead[1] : kNone),
+        .rival_kind = rival.weight > 0 ? traits_.kind(rival.token) : small(0),
         .rival_source = small(rival.leader ? 1 + rival.leader->source : 0),
-        .third_last_kind = shapes_.kind(context_.size() > 2 ? from_end(context_, 2) : kNone),
+        .third_last_kind = traits_.kind(context_.size() > 2 ? from_end(context_, 2) : kNone),
         .mismatch_kind = small(leader.place.offset > leader.match_len
-                                   ? shapes_.kind(leader.text[leader.place.offset - leader.match_len - 1])
+                                   ? traits_.kind(leader.text[leader.place.offset - leader.match_len - 1])
                                    : 0),
         .cursor_drift = small(cursor_.anchor.corpus == kNoCorpus ? 15 : log_bucket(cursor_.drift, 14)),
         .leader_route = leader.route,
@@ -313,7 +313,7 @@ class VoteCount {
   }
 
   const CandidateScorer& scorer_;
-  const TokenShapes& shapes_;
+  const TokenTraits& traits_;
   Tokens context_;
   const CopyCursor& cursor_;
   std::array<Support, Voters::kMax + 2 + Contexts::kCount * ContextCounts::kFollowers> supports_;

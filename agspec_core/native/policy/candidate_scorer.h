@@ -1,14 +1,14 @@
 #pragma once
 
 #include "policy/request_state.h"
-#include "policy/token_shapes.h"
+#include "policy/token_traits.h"
 
 namespace agspec {
 
 // Predicts one token: computes the voters' features, counts their votes, and gives the leading tokens their chances.
 struct CandidateScorer {
   const VoteModel& model;
-  const TokenShapes& shapes;
+  const TokenTraits& traits;
   const TokenStats& token_stats;
   RequestState& state;
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <utility>
 
-#include "policy/token_shapes.h"
+#include "policy/token_traits.h"
 
 namespace agspec {
 
@@ -27,19 +27,19 @@ class Contexts {
   static constexpr size_t kCount = 10;
   using Hashes = std::array<uint32_t, kCount>;
 
-  void follow(Token token, const TokenShapes& shapes) {
-    depth_ -= std::min(depth_, shapes.closed_brackets(token));
-    if (shapes.opens_bracket(token)) brackets_[depth_++ % brackets_.size()] = {last_[0], token};
-    if (shapes.toggles_quote(token)) before_quote_ = before_quote_ == kNone ? last_[0] : kNone;
-    if (shapes.ends_line(token)) {
+  void follow(Token token, const TokenTraits& traits) {
+    depth_ -= std::min(depth_, traits.closed_brackets(token));
+    if (traits.opens_bracket(token)) brackets_[depth_++ % brackets_.size()] = {last_[0], token};
+    if (traits.toggles_quote(token)) before_quote_ = before_quote_ == kNone ? last_[0] : kNone;
+    if (traits.ends_line(token)) {
       if (line_start_ != kNone) start_above_ = line_start_;
       line_start_ = kNone;
       before_quote_ = kNone;  // An apostrophe must not open a quote for the rest of the reply.
-    } else if (line_start_ == kNone && !shapes.is_indentation(token)) {
+    } else if (line_start_ == kNone && !traits.is_indentation(token)) {
       line_start_ = token;
     }
     last_ = {token, last_[0], last_[1]};
-    kinds_ = kinds_ << 4 | shapes.kind(token);
+    kinds_ = kinds_ << 4 | traits.kind(token);
   }
 
   Hashes hashes() const {

@@ -12,8 +12,8 @@ constexpr int kMinWords = 4, kMinWordsToGuess = 3;
 // Finds the words of one range in another, in order. Leaves both iterators after the last word found, and returns the
 // words found less those skipped.
 template <class Iterator>
-int follow(Iterator& written, Iterator written_end, Iterator& source, Iterator source_end, const TokenShapes& shapes) {
-  auto is_word = [&](Token token) { return shapes.word(token) != 0; };
+int follow(Iterator& written, Iterator written_end, Iterator& source, Iterator source_end, const TokenTraits& traits) {
+  auto is_word = [&](Token token) { return traits.word(token) != 0; };
   int score = 0, missed = 0;
   for (Iterator word = written; missed <= kMaxSkippedWords; ++word) {
     word = std::find_if(word, written_end, is_word);
@@ -21,7 +21,7 @@ int follow(Iterator& written, Iterator written_end, Iterator& source, Iterator s
     Iterator reach = source + std::min<size_t>(source_end - source, kComparedLen);
     Iterator found = std::find_if(source, reach, is_word);
     int passed = 0;
-    for (; found != reach && shapes.word(*found) != shapes.word(*word); ++passed)
+    for (; found != reach && traits.word(*found) != traits.word(*word); ++passed)
       found = passed < kMaxSkippedWords ? std::find_if(found + 1, reach, is_word) : reach;
     if (found == reach) {
       ++missed;
@@ -59,7 +59,7 @@ void each_occurrence(const LiveText& live_text, uint32_t own_document, Tokens co
 
 }  // namespace
 
-CopySearch::Source CopySearch::find(const LiveText& live_text, uint32_t own_document, const TokenShapes& shapes) {
+CopySearch::Source CopySearch::find(const LiveText& live_text, uint32_t own_document, const TokenTraits& traits) {
   const Document& own = live_text.session_corpus.document(own_document);
   Tokens written = last(Tokens(own.tokens).subspan(own.output_start), kComparedLen);
   // The longest exact match of a context, in text as it came and in text that was indexed in another spelling.
@@ -94,10 +94,10 @@ CopySearch::Source CopySearch::find(const LiveText& live_text, uint32_t own_docu
     each_occurrence(live_text, own_document, context, 3, [&](Tokens text, uint32_t offset, uint32_t form) {
       if (form != 0) return;
       auto written_end = written.end() - back, source_end = text.begin() + offset;
-      follow(written_end, written.end(), source_end, text.end(), shapes);
+      follow(written_end, written.end(), source_end, text.end(), traits);
       auto written_start = std::make_reverse_iterator(written_end),
            source_start = std::make_reverse_iterator(source_end);
-      int score = follow(written_start, written.rend(), source_start, text.rend(), shapes);
+      int score = follow(written_start, written.rend(), source_start, text.rend(), traits);
       if (score <= best_score) return;
       best_score = score;
       best = {written, text, static_cast<size_t>(source_end - text.begin())};
@@ -105,7 +105,7 @@ CopySearch::Source CopySearch::find(const LiveText& live_text, uint32_t own_docu
     });
   }
   Tokens after = {copied.empty() ? written.end() : copied.end(), written.end()};
-  if (copied.empty() || std::ranges::any_of(after, [&](Token token) { return shapes.word(token); })) return {};
+  if (copied.empty() || std::ranges::any_of(after, [&](Token token) { return traits.word(token); })) return {};
   Matches at_word = matches_of(written.first(written.size() - after.size()));
   size_t end = own.tokens.size() - after.size();
   bool is_copy = best_score >= kMinWords;
@@ -115,8 +115,8 @@ CopySearch::Source CopySearch::find(const LiveText& live_text, uint32_t own_docu
   Tokens source_signs = first(best.text.subspan(best.end), after.size());
   bool has_telling_sign =
       !after.empty() &&
-      (shapes.has_backslash(after.back()) ||
-       (shapes.ends_line(after.back()) && !source_signs.empty() && shapes.is_indentation(source_signs.back())));
+      (traits.has_backslash(after.back()) ||
+       (traits.ends_line(after.back()) && !source_signs.empty() && traits.is_indentation(source_signs.back())));
   bool breaks_at_sign = is_copy && has_telling_sign && at_end.longest() <= after.size() && end >= sign_reported_at_;
   // A session that wrote its last copy in another spelling is likely to do so again.
   bool is_worth_a_guess =

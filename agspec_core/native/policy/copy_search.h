@@ -1,7 +1,7 @@
 #pragma once
 
 #include "policy/live_text.h"
-#include "policy/token_shapes.h"
+#include "policy/token_traits.h"
 
 namespace agspec {
 
@@ -17,7 +17,7 @@ class CopySearch {
   };
 
   // Returns the source of the last tokens in `own_document`, if the index lacks that source in their spelling.
-  Source find(const LiveText& live_text, uint32_t own_document, const TokenShapes& shapes);
+  Source find(const LiveText& live_text, uint32_t own_document, const TokenTraits& traits);
 
  private:
   // In the request's document: where the copy had got to when it was last returned, so that each cause counts once.

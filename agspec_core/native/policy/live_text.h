@@ -17,7 +17,7 @@ struct LiveText {
 
   static inline std::atomic<uint64_t> count = 0;
   uint64_t id = ++count;
-  std::atomic<uint64_t> wall = 0;           // It shares replies only with sessions that have the same.
+  std::atomic<uint64_t> salt_hash = 0;      // It shares replies only with sessions that have the same.
   std::atomic<bool> has_respelled = false;  // Its latest copy was in another spelling than the source's.
   const IndexKind index_kind;
   LiveCorpus session_corpus;

@@ -51,7 +51,8 @@ void Voters::gather(Tokens context) {
   HashChains::Hashes hashes = HashChains::hashes(context);
   for (const LiveCorpus* corpus : {&live_text_.session_corpus, &live_text_.workspace.pieces()})
     for (uint64_t hash : hashes) corpus->chains().prefetch(hash);
-  HashChains::Hashes shared_hashes = shared_ && live_text_.wall ? HashChains::hashes(context, live_text_.wall) : hashes;
+  HashChains::Hashes shared_hashes =
+      shared_ && live_text_.salt_hash ? HashChains::hashes(context, live_text_.salt_hash) : hashes;
   if (shared_)
     for (const auto& generation : shared_->generations())
       for (uint64_t hash : shared_hashes) generation->corpus.chains().prefetch(hash);
@@ -74,10 +75,10 @@ void Voters::gather(Tokens context) {
   for (const Found& each : found) add(each, context, 1);
 }
 
-void Voters::gather_variants(Tokens context, const TokenShapes& shapes) {
+void Voters::gather_variants(Tokens context, const TokenTraits& traits) {
   if (std::ranges::any_of(voters_, [](const Voter& voter) { return voter.match_len > kMaxMatchForVariants; })) return;
   Token variant = context.back();
-  for (uint32_t count = 0; count < kMaxVariants && (variant = shapes.next_variant(variant)) != context.back();
+  for (uint32_t count = 0; count < kMaxVariants && (variant = traits.next_variant(variant)) != context.back();
        ++count) {
     const HashChains& index = live_text_.session_corpus.chains();
     uint32_t entry = index.latest(HashChains::hashes({&variant, 1})[0]);
@@ -147,7 +148,7 @@ Tokens Voters::text_at(Place place) const {
   if (place.corpus == kGlobalCorpus) return global_ ? global_->text() : Tokens();
   if (place.corpus == kSharedCorpus) {
     const Document* reply = shared_ ? shared_->find(place.document) : nullptr;
-    return reply && reply->wall == live_text_.wall ? Tokens(reply->tokens) : Tokens();  // Hashes can collide.
+    return reply && reply->salt_hash == live_text_.salt_hash ? Tokens(reply->tokens) : Tokens();  // Hashes can collide.
   }
   if (place.corpus == kWorkspaceCorpus) return live_text_.workspace.text(place.document);
   return place.corpus == kNoCorpus ? Tokens() : Tokens(live_text_.session_corpus.document(place.document).tokens);

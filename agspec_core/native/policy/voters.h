@@ -3,7 +3,7 @@
 #include "index/global_corpus.h"
 #include "index/shared_corpus.h"
 #include "policy/policy.h"
-#include "policy/token_shapes.h"
+#include "policy/token_traits.h"
 
 namespace agspec {
 
@@ -66,7 +66,7 @@ class Voters {
   // Adds recent occurrences of the context's end.
   void gather(Tokens context);
   // Adds recent occurrences of other spellings of the last token, unless there is a longer match.
-  void gather_variants(Tokens context, const TokenShapes& shapes);
+  void gather_variants(Tokens context, const TokenTraits& traits);
   // Adds a place even if it disagrees with the last token. An empty place adds nothing.
   void nominate(Place place, Tokens context) { add({place, 0, kNominated}, context, 0); }
   // Adds the next few occurrences of the last token after the place where a copy broke off.

@@ -16,7 +16,7 @@ constexpr size_t kUnhurriedTokens = 1024, kLongCopy = 16;
 // The tokens of a source that go with a copy. Most copies are short, so the first respelling is too.
 constexpr size_t kSourceBefore = 96, kFirstSourceAfter = 160, kSourceAfter = 384;
 
-void check(const Step& step) {
+void check(const StepInput& step) {
   for (Column column : {step.offsets, step.token_counts, step.verified_lens, step.max_draft_lens, step.finished})
     if (column.size() != step.request_ids.size())
       throw std::invalid_argument("every column of a step needs one entry for each request id");
@@ -105,7 +105,7 @@ void Batch::start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const s
   requests_.insert_or_assign(request_id, std::move(request));
 }
 
-void Batch::step(const Step& step, Drafts& drafts) {
+void Batch::step(const StepInput& step, Drafts& drafts) {
   auto started = std::chrono::steady_clock::now();
   check(step);
   for (auto* column : {&drafts.draft_lens, &drafts.match_lens, &drafts.corpora, &drafts.forms, &drafts.tokens,
@@ -161,7 +161,7 @@ void Batch::draft_rows(std::span<const Row> rows, float price) {
   for (size_t i = 0; i < sorted.size(); ++i)
     if (i == 0 || session(sorted[i]) != session(sorted[i - 1])) starts.push_back(i);
   starts.push_back(sorted.size());
-  crew_.each(starts.size() - 1, [&](size_t number) {
+  thread_pool_.each(starts.size() - 1, [&](size_t number) {
     for (size_t i = starts[number]; i < starts[number + 1]; ++i) {
       Request& request = *sorted[i]->request;
       auto index_lock = request.index->lock_for_step();
@@ -175,7 +175,7 @@ void Batch::draft_rows(std::span<const Row> rows, float price) {
   }
 }
 
-Timing Batch::timing_of(const Step& step) const {
+Timing Batch::timing_of(const StepInput& step) const {
   Timing timing = step.timing;
   // Padding and a model drafter's tokens are spread over all requests.
   double rest = timing.drafted_tokens, total = 0;
@@ -250,7 +250,7 @@ void Batch::propose(Request& request, const Row& row, float price) {
   if (draft.chances.empty() && draft.proposed_len < row.proposal.size()) draft.clear();
 }
 
-void Batch::cut_drafts(std::span<Draft* const> drafts, const Step& step) {
+void Batch::cut_drafts(std::span<Draft* const> drafts, const StepInput& step) {
   // The engine would have verified the proposals without us, so they need no trust.
   size_t trusted = size_t{cost_.trusted_tokens()} + step.proposals.size();
   if (!uniform_lens_.empty()) return cut_uniformly(drafts, step, trusted);
@@ -258,7 +258,7 @@ void Batch::cut_drafts(std::span<Draft* const> drafts, const Step& step) {
   scarcity_ += kScarcityRate * (cut_to_budget(drafts, cost_, budget) - scarcity_);
 }
 
-void Batch::cut_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted) {
+void Batch::cut_uniformly(std::span<Draft* const> drafts, const StepInput& step, size_t trusted) {
   if (drafted_ == 0) return;
   // Requests that the sidecar does not know are padded too.
   auto running = static_cast<uint32_t>(std::ranges::count(step.finished, 0u));
@@ -281,7 +281,7 @@ void Batch::cut_uniformly(std::span<Draft* const> drafts, const Step& step, size
   for (Draft* draft : drafts) cut(*draft, len);
 }
 
-void Batch::note_obstacles(const Step& step, const Drafts& drafts, float price) {
+void Batch::note_obstacles(const StepInput& step, const Drafts& drafts, float price) {
   bool has_room = std::ranges::any_of(step.max_draft_lens, [](uint32_t len) { return len > 0; });
   stepless_starts_ = 0;
   late_steps_ = step.late_steps ? late_steps_ + 1 : 0;

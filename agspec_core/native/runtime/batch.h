@@ -4,14 +4,14 @@
 
 #include "policy/policy.h"
 #include "runtime/copies.h"
-#include "runtime/crew.h"
+#include "runtime/thread_pool.h"
 
 namespace agspec {
 
 using Column = std::span<const uint32_t>;
 
 // The fields of StepRequest and StepResponse in engine.proto, which defines them.
-struct Step {
+struct StepInput {
   Column request_ids, offsets, token_counts, verified_lens, max_draft_lens, finished;
   Tokens tokens;
   uint32_t draft_budget = 0;
@@ -55,7 +55,7 @@ class Batch {
 
   // Observes each row's new tokens, proposes its next draft, and then sizes the drafts together.
   // Throws invalid_argument, having changed nothing, if the columns do not fit together.
-  void step(const Step& step, Drafts& drafts);
+  void step(const StepInput& step, Drafts& drafts);
 
   // Call it after sending a step's answer. It learns from that step, and looks for copies in another spelling.
   void run_deferred();
@@ -95,12 +95,12 @@ class Batch {
   // Leaves in `request.draft` the longest draft that might pay.
   void propose(Request& request, const Row& row, float price);
   // Cuts the drafts to the lengths that do pay, within the step's budget.
-  void cut_drafts(std::span<Draft* const> drafts, const Step& step);
+  void cut_drafts(std::span<Draft* const> drafts, const StepInput& step);
   // Cuts them to the one of `uniform_lens_` that pays best.
-  void cut_uniformly(std::span<Draft* const> drafts, const Step& step, size_t trusted);
+  void cut_uniformly(std::span<Draft* const> drafts, const StepInput& step, size_t trusted);
   // The step's, with the context that its drafts had.
-  Timing timing_of(const Step& step) const;
-  void note_obstacles(const Step& step, const Drafts& drafts, float price);
+  Timing timing_of(const StepInput& step) const;
+  void note_obstacles(const StepInput& step, const Drafts& drafts, float price);
 
   const std::shared_ptr<Policy> policy_;
   const std::shared_ptr<CopyQueue> copies_;
@@ -114,7 +114,7 @@ class Batch {
   size_t drafted_ = 0;  // In the last step, before it was cut to its budget.
   bool is_hurried_ = false;
   float scarcity_ = 0;  // While tokens are short, a token costs what another request would have saved with it.
-  Crew crew_;
+  ThreadPool thread_pool_;
 };
 
 }  // namespace agspec

@@ -65,8 +65,8 @@ void bind_index(nb::module_& module) {
       .def("set_version", &LiveIndex::set_version, "document"_a, "file"_a, "version"_a, "holders"_a, "editors"_a,
            WithoutGil())
       .def_prop_rw(
-          "wall", [](LiveIndex& self) { return self.text().wall.load(); },
-          [](LiveIndex& self, uint64_t wall) { self.text().wall = wall; })
+          "salt_hash", [](LiveIndex& self) { return self.text().salt_hash.load(); },
+          [](LiveIndex& self, uint64_t salt_hash) { self.text().salt_hash = salt_hash; })
       .def_prop_ro("id", [](LiveIndex& self) { return self.text().id; })
       .def_prop_rw(
           "has_respelled", [](LiveIndex& self) { return self.text().has_respelled.load(); },
@@ -159,19 +159,19 @@ void bind_policy(nb::module_& module) {
            }),
            "corpus"_a.none(), "cap"_a, "price"_a, "fitted"_a, "weights"_a, "learning"_a)
       .def(
-          "set_shapes",
-          [](AdaptivePolicy& self, std::vector<uint16_t> shapes, std::vector<Token> variants,
+          "set_traits",
+          [](AdaptivePolicy& self, std::vector<uint16_t> traits, std::vector<Token> variants,
              std::vector<uint16_t> words) {
-            self.set_shapes({std::move(shapes), std::move(variants), std::move(words)});
+            self.set_traits({std::move(traits), std::move(variants), std::move(words)});
           },
-          "shapes"_a, "variants"_a, "words"_a, WithoutGil())
+          "traits"_a, "variants"_a, "words"_a, WithoutGil())
       .def_prop_rw(
           "max_price_for_counts", [](AdaptivePolicy& self) { return self.max_price_for_counts.load(); },
           [](AdaptivePolicy& self, float price) { self.max_price_for_counts = price; })
       .def("set_corpus", &AdaptivePolicy::set_global, "corpus"_a.none(), WithoutGil())
       .def("set_weights", &AdaptivePolicy::set_weights, "weights"_a, WithoutGil())
       .def("share", &AdaptivePolicy::share, "max_bytes"_a, WithoutGil())
-      .def("add_shared", &AdaptivePolicy::add_shared, "reply"_a, "author"_a = 0, "wall"_a = 0, WithoutGil())
+      .def("add_shared", &AdaptivePolicy::add_shared, "reply"_a, "author"_a = 0, "salt_hash"_a = 0, WithoutGil())
       .def("shared_size", &AdaptivePolicy::shared_size, WithoutGil())
       .def("shared_replies",
            [](AdaptivePolicy& self) {
@@ -180,8 +180,8 @@ void bind_policy(nb::module_& module) {
                return self.shared_replies();
              }();
              std::vector<std::pair<nb::bytes, uint64_t>> words;
-             for (const auto& [tokens, author, wall] : replies)
-               words.emplace_back(nb::bytes(tokens.data(), tokens.size() * sizeof(Token)), wall);
+             for (const auto& [tokens, author, salt_hash] : replies)
+               words.emplace_back(nb::bytes(tokens.data(), tokens.size() * sizeof(Token)), salt_hash);
              return words;
            })
       .def("weights", &AdaptivePolicy::weights, WithoutGil());

@@ -151,18 +151,18 @@ void LiveIndex::compact() {
 }
 
 std::shared_ptr<LiveIndex> LiveIndex::shed(size_t token_count) {
-  std::shared_ptr<LiveIndex> heir = create(text_.index_kind);
+  std::shared_ptr<LiveIndex> successor = create(text_.index_kind);
   std::lock_guard changing(workspace_mutex_);
   auto lock = lock_for_ingest();
   size_t end = text_.session_corpus.document_count(), start = end, kept = 0;
   while (start > 0 && kept < token_count) kept += text_.session_corpus.document(--start).tokens.size();
   size_t skip = kept - std::min(kept, token_count);  // Of the first document.
-  heir->text_.id = text_.id;
-  heir->text_.wall = text_.wall.load();
-  if (text_.token_stats) *heir->text_.token_stats = *text_.token_stats;
+  successor->text_.id = text_.id;
+  successor->text_.salt_hash = text_.salt_hash.load();
+  if (text_.token_stats) *successor->text_.token_stats = *text_.token_stats;
   lock.unlock();
 
-  LiveCorpus& session_corpus = heir->text_.session_corpus;
+  LiveCorpus& session_corpus = successor->text_.session_corpus;
   for (; start < end; ++start) {
     lock = lock_for_ingest();
     Document old = text_.session_corpus.document(start);
@@ -176,8 +176,8 @@ std::shared_ptr<LiveIndex> LiveIndex::shed(size_t token_count) {
     skip = 0;
   }
   lock = lock_for_ingest();
-  std::swap(heir->text_.workspace, text_.workspace);
-  return heir;
+  std::swap(successor->text_.workspace, text_.workspace);
+  return successor;
 }
 
 size_t LiveIndex::token_count() {

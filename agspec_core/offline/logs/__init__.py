@@ -30,13 +30,13 @@ from agspec_core.offline.logs import (
 from agspec_core.offline.logs.conversation import without_copies
 from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import MessageError
-from agspec_proto.files.json_data import ShapeError, json_values
+from agspec_proto.files.json_data import SchemaError, json_values
 from agspec_proto.files.text import FileError, read_unpacked, text_of
 
 T = TypeVar("T")
 
 _ADVICE = (
-    "docs/replay.md lists the formats. For any other agent, record its requests with the setting `record` "
+    "docs/measure.md lists the formats. For any other agent, record its requests with the setting `record` "
     "(agspec serve MODEL --agspec-record FOLDER), or convert its log to ATIF"
 )
 _UNKNOWN = f"not a log of a known kind. {_ADVICE}"
@@ -178,13 +178,13 @@ def _parse(source: Path, entries: Iterable[tuple[Path, int, Any]]) -> list[Traje
             elif stream := next((stream for stream in streams if stream.takes(entry)), None):
                 stream.add(entry)
             elif number:
-                raise ShapeError("this entry is of no known kind, unlike those before it")
+                raise SchemaError("this entry is of no known kind, unlike those before it")
             else:
                 raise UnknownFormatError(path, _UNKNOWN, line)
         if not line:
             raise UnknownFormatError(source, "is empty", 1)
         return trajectories + [trajectory for stream in streams for trajectory in stream.finish()]
-    except (ShapeError, MessageError, json.JSONDecodeError) as error:
+    except (SchemaError, MessageError, json.JSONDecodeError) as error:
         raise BrokenLogError(path, error, line) from error
     except RecursionError as error:
         raise BrokenLogError(path, "the JSON is nested too deeply", line) from error

@@ -6,7 +6,7 @@ from typing import Any
 from agspec_core.offline.logs.conversation import Conversation, logged_call
 from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import Turn, string_at, text_of, unread_in
-from agspec_proto.files.json_data import ShapeError, field
+from agspec_proto.files.json_data import SchemaError, field
 
 # Harbor adds these. The model neither wrote the first nor saw the second.
 _FILLER = re.compile(r"Executed \S+( \S+)?")
@@ -43,11 +43,11 @@ class _Agent:
                     self._conversation.add(Turn(source, text_of(step.get("message"))), role)
                     open_role = self._announcer = ""
                 else:
-                    raise ShapeError(f"'source' must be system, user or agent, not {source!r}")
+                    raise SchemaError(f"'source' must be system, user or agent, not {source!r}")
                 for result in field(field(step, "observation", dict, {}), "results", list, []):
                     self._observe(result, role)
-            except ShapeError as error:
-                raise ShapeError(f"step {number}: {error}") from error
+            except SchemaError as error:
+                raise SchemaError(f"step {number}: {error}") from error
         for name in list(self._children):
             self._read_child(name)
 

@@ -60,7 +60,7 @@ class Conversation:
         if turn.role in ROLES:
             agent.inputs.append(replace(_as_input(turn), results=tuple(agent.results.read(turn))))
         elif turn.role:
-            raise json_data.ShapeError(f"a message has the unknown role {turn.role!r}")
+            raise json_data.SchemaError(f"a message has the unknown role {turn.role!r}")
 
     def continue_reply(self, turn: Turn, role: str = "main") -> None:
         """For logs that split one reply. What was observed in between goes to the next call."""
@@ -121,7 +121,7 @@ def spellable(call: turns.Call) -> ToolCall:
         with contextlib.suppress(ValueError):
             json.loads(call.arguments)
     except RecursionError:
-        raise json_data.ShapeError("a tool call's arguments are nested too deeply") from None
+        raise json_data.SchemaError("a tool call's arguments are nested too deeply") from None
     return ToolCall(call.name, call.arguments)
 
 

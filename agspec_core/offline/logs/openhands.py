@@ -8,7 +8,7 @@ from agspec_core.offline.logs.conversation import Conversation, logged_call
 from agspec_core.offline.logs.requests import response_in
 from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import Turn, list_at, string_at, text_of, unread_in
-from agspec_proto.files.json_data import ShapeError, field, json_values
+from agspec_proto.files.json_data import SchemaError, field, json_values
 from agspec_proto.files.text import FileError, read_text
 
 _EVENT_FILE = re.compile(r"(?:event-)?(\d{1,9})(?:-.*)?\.json(\.gz)?")
@@ -46,8 +46,8 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
     for number, event in enumerate(_events_of(entry), 1):
         try:
             events.add(event)
-        except ShapeError as error:
-            raise ShapeError(f"event {number}: {error}") from error
+        except SchemaError as error:
+            raise SchemaError(f"event {number}: {error}") from error
     return events.finish()
 
 
@@ -105,7 +105,7 @@ class Events:
                 # The condenser's own prompt is not logged, so its summary counts only as an input.
                 add(Turn("system", summary))
             case kind if {"llm_message", "tool_call", "observation"} & event.keys():
-                raise ShapeError(f"an event of the unknown kind {kind!r} holds a message")
+                raise SchemaError(f"an event of the unknown kind {kind!r} holds a message")
 
     def _add_old_event(self, event: Any) -> None:
         add, action = self._conversation.add, string_at(event, "action")

@@ -12,7 +12,7 @@ from agspec_proto.chat import record as recorded
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.chat.requests import PREDICTION_PATH, Request
 from agspec_proto.chat.turns import Turn, decoded, list_at, reply_in, string_at
-from agspec_proto.files.json_data import ShapeError
+from agspec_proto.files.json_data import SchemaError
 from agspec_proto.lineage import inputs
 from agspec_proto.lineage.offers import Offers
 
@@ -71,14 +71,14 @@ class Exchanges:
 
     def add(self, entry: Any) -> None:
         if entry.get("format") == recorded.FORMAT and entry.get("version") != recorded.VERSION:
-            raise ShapeError(
+            raise SchemaError(
                 f"record format version {entry.get('version')!r}, but this release reads {recorded.VERSION}"
             )
         body, response = request_in(entry) or {}, response_in(entry)
         try:
             request = Request.of(body)
         except (TypeError, AttributeError, OverflowError) as error:
-            raise ShapeError("the request's prompt or parameters are not valid") from error
+            raise SchemaError("the request's prompt or parameters are not valid") from error
         if request.has_token_ids or not (replies := response.replies()):
             return
         name = next(filter(None, (string_at(entry, key) for key in _SESSION_KEYS)), "")

@@ -8,7 +8,7 @@ from typing import Any
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import MessageError, Turn, decoded, list_at, string_at, text_of, turns_in
-from agspec_proto.files.json_data import ShapeError, field
+from agspec_proto.files.json_data import SchemaError, field
 
 
 def takes(entry: dict[str, Any]) -> bool:
@@ -41,8 +41,8 @@ def _attempt(entry: Any, name: str) -> Trajectory:
                     replies += 1
                     if turn.text not in invented:
                         conversation.add(turn)
-        except (ShapeError, MessageError) as error:
-            raise ShapeError(f"history message {number}: {error}") from error
+        except (SchemaError, MessageError) as error:
+            raise SchemaError(f"history message {number}: {error}") from error
     for retry in retries.pop(replies, []):
         conversation.add(retry)
     return conversation.finish()

@@ -10,7 +10,7 @@ from agspec_core.offline.logs.requests import Exchanges, response_in
 from agspec_core.offline.logs.sameness import wording
 from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import conversations_of, decoded, list_at, string_at, text_of
-from agspec_proto.files.json_data import ShapeError
+from agspec_proto.files.json_data import SchemaError
 
 _CONTAINERS = (
     *("resourceSpans", "scopeSpans", "resource_spans", "scope_spans", "instrumentationLibrarySpans", "spans"),
@@ -65,7 +65,7 @@ class Spans:
 
     def finish(self) -> list[Trajectory]:
         if self._parents and not self._generations:
-            raise ShapeError(
+            raise SchemaError(
                 "no span is a model call with its messages. Turn on their capture (often with "
                 "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT), or use the setting `record`, or ATIF"
             )

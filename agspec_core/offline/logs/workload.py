@@ -1,4 +1,4 @@
-"""The workload format of docs/replay.md: one session a line."""
+"""The workload format of docs/measure.md: one session a line."""
 
 from dataclasses import asdict
 from typing import Any
@@ -8,7 +8,7 @@ from agspec_core.offline.trajectory import Call, Input, Trajectory
 from agspec_core.text.views import File
 from agspec_proto.chat.results import Result
 from agspec_proto.chat.turns import text_of
-from agspec_proto.files.json_data import ShapeError, field
+from agspec_proto.files.json_data import SchemaError, field
 
 
 def takes(entry: dict[str, Any]) -> bool:
@@ -19,7 +19,7 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
     calls = field(entry, "calls", list)
     style = field(entry, "tool_call_style", str, "json")
     if style not in ("json", "xml"):
-        raise ShapeError(f"'tool_call_style' must be json or xml, not {style!r}")
+        raise SchemaError(f"'tool_call_style' must be json or xml, not {style!r}")
     files: dict[int, list[File]] = {}
     for file in field(entry, "files", list, []):
         opened = File(field(file, "path", str), text_of(file.get("text")))
@@ -58,9 +58,9 @@ def entry_of(trajectory: Trajectory) -> dict[str, Any]:
 def _call(entry: Any, files: list[File]) -> Call:
     context = field(entry, "context", str, "append")
     if context not in ("append", "fresh"):
-        raise ShapeError(f"'context' must be append or fresh, not {context!r}")
+        raise SchemaError(f"'context' must be append or fresh, not {context!r}")
     if "output" not in entry and "tool_calls" not in entry:
-        raise ShapeError("a call has neither 'output' nor 'tool_calls'")
+        raise SchemaError("a call has neither 'output' nor 'tool_calls'")
     return Call(
         role=field(entry, "agent", str, "main"),
         inputs=tuple(map(_input, field(entry, "new_input", list))),

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from agspec_core import _native
 from agspec_core.offline.replay.lab import EVERYTHING, Lab
 from agspec_core.offline.replay.player import RespellingBatch
-from agspec_core.offline.replay.score import NO_DRAFT, Step, Totals, verify
+from agspec_core.offline.replay.score import NO_DRAFT, Totals, Verification, verify
 from agspec_core.policies import adaptive
 from agspec_core.policies.cost import Cost
 
@@ -184,9 +184,9 @@ def _right_runs(copied: NDArray[np.bool_], hardness: NDArray[np.float64], depth:
     return list(map(int, runs))
 
 
-def _alone(run: Sequence[int], depth: int) -> list[Step]:
+def _alone(run: Sequence[int], depth: int) -> list[Verification]:
     steps, position = [NO_DRAFT], 1
     while position < len(run):
-        steps.append(Step(depth, min(run[position], len(run) - position - 1), 0))
+        steps.append(Verification(depth, min(run[position], len(run) - position - 1), 0))
         position += steps[-1].accepted + 1
     return steps

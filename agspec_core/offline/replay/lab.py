@@ -14,7 +14,7 @@ from agspec_core.policies import adaptive
 from agspec_core.policies.cost import Cost
 from agspec_core.policies.paper import PaperSettings, fixed_length, settings_for
 from agspec_core.policies.profile import Profile
-from agspec_core.text.shapes import shapes
+from agspec_core.text.token_traits import token_traits
 
 EVERYTHING = Sources()
 OWN_CALL = Sources(scope="call", tool_outputs=False, files=False)
@@ -64,7 +64,7 @@ class Lab:
 
     def adaptive(self, cost: Cost) -> _native.AdaptivePolicy:
         policy = adaptive.policy(cost, self.corpus)
-        policy.set_shapes(*shapes(self.player.tokenizer))
+        policy.set_traits(*token_traits(self.player.tokenizer))
         policy.share(self.share_bytes)
         return policy
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy
 
 from agspec_core.offline.replay.player import Progress, call_scores
-from agspec_core.offline.replay.score import NO_DRAFT, Score, Step, verify
+from agspec_core.offline.replay.score import NO_DRAFT, Score, Verification, verify
 from agspec_core.offline.trajectory import Episode, TokenizedCall
 from agspec_core.policies.cost import Cost
 
-INSTALL_HINT = "the suffix drafter needs the arctic-inference package; docs/replay.md says how to install it"
+INSTALL_HINT = "the suffix drafter needs the arctic-inference package; docs/measure.md says how to install it"
 
 _READER = "reader"  # A request that has no tokens, and so drafts only from the global tree.
 
@@ -85,7 +85,7 @@ class _Trees:
         self._threads: dict[str, tuple[object, int]] = {}  # By role: the thread in its tree, and how much of it.
         self._ids = itertools.count()
 
-    def decode(self, call: TokenizedCall, settings: list[Setting]) -> list[list[Step]]:
+    def decode(self, call: TokenizedCall, settings: list[Setting]) -> list[list[Verification]]:
         role, request, output = call.call.role, next(self._ids), call.output.tolist()
         self._start(role, call)
         self._shared.start_request(request, [])

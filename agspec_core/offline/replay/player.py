@@ -8,7 +8,7 @@ from typing import Any, Literal
 from agspec_core import _native
 from agspec_core.corpora.live import Indexer
 from agspec_core.corpora.respelling import Respeller
-from agspec_core.offline.replay.score import NO_DRAFT, CallScore, Score, Step, verify
+from agspec_core.offline.replay.score import NO_DRAFT, CallScore, Score, Verification, verify
 from agspec_core.offline.trajectory import Episode, TokenizedCall
 from agspec_core.text.forms import Form, forms_for
 from agspec_core.text.tokenizer import Tokenizer
@@ -85,7 +85,7 @@ class Player:
         return Score([call for episode in episodes for call in self.play(episode, policy, sources)])
 
 
-def call_scores(episode: Episode, steps: Sequence[list[Step]]) -> list[CallScore]:
+def call_scores(episode: Episode, steps: Sequence[list[Verification]]) -> list[CallScore]:
     turns: Counter[str] = Counter()
     scores = []
     for call, call_steps in zip(episode.calls, steps, strict=True):
@@ -95,7 +95,7 @@ def call_scores(episode: Episode, steps: Sequence[list[Step]]) -> list[CallScore
     return scores
 
 
-def decode(batch: _native.Batch, output: list[int]) -> list[Step]:
+def decode(batch: _native.Batch, output: list[int]) -> list[Verification]:
     """The batch is never told how long the output is: a live engine would not know."""
     steps = [NO_DRAFT]
     position = 0

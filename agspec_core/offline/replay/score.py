@@ -11,7 +11,7 @@ from agspec_core.policies.cost import Cost
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Step(NamedTuple):
+class Verification(NamedTuple):
     """It writes `accepted + 1` tokens."""
 
     drafted: int
@@ -19,15 +19,15 @@ class Step(NamedTuple):
     corpus: int
 
 
-NO_DRAFT = Step(0, 0, 0)
+NO_DRAFT = Verification(0, 0, 0)
 
 
-def verify(draft: Sequence[int], output: Sequence[int], position: int, corpus: int = 0) -> Step:
+def verify(draft: Sequence[int], output: Sequence[int], position: int, corpus: int = 0) -> Verification:
     """Accept the draft's longest prefix that agrees with the log, leaving the step's own token."""
     accepted, limit = 0, min(len(draft), len(output) - position - 1)
     while accepted < limit and draft[accepted] == output[position + accepted]:
         accepted += 1
-    return Step(len(draft), accepted, corpus) if draft else NO_DRAFT
+    return Verification(len(draft), accepted, corpus) if draft else NO_DRAFT
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class CallScore:
     turn: int
     """Counts the role's calls in the session, from 1."""
     call: TokenizedCall
-    steps: list[Step]
+    steps: list[Verification]
 
     @property
     def role(self) -> str:
@@ -52,7 +52,7 @@ class Totals:
     longest_draft: int
 
     @classmethod
-    def of(cls, steps: Iterable[Step]) -> "Totals":
+    def of(cls, steps: Iterable[Verification]) -> "Totals":
         drafted, accepted, _ = tuple(zip(*steps, strict=True)) or ((), (), ())
         return cls(len(drafted), sum(drafted), sum(accepted), max(drafted, default=0))
 
@@ -73,14 +73,14 @@ class Totals:
 class Score:
     calls: list[CallScore]
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[Verification]:
         return (step for call in self.calls for step in call.steps)
 
     def totals(self) -> Totals:
         return Totals.of(self.steps())
 
     def by_call(self, key: Callable[[CallScore], Key]) -> dict[Key, Totals]:
-        groups: dict[Key, list[Step]] = defaultdict(list)
+        groups: dict[Key, list[Verification]] = defaultdict(list)
         for call in self.calls:
             groups[key(call)] += call.steps
         return {name: Totals.of(steps) for name, steps in groups.items()}

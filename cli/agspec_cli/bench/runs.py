@@ -27,7 +27,7 @@ from agspec_proto.v1.engine_pb2 import EngineSetup, GetStatusRequest, GetStatusR
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
 _TURNS = 80
-_SEATS = 256
+_MAX_NUM_SEQS = 256
 _SETTLE_S = 0.02  # For the other engine's threads to stop spinning.
 _LOG_LINES = 20
 
@@ -139,9 +139,9 @@ class _Run:
             _cleanup.callback(self._sidecar.send_signal, signal.SIGCONT)
         model, arguments = job.model, job.model.engine_arguments(job.method)
         if model.forced and has_v2_runner(installed_version()):
-            # vLLM wants cache for one sequence of this length, and the forcing has a row of it for each seat.
+            # vLLM wants cache for one sequence of this length, and the forcing has a row of it for each slot.
             longest = max(call.prompt_len + len(call.output) for each in job.episodes for call in each.calls)
-            sizes = {"max_model_len": max(longest + 128, 4096), "max_num_seqs": max(job.concurrency, _SEATS)}
+            sizes = {"max_model_len": max(longest + 128, 4096), "max_num_seqs": max(job.concurrency, _MAX_NUM_SEQS)}
             arguments = sizes | arguments
         if model.name in stand_in.MODELS:
             made_up = stand_in.engine_arguments(folder / "model", model.name, on_gpu=bool(model.gpu))

@@ -21,7 +21,7 @@ _JSON_NAMES = {
 _SPACE = re.compile(r"\s*")
 
 
-class ShapeError(ValueError):
+class SchemaError(ValueError):
     """Valid JSON that is not what its format requires."""
 
 
@@ -46,14 +46,14 @@ def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 def field(entry: Any, key: str, kind: type[T], default: T | None = None) -> T:
     """`record[key]`, checked. Null counts as absent, which is an error unless there is a default."""
     if not isinstance(entry, dict):
-        raise ShapeError(f"expected an object with {key!r}, but found {_json_name(entry)}")
+        raise SchemaError(f"expected an object with {key!r}, but found {_json_name(entry)}")
     value = entry.get(key)
     if value is None:
         if default is None:
-            raise ShapeError(f"{key!r} is missing")
+            raise SchemaError(f"{key!r} is missing")
         return default
     if not isinstance(value, kind):
-        raise ShapeError(f"{key!r} must be {_JSON_NAMES[kind]}, not {_json_name(value)}")
+        raise SchemaError(f"{key!r} must be {_JSON_NAMES[kind]}, not {_json_name(value)}")
     return value
 
 

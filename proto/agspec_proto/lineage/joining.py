@@ -30,7 +30,7 @@ class Rule(NamedTuple):
 DEFAULT_RULE = Rule()
 
 
-def wall(cache_salt: str) -> int:
+def salt_hash(cache_salt: str) -> int:
     """No text passes between requests whose numbers differ, whatever else they show. Zero: no salt."""
     digest = hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "little") if cache_salt else 0

@@ -15,7 +15,7 @@ from agspec_core import _native
 from agspec_core.corpora.workspace import member_bit
 from agspec_core.policies.profile import Profile
 from agspec_core.policies.roles import role_name
-from agspec_core.text.shapes import shapes
+from agspec_core.text.token_traits import token_traits
 from agspec_core.text.tokenizer import Tokenizer, TokenizerError
 from agspec_proto import lane, setups
 from agspec_proto.lineage.offers import Offers
@@ -110,7 +110,7 @@ class EngineService(EngineServiceServicer):
         key = Key(request.secret, request.cache_salt)
         try:
             prompt = array("I", request.prompt)
-            index, member, fitting, usage = self._sessions.seat_request(
+            index, member, fitting, usage = self._sessions.admit_request(
                 key,
                 request.group,
                 len(prompt),
@@ -151,7 +151,7 @@ class EngineService(EngineServiceServicer):
         if session is None:
             context.abort(grpc.StatusCode.NOT_FOUND, "no session has this secret")
         index, role = session.store.index, _role(request.role)
-        index.wall = session.wall or 0
+        index.salt_hash = session.salt_hash or 0
         draft = self._policy.propose(index, tokenizer.encode(request.context), role, member_bit(session.member))
         return pb.DraftTextResponse(
             text=tokenizer.decode(draft.tokens),
@@ -217,7 +217,7 @@ class EngineService(EngineServiceServicer):
         for session in self._sessions.all():
             self._intake.index_pending(session, tokenizer)
         if isinstance(self._policy, _native.AdaptivePolicy):
-            self._policy.set_shapes(*shapes(tokenizer))
+            self._policy.set_traits(*token_traits(tokenizer))
         log.info("tokenizer_ready")
 
 

@@ -13,7 +13,7 @@ import structlog
 from agspec_core import _native
 from agspec_core.corpora.workspace import member_bit
 from agspec_core.text.forms import Form
-from agspec_proto.lineage.joining import DEFAULT_RULE, GROUP_ADVICE, Rule, wall
+from agspec_proto.lineage.joining import DEFAULT_RULE, GROUP_ADVICE, Rule, salt_hash
 from agspec_proto.settings import Settings
 from agspec_proto.tags import is_secret, session_id
 from agspec_sidecar.store.limits import LimitError, Limits
@@ -37,7 +37,7 @@ class Key(NamedTuple):
     """None: an adapter's message, which cannot know."""
 
 
-class Seat(NamedTuple):
+class Admission(NamedTuple):
     """Where a request drafts from."""
 
     text: _native.LiveIndex
@@ -56,7 +56,7 @@ class Session:
     last_used: float
     is_open: bool = False
     """False while only model requests have named it."""
-    wall: int | None = None
+    salt_hash: int | None = None
     """That of its first request."""
     group: str = ""
     member: int = 0
@@ -138,9 +138,9 @@ class Sessions:
             if not self._senders.get(name):
                 self._senders.pop(name, None)
 
-    def seat_request(
+    def admit_request(
         self, key: Key, group: str, prompt_len: int, *, is_first_call: bool = False, is_counted: bool = True
-    ) -> Seat:
+    ) -> Admission:
         """In the tagged session's index, or in one that ends with the request."""
         self.memory.make_room()
         secret, room = key.secret, self.memory.session_bytes
@@ -163,8 +163,10 @@ class Sessions:
         # A prompt takes half of what the files leave, so that there is room to grow.
         fitting = min(prompt_len, max(room // 2 // BYTES_PER_TOKEN, _native.MAX_MATCH))
         index = session.store.index if session else _native.LiveIndex(self._index_kind)
-        index.wall = wall(key.cache_salt or "")
-        return Seat(index, member_bit(session.member if session else 0), fitting, session.usage if session else None)
+        index.salt_hash = salt_hash(key.cache_salt or "")
+        return Admission(
+            index, member_bit(session.member if session else 0), fitting, session.usage if session else None
+        )
 
     def keep_within_room(self, store: TextStore) -> None:
         room = self.memory.session_bytes
@@ -238,8 +240,8 @@ class Sessions:
         name = session_id(key.secret)
         if key.cache_salt is None:
             return name
-        first, other = self._live.get(name), session_id(f"{name} {wall(key.cache_salt)}")
-        is_taken = first and first.wall not in (None, wall(key.cache_salt))
+        first, other = self._live.get(name), session_id(f"{name} {salt_hash(key.cache_salt)}")
+        is_taken = first and first.salt_hash not in (None, salt_hash(key.cache_salt))
         return other if is_taken or other in self._live else name
 
     def _get_or_create(self, key: Key, group: str) -> Session:
@@ -249,7 +251,7 @@ class Sessions:
             if session_id(key.secret) in self._closed:
                 raise SessionClosedError(f"session {name} was closed; start a new one with a new secret")
             if session is None and len(self._live) >= self.limits.sessions:
-                self._make_seat()
+                self._end_one_session()
             if session is None:
                 session = Session(name, session_id(key.secret), self._new_store(), 0)
                 self._live[name] = session
@@ -257,12 +259,12 @@ class Sessions:
             # Its first request may have come without the group. What that indexed is left behind, not shared.
             if group and not session.is_open and self._rule.admits_group(group):
                 session.group = session_id(group)
-            if session.wall is None and key.cache_salt is not None:
-                session.wall = wall(key.cache_salt)
-                if session.wall and session.group and session.events:
+            if session.salt_hash is None and key.cache_salt is not None:
+                session.salt_hash = salt_hash(key.cache_salt)
+                if session.salt_hash and session.group and session.events:
                     self._empty_group(session)
             if session.group:
-                store = self._groups.setdefault((session.group, session.wall or 0), self._new_store())
+                store = self._groups.setdefault((session.group, session.salt_hash or 0), self._new_store())
                 if store is not session.store:
                     session.store, session.member = store, next(store.members)
             if key.cache_salt is None:  # Only an adapter names no salt.
@@ -280,7 +282,7 @@ class Sessions:
             if each.store is old:
                 each.store, each.member = new, next(new.members)
 
-    def _make_seat(self) -> None:
+    def _end_one_session(self) -> None:
         """Clients without an adapter never close their sessions, so one that was used once, or is quiet, gives way."""
         used_once = (each for each in self._live.values() if not (each.store.is_lasting or each.store.is_busy))
         leaver = next(used_once, None)

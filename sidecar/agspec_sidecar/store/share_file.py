@@ -1,8 +1,8 @@
 """Keeps the shared replies and the learned weights across restarts. It holds text, so it is owner-only.
 
 The file is a ZIP archive. `info.json` has the format, its version, the tokenizer's fingerprint, each reply's length
-and wall (a hash of its `cache_salt`), and the weights by feature. `tokens` has the replies, the oldest first, as
-little-endian 32-bit words. Version 1 has no walls.
+and the hash of its `cache_salt` (under `reply_walls`), and the weights by feature. `tokens` has the replies, the oldest
+first, as little-endian 32-bit words. Version 1 has no hashes of salts.
 """
 
 import json
@@ -71,7 +71,7 @@ class ShareFile:
             "version": VERSION,
             "tokenizer_fingerprint": self._fingerprint,
             "reply_lens": [len(reply) // 4 for reply, _ in replies],
-            "reply_walls": [wall for _, wall in replies],
+            "reply_walls": [salt_hash for _, salt_hash in replies],
             "weights": (self._frozen and self._weights) or adaptive.named_weights(self._policy.weights()),
         }
         try:
@@ -93,8 +93,8 @@ class ShareFile:
                 info["reply_walls"] = [0] * len(field(info, "reply_lens", list))
             tokens, start = array("I", archive.read("tokens")), 0
         self._fingerprint = field(info, "tokenizer_fingerprint", str)
-        for length, wall in zip(field(info, "reply_lens", list), field(info, "reply_walls", list), strict=True):
-            self._policy.add_shared(tokens[start : (start := start + length)], wall=wall)
+        for length, salt_hash in zip(field(info, "reply_lens", list), field(info, "reply_walls", list), strict=True):
+            self._policy.add_shared(tokens[start : (start := start + length)], salt_hash=salt_hash)
         self._weights = saved = field(info, "weights", dict)
         if not self._frozen:
             self._policy.set_weights(adaptive.weights_from(path, adaptive.migrated(saved)))

@@ -7,7 +7,7 @@ import structlog
 
 from agspec_core import _native
 from agspec_core.policies.roles import from_version_1, role_name
-from agspec_proto.files.json_data import ShapeError, field
+from agspec_proto.files.json_data import SchemaError, field
 from agspec_proto.files.storage import prepare, read_document, write_document
 from agspec_proto.files.text import FileError
 
@@ -61,7 +61,7 @@ def _read(path: Path) -> tuple[dict[str, float], str]:
     document = read_document(path, "state", VERSION)
     try:
         scales, fingerprint = field(document, "scales", dict), field(document, "tokenizer_fingerprint", str, "")
-    except ShapeError as error:
+    except SchemaError as error:
         raise FileError(path, error) from error
     for role, scale in scales.items():
         if not (isinstance(scale, int | float) and 0 < scale < math.inf):

@@ -7,8 +7,8 @@ import pytest
 
 from agspec_adapters.engine.connection import EngineRefusedError
 from agspec_adapters.engine.governor import Governor
-from agspec_adapters.engine.in_turn import InTurn
 from agspec_adapters.engine.link import Link, Row, common_prefix
+from agspec_adapters.engine.synchronous import Synchronous
 from agspec_adapters.failures import Failures
 from agspec_proto import lane
 from agspec_proto.tags import Tags
@@ -137,7 +137,7 @@ def test_a_watched_draft_is_not_given_out_but_is_compared_with_what_was_written(
 def test_every_accepted_token_is_counted_although_holds_interrupt_the_drafts(sidecar, start_engine):
     engine = start_engine()
     eventually(engine.step)
-    turns, accepted, holds = InTurn(engine.link, Governor(lambda gain: None)), 0, 0
+    turns, accepted, holds = Synchronous(engine.link, Governor(lambda gain: None)), 0, 0
     before = sidecar.status().retrieval_accepted_tokens
     for _ in range(200):
         right = common_prefix(engine.draft, engine.expected(len(engine.draft)))

@@ -14,7 +14,7 @@ from agspec_core.corpora.live import Indexer
 from agspec_core.offline.replay.player import RespellingBatch, decode
 from agspec_core.policies import adaptive
 from agspec_core.policies.cost import LIGHT
-from agspec_core.text.shapes import shapes
+from agspec_core.text.token_traits import token_traits
 
 CODE = [line for line in inspect.getsource(shlex.shlex).splitlines() if line.strip()]
 CALL = "<tool_call>\n<function=edit>\n<parameter=old>\n{}</parameter>\n</function>\n</tool_call>"
@@ -71,7 +71,7 @@ class MadeUp:
 @functools.cache
 def frozen_policy(tokenizer):
     policy = adaptive.policy(LIGHT, frozen=True)
-    policy.set_shapes(*shapes(tokenizer))
+    policy.set_traits(*token_traits(tokenizer))
     return policy
 
 

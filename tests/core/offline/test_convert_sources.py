@@ -109,7 +109,7 @@ def test_runs_are_told_apart_by_their_tools(tmp_path):
 
 
 def test_the_docs_name_every_source_and_commit():
-    page = (ROOT / "docs/reproducing.md").read_text()
+    page = (ROOT / "docs/benchmarks.md").read_text()
     for each in sources.RECIPES.values():
         assert f"https://github.com/{each.source.repository}" in page
         assert each.source.commit in page

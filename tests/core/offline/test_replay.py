@@ -14,7 +14,7 @@ from agspec_core.offline.replay import peer
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.offline.replay.labels import LABELS
 from agspec_core.offline.replay.player import Player
-from agspec_core.offline.replay.score import NO_DRAFT, Step, Totals, verify
+from agspec_core.offline.replay.score import NO_DRAFT, Totals, Verification, verify
 from agspec_core.offline.trajectory import Call, Input, Trajectory, tokenize
 from agspec_core.policies.cost import LIGHT, LOADED
 from agspec_core.policies.paper import settings_for
@@ -42,12 +42,12 @@ def record(tokenizer, *calls, model="m"):
 
 
 def test_a_step_accepts_the_agreeing_prefix_and_writes_the_last_token_itself():
-    assert verify([2, 9, 4], [1, 2, 3, 4, 5], 1) == Step(3, 1, 0)
-    assert verify([2, 3, 4], [1, 2, 3], 1) == Step(3, 1, 0)
+    assert verify([2, 9, 4], [1, 2, 3, 4, 5], 1) == Verification(3, 1, 0)
+    assert verify([2, 3, 4], [1, 2, 3], 1) == Verification(3, 1, 0)
 
 
 def test_the_modelled_speed_up_charges_for_every_drafted_token():
-    totals = Totals.of([NO_DRAFT, Step(10, 7, 1), Step(10, 0, 1)])
+    totals = Totals.of([NO_DRAFT, Verification(10, 7, 1), Verification(10, 0, 1)])
     assert (totals.tokens, totals.longest_draft, totals.speedup(LOADED)) == (10, 10, 10 / (3 + 0.1 * 20))
 
 

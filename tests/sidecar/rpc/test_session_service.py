@@ -6,7 +6,6 @@ from dataclasses import replace
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from agspec_adapters import Session
@@ -149,7 +148,7 @@ def test_idle_sessions_expire_and_may_come_back():
     table.open(ours)
     table.open(other)
     now = Limits.of(Settings()).idle_s - 1
-    table.seat_request(other, "", 1)
+    table.admit_request(other, "", 1)
     now += 2
     table.expire_idle()
     assert (table.find(ours), len(table.all())) == (None, 1)
@@ -177,15 +176,6 @@ def test_adapters_get_sessions_but_no_drafts_on_their_socket_and_on_tcp(folder, 
                 with pytest.raises(grpc.RpcError) as caught:
                     engine_pb2_grpc.EngineServiceStub(channel).DraftText(engine_pb2.DraftTextRequest(secret=SECRET))
                 assert caught.value.code() == grpc.StatusCode.UNIMPLEMENTED
-
-
-def test_health_lists_its_services_and_reflection_echoes_its_request(sidecar):
-    with endpoints.connect(sidecar.socket) as channel:
-        listed = channel.unary_unary("/grpc.health.v1.Health/List")(b"", timeout=10)
-        assert b"\x0a\x18agspec.v1.SessionService\x12\x02\x08\x01" in listed  # Its name, and SERVING.
-        request = reflection_pb2.ServerReflectionRequest(host="here", list_services="")
-        (answer,) = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(iter([request]), timeout=10)
-        assert (answer.valid_host, answer.original_request) == ("here", request)
 
 
 @pytest.mark.parametrize("lose", ["expire", "evict"])

@@ -72,7 +72,7 @@ def saved(folder):
     policy = sharing()
     file = ShareFile(folder / "kept", policy, 1 << 20, frozen=False)
     file.use_tokenizer("one")
-    policy.add_shared(tokens(REPLY), wall=7)
+    policy.add_shared(tokens(REPLY), salt_hash=7)
     policy.set_weights([0.5] * len(policy.weights()))
     file.save()
     return folder / "kept"

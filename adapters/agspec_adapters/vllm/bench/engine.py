@@ -107,7 +107,7 @@ class Engine:
 
     def resume(self) -> None:
         """Tells the plugin that the pause since the last step is no part of a step."""
-        (self._pipeline() or self._core.scheduler._sync.in_turn).skip()
+        (self._pipeline() or self._core.scheduler._sync.synchronous).skip()
 
     def _drain(self) -> None:
         while self._core.scheduler.has_requests() or self._core.batch_queue:  # Frees the last requests' slots.

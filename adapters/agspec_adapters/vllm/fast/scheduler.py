@@ -9,6 +9,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from agspec_adapters.vllm.budget import Budget, switch_off_padding
 from agspec_adapters.vllm.failures import PluginFailures
+from agspec_adapters.vllm.protocols import Request, SchedulerOutput
 from agspec_adapters.vllm.setup import drafter, registration
 
 # The engine fills a grammar mask for each position of a request's room, at every step, whether or not it gets a draft.
@@ -24,7 +25,7 @@ class FastScheduler(AsyncScheduler):
         self._depth = drafter.depth_of(self.vllm_config.speculative_config)
         switch_off_padding(self, self._depth)
 
-    def add_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def add_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         registration.carry_salt(request)
         return super().add_request(request, *args, **kwargs)
 
@@ -36,13 +37,13 @@ class FastScheduler(AsyncScheduler):
             self._budget.step_planned(step.total_num_scheduled_tokens)
         return step
 
-    def update_from_output(self, scheduler_output: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    def update_from_output(self, scheduler_output: SchedulerOutput, output: Any, *args: Any, **kwargs: Any) -> Any:
         if scheduler_output.scheduled_spec_decode_tokens and output.num_drafted_tokens_per_req is None:
             # The step ran without drafts. vLLM's metrics would count all the room as drafted.
             output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = [0] * len(output.req_ids)
         return super().update_from_output(scheduler_output, output, *args, **kwargs)
 
-    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._budget.request_ended()
         return super()._free_request(request, *args, **kwargs)
 

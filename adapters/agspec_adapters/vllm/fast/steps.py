@@ -11,9 +11,10 @@ from vllm.v1.outputs import DraftTokenIds
 
 from agspec_adapters.engine.pipeline import Pipeline
 from agspec_adapters.vllm import versions
-from agspec_adapters.vllm.fast.lockstep import Lockstep
+from agspec_adapters.vllm.draft_limits import Drafts, own_copy, padded, put_drafts
+from agspec_adapters.vllm.patches.lockstep import Lockstep
+from agspec_adapters.vllm.protocols import SchedulerOutput
 from agspec_adapters.vllm.setup import drafter, registration
-from agspec_adapters.vllm.shapes import Drafts, own_copy, padded, put_drafts
 from agspec_adapters.vllm.worker.start_up import Findings
 
 
@@ -23,7 +24,7 @@ class FastSteps:
     def __init__(self, runner: Any, findings: Findings, lockstep: Lockstep | None) -> None:
         self.pipeline: Pipeline | None = None
         self._runner = runner
-        self._findings, self._shapes = findings, findings.shapes
+        self._findings, self._limits = findings, findings.limits
         self._drafts: Drafts | None = None  # None: the model drafter's, if any, as they are on the device.
         self._has_drafter = drafter.depth_of(runner.speculative_config) > 0
         self._depth = 0  # To which it drafted in the last step.
@@ -39,18 +40,18 @@ class FastSteps:
                 governor=registration.governor(link, has_drafter=self._has_drafter),
             )
 
-    def fill(self, step: Any) -> Any:
+    def fill(self, step: SchedulerOutput) -> Any:
         """Returns the SchedulerOutput to run."""
-        shapes, fillers = self._shapes, step.scheduled_spec_decode_tokens
+        limits, fillers = self._limits, step.scheduled_spec_decode_tokens
         depth = self._depth
         if self._has_drafter and step.total_num_scheduled_tokens:
             self._depth = step.num_spec_tokens_to_schedule
         prompt_tokens = step.total_num_scheduled_tokens - len(fillers) - sum(map(len, fillers.values()))
-        budget = shapes.budget(len(fillers), depth, prompt_tokens)
-        most = min(shapes.width, budget)
+        budget = limits.budget(len(fillers), depth, prompt_tokens)
+        most = min(limits.width, budget)
         room = {key: min(len(each), most) for key, each in fillers.items()}
         self._is_timed = not prompt_tokens
-        is_uniform = bool(shapes.uniform_lens) and (self._is_timed or shapes.pads_beside_prompts)
+        is_uniform = bool(limits.uniform_lens) and (self._is_timed or limits.pads_beside_prompts)
 
         step = own_copy(step) if room else step  # This comes before the wait, where it costs the device nothing.
         self._drafts = self._ask(step, room, depth, budget, is_uniform)
@@ -58,8 +59,8 @@ class FastSteps:
             self._drafts = get_tp_group().broadcast_object(self._drafts)
         drafts = self._drafts
         if drafts is None:
-            drafts = shapes.cut({key: each[:depth] for key, each in fillers.items()}, budget) if depth else {}
-        if (level := shapes.levelled(drafts, step)) != drafts:
+            drafts = limits.cut({key: each[:depth] for key, each in fillers.items()}, budget) if depth else {}
+        if (level := limits.levelled(drafts, step)) != drafts:
             drafts = level
             self._reshaped(None if self._drafts is None else drafts)
         if self._lockstep and step.total_num_scheduled_tokens:
@@ -89,7 +90,9 @@ class FastSteps:
         if self.pipeline:
             registration.disconnect(self.pipeline.link)
 
-    def _ask(self, step: Any, room: Mapping[str, int], depth: int, budget: int, is_uniform: bool) -> Drafts | None:
+    def _ask(
+        self, step: SchedulerOutput, room: Mapping[str, int], depth: int, budget: int, is_uniform: bool
+    ) -> Drafts | None:
         if not (self.pipeline and self._findings.retrieves):
             return None
         try:
@@ -100,10 +103,7 @@ class FastSteps:
             asked = self.pipeline.drafts(room, proposals, budget=budget)
             if asked is None:
                 return None
-            if is_uniform:
-                drafts = padded(asked, proposals(), room, self._shapes.uniform_range(asked, room, budget)[0])
-            else:
-                drafts = self._shapes.cut(asked, budget)
+            drafts = self._limits.fit(asked, room, budget, is_uniform=is_uniform, proposals=proposals())
             if drafts is not asked:
                 self.pipeline.reshaped(drafts)
             return drafts
@@ -112,10 +112,10 @@ class FastSteps:
             return None
 
     def _as_on_other_ranks(self, lockstep: Lockstep, drafts: Drafts, room: Mapping[str, int], budget: int) -> Drafts:
-        if not (self._shapes.uniform_lens and self._is_timed):
+        if not (self._limits.uniform_lens and self._is_timed):
             lockstep.agree()  # Beside a prompt, no rank replays a full graph anyway.
             return drafts
-        length = lockstep.agree(*self._shapes.uniform_range(drafts, room, budget))
+        length = lockstep.agree(*self._limits.uniform_range(drafts, room, budget))
         if all(len(drafts.get(key, ())) == length for key in room):
             return drafts
         if self._drafts is None:  # The model drafter's are only on the device so far.
@@ -152,7 +152,7 @@ class FastSteps:
         ]
         return cached
 
-    def _follow_requests(self, pipeline: Pipeline, step: Any) -> None:
+    def _follow_requests(self, pipeline: Pipeline, step: SchedulerOutput) -> None:
         pipeline.remove(step.finished_req_ids)
         for request in step.scheduled_new_reqs:
             if tags := registration.tags_of(request):

@@ -6,7 +6,7 @@ from typing import Any
 
 from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
-from agspec_adapters.vllm.setup import checks, drafter, hooks, width
+from agspec_adapters.vllm.setup import checks, drafter, vllm_names, width
 from agspec_adapters.vllm.setup.flags import METHOD, PROPOSER, REASONS_KEY, SCHEDULER, WORKER, speculative_config
 from agspec_adapters.vllm.setup.width import MAX_WIDTH
 from agspec_proto.settings import MAX_CAP
@@ -25,7 +25,7 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     step_down = None if settings.step_down and width.must_stay(merged) else settings.step_down
     if step_down == "retrieval" and not names_classes:  # Those derive from ours, and need the rest.
         return merged | {"speculative_config": own or None}
-    hooks.check(version)
+    vllm_names.check(version)
     merged["scheduler_cls"] = yours.get("scheduler_cls") or SCHEDULER
     if versions.has_v2_runner(version) and yours.get("worker_cls") in (None, "auto"):
         merged["worker_cls"] = WORKER

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from agspec_adapters.vllm import versions
+from agspec_adapters.vllm.draft_limits import MAX_STEP_TOKENS
 from agspec_adapters.vllm.setup import recurrent, sparse
-from agspec_adapters.vllm.shapes import MAX_STEP_TOKENS
 
 _RUNNING_REQUESTS = 32
 _STEPS_IN_FLIGHT = 2
@@ -39,21 +39,23 @@ def cache_bytes(config: Any) -> float:
 
 def width_costs(config: Any, widths: Sequence[int]) -> dict[int, float]:
     """In bytes, with 32 requests running. `config` must speculate, and is of no use afterwards."""
-    model, parallel, seats = config.model_config, config.parallel_config, config.scheduler_config.max_num_seqs
+    model, parallel, max_num_seqs = config.model_config, config.parallel_config, config.scheduler_config.max_num_seqs
     heads = model.get_num_kv_heads(parallel) * (1 if model.use_mla else 2)
     layers = model.get_num_layers_by_block_type(parallel, "attention")
     position = _STEPS_IN_FLIGHT * layers * heads * model.get_head_size() * model.dtype.itemsize
-    # vLLM allocates them for every seat, used or not.
-    grammar_masks = seats * model.get_vocab_size() / 8 * versions.has_masks_on_device(versions.installed_version())
+    # vLLM allocates them for every request slot, used or not.
+    grammar_masks = (
+        max_num_seqs * model.get_vocab_size() / 8 * versions.has_masks_on_device(versions.installed_version())
+    )
     recurrent_layers, plain_state = model.get_num_layers(parallel) - layers, _state_bytes(config, 0)
     workspace = _triton_mla_bytes(config) + sparse.indexer_bytes(model) + recurrent_layers * _kimi_record_bytes(config)
-    for_seats = grammar_masks + seats * workspace
+    for_slots = grammar_masks + max_num_seqs * workspace
     return {
         # Few drafts a request fill the largest step. What they take, no narrower width gives back.
         width: _logits_bytes(config, width)
         - _logits_bytes(config, widths[0])
-        + width * for_seats
-        + min(seats, _RUNNING_REQUESTS)
+        + width * for_slots
+        + min(max_num_seqs, _RUNNING_REQUESTS)
         * (width * position + recurrent_layers * (_state_bytes(config, width) - plain_state))
         for width in widths
     }

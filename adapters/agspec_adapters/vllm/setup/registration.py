@@ -13,7 +13,7 @@ from agspec_adapters.engine.link import Link
 from agspec_adapters.vllm import metrics
 from agspec_adapters.vllm.failures import PluginFailures
 from agspec_adapters.vllm.settings import plugin_settings
-from agspec_adapters.vllm.setup import checks, drafter, hooks, recurrent, tokenizers
+from agspec_adapters.vllm.setup import checks, drafter, recurrent, tokenizers, vllm_names
 from agspec_adapters.vllm.setup.flags import REASONS_KEY
 from agspec_adapters.vllm.versions import has_v2_runner, is_newer, newer_warning
 from agspec_proto import lane, setups
@@ -27,7 +27,7 @@ _SALT_KEY = "agspec_cache_salt"
 
 def check_engine(config: Any) -> None:
     """Called as the model runner is built, which is before it loads any weights."""
-    hooks.check(vllm.__version__)
+    vllm_names.check(vllm.__version__)
     checks.check_config(config, vllm.__version__)
     tokenizers.check(cached_tokenizer_from_config(config.model_config))
 

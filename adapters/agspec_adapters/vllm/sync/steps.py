@@ -8,13 +8,14 @@ from typing import Any
 import vllm
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from agspec_adapters.engine.in_turn import InTurn
 from agspec_adapters.engine.link import Row
+from agspec_adapters.engine.synchronous import Synchronous
 from agspec_adapters.vllm import cpu_build
 from agspec_adapters.vllm.budget import Budget
+from agspec_adapters.vllm.draft_limits import DraftLimits, Drafts
+from agspec_adapters.vllm.protocols import Request, SchedulerOutput
 from agspec_adapters.vllm.setup import registration
-from agspec_adapters.vllm.shapes import Drafts, Shapes, padded
-from agspec_adapters.vllm.sync import handover, stop_strings, v1_runner
+from agspec_adapters.vllm.sync import handover, stop_strings, v1_limits
 from agspec_adapters.vllm.versions import has_v2_runner, overruns_stop_strings
 
 
@@ -22,12 +23,12 @@ class SyncSteps:
     def __init__(self, scheduler: Any, budget: Budget) -> None:
         found = handover.left_by_worker(scheduler.vllm_config)
         self.link = registration.connect(scheduler.vllm_config, found)
-        self.in_turn = InTurn(self.link, registration.governor(self.link))
+        self.synchronous = Synchronous(self.link, registration.governor(self.link))
         self.verified: Drafts = {}
         """The drafts of the step that is being processed."""
         self._scheduler, self._budget = scheduler, budget
         width = found.width if found.width_reason else scheduler.num_spec_tokens
-        self._shapes = Shapes(width, max(found.graph_sizes, default=sys.maxsize), tuple(found.uniform_lens))
+        self._limits = DraftLimits(width, max(found.graph_sizes, default=sys.maxsize), tuple(found.uniform_lens))
         self._has_v1_runner = not has_v2_runner(vllm.__version__)
         self._is_greedy_only = cpu_build.verifies_only_greedy()
         self._tokenizer = None
@@ -36,11 +37,11 @@ class SyncSteps:
             self._tokenizer = cached_tokenizer_from_config(scheduler.vllm_config.model_config)
         self._forbidding: set[str] = set()  # Requests beside which no other may have a draft.
 
-    def add(self, request: Any) -> None:
+    def add(self, request: Request) -> None:
         params = request.sampling_params
         if params is None or request.request_id not in self._scheduler.requests:
             return
-        if self._has_v1_runner and v1_runner.needs_plain_batches(params):
+        if self._has_v1_runner and v1_limits.needs_plain_batches(params):
             self._forbidding.add(request.request_id)
         if self._is_greedy_only and params.temperature > 0:
             self._forbidding.add(request.request_id)
@@ -54,27 +55,29 @@ class SyncSteps:
         self._forbidding.discard(key)
         self.link.end(key, len(self.verified.get(key, ())))
 
-    def send(self, step: Any, output: Any) -> None:
+    def send(self, step: SchedulerOutput, output: Any) -> None:
         requests, tokens = len(step.num_scheduled_tokens), sum(map(len, output.sampled_token_ids or ()))
         draft_lens = list(map(len, self.verified.values()))
         is_timed = step.total_num_scheduled_tokens == requests + sum(draft_lens) and tokens >= requests
         draft_share = sum(draft_lens) / max(step.total_num_scheduled_tokens, 1)
         running = len(self._scheduler.running)
-        if not self.in_turn.step_ended(requests, tokens, is_timed=is_timed, running=running, draft_share=draft_share):
+        if not self.synchronous.step_ended(
+            requests, tokens, is_timed=is_timed, running=running, draft_share=draft_share
+        ):
             return
         budget = self._draft_budget()
-        longest = 0 if self._forbidding else min(self._shapes.width, budget)
+        longest = 0 if self._forbidding else min(self._limits.width, budget)
         rows, context_tokens = [], 0
         for request in self._scheduler.running:
             key = request.request_id
             if key in step.num_scheduled_tokens and not request.is_prefill_chunk:
                 rows.append(Row(key, len(self.verified.get(key, ())), min(longest, self._room(request))))
                 context_tokens += request.num_tokens
-        self.in_turn.ask(rows, budget, requests, draft_lens, context_tokens)
+        self.synchronous.ask(rows, budget, requests, draft_lens, context_tokens)
 
     def collect(self) -> Drafts:
         """The drafts of requests that are still decoding: a cache reset may have preempted some."""
-        self.in_turn.governor.step_began()
+        self.synchronous.governor.step_began()
         requests = self._scheduler.requests
         drafts = {
             key: draft
@@ -91,20 +94,18 @@ class SyncSteps:
                 )
                 for key, draft in drafts.items()
             }
-        budget = self._draft_budget()
-        if not self._shapes.uniform_lens:
-            return self._shapes.cut(drafts, budget)
         room = {each.request_id: self._room(each) for each in self._scheduler.running if not each.is_prefill_chunk}
-        return padded(drafts, {}, room, self._shapes.uniform_range(drafts, room, budget)[0])
+        is_uniform = bool(self._limits.uniform_lens)
+        return self._limits.fit(drafts, room, self._draft_budget(), is_uniform=is_uniform, proposals={})
 
     def _draft_budget(self) -> int:
         left, requests = self._budget.for_drafts(), len(self._scheduler.running)
         prompt_tokens = max(0, self._scheduler.max_num_scheduled_tokens - left - requests)
-        return min(left, self._shapes.budget(requests, prompt_tokens=prompt_tokens))
+        return min(left, self._limits.budget(requests, prompt_tokens=prompt_tokens))
 
-    def _room(self, request: Any) -> int:
+    def _room(self, request: Request) -> int:
         left = min(request.max_tokens - request.num_output_tokens, self._scheduler.max_model_len - request.num_tokens)
         room = max(0, left - 1)  # A step writes one token beyond its draft.
         if self._has_v1_runner and request.sampling_params:
-            room = min(room, v1_runner.longest_draft(request))
+            room = min(room, v1_limits.longest_draft(request))
         return int(room)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from agspec_adapters.vllm.worker.model_drafter import NO_TOKEN
+from agspec_adapters.vllm.patches.model_drafter import NO_TOKEN
 
 
 class Staging:

@@ -19,14 +19,14 @@ from agspec_adapters.vllm.crash_notes import (
     noted,
     start_again_if_possible,
 )
+from agspec_adapters.vllm.draft_limits import DraftLimits
+from agspec_adapters.vllm.patches.graphs import Graphs, Level
 from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
 from agspec_adapters.vllm.setup import coverage, drafter, recurrent
 from agspec_adapters.vllm.setup.width import MIN_WIDTH
-from agspec_adapters.vllm.shapes import Shapes
-from agspec_adapters.vllm.worker.graphs import Graphs, Level
-from agspec_adapters.vllm.worker.self_check import seats, timing
-from agspec_adapters.vllm.worker.self_check.ladder import Ladder, SelfCheckError
-from agspec_adapters.vllm.worker.self_check.rehearsal import Rehearsal
+from agspec_adapters.vllm.worker.self_check import dummy_requests, timing
+from agspec_adapters.vllm.worker.self_check.checker import Checker, SelfCheckError
+from agspec_adapters.vllm.worker.self_check.dummy_runner import DummyRunner
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
 logger = init_logger("vllm.agspec")
@@ -40,7 +40,7 @@ _GIVEN_UP = {
 
 @dataclass(frozen=True)
 class Findings:
-    shapes: Shapes
+    limits: DraftLimits
     retrieves: bool
     needs_exact_counts: bool
     setup: EngineSetup
@@ -64,11 +64,11 @@ class StartUp:
         self.graphs = Graphs(self._runner, Level.UNDRAFTED if step_down else Level.ALL, short_width)
         self._blocks: list[Any] = []
 
-    def shapes(self) -> Shapes:
+    def limits(self) -> DraftLimits:
         """Call it once attention is set up."""
         if (most := max(self.graphs.longest_decoded_draft, self._depth)) < self.width:
             self.width, self._width_reason = most, "this MLA back end would run a longer draft as a prompt"
-        return self.graphs.shapes(self.width)
+        return self.graphs.limits(self.width)
 
     def note_cache(self) -> None:
         """Call it before an extensible cache gets its final size, while its views still divide into its blocks."""
@@ -84,10 +84,10 @@ class StartUp:
             self._check_or_give_up(setup)
         elif not self._settings.self_check:
             self._give_up_if_untested("the self-check is off")
-        shapes, self._retrieves = graphs.shapes(self.width), self._retrieves and self.width > 0
+        limits, self._retrieves = graphs.limits(self.width), self._retrieves and self.width > 0
         setup.graphs, setup.graphs_reason = graphs.plan.kind, graphs.plan.reason
         setup.graph_sizes.extend(graphs.draft_sizes())
-        setup.uniform_lens.extend(shapes.uniform_lens)
+        setup.uniform_lens.extend(limits.uniform_lens)
         if self.width < self._runner.num_speculative_steps:
             setup.width, setup.width_reason = self.width, self._width_reason
         if self._causes:
@@ -99,12 +99,12 @@ class StartUp:
             ]
             setup.stepped_down = f"{' and '.join(filter(None, given_up))}, because of {'; and '.join(self._causes)}"
         self._blocks = []
-        return Findings(shapes, self._retrieves, graphs.needs_exact_counts, setup)
+        return Findings(limits, self._retrieves, graphs.needs_exact_counts, setup)
 
     @noted(f"setting up {SINGLE_STATE}")
     def _keep_single_state(self) -> bool:
         """Or else a few, as the engine can have ReplaySSM only from its start."""
-        from agspec_adapters.vllm.worker.single_state import check, layout
+        from agspec_adapters.vllm.patches.single_state import check, layout
 
         if not (layers := layout.gdn_layers(self._runner)):
             return False
@@ -126,7 +126,7 @@ class StartUp:
         except (SelfCheckError, StartAgainError):
             raise
         except Exception as error:
-            is_foreseen = isinstance(error, seats.CannotCheckError)
+            is_foreseen = isinstance(error, dummy_requests.CannotCheckError)
             if versions.is_newer(vllm.__version__) and not is_foreseen:
                 raise UnsupportedSetupError(
                     f"AgSpec's self-check cannot run on vLLM {vllm.__version__}: {error!r}. {versions.INSTALL_ADVICE}"
@@ -149,12 +149,12 @@ class StartUp:
         self._causes.append(cause)
 
     def _check(self, setup: EngineSetup) -> None:
-        started, laid_out = time.perf_counter(), seats.lay_out(self._runner)
+        started, laid_out = time.perf_counter(), dummy_requests.lay_out(self._runner)
         blocks = [each[: laid_out.used_blocks] for each in self._blocks]
-        rehearsal = Rehearsal(self._worker, laid_out.all, blocks, exact_counts=self.graphs.needs_exact_counts)
-        with rehearsal.running():
-            ladder = Ladder(self._runner, self.graphs, rehearsal, laid_out)
-            found = ladder.climb_down(self.width)
+        dummy_runner = DummyRunner(self._worker, laid_out.all, blocks, exact_counts=self.graphs.needs_exact_counts)
+        with dummy_runner.running():
+            checker = Checker(self._runner, self.graphs, dummy_runner, laid_out)
+            found = checker.step_down_until_right(self.width, max(MIN_WIDTH, self._depth))
             if found.width < self.width:
                 if self._has_single_state:
                     start_again_if_possible(f"the self-check, with {SINGLE_STATE}: {found.fault}")
@@ -166,15 +166,15 @@ class StartUp:
                 self._given_up.append("no graphs for the model drafter")
                 same = f"{found.same_proposals} of {found.proposals}"
                 self._causes.append(f"the self-check: only {same} proposed tokens were those without graphs")
-            setup.timings.extend(timing.time_steps(rehearsal, laid_out, *ladder.trials(self.width)))
-            wait_cost = timing.wait_cost(rehearsal, laid_out)
+            setup.timings.extend(timing.time_steps(dummy_runner, laid_out, *checker.trials(self.width)))
+            wait_cost = timing.wait_cost(dummy_runner, laid_out)
         if laid_out.misses_sparse_attention:
             self._give_up_if_untested("the cache is too small for the self-check to reach their sparse attention")
         verdict = "failed at first" if found.fault else "passed"
-        if not ladder.reference.is_conclusive:
+        if not checker.reference.is_conclusive:
             verdict = "inconclusive, as rounding is nearly as large as a fault"
         setup.self_check = (
-            f"{verdict} ({rehearsal.steps} steps in "
+            f"{verdict} ({dummy_runner.steps} steps in "
             f"{time.perf_counter() - started:.1f} s; {found.full_steps} of {found.steps} trials in full graphs; "
             f"a wait costs {wait_cost:.0%} of a step)"
         )

@@ -13,7 +13,7 @@ from agspec_core.offline.replay.score import NO_DRAFT, Totals, verify
 from agspec_core.policies import adaptive
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
 from agspec_core.policies.paper import PaperSettings
-from agspec_core.text.shapes import shapes
+from agspec_core.text.token_traits import token_traits
 from agspec_core.text.tokenizer import load_tokenizer
 from harness import SMOL, SOURCE
 from harness.stepping import Rig, tokens
@@ -73,15 +73,15 @@ def test_a_rename_is_followed_through_a_copy():
 
 
 @pytest.mark.parametrize("name", ["tekken", SMOL])
-def test_a_tokens_shape_is_its_kind_and_length(name):
+def test_a_tokens_traits_are_its_kind_and_length(name):
     tokenizer = load_tokenizer(name)
     kinds = {"\n": 1, "(": 4, '"': 5, ",": 6, "=": 7, "7": 8, " the": 9, " The": 10, "ing": 11}
     for text, kind in kinds.items():
         (token,) = tokenizer.encode(text)
-        assert divmod(shapes(tokenizer).shapes[token] & 0xFF, 16) == (len(text), kind)
+        assert divmod(token_traits(tokenizer).bits[token] & 0xFF, 16) == (len(text), kind)
 
 
-def test_drafts_dry_up_on_noise_and_come_back_on_a_copy():
+def test_drafts_stop_on_noise_and_come_back_on_a_copy():
     rig, chance = learned(LOADED), random.Random(0)
     noise = [chance.randrange(50) for _ in range(6000)]
     decode(rig, [1], noise[:5000])

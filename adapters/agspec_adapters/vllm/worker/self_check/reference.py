@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu_worker import _min_across_ranks
 
-from agspec_adapters.vllm.worker.self_check.rehearsal import Draft, Rehearsal, Row
-from agspec_adapters.vllm.worker.self_check.seats import CannotCheckError, Seats, Text
+from agspec_adapters.vllm.worker.self_check.dummy_requests import CannotCheckError, DummyRequests, Text
+from agspec_adapters.vllm.worker.self_check.dummy_runner import Draft, DummyRunner, Row
 
 _TIMES_ROUNDING = 4
 # Of the gap between neighbouring positions, which is what a wrong context would give.
@@ -18,26 +18,26 @@ _LEAST_LOGPROB = -1e5  # So that tokens that a model rules out agree.
 
 
 class Reference:
-    def __init__(self, rehearsal: Rehearsal, seats: Seats) -> None:
+    def __init__(self, dummy_runner: DummyRunner, requests: DummyRequests) -> None:
         """Decodes each text token by token. Have the graphs off meanwhile."""
         self._logprobs: dict[Text, Any] = {}
         self._proposals: dict[tuple[Text, int], list[int]] = {}
-        firsts = [seat for seat in seats.all if seat.start == seat.text.start]
-        waiting = list({seat.text: seat for seat in reversed(firsts)}.values())
+        firsts = [request for request in requests.all if request.start == request.text.start]
+        waiting = list({request.text: request for request in reversed(firsts)}.values())
         rounding, neighbours = [], []
-        while group := waiting[: seats.most_at_once]:
+        while group := waiting[: requests.most_at_once]:
             del waiting[: len(group)]
             span = group[0].text.end - group[0].text.start
-            rehearsal.prepare(dict.fromkeys(group, span))
-            decoded: dict[Text, list[Any]] = {seat.text: [] for seat in group}
+            dummy_runner.prepare(dict.fromkeys(group, span))
+            decoded: dict[Text, list[Any]] = {request.text: [] for request in group}
             for _ in range(span):
-                for row in rehearsal.step(dict.fromkeys(group, Draft())):
-                    decoded[row.seat.text].append(_logprobs(row.logits))
-                    self._proposals[row.seat.text, row.position] = rehearsal.proposal(row.seat)
-            for seat in group:
-                self._logprobs[seat.text] = logprobs = torch.cat(decoded.pop(seat.text))
+                for row in dummy_runner.step(dict.fromkeys(group, Draft())):
+                    decoded[row.request.text].append(_logprobs(row.logits))
+                    self._proposals[row.request.text, row.position] = dummy_runner.proposal(row.request)
+            for request in group:
+                self._logprobs[request.text] = logprobs = torch.cat(decoded.pop(request.text))
                 # The same text as a prompt takes other kernels, and so shows what rounding does on this hardware.
-                rounding.append(_gaps(_logprobs(rehearsal.logits_as_a_prompt(seat)), logprobs))
+                rounding.append(_gaps(_logprobs(dummy_runner.logits_as_a_prompt(request)), logprobs))
                 neighbours.append(_gaps(logprobs[1:], logprobs[:-1]))
         if not _min_across_ranks(int(torch.cat(rounding).isfinite().all())):
             raise CannotCheckError("the model's logits are not finite, even without drafts or graphs")
@@ -49,7 +49,7 @@ class Reference:
 
     def fault(self, row: Row) -> str:
         """Empty if there is none."""
-        text, count = row.seat.text, 1 + row.draft.accepted
+        text, count = row.request.text, 1 + row.draft.accepted
         first = row.position - text.start
         gap = float(_gaps(_logprobs(row.logits), self._logprobs[text][first : first + count]).max())
         if not gap <= self.tolerance:
@@ -60,7 +60,7 @@ class Reference:
 
     def proposal(self, row: Row) -> list[int]:
         """The model drafter's after that step."""
-        return self._proposals[row.seat.text, row.position + row.draft.accepted]
+        return self._proposals[row.request.text, row.position + row.draft.accepted]
 
 
 def _logprobs(logits: Any) -> Any:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from agspec_adapters.vllm.shapes import Shapes
-from agspec_adapters.vllm.worker.self_check.rehearsal import Draft
-from agspec_adapters.vllm.worker.self_check.seats import Seat, Seats
+from agspec_adapters.vllm.draft_limits import DraftLimits
+from agspec_adapters.vllm.worker.self_check.dummy_requests import DummyRequest, DummyRequests
+from agspec_adapters.vllm.worker.self_check.dummy_runner import Draft
 
-Trial = dict[Seat, Draft]
+Trial = dict[DummyRequest, Draft]
 
 _KERNEL_EDGES = (1, 2, 7, 8, 15, 16)  # Attention and recurrent kernels change their path at these lengths.
 
@@ -16,7 +16,7 @@ def longest(trial: Trial) -> int:
 
 
 def undrafted(trial: Trial) -> Trial:
-    return {seat: draft if draft.is_prompt else Draft() for seat, draft in trial.items()}
+    return {request: draft if draft.is_prompt else Draft() for request, draft in trial.items()}
 
 
 def tokens(trial: Trial) -> int:
@@ -24,66 +24,69 @@ def tokens(trial: Trial) -> int:
 
 
 class Trials:
-    def __init__(self, seats: Seats, shapes: Shapes, max_tokens: int) -> None:
+    def __init__(self, requests: DummyRequests, limits: DraftLimits, max_tokens: int) -> None:
         """`max_tokens`: of any step, if each request needs one more than its draft."""
-        self._seats, self._is_uniform = seats, bool(shapes.uniform_lens)
-        self._max_tokens = min(max_tokens, shapes.max_tokens)
-        most = min(shapes.width, seats.longest_draft, self._max_tokens - 1)
-        self._lens = [length for length in shapes.uniform_lens or range(most + 1) if 0 < length <= most]
+        self._requests, self._is_uniform = requests, bool(limits.uniform_lens)
+        self._max_tokens = min(max_tokens, limits.max_tokens)
+        most = min(limits.width, requests.longest_draft, self._max_tokens - 1)
+        self._lens = [length for length in limits.uniform_lens or range(most + 1) if 0 < length <= most]
 
     def to_check(self, request_counts: Sequence[int], sizes: Sequence[int]) -> list[Trial]:
         """The shortest drafts first. `request_counts` and `sizes` are of the graphs without drafts, and with."""
-        seats = self._seats
-        firsts = [*seats.short[:1], *seats.long]
-        alone, few = [[seat] for seat in firsts], [*firsts, *seats.short[1:2]][: seats.most_at_once]
-        groups = [*alone, few, *(seats.short[:count] for count in request_counts if count <= len(seats.short))]
+        requests = self._requests
+        firsts = [*requests.short[:1], *requests.long]
+        alone, few = [[request] for request in firsts], [*firsts, *requests.short[1:2]][: requests.most_at_once]
+        groups = [*alone, few, *(requests.short[:count] for count in request_counts if count <= len(requests.short))]
         trials = [dict.fromkeys(group, Draft()) for group in groups]
         for length in self._lens:
             if self._is_uniform or length in (*_KERNEL_EDGES, self._lens[-1]):
                 trials += [dict.fromkeys(group, Draft(length)) for group in alone]
                 trials += self._in_turns(few, [Draft(length, at) for at in sorted({0, length // 2, length - 1})])
-                trials += [{seat: Draft(length, length // 2)} for seat in seats.sampled]
+                trials += [{request: Draft(length, length // 2)} for request in requests.sampled]
                 trials += self._beside_a_prompt(Draft(length, (length + 1) // 2 if length > 1 else None))
         if not self._is_uniform:
             mixed = [Draft(length) for length in self._lens]
-            trials += self._in_turns(seats.short[:3], mixed, beside=seats.short[3:4])
+            trials += self._in_turns(requests.short[:3], mixed, beside=requests.short[3:4])
         trials += filter(None, (self.filling(size, few_requests=number % 2 == 0) for number, size in enumerate(sizes)))
         return sorted(trials, key=longest)
 
     def filling(self, size: int, *, few_requests: bool, wrong_at: int | None = None) -> Trial:
         """A step of that many tokens, or as nearly as uniform drafts come. Empty if there is none."""
-        seats, lens = self._seats.short, self._lens
+        requests, lens = self._requests.short, self._lens
         if not lens or not 1 < size <= self._max_tokens:
             return {}
         if self._is_uniform:
-            fitting = [length for length in lens if 0 < size // (1 + length) <= len(seats)]
+            fitting = [length for length in lens if 0 < size // (1 + length) <= len(requests)]
             length = max(fitting or [0], key=lambda each: (-(size % (1 + each)), each if few_requests else -each))
-            return {seat: Draft(length, wrong_at) for seat in seats[: size // (1 + length)]} if length else {}
+            return {request: Draft(length, wrong_at) for request in requests[: size // (1 + length)]} if length else {}
         fewest = -(-size // (1 + lens[-1]))
-        count = fewest if few_requests else max(fewest, min(len(seats), size // 4))
-        portions = [(size + number) // count - 1 for number in range(count)] if count <= len(seats) else []
+        count = fewest if few_requests else max(fewest, min(len(requests), size // 4))
+        portions = [(size + number) // count - 1 for number in range(count)] if count <= len(requests) else []
         return {
-            seat: Draft(portion, wrong_at if portion else None) for seat, portion in zip(seats, portions, strict=False)
+            request: Draft(portion, wrong_at if portion else None)
+            for request, portion in zip(requests, portions, strict=False)
         }
 
-    def shortest_draft(self, seat: Seat) -> Trial:
+    def shortest_draft(self, request: DummyRequest) -> Trial:
         """Empty if the engine takes no drafts."""
-        return {seat: Draft(self._lens[0], wrong_at=0)} if self._lens else {}
+        return {request: Draft(self._lens[0], wrong_at=0)} if self._lens else {}
 
     def _beside_a_prompt(self, draft: Draft) -> list[Trial]:
         """The prompt is as long as the widest draft's step, which makes it the easiest to take for one."""
-        seats = self._seats
-        prompt_len = min(1 + seats.longest_draft, self._max_tokens - 1 - draft.length)
-        if len(seats.short) < 2 or prompt_len < 1:
+        requests = self._requests
+        prompt_len = min(1 + requests.longest_draft, self._max_tokens - 1 - draft.length)
+        if len(requests.short) < 2 or prompt_len < 1:
             return []
-        return [{seats.short[0]: draft, seats.short[1]: Draft(prompt_len - 1, is_prompt=True)}]
+        return [{requests.short[0]: draft, requests.short[1]: Draft(prompt_len - 1, is_prompt=True)}]
 
-    def _in_turns(self, seats: Sequence[Seat], drafts: list[Draft], beside: Sequence[Seat] = ()) -> Iterator[Trial]:
-        """Steps that have each of the drafts once, and a request without a draft on each seat `beside` them."""
+    def _in_turns(
+        self, requests: Sequence[DummyRequest], drafts: list[Draft], beside: Sequence[DummyRequest] = ()
+    ) -> Iterator[Trial]:
+        """Steps that have each of the drafts once, and a request without a draft on each request `beside` them."""
         while drafts:
             room = self._max_tokens - len(beside)
-            trial = {seats[0]: drafts.pop()}
-            for seat in seats[1:]:
+            trial = {requests[0]: drafts.pop()}
+            for request in requests[1:]:
                 if drafts and tokens(trial) + 1 + drafts[-1].length <= room:
-                    trial[seat] = drafts.pop()
-            yield trial | {seat: Draft() for seat in beside if tokens(trial) <= room}
+                    trial[request] = drafts.pop()
+            yield trial | {request: Draft() for request in beside if tokens(trial) <= room}

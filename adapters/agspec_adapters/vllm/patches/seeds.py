@@ -3,6 +3,11 @@
 vLLM accepts a drafted token by a random number of its own, so the text would depend on the drafts. Here each position
 is sampled as plain decoding would, and a drafted token stands if it is the one sampled. A draft is a fixed guess, so
 that is just as likely.
+
+Replaces:
+    vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler._verify
+Test: tests/e2e/test_random.py::test_the_short_run_finds_a_planted_fault
+Needless with: a `rejection_sample_method` that compares a fixed draft with the seeded sample.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-#include "runtime/crew.h"
+#include "runtime/thread_pool.h"
 
 #include <sched.h>
 
@@ -17,7 +17,7 @@ size_t core_count() {
 
 }  // namespace
 
-void Crew::Job::run() {
+void ThreadPool::Job::run() {
   for (size_t item; (item = next++) < count; ++done) {
     try {
       work(item);
@@ -27,7 +27,7 @@ void Crew::Job::run() {
   }
 }
 
-void Crew::each(size_t count, std::function<void(size_t)> work) {
+void ThreadPool::each(size_t count, std::function<void(size_t)> work) {
   static const size_t cores = core_count();
   size_t threads = std::min({count / kItemsPerThread, cores, kMostThreads});
   auto job = std::shared_ptr<Job>(new Job{count, std::move(work)});
@@ -36,7 +36,7 @@ void Crew::each(size_t count, std::function<void(size_t)> work) {
     job_ = job;
   }
   try {
-    while (helpers_.size() + 1 < threads) helpers_.emplace_back(std::bind_front(&Crew::help, this));
+    while (helpers_.size() + 1 < threads) helpers_.emplace_back(std::bind_front(&ThreadPool::help, this));
   } catch (const std::system_error&) {
     // There are no threads left, so this one does more.
   }
@@ -46,7 +46,7 @@ void Crew::each(size_t count, std::function<void(size_t)> work) {
   if (job->failure) std::rethrow_exception(job->failure);
 }
 
-void Crew::help(std::stop_token stop) {
+void ThreadPool::help(std::stop_token stop) {
   std::unique_lock lock(mutex_);
   while (posted_.wait(lock, stop, [&] { return job_ && job_->next < job_->count; })) {
     std::shared_ptr<Job> job = job_;

@@ -9,7 +9,7 @@ from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.logger import init_logger
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 
-from agspec_adapters.vllm.worker.single_state.commit import Commit, Step, conv_of
+from agspec_adapters.vllm.patches.single_state.commit import Commit, SampledBatch, conv_of
 
 logger = init_logger("vllm.agspec")
 
@@ -60,7 +60,7 @@ class Trial:
         self._inputs = self._normal((tokens, len(weight)), weight.dtype)
         self._gates = self._normal((tokens, 2, heads), weight.dtype)
         self._output_gate = self._normal((tokens, heads, values), weight.dtype)
-        self._step = Step(
+        self._step = SampledBatch(
             rows=range(rows),
             requests=self._ints(range(rows)),
             sampled=self._ints(accepted),
@@ -87,7 +87,7 @@ class Trial:
         """Of a single state to vLLM's own layout, in a model of that many such layers."""
         commit = self._commit(layers)
 
-        def seconds(table: Any, finish: Callable[[Step], object]) -> float:
+        def seconds(table: Any, finish: Callable[[SampledBatch], object]) -> float:
             torch.accelerator.synchronize()
             started = time.perf_counter()
             for _ in range(layers):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agspec_core.text.tokenizer import Tokenizer
 
-# A token's kind is the number of the first that it matches, from 1. `native/policy/token_shapes.h` relies on the order.
+# A token's kind is the number of the first that it matches, from 1. `native/policy/token_traits.h` relies on the order.
 _KINDS = re.compile(
     r"""
       (\s*(?:\n|(?:\\n)+)\Z)     # 1 only ends a line, also inside a JSON string
@@ -37,10 +37,10 @@ _PART_OF_ESCAPE = re.compile(r"u[a-f]+|[a-f]{2}")
 _MAX_VARIANTS = 12
 
 
-class Shapes(NamedTuple):
+class TokenTraits(NamedTuple):
     """All are by token id."""
 
-    shapes: list[int]
+    bits: list[int]
     """From the lowest bit: its kind (4 bits), its length (4), the brackets that it opens (1) and closes (2),
     whether it opens or closes a quote (1), and whether it has a backslash (1).
     """
@@ -51,7 +51,7 @@ class Shapes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=2)
-def shapes(tokenizer: Tokenizer) -> Shapes:
+def token_traits(tokenizer: Tokenizer) -> TokenTraits:
     """Takes about a second."""
     # Some tokenizers drop the space before a text's first word.
     lead = tokenizer.encode("a")[-1]
@@ -68,10 +68,10 @@ def shapes(tokenizer: Tokenizer) -> Shapes:
     for ring in (tokens[:_MAX_VARIANTS] for tokens in by_word.values()):  # Low ids are the common ones.
         for token, following in zip(ring, [*ring[1:], ring[0]], strict=True):
             variants[token] = following
-    return Shapes(list(map(_shape, pieces)), variants, words)
+    return TokenTraits(list(map(_bits, pieces)), variants, words)
 
 
-def _shape(piece: str) -> int:
+def _bits(piece: str) -> int:
     match = _KINDS.match(piece)
     if not match:
         return 0

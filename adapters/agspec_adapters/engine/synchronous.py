@@ -8,7 +8,7 @@ from agspec_adapters.engine.link import Link, Row
 from agspec_proto import lane
 
 
-class InTurn:
+class Synchronous:
     """After each step call `step_ended`, then `ask` if it says so, and collect from the link before the next."""
 
     def __init__(self, link: Link, governor: Governor) -> None:

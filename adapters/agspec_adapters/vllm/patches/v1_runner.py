@@ -1,33 +1,21 @@
-"""Has the V1 model runner treat steps without drafts as it would with no speculation."""
+"""Has the V1 model runner treat steps without drafts as it would with no speculation.
+
+Replaces:
+    vllm.v1.sample.logits_processor:build_logitsprocs
+    vllm.v1.worker.gpu_model_runner:GPUModelRunner._calc_spec_decode_metadata
+    vllm.v1.worker.gpu_model_runner:GPUModelRunner._sample
+    vllm.v1.worker.gpu_model_runner:GPUModelRunner.sample_tokens
+Test: tests/e2e/test_random.py::test_the_same_holds_on_the_v1_runner
+Needless with: the V2 model runner, which vLLM has from 0.35 on.
+"""
 
 import functools
-import sys
 from typing import Any, NamedTuple
 
 import vllm
 
-from agspec_adapters.vllm.setup.options import without_speculation
+from agspec_adapters.vllm.patches.request_options import without_speculation
 from agspec_adapters.vllm.versions import verifies_every_step
-
-
-def needs_plain_steps(params: Any) -> bool:
-    """Its verifier ignores these, or draws other random numbers. The V2 runner honours all."""
-    is_seeded = params.seed is not None and params.temperature > 0
-    return bool(is_seeded or params.logit_bias or params.min_p)
-
-
-def longest_draft(request: Any) -> int:
-    """Before `min_tokens` are written, the verifier bans stop tokens after a draft, even where it goes past them."""
-    params = request.sampling_params
-    if needs_plain_steps(params):
-        return 0
-    missing_tokens: int = params.min_tokens - request.num_output_tokens
-    return missing_tokens - 1 if missing_tokens > 0 else sys.maxsize
-
-
-def needs_plain_batches(params: Any) -> bool:
-    """Its verifier drops these even for a request that has no draft itself."""
-    return bool(getattr(params, "logprob_token_ids", None))
 
 
 @functools.cache
@@ -70,3 +58,28 @@ def skip_verifier_without_drafts() -> None:
         return sample(runner, logits, None if isinstance(drafts, _NoDrafts) else drafts)
 
     GPUModelRunner._calc_spec_decode_metadata, GPUModelRunner._sample = describe_drafts, sample_or_verify
+
+
+@functools.cache
+def keep_seeds_through_chunks() -> None:
+    """Keeps the V1 runner alive when a seeded request's prompt is read in chunks, which drafts beside it can cause.
+
+    The runner samples after each chunk and then rewinds the request's generator, and a CPU's generator cannot be
+    rewound. So the generator is hidden from the sampler until the prompt's last chunk.
+    """
+    from vllm.platforms import current_platform
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    if not current_platform.is_cpu():
+        return
+    sample_tokens = GPUModelRunner.sample_tokens
+
+    def sample_with_finished_prompts(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        generators = runner.input_batch.generators
+        hidden = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+        try:
+            return sample_tokens(runner, *args, **kwargs)
+        finally:
+            generators.update(hidden)
+
+    GPUModelRunner.sample_tokens = sample_with_finished_prompts

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu_worker import _min_across_ranks
 
 from agspec_adapters.vllm.setup import sparse
 
-_MAX_SEATS = 64
+_MAX_REQUESTS = 64
 # Attention kernels split a long context, and some go wrong only on one that they do not split.
 _SHORT_CONTEXT, _LONG_CONTEXT = 16, 2000
 _LONGEST_BLOCK = 8192
@@ -32,7 +32,7 @@ class Text:
 
 
 @dataclass(frozen=True, eq=False)
-class Seat:
+class DummyRequest:
     key: str
     text: Text
     start: int
@@ -41,11 +41,11 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Seats:
-    short: list[Seat]
-    long: list[Seat]
+class DummyRequests:
+    short: list[DummyRequest]
+    long: list[DummyRequest]
     """One, or none if the cache or `max_model_len` is too small for it."""
-    sampled: list[Seat]
+    sampled: list[DummyRequest]
     """Likewise. Its request has a temperature and a seed, and so is verified in another way."""
     most_at_once: int
     longest_draft: int
@@ -54,11 +54,11 @@ class Seats:
     """Whether the model leaves parts of a context unread, and only of one that is longer than any here."""
 
     @property
-    def all(self) -> list[Seat]:
+    def all(self) -> list[DummyRequest]:
         return [*self.short, *self.sampled, *self.long]
 
 
-def lay_out(runner: Any) -> Seats:
+def lay_out(runner: Any) -> DummyRequests:
     """All ranks that step together get the same."""
     groups, count = runner.kv_cache_config.kv_cache_groups, _warmup_block_counter(runner)
     capacity, ids = _min_across_ranks(runner.kv_cache_config.num_blocks) - 1, itertools.count(1)  # 0 is the null block.
@@ -77,26 +77,26 @@ def lay_out(runner: Any) -> Seats:
     def block_counts(start: int) -> list[int]:
         return [count(min(start + span + width, runner.max_model_len), group) for group in groups]
 
-    def seat(name: object, text: Text, offset: int = 0, *, samples: bool = False) -> Seat:
+    def request(name: object, text: Text, offset: int = 0, *, samples: bool = False) -> DummyRequest:
         blocks = tuple(list(itertools.islice(ids, each)) for each in block_counts(text.start))
-        return Seat(f"_agspec_check_{name}", text, text.start + offset, blocks, samples)
+        return DummyRequest(f"_agspec_check_{name}", text, text.start + offset, blocks, samples)
 
     for_short = sum(block_counts(_SHORT_CONTEXT))
     read_whole = sparse.full_context_len(runner.model_config)
     wanted_context = max(_LONG_CONTEXT, 2 * read_whole)
     starts = _long_starts([group.block_size for group in groups], wanted_context, max_len - span)
     long_start = next((start for start in starts if for_short + sum(block_counts(start)) <= capacity), None)
-    long = [seat("long", text(long_start, 0))] if long_start else []
-    most_at_once = min(_MAX_SEATS, runner.max_num_reqs, runner.max_num_tokens // (1 + extra))
+    long = [request("long", text(long_start, 0))] if long_start else []
+    most_at_once = min(_MAX_REQUESTS, runner.max_num_reqs, runner.max_num_tokens // (1 + extra))
     fitting = (capacity - (sum(block_counts(long_start)) if long_start else 0)) // max(for_short, 1)
     if fitting < 1:
         raise CannotCheckError("the cache is too small for it")
     texts = [text(_SHORT_CONTEXT, offset) for offset in (len(source) // 3, len(source) // 2)]
-    sampled = [seat("sampled", texts[0], samples=True)] if fitting > 2 else []
+    sampled = [request("sampled", texts[0], samples=True)] if fitting > 2 else []
     numbers = range(min(most_at_once, fitting - len(sampled)))
-    short = [seat(number, texts[number % 2], number // 2 % _STAGGER) for number in numbers]
+    short = [request(number, texts[number % 2], number // 2 % _STAGGER) for number in numbers]
     misses_sparse_attention = (long_start or _SHORT_CONTEXT) + span <= read_whole < runner.max_model_len
-    return Seats(short, long, sampled, most_at_once, longest, next(ids), misses_sparse_attention)
+    return DummyRequests(short, long, sampled, most_at_once, longest, next(ids), misses_sparse_attention)
 
 
 def _long_starts(block_sizes: list[int], wanted: int, most: int) -> list[int]:

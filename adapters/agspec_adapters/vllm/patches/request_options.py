@@ -1,4 +1,13 @@
-"""Has vLLM take the request options that it would refuse beside speculation."""
+"""Has vLLM accept the request options that it refuses beside speculation, such as `logit_bias` and beam search.
+
+The plugin either honours such an option or gives that request no drafts, so the refusal would only break a run.
+
+Replaces:
+    vllm.sampling_params:SamplingParams.verify
+    vllm.sampling_params:BeamSearchParams.configure_logprobs
+Test: tests/e2e/test_options.py::test_the_response_is_plain_vllms
+Needless with: a way for a speculative method to say which sampling options it supports.
+"""
 
 import copy
 import functools

@@ -1,6 +1,14 @@
 """Keeps full CUDA graphs for decode steps whose drafts differ in length, and for those without drafts.
 
 Left alone, vLLM captures them only for steps in which every request has a draft of the whole width.
+
+Replaces:
+    vllm.v1.worker.gpu.model_runner:GPUModelRunner.initialize_kv_cache
+    vllm.v1.worker.gpu.model_runner:GPUModelRunner.capture_model
+    vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs
+    vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder.build_for_cudagraph_capture
+Test: tests/e2e/test_graphs.py::test_in_bfloat16_with_a_rejection_at_every_position
+Needless with: a way for a speculator to list the query lengths that it needs graphs for.
 """
 
 import dataclasses
@@ -18,10 +26,10 @@ from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuil
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
 
-from agspec_adapters.vllm.setup import drafter
-from agspec_adapters.vllm.shapes import MAX_STEP_TOKENS, Shapes
-from agspec_adapters.vllm.worker import graph_plan
-from agspec_adapters.vllm.worker.graph_plan import Plan
+from agspec_adapters.vllm.draft_limits import MAX_STEP_TOKENS, DraftLimits
+from agspec_adapters.vllm.protocols import BatchExecutionDescriptor, SchedulerOutput
+from agspec_adapters.vllm.setup import drafter, graph_plan
+from agspec_adapters.vllm.setup.graph_plan import Plan
 
 logger = init_logger("vllm.agspec")
 
@@ -78,25 +86,25 @@ class Graphs:
         builders = [each for each in self._builders() if hasattr(each, "query_len_support")]
         return min((each.reorder_batch_threshold - 1 for each in builders), default=sys.maxsize)
 
-    def shapes(self, width: int) -> Shapes:
+    def limits(self, width: int) -> DraftLimits:
         runner = self._runner
         # Such a back end runs ragged drafts as prompts, which expands the whole context.
         pads_always = runner.model_config.use_mla and self.needs_exact_counts
         pads = pads_always or (runner.scheduler_config.async_scheduling and self.plan.kind == "uniform")
         largest = decode_cudagraph_capture_max_tokens(runner.compilation_config)
         lens = tuple(length for length in self._uniform_lens if pads and length <= width)
-        return Shapes(width, largest or sys.maxsize, lens, pads_always)
+        return DraftLimits(width, largest or sys.maxsize, lens, pads_always)
 
     def captured(self) -> list[Any]:
-        """The shapes of the model's graphs that are in use."""
+        """The descriptors of the model's graphs that are in use."""
         manager = self._runner.cudagraph_manager
         return list({each for table in (manager._candidates, manager._decode_descs) for each in _flat(table)})
 
     def draft_sizes(self) -> list[int]:
         """The token counts to which a step with drafts is padded."""
-        shapes = [each for each in self.captured() if each.uniform_token_count != 1]
-        full = [each for each in shapes if each.cg_mode == CUDAGraphMode.FULL]
-        return sorted({each.num_tokens for each in full or shapes})
+        descs = [each for each in self.captured() if each.uniform_token_count != 1]
+        full = [each for each in descs if each.cg_mode == CUDAGraphMode.FULL]
+        return sorted({each.num_tokens for each in full or descs})
 
     def use(self, level: Level) -> None:
         """A lower level needs no new capture, and nor does a way back to the level that was captured."""
@@ -179,17 +187,19 @@ class Graphs:
             for manager in [self._runner.cudagraph_manager, *self._drafter_managers()]:
                 manager.release_graphs()
 
-    def _prepare_for_graph(self, step: Any, states: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_for_graph(
+        self, step: SchedulerOutput, states: Any, desc: BatchExecutionDescriptor, *args: Any, **kwargs: Any
+    ) -> Any:
         """FlashAttention 3 plans for the longest query, and the plan must suit the kernel that was captured."""
-        batch, self.last_mode = self._prepare(step, states, shape, *args, **kwargs), shape.cg_mode
-        if shape.cg_mode == CUDAGraphMode.FULL:
-            batch.max_query_len = longest_query(shape)
+        batch, self.last_mode = self._prepare(step, states, desc, *args, **kwargs), desc.cg_mode
+        if desc.cg_mode == CUDAGraphMode.FULL:
+            batch.max_query_len = longest_query(desc)
         return batch
 
 
-def longest_query(shape: Any) -> int:
+def longest_query(desc: BatchExecutionDescriptor) -> int:
     """For which a full graph was captured."""
-    return int(shape.max_query_len or shape.uniform_token_count or shape.num_tokens)
+    return int(desc.max_query_len or desc.uniform_token_count or desc.num_tokens)
 
 
 def _build_for_any_query_len(builder: Any, metadata: Any) -> Any:
@@ -210,35 +220,35 @@ def _list_anew(manager: Any, is_ragged: bool, request_counts: Mapping[int, list[
         manager._init_candidates()
         full += manager._capture_descs.pop(CUDAGraphMode.FULL, [])
     manager.cudagraph_mode = mode
-    manager._capture_descs[CUDAGraphMode.FULL] = sorted(full, key=lambda shape: -shape.num_tokens)
+    manager._capture_descs[CUDAGraphMode.FULL] = sorted(full, key=lambda desc: -desc.num_tokens)
 
 
 def _list_short_twins(manager: Any, query_len: int) -> None:
     """Each goes before its ragged graph, as vLLM takes the first that fits."""
 
-    def with_twin(shape: Any) -> list[Any]:
-        if (shape.max_query_len or 0) <= query_len or shape.num_tokens > shape.num_reqs * query_len:
-            return [shape]
-        twin = dataclasses.replace(shape, max_query_len=query_len)
-        return [twin, shape] if shape.num_tokens > query_len else [twin]
+    def with_twin(desc: Any) -> list[Any]:
+        if (desc.max_query_len or 0) <= query_len or desc.num_tokens > desc.num_reqs * query_len:
+            return [desc]
+        twin = dataclasses.replace(desc, max_query_len=query_len)
+        return [twin, desc] if desc.num_tokens > query_len else [twin]
 
     for table in (manager._candidates, manager._capture_descs):
-        table.update({key: [each for shape in shapes for each in with_twin(shape)] for key, shapes in table.items()})
+        table.update({key: [each for desc in descs for each in with_twin(desc)] for key, descs in table.items()})
 
 
 def _kept(table: Mapping[Any, list[Any]], level: Level, undrafted_len: int) -> dict[Any, list[Any]]:
-    def last_level(shape: Any) -> Level:
-        if shape.cg_mode == CUDAGraphMode.PIECEWISE:
+    def last_level(desc: BatchExecutionDescriptor) -> Level:
+        if desc.cg_mode == CUDAGraphMode.PIECEWISE:
             return Level.PIECEWISE
-        return Level.UNDRAFTED if shape.uniform_token_count == undrafted_len else Level.ALL
+        return Level.UNDRAFTED if desc.uniform_token_count == undrafted_len else Level.ALL
 
     return {
-        key: kept for key, shapes in table.items() if (kept := [each for each in shapes if level <= last_level(each)])
+        key: kept for key, descs in table.items() if (kept := [each for each in descs if level <= last_level(each)])
     }
 
 
 def _flat(table: Mapping[Any, list[Any]]) -> Iterable[Any]:
-    return (shape for shapes in table.values() for shape in shapes)
+    return (desc for descs in table.values() for desc in descs)
 
 
 def _coarse_sizes(compilation: Any) -> list[int]:

@@ -1,4 +1,16 @@
-"""Runs the user's model drafter at its own depth, inside an engine whose graphs and buffers have AgSpec's width."""
+"""Runs the user's model drafter at its own depth, inside an engine whose graphs and buffers have AgSpec's width.
+
+Replaces:
+    vllm.config.vllm:VllmConfig._set_cudagraph_sizes
+    vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.dispatch
+    vllm.v1.worker.gpu.attn_utils:build_attn_metadata
+    vllm.v1.worker.gpu.spec_decode.speculator:BaseSpeculator.propose
+    vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_model
+    vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator._build_attn_metadata
+    vllm.v1.worker.gpu.spec_decode.dflash.speculator:DFlashSpeculator._num_graph_context_tokens
+Test: tests/e2e/test_graphs.py::test_a_drafter_proposes_what_it_does_alone_without_graphs
+Needless with: two settings in place of `num_speculative_tokens`: the drafter's depth, and the verifier's width.
+"""
 
 import copy
 import functools
@@ -9,7 +21,9 @@ from vllm.v1.worker.gpu.spec_decode import init_speculator, speculator
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
-from agspec_adapters.vllm.worker.graphs import FREE_TOKENS, longest_query
+from agspec_adapters.vllm.crash_notes import noted
+from agspec_adapters.vllm.patches.graphs import FREE_TOKENS, longest_query
+from agspec_adapters.vllm.protocols import BatchExecutionDescriptor
 
 NO_TOKEN = -1
 
@@ -20,6 +34,7 @@ def build(vllm_config: Any, own: Any, device: Any, req_states: Any) -> Any:
     narrow = copy.copy(vllm_config)
     narrow.speculative_config = own
     drafter = init_speculator(narrow, device, req_states)
+    drafter.load_model = noted("loading the model drafter")(drafter.load_model)
     width, depth = vllm_config.num_speculative_tokens, own.num_speculative_tokens
     if isinstance(drafter, StandaloneARSpeculator):
         _replay_ragged_first_passes(drafter)
@@ -57,13 +72,13 @@ def _replay_ragged_first_passes(drafter: Any) -> None:
         if not ((manager := getattr(drafter, "prefill_cudagraph_manager", None)) and batch.decode_graph_eligible):
             return propose(batch, *args, **kwargs)
         dispatch, longest = type(manager).dispatch, int(batch.num_scheduled_tokens.max()) + 1
-        manager.dispatch = lambda *shape, **rest: dispatch(manager, *shape, **rest | {"max_query_len": longest})
+        manager.dispatch = lambda *sizes, **rest: dispatch(manager, *sizes, **rest | {"max_query_len": longest})
         try:
             return propose(batch, *args, **kwargs)
         finally:
             del manager.dispatch
 
-    def build_for_graph(*args: Any, batch_desc: Any, **kwargs: Any) -> Any:
+    def build_for_graph(*args: Any, batch_desc: BatchExecutionDescriptor, **kwargs: Any) -> Any:
         """As `Graphs` does for the model: the plan must suit the kernel that was captured."""
         if batch_desc.cg_mode.name == "FULL":
             bound = {"max_query_len": longest_query(batch_desc)}

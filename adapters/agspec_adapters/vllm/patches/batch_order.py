@@ -4,6 +4,11 @@ Attention back ends run the first prompt in a batch, and all rows after it, with
 context's length on the host, where a decoding request's includes the room that its last draft left unused, and they do
 not roll a recurrent state back. vLLM expects a decoding request to have a draft of the whole width, so it would sort a
 prompt chunk of that length before the requests that have no draft.
+
+Replaces:
+    vllm.v1.worker.gpu.model_runner:sort_batch_req_ids
+Test: tests/e2e/test_random.py::test_the_short_run_finds_a_planted_fault
+Needless with: a batch order that goes by whether a request is decoding, and not by its length.
 """
 
 import functools

@@ -16,7 +16,7 @@ from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
 
 _GPU, _DRAFTERS = "vllm.v1.worker.gpu", "vllm.v1.worker.gpu.spec_decode"
 # `name(a b)`: its first parameters are those. `name(* a)`: it has that one somewhere.
-HOOKS = {
+NAMES = {
     "vllm.config:VllmConfig": "_set_cudagraph_sizes max_concurrent_batches num_lookahead_tokens",
     "vllm.config:CompilationConfig": """cudagraph_capture_sizes decode_cudagraph_capture_request_sizes
         max_decode_cudagraph_capture_requests max_decode_cudagraph_capture_tokens""",
@@ -81,7 +81,7 @@ def check(version: str) -> None:
 @functools.cache
 def changes() -> list[str]:
     cpu_build.import_worker_first()
-    return [change for owner, members in HOOKS.items() for change in _changes_in(owner, members)]
+    return [change for owner, members in NAMES.items() for change in _changes_in(owner, members)]
 
 
 def _changes_in(name: str, members: str) -> Iterator[str]:

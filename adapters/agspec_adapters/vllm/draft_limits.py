@@ -1,10 +1,12 @@
-"""The shapes that a step's drafts may have, and how drafts are brought to them. Imports no vLLM."""
+"""The limits that a step's drafts may have, and how drafts are brought to them. Imports no vLLM."""
 
 import copy
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from agspec_adapters.vllm.protocols import SchedulerOutput
 
 Drafts = dict[str, list[int]]
 """By request."""
@@ -15,7 +17,7 @@ _PADDING = 0  # Any token will do, as it is verified like any other.
 
 
 @dataclass(frozen=True)
-class Shapes:
+class DraftLimits:
     width: int
     max_tokens: int = sys.maxsize
     """Of the largest graph. A step beyond it would run without one, which no draft repays."""
@@ -34,6 +36,14 @@ class Shapes:
             room -= prompt_tokens
         return min(max(room, requests * depth), requests * self.width)
 
+    def fit(
+        self, drafts: Drafts, room: Mapping[str, int], budget: int, *, is_uniform: bool, proposals: Drafts
+    ) -> Drafts:
+        """Brings the sidecar's drafts within what the step can run. Both modes pass every answer through here."""
+        if is_uniform:
+            return padded(drafts, proposals, room, self.uniform_range(drafts, room, budget)[0])
+        return self.cut(drafts, budget)
+
     def cut(self, drafts: Drafts, budget: int) -> Drafts:
         """To the width, and then the longest first to the budget. Drafts that fit are returned as they are."""
         lens = list(map(len, drafts.values()))
@@ -46,7 +56,7 @@ class Shapes:
                 budget -= len(draft)
         return {key: draft for key, draft in kept.items() if draft}
 
-    def levelled(self, drafts: Drafts, step: Any) -> Drafts:
+    def levelled(self, drafts: Drafts, step: SchedulerOutput) -> Drafts:
         """Cuts them to the shortest, where a back end would run any decoding request of another length as a prompt."""
         if not (self.pads_beside_prompts and drafts):
             return drafts
@@ -73,14 +83,14 @@ def padded(drafts: Drafts, proposals: Drafts, room: Mapping[str, int], length: i
     return {key: fitted(key) for key in room} if length else {}
 
 
-def own_copy(step: Any) -> Any:
+def own_copy(step: SchedulerOutput) -> Any:
     """Returns a SchedulerOutput that `put_drafts` may change. The scheduler may still hold `step`."""
     step = copy.copy(step)
     step.num_scheduled_tokens = dict(step.num_scheduled_tokens)
     return step
 
 
-def put_drafts(step: Any, drafts: Drafts) -> None:
+def put_drafts(step: SchedulerOutput, drafts: Drafts) -> None:
     """Puts these drafts in the place of a SchedulerOutput's longer ones."""
     counts = step.num_scheduled_tokens
     for key, planned in step.scheduled_spec_decode_tokens.items():

@@ -1,10 +1,18 @@
-"""Data-parallel ranks that share experts run every step together, and are all padded to the largest."""
+"""Data-parallel ranks that share experts run every step together, and are all padded to the largest.
+
+Replaces:
+    vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model
+Test: tests/e2e/test_serve_options.py::test_ranks_that_share_experts_keep_their_graphs_and_idle_cheaply
+Needless with: a hook for the query length of an idle rank's dummy run.
+"""
 
 import sys
 from typing import Any
 
 import torch
 from vllm.distributed.parallel_state import get_dp_group
+
+from agspec_adapters.vllm.protocols import SchedulerOutput
 
 
 class Lockstep:
@@ -24,7 +32,7 @@ class Lockstep:
         group.cpu_all_reduce_(votes)
         return min(int(votes[0].max()), sys.maxsize + int(votes[1].min()))
 
-    def _execute_or_idle(self, step: Any, *args: Any, **kwargs: Any) -> Any:
+    def _execute_or_idle(self, step: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         """An idle rank's made-up request would have a draft of the whole width."""
         if kwargs.get("dummy_run") and list(step.num_scheduled_tokens.values()) == [self._runner.decode_query_len]:
             step.total_num_scheduled_tokens = tokens = 1 + self.agree()

@@ -1,11 +1,13 @@
-"""The speculative method `agspec`. Every vLLM process loads this, so it imports no worker code."""
+"""The speculative method `agspec`. Every process of an AgSpec engine loads this, so it imports no worker code."""
 
+import contextlib
 import functools
 from typing import Any
 
 from vllm.config import speculative
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
+from agspec_adapters.vllm.patches import request_options
 from agspec_adapters.vllm.setup import drafter
 
 _SPECULATOR = "agspec_adapters.vllm.v2.Speculator"
@@ -17,6 +19,8 @@ class Config(SpeculatorConfig):
 
     def __new__(cls, spec_config: Any) -> Any:
         """With a model drafter, vLLM learns from that drafter's own class what it needs."""
+        with contextlib.suppress(ImportError, AttributeError):  # `vllm_names` reports what a new release has moved.
+            request_options.accept_all()
         if own := drafter.own_config(spec_config):
             own_class: Any = type(own.speculator_config)
             return _widened(own_class)(own, spec_config.num_speculative_tokens)

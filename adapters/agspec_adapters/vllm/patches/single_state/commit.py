@@ -9,14 +9,14 @@ import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.triton_utils import triton
 
-from agspec_adapters.vllm.worker.single_state import kernels
+from agspec_adapters.vllm.patches.single_state import kernels
 
 _TILE_V, _TILE_CHANNELS = 32, 1024
 _VECTOR = 8  # The most elements that one load takes.
 
 
 @dataclass(frozen=True)
-class Step:
+class SampledBatch:
     """What vLLM has on the device after sampling. All is by row of the batch, unless it says otherwise."""
 
     rows: range
@@ -50,7 +50,7 @@ class Commit:
         self._alignment = math.gcd(_VECTOR, *(each[kernels.STATE.value] for each in offsets))
         self._offsets = torch.tensor(offsets, dtype=torch.int64, device=gates[0].device)
 
-    def __call__(self, step: Step) -> None:
+    def __call__(self, step: SampledBatch) -> None:
         layer, (conv, state, *_, table) = self._layer, self._firsts
         heads, values, keys = state.shape[1:]
         batch, rest = (step.requests, step.sampled, step.computed, step.seq_lens), (len(self._offsets), len(step.rows))

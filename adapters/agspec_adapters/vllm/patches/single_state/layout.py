@@ -1,4 +1,15 @@
-"""Has a model runner keep fewer states than the width, and commit after sampling. Every hook here is private."""
+"""Has a model runner keep fewer states than the width, and commit after sampling. Every hook here is private.
+
+Replaces:
+    vllm.v1.worker.gpu.model_runner:GPUModelRunner.initialize_kv_cache
+    vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState.prepare_attn
+    vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState.postprocess_state
+    vllm.model_executor.layers.mamba.abstract:MambaBase.get_kv_cache_config
+    vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention._forward_core
+    vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention._forward_core_decode_spec_fused_norm
+Test: tests/e2e/test_single_state.py::test_a_blocks_end_in_a_draft_a_prefix_hit_on_it_an_abort_and_preemption
+Needless with: a ReplaySSM for GDN layers that verifies more than 7 drafted tokens.
+"""
 
 import dataclasses
 import functools
@@ -11,8 +22,8 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
+from agspec_adapters.vllm.patches.single_state.commit import Commit, SampledBatch
 from agspec_adapters.vllm.setup.recurrent import FUSED_WIDTH
-from agspec_adapters.vllm.worker.single_state.commit import Commit, Step
 
 _ENDLESS = 1 << 30  # Without prefix caching, a state has one block.
 
@@ -96,7 +107,9 @@ class Layout:
             running = state._mamba_state_idx_gpu if state.prefix_caching else self._unread_columns
             rows = range(int(drafted[0]), int(drafted[-1]) + 1)
             self._commit = self._commit or self._new_commit()
-            self._commit(Step(rows, requests, sampled, batch.seq_lens, batch.query_start_loc, computed, running))
+            self._commit(
+                SampledBatch(rows, requests, sampled, batch.seq_lens, batch.query_start_loc, computed, running)
+            )
         self._postprocess(requests, 1, computed)  # The states are now as plain decoding would have left them.
 
     def _new_commit(self) -> Commit:

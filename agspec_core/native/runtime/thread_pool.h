@@ -11,7 +11,7 @@
 namespace agspec {
 
 // Threads that help the caller with a loop. They start when first needed, and sleep in between.
-class Crew {
+class ThreadPool {
  public:
   // Calls `work` with each number below `count`, in no order, and rethrows its first exception.
   // The caller does whatever no helper has taken, so one that wakes late costs nothing.

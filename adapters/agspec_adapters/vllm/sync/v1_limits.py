@@ -1,0 +1,26 @@
+"""Says which requests the V1 model runner would verify wrongly, so that they get shorter drafts or none."""
+
+import sys
+from typing import Any
+
+from agspec_adapters.vllm.protocols import Request
+
+
+def needs_plain_steps(params: Any) -> bool:
+    """Its verifier ignores these, or draws other random numbers. The V2 runner honours all."""
+    is_seeded = params.seed is not None and params.temperature > 0
+    return bool(is_seeded or params.logit_bias or params.min_p)
+
+
+def longest_draft(request: Request) -> int:
+    """Before `min_tokens` are written, the verifier bans stop tokens after a draft, even where it goes past them."""
+    params = request.sampling_params
+    if needs_plain_steps(params):
+        return 0
+    missing_tokens: int = params.min_tokens - request.num_output_tokens
+    return missing_tokens - 1 if missing_tokens > 0 else sys.maxsize
+
+
+def needs_plain_batches(params: Any) -> bool:
+    """Its verifier drops these even for a request that has no draft itself."""
+    return bool(getattr(params, "logprob_token_ids", None))

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "index/text.h"
+
+namespace agspec {
+
+// What each token looks like, in 13 bits that token_traits.py defines. There are 16 kinds and 16 sizes,
+// so a weight keyed by one holds no text. Without a tokenizer both are zero.
+class TokenTraits {
+ public:
+  TokenTraits() = default;
+  TokenTraits(std::vector<uint16_t> traits, std::vector<Token> variants, std::vector<uint16_t> words)
+      : traits_(std::move(traits)), variants_(std::move(variants)), words_(std::move(words)) {}
+
+  uint8_t kind(Token token) const { return bits(token) & 15; }
+  uint8_t size(Token token) const { return bits(token) >> 4 & 15; }
+  bool opens_bracket(Token token) const { return bits(token) >> 8 & 1; }
+  uint32_t closed_brackets(Token token) const { return bits(token) >> 9 & 3; }
+  bool toggles_quote(Token token) const { return bits(token) >> 11 & 1; }
+  bool has_backslash(Token token) const { return bits(token) >> 12 & 1; }
+
+  bool is_indentation(Token token) const { return kind(token) == 3; }
+  bool ends_line(Token token) const { return kind(token) == 1 || kind(token) == 2; }
+  bool is_word(Token token) const { return kind(token) >= 8; }
+  // The next token that spells the same word, as ` parse`, `.parse` and `Parse` do. They form a ring.
+  Token next_variant(Token token) const { return token < variants_.size() ? variants_[token] : token; }
+
+  // A hash of its letters, whatever signs stand before them. Zero if it is no word.
+  uint16_t word(Token token) const { return token < words_.size() ? words_[token] : 0; }
+
+ private:
+  uint16_t bits(Token token) const { return token < traits_.size() ? traits_[token] : 0; }
+
+  std::vector<uint16_t> traits_;
+  std::vector<Token> variants_;
+  std::vector<uint16_t> words_;
+};
+
+}  // namespace agspec
