@@ -10,6 +10,8 @@ from pathlib import Path
 
 import grpc
 import structlog
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
 from agspec_core import _native
 from agspec_core.corpora.global_corpus import CorpusFile
@@ -20,14 +22,12 @@ from agspec_proto.endpoints import MESSAGE_OPTIONS, TCP_SERVER_OPTIONS, AddressE
 from agspec_proto.files.text import FileError
 from agspec_proto.lineage.joining import DEFAULT_RULE, Rule
 from agspec_proto.settings import Settings
-from agspec_proto.v1 import engine_pb2, sessions_pb2
 from agspec_proto.v1.engine_pb2_grpc import add_EngineServiceServicer_to_server
 from agspec_proto.v1.sessions_pb2_grpc import add_SessionServiceServicer_to_server
 from agspec_sidecar.observability.metrics import serving_metrics
 from agspec_sidecar.rpc import sockets
 from agspec_sidecar.rpc.access import Tcp
 from agspec_sidecar.rpc.engine_service import EngineService
-from agspec_sidecar.rpc.introspection import add_introspection
 from agspec_sidecar.rpc.lane_server import LaneServer
 from agspec_sidecar.rpc.session_service import SessionService
 from agspec_sidecar.store.copies import respelling
@@ -229,10 +229,10 @@ def _grpc_server(service: EngineService | SessionService, place: Path | Tcp) -> 
         server = grpc.server(pool, interceptors=interceptors, options=options, maximum_concurrent_rpcs=_MAX_CALLS)
         if isinstance(service, EngineService):
             add_EngineServiceServicer_to_server(service, server)
-            add_introspection(server, engine_pb2.DESCRIPTOR.services_by_name["EngineService"])
+            _add_health_and_reflection(server, "agspec.v1.EngineService")
         else:
             add_SessionServiceServicer_to_server(service, server)
-            add_introspection(server, sessions_pb2.DESCRIPTOR.services_by_name["SessionService"])
+            _add_health_and_reflection(server, "agspec.v1.SessionService")
         try:
             server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
         except RuntimeError as error:
@@ -242,3 +242,10 @@ def _grpc_server(service: EngineService | SessionService, place: Path | Tcp) -> 
             yield
         finally:
             server.stop(grace=0.05).wait()  # Streams never end by themselves, and clients reconnect.
+
+
+def _add_health_and_reflection(server: grpc.Server, service_name: str) -> None:
+    health_service = health.HealthServicer()
+    health_service.set(service_name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    reflection.enable_server_reflection([service_name, health.SERVICE_NAME], server)

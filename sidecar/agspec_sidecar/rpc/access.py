@@ -11,9 +11,9 @@ import grpc
 
 from agspec_proto.endpoints import AddressError, is_loopback, split_address
 from agspec_proto.files.text import FileError, read_text
-from agspec_sidecar.rpc.introspection import HEALTH
 
 _MIN_TOKEN_CHARS = 16
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"  # A router's health check has no token.
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _TokenCheck(grpc.ServerInterceptor):
 
     def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
         given = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if hmac.compare_digest(given.encode(), self._expected) or handler_call_details.method == f"/{HEALTH}/Check":
+        if hmac.compare_digest(given.encode(), self._expected) or handler_call_details.method == _HEALTH_CHECK:
             return continuation(handler_call_details)
 
         def refuse(_: Any, context: grpc.ServicerContext) -> Any:
