@@ -12,7 +12,7 @@ from agspec_proto.settings import Settings
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Watch = Annotated[bool, typer.Option("--watch", help="Show it anew every second, until Ctrl-C.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Add every count, and the latest sessions.")]
-_CLIENT_COMMANDS = ("wrap", "status", "doctor", "verify")
+_SERVER_COMMANDS = ("serve", "replay", "bench", "profile", "corpus")
 
 
 class _ReportingErrors(TyperGroup):
@@ -26,13 +26,9 @@ class _ReportingErrors(TyperGroup):
             raise typer.Exit(1) from error
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        name, command, rest = super().resolve_command(ctx, args)
-        if name not in _CLIENT_COMMANDS and "--help" not in rest and not find_spec("agspec_core._native"):
-            raise UserError(
-                f"this is the client's wheel, which has only {', '.join(_CLIENT_COMMANDS)}; "
-                f"`{name}` needs the whole of AgSpec, on Linux"
-            )
-        return name, command, rest
+        if args[0] in _SERVER_COMMANDS and not find_spec("agspec_core"):
+            raise UserError(f"this is the client's wheel, and `{args[0]}` needs the whole of AgSpec, on Linux")
+        return super().resolve_command(ctx, args)
 
 
 def new_app(summary: str) -> typer.Typer:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import grimp
 import pytest
 import tomllib
 
@@ -103,3 +104,18 @@ def test_an_installed_copy_drafts(folder, source):
     assert run("env/bin/agspec-sidecar", "--version", cwd=folder) == run("env/bin/agspec", "--version", cwd=folder)
     refused = subprocess.run(["env/bin/agspec", "serve", "model"], cwd=folder, capture_output=True, text=True)
     assert (refused.returncode, "vLLM is not installed" in refused.stderr) == (1, True)
+
+
+@pytest.mark.short
+def test_the_client_ships_every_module_that_it_can_import():
+    graph = grimp.build_graph("agspec_adapters", "agspec_cli", "agspec_core", "agspec_proto", cache_dir=None)
+    wheel = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    shipped = set()
+    for path in wheel["force-include"].values():
+        module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        if module in graph.modules:
+            shipped |= {module} if path.endswith(".py") else {module, *graph.find_descendants(module)}
+    # Only `engine_arguments` and `register` import from the rest of the plugin, and both need vLLM.
+    importers = shipped - {"agspec_adapters.vllm"}
+    assert {each for module in importers for each in graph.find_modules_directly_imported_by(module)} <= shipped
+    assert "agspec_cli.doctor.command" in shipped
