@@ -1,4 +1,4 @@
-# Two replicas behind HAProxy. docs/deploy.md lists what to create first. Needs Kubernetes 1.29 or later.
+# Two replicas behind HAProxy. docs/team.md lists what to create first. Needs Kubernetes 1.29 or later.
 # The lines marked gRPC may be left out, if adapters send their files over HTTP.
 apiVersion: apps/v1
 kind: StatefulSet

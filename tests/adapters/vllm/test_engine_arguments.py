@@ -9,7 +9,7 @@ import pytest
 
 from agspec_adapters.vllm import engine_arguments, versions
 from agspec_adapters.vllm.settings import UnsupportedSetupError
-from agspec_adapters.vllm.setup import checks, hooks, tokenizers
+from agspec_adapters.vllm.setup import checks, tokenizers, vllm_names
 from agspec_adapters.vllm.setup.flags import MIDDLEWARE, REASONS_KEY, SCHEDULER, WORKER
 from harness import ROOT
 
@@ -132,9 +132,9 @@ def test_an_older_untested_release_needs_consent(install, monkeypatch, version, 
 @pytest.mark.parametrize("version", ["0.37.0", "1.0"])
 def test_a_newer_release_is_refused_only_for_what_it_has_changed(install, monkeypatch, version):
     install(version)
-    monkeypatch.setattr(hooks, "changes", list)
+    monkeypatch.setattr(vllm_names, "changes", list)
     assert engine_arguments()["speculative_config"]["method"] == "agspec"
-    monkeypatch.setattr(hooks, "changes", lambda: ["Worker has no execute_model"])
+    monkeypatch.setattr(vllm_names, "changes", lambda: ["Worker has no execute_model"])
     with pytest.raises(UnsupportedSetupError, match=f"vLLM {version} has changed .*: Worker has no execute_model"):
         engine_arguments()
     monkeypatch.setenv("AGSPEC_ALLOW_UNTESTED_VLLM", "1")
@@ -181,9 +181,9 @@ def test_a_model_drafters_configuration_is_kept_whole(monkeypatch, yours):
     merged = engine_arguments(**yours)
     assert merged["speculative_config"]["speculator_options"] == {"drafter": MTP}
     assert engine_arguments(**merged) == merged
-    documented = (ROOT / "docs" / "drafters.md").read_text().replace("\\\n", " ").splitlines()
+    documented = (ROOT / "docs" / "vllm.md").read_text().replace("\\\n", " ").splitlines()
     commands = [shlex.split(line) for line in documented if line.startswith("vllm serve")]
-    assert commands == [["vllm", "serve", "MODEL", *flags_of(merged)]]
+    assert ["vllm", "serve", "MODEL", *flags_of(merged)] in commands
 
 
 def test_the_width_is_never_below_the_drafters_depth(monkeypatch):
