@@ -76,11 +76,11 @@ class Run:
     tokens: list[int]
     seconds: float
     drafts: dict[int, Draft]
-    """By the position in the output where each starts."""
+    """Each draft is keyed by the position in the output where it starts."""
 
 
 def decode(with_agspec: bool, log: Path) -> Run:
-    """Runs in a process of its own, since vLLM cannot start twice in one."""
+    """Returns a timed run. Each call needs a process of its own, since vLLM cannot start twice in one."""
     with log.open("w") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
@@ -89,15 +89,18 @@ def decode(with_agspec: bool, log: Path) -> Run:
     # In float32, verifying many tokens at once rounds closely enough to decoding them one by one.
     arguments: dict[str, Any] = {
         "model": MODEL,
-        "revision": Path(hf_hub_download(MODEL, "config.json")).parent.name,  # A mirror may lack the latest.
+        # A mirror may lack the latest revision.
+        "revision": Path(hf_hub_download(MODEL, "config.json")).parent.name,
         "dtype": "float32",
         "enforce_eager": True,
         "max_model_len": 2048,
         "max_num_seqs": 1,
         "kv_cache_memory_bytes": 1 << 29,
     }
-    # The synchronous mode, as `watch_drafts` reads the drafts in its scheduler.
-    llm = LLM(**engine_arguments(**arguments, async_scheduling=False) if with_agspec else arguments)
+    if with_agspec:
+        # The demo uses the synchronous mode, since `watch_drafts` reads the drafts in that mode's scheduler.
+        arguments = engine_arguments(**arguments, async_scheduling=False)
+    llm = LLM(**arguments)
     llm.generate("one two one two one two", SamplingParams(temperature=0, max_tokens=16), use_tqdm=False)  # Warm up.
     params = SamplingParams(temperature=0, max_tokens=400, stop_token_ids=llm.get_tokenizer().encode("```"))
     if not with_agspec:
@@ -116,7 +119,7 @@ def timed(llm: Any, params: Any, drafts: dict[int, Draft]) -> Run:
 
 
 def watch_drafts(llm: Any) -> dict[int, Draft]:
-    """Look over the scheduler's shoulder, only to colour the output."""
+    """Returns a dict that fills with the scheduler's drafts as it runs. The drafts serve only to colour the output."""
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     collect = scheduler._sync.collect
     seen: dict[int, Draft] = {}
@@ -133,7 +136,7 @@ def watch_drafts(llm: Any) -> dict[int, Draft]:
 
 
 def sources(run: Run) -> list[Corpus]:
-    """For each token, the corpus whose draft supplied it."""
+    """Returns, for each token, the corpus whose draft supplied it."""
     found = [Corpus.NONE] * len(run.tokens)
     for start, draft in run.drafts.items():
         for position, token in enumerate(draft.tokens, start):
@@ -171,7 +174,8 @@ def run_apart(with_agspec: bool, log: Path) -> Run:
 def main() -> int:
     console = Console(highlight=False, soft_wrap=True)
     with tempfile.TemporaryDirectory(prefix="agspec-") as folder:
-        socket, log = Path(folder, "sidecar.sock"), Path(folder, "vllm.log")
+        socket = Path(folder, "sidecar.sock")
+        log = Path(folder, "vllm.log")
         os.environ.update(AGSPEC_SOCKET=str(socket), VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
         console.print(f"Task: rename a class in {PATH}. Model: {MODEL} on vLLM {installed_version()}.")
         console.print("Starting plain vLLM…")

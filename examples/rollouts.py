@@ -1,4 +1,4 @@
-"""Groups of rollouts on an engine in this process, as an RL trainer runs them. docs/agents.md is the guide."""
+"""Runs groups of rollouts on an engine in this process, as an RL trainer does. docs/agents.md is the guide."""
 
 import os
 import secrets
@@ -23,7 +23,7 @@ def rollout(llm: Any, prompt: list[int], group: str) -> list[int]:
 
     # Send the same secret with every turn of one rollout, whatever its request ids are.
     tags = {"agspec_secret": secrets.token_hex(16), "agspec_group": group}
-    # Greedy only because the CPU build gets no drafts for sampled requests. A GPU does.
+    # The request is greedy only because the CPU build gets no drafts for sampled requests. A GPU does get them.
     params = SamplingParams(temperature=0, max_tokens=48, logprobs=1, extra_args=tags)
     return list(llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)[0].outputs[0].token_ids)
 
@@ -36,7 +36,7 @@ def train() -> None:
     from vllm import LLM
 
     small = {"max_model_len": 512, "kv_cache_memory_bytes": 1 << 28, "dtype": "float32", "enforce_eager": True}
-    revision = Path(hf_hub_download(MODEL, "config.json")).parent.name  # A mirror may name a later one than it has.
+    revision = Path(hf_hub_download(MODEL, "config.json")).parent.name  # A mirror may lack the latest revision.
     llm = LLM(**engine_arguments(model=MODEL, revision=revision, **small, disable_log_stats=False))
     for task in TASKS:
         messages = [{"role": "user", "content": task}]

@@ -1,7 +1,7 @@
 """assemble_rig.py REQUIREMENT FOLDER: lay out a vLLM release so that its GPU path works without a GPU.
 
-Those releases have no CPU wheel. Their Python files get the CPU build's native libraries, and tests/rig stands in for
-the GPU. Put the folder first on PYTHONPATH and set TRITON_INTERPRET=1. It is slow, and for correctness only.
+These releases have no CPU wheel, so their Python files get the CPU build's native libraries, and tests/rig stands in
+for the GPU. Put the folder first on PYTHONPATH and set TRITON_INTERPRET=1. The rig is slow, and for correctness only.
 """
 
 import compileall
@@ -14,13 +14,13 @@ import zipfile
 from pathlib import Path
 
 RIG = Path(__file__).resolve().parent.parent / "tests" / "rig"
-# What each of these files of vLLM does last.
+# These lines are appended to vLLM's files, to hook the rig in.
 ENDINGS = {
     "triton_utils/importing.py": "HAS_TRITON = True\nimport rig.interpreter",
     "platforms/cpu.py": "import rig.platform\nrig.platform.configure_as_a_gpu(CpuPlatform)",
     "v1/worker/cpu_worker.py": "import rig.worker",
 }
-# vLLM 0.35 writes JSON with the first, and 0.36 with the second.
+# vLLM 0.35 writes JSON with orjson, and 0.36 with meteorjson.
 NEEDS = ("orjson", "meteorjson==3.13.*", "triton==3.9.*", "torchvision==0.28.*")
 
 
@@ -50,8 +50,8 @@ def main(requirement: Path, folder: Path) -> None:
     for name, ending in ENDINGS.items():
         with (folder / "vllm" / name).open("a") as file:
             file.write(f"\n{ending}\n")
-    (folder / "vllm" / "vllm-rs").chmod(0o755)  # The Rust front end. Unzipping drops its mode.
-    compileall.compile_dir(folder / "vllm", quiet=2, workers=0)  # Or each engine might compile it anew.
+    (folder / "vllm" / "vllm-rs").chmod(0o755)  # Unzipping drops the mode of the Rust front end's program.
+    compileall.compile_dir(folder / "vllm", quiet=2, workers=0)  # Otherwise each engine might compile vLLM anew.
 
 
 if __name__ == "__main__":

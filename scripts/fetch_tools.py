@@ -30,7 +30,7 @@ async def fetch(folder: Path, names: list[str]) -> None:
     wanted = [PACKAGES[name] for name in missing]
     packages = await rattler.solve(["conda-forge"], wanted, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(packages, folder, show_progress=False)
-    # Only this one: conda's own libstdc++ and libgomp must not replace the system's.
+    # Only libnuma is copied, since conda's own libstdc++ and libgomp must not replace the system's.
     for library in folder.glob("lib/libnuma.so.1"):
         shutil.copy(library, folder / "libraries")
 

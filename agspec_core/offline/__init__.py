@@ -1,1 +1,1 @@
-"""Reading logs, replay, profiling and corpus building. Nothing that serves imports this."""
+"""Reads logs, replays and profiles them, and builds corpora. No code that serves requests imports this package."""

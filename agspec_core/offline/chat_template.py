@@ -23,21 +23,22 @@ class TemplateError(ValueError):
 
 
 class ChatTemplate:
-    """Called with a reply's tool calls, it gives what they add to the reply, or nothing if it refuses them."""
+    """Calling a template returns the text that tool calls add to a reply, which is empty if it refuses them."""
 
     def __init__(self, source: str, name: str, *, takes_text: bool) -> None:
         self._source = _TRAINING_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
         self._name = name
-        self._takes_text = takes_text  # Most templates take the arguments as an object.
+        self._takes_text = takes_text  # Most templates take a call's arguments as an object, not as JSON text.
         self._spelled: dict[tuple[ToolCall, ...], str] = {}
         self._head, _, self._tail = self._render(()).partition(_REPLY)
         self.probe = self._added((_PROBE,))
 
     @classmethod
     def of(cls, source: str, name: str) -> "ChatTemplate | None":
-        """None: it does not show tool calls."""
+        """Returns the template, or None if it does not render tool calls."""
         with contextlib.suppress(TemplateError):
-            if "{'text': " not in (template := cls(source, name, takes_text=False)).probe:  # Python's own spelling.
+            template = cls(source, name, takes_text=False)
+            if "{'text': " not in template.probe:  # A template that expects JSON text prints an object's repr.
                 return template if "AgSpecValue" in template.probe else None
         template = cls(source, name, takes_text=True)
         return template if "AgSpecValue" in template.probe else None
@@ -53,13 +54,13 @@ class ChatTemplate:
         if calls not in self._spelled:
             try:
                 self._spelled[calls] = self._added(calls)
-            except TemplateError:  # Some allow one call in a reply.
+            except TemplateError:  # Some templates allow only one call in a reply.
                 each = [self((call,)) for call in calls] if len(calls) > 1 else []
                 self._spelled[calls] = "".join(each) if all(each) else ""
         return self._spelled[calls]
 
     def _added(self, calls: tuple[ToolCall, ...]) -> str:
-        """A template may put the calls before the reply's text, after it, or in its place."""
+        """Returns the calls' text, which a template may put before the reply's text, after it, or in its place."""
         text = self._render(calls)
         start = len(os.path.commonprefix([self._head, text]))  # noqa: RUF071
         return text_of(text[start:].replace(_REPLY, "", 1).rstrip().removesuffix(self._tail.rstrip()))
@@ -81,7 +82,7 @@ class ChatTemplate:
 
 @functools.cache
 def _compiled(source: str) -> Any:
-    """With what transformers gives a template."""
+    """Returns the compiled template, with the filter and functions that transformers gives a template."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     sandbox = ImmutableSandboxedEnvironment(
@@ -92,7 +93,7 @@ def _compiled(source: str) -> Any:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own escapes for HTML."""
+    """Returns plain JSON. Jinja's own `tojson` would escape it for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -18,7 +18,7 @@ _BATCH_CHARS = 1 << 18
 _THREADS = 4
 _LOOKS_LIKE_LOG = re.compile(r'"(?:role|from|source|type|speaker)": ?"(?:assistant|gpt|agent|ai|model)"|"tool_calls"')
 
-# Each starts with a literal, which `re` finds far faster than a choice between them.
+# Each pattern starts with a literal, which `re` finds far faster than a choice between literals.
 _SECRETS = [
     (name, re.compile(pattern))
     for name, pattern in [
@@ -51,7 +51,7 @@ class _Document:
 
 
 def secret_in(text: str) -> str | None:
-    """What kind of secret the text seems to hold. A heuristic: it misses some, and cries wolf."""
+    """Returns the kind of secret that the text seems to hold, or None. The patterns can miss, or match wrongly."""
     return next((name for name, pattern in _SECRETS if pattern.search(text)), None)
 
 
@@ -63,10 +63,11 @@ def documents(
     on_secret: Callable[[Path, str], None],
     on_unread_log: Callable[[FileError], None],
 ) -> Iterator["array[int]"]:
-    """A log gives what its model wrote, since that is what a model will write again. Other files give their text."""
+    """Yields each document's tokens. A log gives only its replies, since those are what a model will write again."""
 
     def encode(batch: list[_Document]) -> list["array[int]"]:
-        return [tokenizer.encode(each.text) + array("I", [tokenizer.end_token] * each.is_reply) for each in batch]
+        end = array("I", [tokenizer.end_token])
+        return [tokenizer.encode(each.text) + end if each.is_reply else tokenizer.encode(each.text) for each in batch]
 
     with ThreadPoolExecutor(_THREADS) as pool:
         pending: deque[Future[list[array[int]]]] = deque()
@@ -80,7 +81,8 @@ def documents(
                 chars += len(document.text)
                 if chars >= _BATCH_CHARS:
                     pending.append(pool.submit(encode, batch))
-                    batch, chars = [], 0
+                    batch = []
+                    chars = 0
                 if len(pending) > 2 * _THREADS:
                     yield from pending.popleft().result()
         for future in pending:
@@ -91,7 +93,7 @@ def documents(
 def _read(on_unread_log: Callable[[FileError], None], source: Path, in_folder: bool) -> list[_Document]:
     if source.is_dir() or logs.may_be_log(source):
         try:
-            return [_Document(log.written(call), True) for log in logs.read(source) for call in log.calls]
+            return [_Document(log.written(call), is_reply=True) for log in logs.read(source) for call in log.calls]
         except FileError as error:
             # Source folders hold JSON and Markdown that is no log, and JSON with comments.
             if source.is_dir() or logs.must_be_log(source) or isinstance(error, logs.BrokenLogError):
@@ -103,7 +105,8 @@ def _read(on_unread_log: Callable[[FileError], None], source: Path, in_folder: b
     text = read_text(source)
     if "\0" in text:
         raise FileError(source, "not text")
-    return [_Document(text[start : start + _PIECE_CHARS], False) for start in range(0, len(text), _PIECE_CHARS)]
+    starts = range(0, len(text), _PIECE_CHARS)
+    return [_Document(text[start : start + _PIECE_CHARS], is_reply=False) for start in starts]
 
 
 def _is_binary(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""What a model's small files say, from its folder or from the hub's cache."""
+"""Reads a model's configuration and chat template, from its folder or from the hub's cache."""
 
 import contextlib
 import json
@@ -12,12 +12,12 @@ _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_confi
 
 
 def model_type(model: str) -> str:
-    """Empty unless its configuration is on this machine."""
+    """Returns the configuration's `model_type`, which is empty unless config.json is on this machine."""
     return string_at(_json(_read(model, "config.json")), "model_type")
 
 
 def configuration(model: str) -> dict[str, Any]:
-    """A model's config.json, from the hub if need be. Empty if there is none."""
+    """Returns the model's config.json, downloaded if need be, or an empty dict if there is none."""
     if model.count("/") == 1 and _folder(model) is None and not hub.cached(model, "config.json"):
         hub.download(model, ["config.json"])
     found = _json(_read(model, "config.json"))
@@ -25,7 +25,7 @@ def configuration(model: str) -> dict[str, Any]:
 
 
 def chat_template(model: str, *, download: bool) -> str:
-    """Empty if it has none, or the hub cannot be reached."""
+    """Returns the template's source, which is empty if the model has none or the hub cannot be reached."""
     if download and model.count("/") == 1 and _folder(model) is None:
         hub.download(model, _TEMPLATE_FILES)
     plain, *configs = (_read(model, name) for name in _TEMPLATE_FILES)
@@ -38,16 +38,19 @@ def _template_in(config: Any) -> str:
 
 
 def _folder(model: str) -> Path | None:
-    """A tokenizer's file stands for the folder that holds it."""
+    """Returns the model's local folder, or None. A tokenizer's file stands for the folder that holds it."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
-        if model and (path := Path(model).expanduser()).exists():
+        path = Path(model).expanduser()
+        if model and path.exists():
             return path if path.is_dir() else path.parent
     return None
 
 
 def _read(model: str, name: str) -> str:
     with contextlib.suppress(OSError, ValueError):
-        if path := folder / name if (folder := _folder(model)) else hub.cached(model, name):
+        folder = _folder(model)
+        path = folder / name if folder else hub.cached(model, name)
+        if path:
             return path.read_text("utf-8-sig")
     return ""
 

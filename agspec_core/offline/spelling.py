@@ -1,4 +1,4 @@
-"""How a model writes its tool calls. Logs hold them as JSON, whatever it wrote."""
+"""Finds out how a model spells its tool calls. Logs hold the calls as JSON, whatever the model wrote."""
 
 import functools
 import re
@@ -10,13 +10,13 @@ from agspec_core.offline import model_files
 from agspec_core.offline.chat_template import ChatTemplate, TemplateError
 from agspec_core.offline.trajectory import ToolCallStyle, Trajectory
 
-# The families that write a call's strings raw, by a model's name or its configuration's `model_type`.
+# These model families write a call's strings raw. The pattern matches a model's name or its `model_type`.
 _RAW = re.compile(
     r"qwen.?3.?coder|(qwen.?3.?|glm.?(4.?)?)[5-9](?![\d.]*b)|glm4.moe|glm.moe|minimax.?m[2-9]|seed.?oss"
     r"|deepseek.?v(3.?2(?!\d)|[4-9])|(?<![a-z])step-?3(?!\d)|nemotron.?3(?!.\db)|gemma.?[4-9](?![\d.]*b)|kimi.?k[3-9]",
     re.IGNORECASE,
 )
-# The families that write them as JSON. Only names that `_RAW` does not match are looked for here.
+# These families write a call's strings as JSON. A name that `_RAW` also matches counts as raw.
 _JSON = re.compile(
     r"hermes|(mi[sx]|dev|code|magi)stral|mistral|qwen.?[23]|qwq|llama.?[34]|gpt.?oss|kimi.?k2|deepseek.?(v3|r1)|granite.?[34]",
     re.IGNORECASE,
@@ -24,12 +24,12 @@ _JSON = re.compile(
 
 
 def style_by_name(model: str) -> ToolCallStyle:
-    """The raw families' tags differ, but it is the escaping that decides what can be copied."""
+    """Returns `xml` for every raw family. Their tags differ, but only the escaping decides what can be copied."""
     return "xml" if _RAW.search(model) else "json"
 
 
 class Speller:
-    """`model` and `tokenizer` are the user's, and may be looked up on the hub. A log's model never is."""
+    """The user's `model` and `tokenizer` may be looked up on the hub. A model that a log names never is."""
 
     def __init__(self, model: str | None, tokenizer: str | None, warn: Callable[[str], None]) -> None:
         self._given = [name for name in (model, tokenizer) if name]
@@ -38,10 +38,11 @@ class Speller:
         self._template = functools.cache(self._load)
 
     def respell(self, trajectory: Trajectory) -> Trajectory:
-        """As the first of the models whose template or name tells how."""
+        """Returns the trajectory in the spelling of the first model whose chat template or name tells one."""
         if trajectory.is_style_stated or not any(call.tool_calls for call in trajectory.calls):
             return trajectory
-        for name in self._given + [trajectory.model] * (not self._has_model):
+        names = self._given if self._has_model else [*self._given, trajectory.model]
+        for name in names:
             if template := self._template(name):
                 return trajectory.respelled(template.style, template)
             path = Path(name)
@@ -62,7 +63,7 @@ class Speller:
 
 
 def description(trajectories: Sequence[Trajectory]) -> list[str]:
-    """Each way in which their tool calls are spelled."""
+    """Returns a phrase for each way in which the trajectories' tool calls are spelled."""
     names = {"json": "JSON strings, in Hermes' format", "xml": "raw strings, in Qwen3-Coder's format"}
     with_calls = (each for each in trajectories if any(call.tool_calls for call in each.calls))
     guess = "raw strings, which gives the lower gain, as this model's way is not known; pass --model to name yours"

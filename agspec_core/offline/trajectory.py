@@ -21,19 +21,19 @@ _DIFF_HEADER = re.compile(r"(\n|\\n)(@@ -\d|@@ \.\.\. @@|\*\*\* Update File: )")
 class Input:
     text: str
     results: tuple[Result, ...] = ()
-    """What the sidecar would be sent of it, if it is a tool's output."""
+    """A tool's output has the results that the sidecar would be sent."""
     tool_calls: tuple["ToolCall", ...] = field(default=(), compare=False)
-    """If it is an earlier reply, the calls that `text` ends with."""
+    """An earlier reply has the tool calls that its `text` ends with."""
 
 
 @dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: str
-    """JSON as a rule, but a model can write anything."""
+    """The arguments are JSON as a rule, but a model can write anything."""
 
     def spelled(self, style: ToolCallStyle) -> str:
-        """As the model writes it: Hermes' format for `json`, and Qwen3-Coder's for `xml`."""
+        """Returns the call as a model writes it: in Hermes' format for `json`, and in Qwen3-Coder's for `xml`."""
         try:
             return self._spelled(style, json.loads(self.arguments))
         except (ValueError, RecursionError):
@@ -43,11 +43,11 @@ class ToolCall:
         if style == "json":
             body = json.dumps({"name": self.name, "arguments": arguments}, ensure_ascii=False)
         else:
-            parameters = "".join(
-                f"<parameter={key}>\n{value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-                "\n</parameter>\n"
-                for key, value in (arguments if isinstance(arguments, dict) else {"input": arguments}).items()
-            )
+            values = arguments if isinstance(arguments, dict) else {"input": arguments}
+            parameters = ""
+            for key, value in values.items():
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                parameters += f"<parameter={key}>\n{text}\n</parameter>\n"
             body = f"<function={self.name}>\n{parameters}</function>"
         # The arguments may have spelled half a surrogate pair, which no tokenizer takes.
         return f"\n<tool_call>\n{body}\n</tool_call>".encode(errors="replace").decode()
@@ -55,17 +55,19 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Call:
+    """A call is one request to the model, with its reply."""
+
     role: str
     inputs: tuple[Input, ...]
     output: str
-    """Reasoning included."""
+    """The output includes the model's reasoning."""
     tool_calls: tuple[ToolCall, ...] = ()
     files: tuple[File, ...] = ()
-    """What an adapter opened since the previous call."""
+    """An adapter opened these files since the previous call."""
     fresh: bool = False
-    """Whether the inputs are the whole prompt, rather than added to the role's last prompt and output."""
+    """A fresh call's inputs are its whole prompt. Other calls' inputs follow the role's last prompt and output."""
     id: str = field(default="", compare=False)
-    """The same wherever this reply was logged. Empty if the log has no such name for it."""
+    """A reply has one id in every log that repeats it. The id is empty if the log has no such name for the reply."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "role", role_name(self.role))
@@ -82,20 +84,20 @@ class Trajectory:
     tool_call_style: ToolCallStyle
     calls: tuple[Call, ...]
     unread: tuple[str, ...] = ()
-    """The kind of each part of the log that was not understood."""
+    """Each part of the log that was not understood is listed by its kind."""
     is_style_stated: bool = False
-    """Whether the log itself says how its tool calls are spelled."""
+    """This is true if the log itself says how its tool calls are spelled."""
     is_style_guessed: bool = False
-    """Whether nothing told how, so that they are spelled in the way that gives the lower gain."""
+    """This is true if nothing told how tool calls are spelled, so the spelling with the lower gain was assumed."""
     template: Callable[[tuple[ToolCall, ...]], str] | None = None
-    """Spells a reply's tool calls. `tool_call_style` then tells whether strings are escaped, and is the fallback."""
+    """The template spells tool calls. `tool_call_style` is its fallback, and tells whether strings are escaped."""
 
     def written(self, call: Call) -> str:
-        """All that the model decoded in a call."""
+        """Returns all the text that the model decoded in a call."""
         return call.output + self._spelled(call.tool_calls)
 
     def respelled(self, style: ToolCallStyle, template: Callable[[tuple[ToolCall, ...]], str] | None) -> "Trajectory":
-        """As another model would have written it, in the prompts too."""
+        """Returns the trajectory with its tool calls in another model's spelling, in the prompts too."""
         new = replace(self, tool_call_style=style, template=template)
 
         def respell(item: Input) -> Input:
@@ -110,7 +112,7 @@ class Trajectory:
 
     @property
     def edit_format(self) -> Literal["text", "diff"]:
-        """An adapter knows this from its scaffold. A log only shows it."""
+        """Returns the format that the replies show. A log does not state it, as an adapter would."""
         return "diff" if any(_DIFF_HEADER.search(self.written(call)) for call in self.calls) else "text"
 
     @property
@@ -122,10 +124,10 @@ class Trajectory:
 class TokenizedCall:
     call: Call
     thread: "array[int]"
-    """Shared by the calls that append to one another, which would otherwise take quadratic memory."""
+    """Calls that append to one another share these tokens, since separate prompts would take quadratic memory."""
     prompt_len: int
     output: "array[int]"
-    """Ends with the end token."""
+    """The output ends with the end token."""
 
     @property
     def prompt(self) -> "array[int]":
@@ -134,7 +136,7 @@ class TokenizedCall:
 
 @dataclass(frozen=True)
 class Episode:
-    """A trajectory as tokens."""
+    """An episode is a trajectory as tokens."""
 
     trajectory: Trajectory
     calls: tuple[TokenizedCall, ...]
@@ -145,7 +147,7 @@ class Episode:
 
 
 def tokenize(trajectory: Trajectory, tokenizer: Tokenizer) -> Episode:
-    """No chat template is applied: a prompt is its messages' tokens, end to end."""
+    """Returns an episode whose prompts are their messages' tokens, end to end, with no chat template."""
     threads: dict[str, array[int]] = {}
     calls = []
     for call in trajectory.calls:

@@ -1,11 +1,11 @@
-"""Readers of logged agent sessions. The format is told from the contents, never the name."""
+"""Reads logged agent sessions. A file's format is told from its contents, never its name."""
 
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from agspec_core.offline.logs import (
     aider,
@@ -46,12 +46,18 @@ _LOG_NAME = re.compile(r"\.(jsonl?|ndjson|traj|parquet|md|txt|log)(?:[._-]\d[\dT
 _SKIPPED_FOLDERS = {"node_modules", "__pycache__", "__MACOSX"}
 
 
+class _Entry(NamedTuple):
+    path: Path
+    line: int
+    value: Any
+
+
 class UnknownFormatError(FileError):
     pass
 
 
 class OtherFileError(FileError):
-    """A file in a folder that is no log, and does not look like one. Notes and source code often lie beside logs."""
+    """A file in a folder is no log, and does not look like one. Notes and source code often lie beside logs."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "not a log")
@@ -63,7 +69,7 @@ class BrokenLogError(FileError):
 
 
 def load(paths: Sequence[Path], on_skip: Callable[[FileError], None]) -> list[Trajectory]:
-    """Read files and folders. Unless it is the only path, a file that cannot be read goes to `on_skip`."""
+    """Returns the sessions in files and folders. An unreadable file goes to `on_skip`, unless it is the only path."""
     seen: set[Path] = set()
 
     def read_logs(source: Path, in_folder: bool) -> list[Trajectory]:
@@ -91,7 +97,7 @@ def load(paths: Sequence[Path], on_skip: Callable[[FileError], None]) -> list[Tr
 def each_source(
     paths: Sequence[Path], read_one: Callable[[Path, bool], T], on_skip: Callable[[FileError], None]
 ) -> Iterator[tuple[Path, T]]:
-    """Apply `read_one(source, in_folder)` to each file, and to each folder that is one OpenHands conversation."""
+    """Yields each source with `read_one(source, in_folder)`. A source is a file or an OpenHands session's folder."""
     for path in paths:
         if not path.is_dir():
             yield path, read_one(path, False)
@@ -112,11 +118,12 @@ def must_be_log(path: Path) -> bool:
 
 
 def read(source: Path, on_skip: Callable[[FileError], None] | None = None) -> list[Trajectory]:
-    """The sessions in one file, or in one folder of OpenHands events. Without `on_skip`, a torn line is an error."""
+    """Returns the sessions in a file or a folder of OpenHands events. Without `on_skip`, a torn line is an error."""
     if parquet.is_parquet(source):
-        return _with_calls(source, _parse(source, ((source, *row) for row in parquet.rows(source))))
+        rows = (_Entry(source, number, row) for number, row in parquet.rows(source))
+        return _with_calls(source, _parse(source, rows))
     files = openhands.event_files(source) if source.is_dir() else [source]
-    entries: list[tuple[Path, int, Any]] = []
+    entries: list[_Entry] = []
     for path in files:
         data = read_unpacked(path)
         try:
@@ -126,7 +133,8 @@ def read(source: Path, on_skip: Callable[[FileError], None] | None = None) -> li
             if chatdev.is_log(text):
                 return _with_calls(path, chatdev.parse(text, path.name))
             if vllm_log.is_log(text):
-                if not (entries := [(path, *exchange) for exchange in vllm_log.exchanges(text)]):
+                entries = [_Entry(path, line, exchange) for line, exchange in vllm_log.exchanges(text)]
+                if not entries:
                     raise BrokenLogError(path, vllm_log.ADVICE)
                 break
             values = _json_in(path, text)
@@ -134,12 +142,13 @@ def read(source: Path, on_skip: Callable[[FileError], None] | None = None) -> li
             salvaged = torn_lines.salvage(path, data)
             if not (on_skip and salvaged):
                 raise
-            values, errors = salvaged
-            for error in errors:
+            values = salvaged.values
+            for error in salvaged.errors:
                 on_skip(error)
         for line, value in values:
             is_spread = isinstance(value, list) and (len(values) == 1 or not messages.is_conversation(value))
-            entries += [(path, line, item) for item in (value if is_spread else [value])]
+            items = value if is_spread else [value]
+            entries += [_Entry(path, line, item) for item in items]
     return _with_calls(source, _parse(source, entries))
 
 
@@ -154,8 +163,8 @@ def _json_in(path: Path, text: str) -> list[tuple[int, Any]]:
         raise
 
 
-def _parse(source: Path, entries: Iterable[tuple[Path, int, Any]]) -> list[Trajectory]:
-    """An entry is a whole session, or one of a run of events, messages or requests."""
+def _parse(source: Path, entries: Iterable[_Entry]) -> list[Trajectory]:
+    """Returns the entries' sessions. An entry is a whole session, or one of a run of events, messages or requests."""
     trajectories: list[Trajectory] = []
     streams = (
         openhands.Events(source.name, openhands.saved_model(source)),
@@ -172,8 +181,9 @@ def _parse(source: Path, entries: Iterable[tuple[Path, int, Any]]) -> list[Traje
     try:
         for number, (path, line, entry) in enumerate(entries):
             entry = {"messages": entry} if messages.is_conversation(entry) else entry
-            whole = (each for each in (workload, atif, openhands, opencode, swe_agent, verl) if each.takes(entry))
-            if isinstance(entry, dict) and (reader := next(whole, None)):
+            readers = (each for each in (workload, atif, openhands, opencode, swe_agent, verl) if each.takes(entry))
+            reader = next(readers, None) if isinstance(entry, dict) else None
+            if reader:
                 trajectories += reader.parse(entry, f"{source.name}:{line}" if number else source.name)
             elif stream := next((stream for stream in streams if stream.takes(entry)), None):
                 stream.add(entry)
@@ -200,13 +210,16 @@ def _with_calls(source: Path, trajectories: list[Trajectory]) -> list[Trajectory
 
 
 def _kind(path: Path) -> str:
-    """The suffix that makes the name a log's. Empty if there is none."""
+    """Returns the suffix that marks the name as a log's, or an empty string."""
     found = _LOG_NAME.search(path.name)
     return found[1].lower() if found else ""
 
 
 def _walk(root: Path, on_skip: Callable[[FileError], None]) -> Iterator[Path]:
-    """Hidden entries hold version control and secrets, so they are left out, but for aider's history."""
+    """Yields a folder's sources.
+
+    Hidden entries hold version control and secrets, so they are left out, except for aider's history.
+    """
     for name, folders, files in os.walk(root, onerror=lambda error: on_skip(FileError(error.filename, error.strerror))):
         folder = Path(name)
         if openhands.event_files(folder):

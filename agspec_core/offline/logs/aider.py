@@ -1,10 +1,10 @@
-"""aider's `.aider.chat.history.md`. It holds no file contents, so a replay of it understates the gain."""
+"""Reads aider's `.aider.chat.history.md`. That log holds no file contents, so its replay understates the gain."""
 
 import bisect
 import itertools
-import operator
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.trajectory import Trajectory
@@ -13,6 +13,13 @@ from agspec_proto.chat.turns import Turn
 _START = re.compile(r"^# aider chat started at .*$", re.MULTILINE)
 _MODEL = re.compile(r"^> (?:Main model|Models?): (\S+)", re.MULTILINE)
 _USAGE = re.compile(r"\d+ prompt tokens, |Tokens: .* sent")
+_ROLES_BY_MARK = {"####": "user", ">": "tool", "": "assistant"}
+
+
+class _Line(NamedTuple):
+    mark: str
+    """The mark is `####` for the user, `>` for aider, and empty for the model."""
+    text: str
 
 
 def is_history(text: str) -> bool:
@@ -20,7 +27,7 @@ def is_history(text: str) -> bool:
 
 
 def parse(text: str, name: str) -> list[Trajectory]:
-    """Each attempt is a session of its own."""
+    """Returns a session for each time that aider was started."""
     # aider ends its own lines with two spaces, which sets them apart from a model's headings and
     # quotations, unless an editor has trimmed them.
     ending = "  " if re.search(r"^#### .*  $", text, re.MULTILINE) else ""
@@ -32,18 +39,19 @@ def _attempt(text: str, name: str, ending: str) -> Trajectory:
     conversation = Conversation(name, model[1] if model else "")
 
     started = False  # Before the user's first message there is only aider's banner.
-    for mark, group in itertools.groupby(_marked_lines(text, ending), operator.itemgetter(0)):
-        lines = [line for _, line in group]
+    for mark, group in itertools.groupby(_marked_lines(text, ending), lambda line: line.mark):
+        lines = [line.text for line in group]
         body = "\n".join(line for line in lines if mark != ">" or not _USAGE.match(line)).strip("\n")
-        started |= mark == "####"
+        if mark == "####":
+            started = True
         if not (started and body.strip()):
             continue
-        conversation.add(Turn({"####": "user", ">": "tool", "": "assistant"}[mark], body))
+        conversation.add(Turn(_ROLES_BY_MARK[mark], body))
     return conversation.finish()
 
 
-def _marked_lines(text: str, ending: str) -> Iterator[tuple[str, str]]:
-    """Yields each line without its mark, after that mark: `####` for the user, `>` for aider, and none for the model.
+def _marked_lines(text: str, ending: str) -> Iterator[_Line]:
+    """Yields each line, split into its mark and its text.
 
     In a message of aider's with several lines, only the first has the mark, and only the last has the ending.
     """
@@ -54,7 +62,8 @@ def _marked_lines(text: str, ending: str) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(lines):
         mark, _, rest = line.partition(" ")
         if number <= message_end:
-            mark, rest = ">", line
+            mark = ">"
+            rest = line
         elif mark == ">" and last_mark and not line.endswith(ending):
             end = bisect.bisect(ends, number)
             if end < len(ends) and not lines[ends[end]].startswith(("> ", "#### ")):
@@ -63,5 +72,6 @@ def _marked_lines(text: str, ending: str) -> Iterator[tuple[str, str]]:
                 mark = ""
         elif mark not in ("####", ">") or not line.endswith(ending):
             mark = ""
-        yield mark, rest.removesuffix(ending) if mark else line
-        last_mark = mark if line.strip() else last_mark
+        yield _Line(mark, rest.removesuffix(ending) if mark else line)
+        if line.strip():
+            last_mark = mark

@@ -1,4 +1,4 @@
-"""ATIF, the trajectory format that Harbor writes for many agents."""
+"""Reads ATIF, the trajectory format that Harbor writes for many agents."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import Turn, string_at, text_of, unread_in
 from agspec_proto.files.json_data import SchemaError, field
 
-# Harbor adds these. The model neither wrote the first nor saw the second.
+# Harbor adds a filler to replies, which the model did not write, and an appendix to results, which it did not see.
 _FILLER = re.compile(r"Executed \S+( \S+)?")
 _APPENDIX = re.compile(r"(?:\A|\n\n)\[(?:stdout\]\n|stderr\]\n|metadata\] \{|error\] tool reported|exit_code\] )")
 
@@ -25,13 +25,15 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
 
 class _Agent:
     def __init__(self, conversation: Conversation, entry: Any, role: str) -> None:
-        self._conversation, self._record, self._role = conversation, entry, role
+        self._conversation = conversation
+        self._record = entry
+        self._role = role
         embedded = enumerate(field(entry, "subagent_trajectories", list, []))
-        self._announcer = ""  # The role of the last step, if that was a reply without tool calls.
+        self._announcer = ""  # After a reply without tool calls, this is the reply's role. Otherwise it is empty.
         self._children = {string_at(each, "trajectory_id") or str(number): each for number, each in embedded}
 
     def read(self) -> None:
-        open_role = ""  # Whose reply the next step may go on with.
+        open_role = ""  # The next step may continue this role's reply.
         for number, step in enumerate(field(self._record, "steps", list), 1):
             try:
                 source = field(step, "source", str)
@@ -41,7 +43,8 @@ class _Agent:
                     open_role = self._reply(step, role, open_role)
                 elif source in ("user", "system"):
                     self._conversation.add(Turn(source, text_of(step.get("message"))), role)
-                    open_role = self._announcer = ""
+                    open_role = ""
+                    self._announcer = ""
                 else:
                     raise SchemaError(f"'source' must be system, user or agent, not {source!r}")
                 for result in field(field(step, "observation", dict, {}), "results", list, []):
@@ -52,14 +55,16 @@ class _Agent:
             self._read_child(name)
 
     def _reply(self, step: Any, role: str, open_role: str) -> str:
+        """Adds a step of the agent. Returns the role whose reply the next step may continue, or an empty string."""
         entries = field(step, "tool_calls", list, [])
         calls = [logged_call(each, string_at(each, "tool_call_id"), "function_name") for each in entries]
         message = text_of(step.get("message"))
         text = "" if calls and _FILLER.fullmatch(message) else message
         turn = Turn("assistant", text, calls, text_of(step.get("reasoning_content")))
         self._conversation.model = self._conversation.model or string_at(step, "model_name")
-        is_announced, self._announcer = role == self._announcer and text != message, "" if calls else role
-        if step.get("is_copied_context") or step.get("llm_call_count") == 0:  # No model wrote it in this run.
+        is_announced = role == self._announcer and text != message
+        self._announcer = "" if calls else role
+        if step.get("is_copied_context") or step.get("llm_call_count") == 0:  # No model wrote the step in this run.
             self._conversation.add_context(turn, role)
             self._announcer = ""
             return ""

@@ -1,4 +1,4 @@
-"""ChatDev 1's `.log` files. Each phase is a new chat between two roles."""
+"""Reads ChatDev 1's `.log` files. Each phase is a new chat between two roles."""
 
 import re
 
@@ -9,7 +9,7 @@ from agspec_proto.chat.turns import Turn
 _ENTRY = re.compile(r"^\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d [A-Z]+\] ", re.MULTILINE)
 _HEADING = r"([^:\n]+): \*\*(\[Start Chat\]|[^\n]+<->[^\n]+, turn \d+)\*\*"
 _SIGN = re.compile(_ENTRY.pattern + _HEADING + r"\s+\[", re.MULTILINE)
-# The system prompt in brackets is that of the role spoken to, not the speaker's.
+# The system prompt in brackets belongs to the role spoken to, not to the speaker.
 _MESSAGE = re.compile(_HEADING + r"\s+\[(.*?)\] *\n\n(.*)", re.DOTALL)
 _MODEL = re.compile(r"\*\*model_type\*\* \| ModelType\.(\w+)")
 
@@ -25,8 +25,9 @@ def parse(text: str, name: str) -> list[Trajectory]:
     system = ""
     for entry in _ENTRY.split(text):
         if message := _MESSAGE.match(entry):
-            speaker, heading, next_system, said = message[1], message[2], message[3], message[4].strip()
-            if heading == "[Start Chat]":  # The phase's template wrote this one.
+            speaker, heading, next_system, said = message.groups()
+            said = said.strip()
+            if heading == "[Start Chat]":  # The phase's template wrote this message, not the model.
                 chat = []
             else:
                 turns = (Turn("assistant" if who == speaker else "user", words) for who, words in chat)

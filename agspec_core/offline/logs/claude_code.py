@@ -1,4 +1,4 @@
-"""Claude Code's session files, and its `stream-json` output. Qwen Code's are the same, with Gemini's messages."""
+"""Reads Claude Code's session files and `stream-json` output, and Qwen Code's files, which hold Gemini's messages."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ class Entries:
     def __init__(self, name: str) -> None:
         self._conversation = Conversation(name)
         self._seen: set[tuple[str, int]] = set()
-        self._last_replies: dict[str, str] = {}  # By role, the message's id.
-        self._sub_agents: dict[str, list[Any]] = {}  # The records of those that have not answered yet, by their id.
+        self._last_replies: dict[str, str] = {}  # Each role maps to the id of its last message.
+        self._sub_agents: dict[str, list[Any]] = {}  # A sub-agent's records wait under its id until it answers.
 
     def takes(self, entry: Any) -> bool:
-        """Releases keep adding kinds of bookkeeping, so after its first record it takes any kind."""
+        """Returns true for any kind of record after the first, since releases keep adding kinds of bookkeeping."""
         return (
             bool(string_at(entry, "type"))
             and "role" not in entry
@@ -44,7 +44,8 @@ class Entries:
                 self._read(entry)
 
     def _read(self, entry: Any) -> None:
-        uuid, message = string_at(entry, "uuid"), entry.get("message")
+        uuid = string_at(entry, "uuid")
+        message = entry.get("message")
         key = uuid, hash(str(list_at(message, "parts")))  # Qwen Code may spread a message over records of one uuid.
         is_repeat = uuid and key in self._seen
         self._seen.add(key)
@@ -54,13 +55,14 @@ class Entries:
         elif history := list_at(entry.get("systemPayload"), "compressedHistory"):
             self._conversation.restart(turns_of(history), role)
         model = string_at(message, "model") or string_at(entry, "model")
-        id = string_at(message, "id") or uuid * (entry["type"] == "assistant")
-        if is_repeat or model == "<synthetic>":  # Its own notices.
+        id = string_at(message, "id")
+        if not id and entry["type"] == "assistant":
+            id = uuid
+        if is_repeat or model == "<synthetic>":  # Claude Code logs its own notices under this model's name.
             return
         if entry["type"] not in ("user", "assistant", "tool_result"):
-            self._conversation.unread += [string_at(entry, "type")] * (
-                entry["type"] != "system" and isinstance(message, dict)
-            )
+            if entry["type"] != "system" and isinstance(message, dict):
+                self._conversation.unread.append(string_at(entry, "type"))
             return
         self._conversation.model = self._conversation.model or model
         for turn in turns_in(message, entry["type"]):

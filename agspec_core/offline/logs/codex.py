@@ -1,4 +1,4 @@
-"""Codex's rollout files. They hold the items of the Responses API."""
+"""Reads Codex's rollout files, which hold the items of the Responses API."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ class Entries:
         return bool(string_at(entry, "type")) and "payload" in entry
 
     def add(self, entry: Any) -> None:
-        """`event_msg` entries repeat the items for the screen."""
+        """`event_msg` entries are ignored, since they only repeat the items for the screen."""
         payload = entry["payload"]
         if entry["type"] == "turn_context":
             self._conversation.model = self._conversation.model or string_at(payload, "model")
@@ -24,12 +24,14 @@ class Entries:
         elif entry["type"] == "compacted":
             self._conversation.restart()
             self._is_replying = False
-        for turn in turns_in(payload) if entry["type"] == "response_item" else ():
-            if turn.role == "assistant" and self._is_replying:
-                self._conversation.continue_reply(turn)
-            else:
-                self._conversation.add(turn)
-            self._is_replying = turn.role == "assistant" if turn.role else self._is_replying
+        elif entry["type"] == "response_item":
+            for turn in turns_in(payload):
+                if turn.role == "assistant" and self._is_replying:
+                    self._conversation.continue_reply(turn)
+                else:
+                    self._conversation.add(turn)
+                if turn.role:
+                    self._is_replying = turn.role == "assistant"
 
     def finish(self) -> list[Trajectory]:
         return [self._conversation.finish()]

@@ -1,4 +1,4 @@
-"""Turns a log's turns, in order, into calls. Its tool results are found as the middleware finds them."""
+"""Builds a session's calls from a log's turns. Tool results are found as the middleware finds them."""
 
 import contextlib
 import json
@@ -29,32 +29,35 @@ class _Agent:
 
 
 class Conversation:
-    """One session. Each of its roles has turns of its own."""
+    """A conversation collects one session's calls. Each role has turns of its own."""
 
     def __init__(self, name: str, model: str = "") -> None:
         self.name = name
         self.model = model
         self.unread: list[str] = []
-        """The kind of each part of the log that was not understood."""
-        self._resent_unread: Counter[str] = Counter()  # The most of each kind in any one request.
+        """Each part of the log that was not understood is listed by its kind."""
+        self._resent_unread: Counter[str] = Counter()  # Requests resend parts, so each kind keeps its highest count.
         self._calls: list[Call] = []
         self._agents: defaultdict[str, _Agent] = defaultdict(_Agent)
         self._resent = NewResults()
 
     def add(self, turn: Turn, role: str = "main", id: str = "", files: tuple[File, ...] = ()) -> None:
-        """An assistant's turn is a call of the model. `id` is the response's, if the log has it."""
+        """Adds a turn, and an assistant's turn as a call of the model. `id` is the response's id, if it was logged."""
         if turn.role != "assistant":
             return self.add_context(turn, role)
         agent = self._agents[role]
         self.unread += turn.unread
         agent.last_reply = replace(turn, calls=turn.calls[:], unread=[])
         agent.results.read(agent.last_reply)
-        calls, name = tuple(map(spellable, turn.calls)), random_part(id) or _name_of(turn)
+        calls = tuple(map(spellable, turn.calls))
+        name = random_part(id) or _name_of(turn)
         self._calls.append(Call(role, tuple(agent.inputs), turn.reasoning + turn.text, calls, files, agent.fresh, name))
-        agent.inputs, agent.fresh, agent.last_call = [], False, len(self._calls) - 1
+        agent.inputs = []
+        agent.fresh = False
+        agent.last_call = len(self._calls) - 1
 
     def add_context(self, turn: Turn, role: str = "main") -> None:
-        """A turn that the model only reads, even an assistant's."""
+        """Adds a turn that the model only read, even if the turn is an assistant's."""
         agent = self._agents[role]
         self.unread += turn.unread
         if turn.role in ROLES:
@@ -63,13 +66,14 @@ class Conversation:
             raise json_data.SchemaError(f"a message has the unknown role {turn.role!r}")
 
     def continue_reply(self, turn: Turn, role: str = "main") -> None:
-        """For logs that split one reply. What was observed in between goes to the next call."""
+        """Extends the role's last reply, for logs that split replies. Inputs in between go to the next call."""
         agent = self._agents[role]
         if agent.last_reply is None:
             return self.add(turn, role)
         self.unread += turn.unread
         agent.last_reply.join(turn)
-        last, calls = self._calls[agent.last_call], tuple(map(spellable, turn.calls))
+        last = self._calls[agent.last_call]
+        calls = tuple(map(spellable, turn.calls))
         output = last.output + turn.reasoning + turn.text
         self._calls[agent.last_call] = replace(
             last, output=output, tool_calls=last.tool_calls + calls, id=last.id or _name_of(turn)
@@ -78,10 +82,11 @@ class Conversation:
     def restart(self, prompt: Iterable[Turn] = (), role: str = "main") -> None:
         """The role's next prompt begins anew, with turns whose results have been sent already."""
         agent = self._agents[role]
-        agent.fresh, agent.inputs = True, list(map(_as_input, prompt))
+        agent.fresh = True
+        agent.inputs = list(map(_as_input, prompt))
 
     def resend(self, prompt: list[Turn], known: int, role: str = "main") -> None:
-        """A request's whole prompt. Its first `known` turns are the role's last prompt and reply, if that is not 0."""
+        """Sets a request's whole prompt. Unless `known` is 0, that many turns are the role's last prompt and reply."""
         agent = self._agents[role]
         agent.fresh = not known
         agent.inputs = list(map(_as_input, prompt[known:]))
@@ -96,14 +101,16 @@ class Conversation:
 
 
 def without_copies(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
-    """A resumed or forked session logs its earlier replies again. There they become part of the prompt."""
+    """Returns the sessions, with the replies that a resumed or forked session logs again moved into its prompts."""
     seen: set[tuple[str, int]] = set()
     kept = []
     for trajectory in trajectories:
-        calls, carried = [], dict[str, Call]()
+        calls = []
+        carried: dict[str, Call] = {}
         keys = [(call.id, hash((call.output, call.tool_calls))) for call in trajectory.calls]
         for call, key in zip(trajectory.calls, keys, strict=True):
-            if (copy := carried.pop(call.role, None)) and not call.fresh:
+            copy = carried.pop(call.role, None)
+            if copy and not call.fresh:
                 inputs = (*copy.inputs, Input(trajectory.written(copy), (), copy.tool_calls), *call.inputs)
                 call = replace(call, inputs=inputs, fresh=copy.fresh)
             if call.id and key in seen:
@@ -117,6 +124,7 @@ def without_copies(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
 
 
 def spellable(call: turns.Call) -> ToolCall:
+    """Returns the call as a ToolCall, or raises SchemaError if its arguments are nested too deeply to spell."""
     try:
         with contextlib.suppress(ValueError):
             json.loads(call.arguments)
@@ -126,7 +134,7 @@ def spellable(call: turns.Call) -> ToolCall:
 
 
 def logged_call(entry: Any, id: object = "", name_key: str = "name") -> turns.Call:
-    """The arguments may be JSON text or an object, and may sit under `function`."""
+    """Returns the entry's tool call. The arguments may be JSON text or an object, and may sit under `function`."""
     entry = json_data.field(entry, "function", dict, entry)
     return turns.call_of(id, json_data.field(entry, name_key, str), entry.get("arguments"))
 

@@ -1,4 +1,4 @@
-"""Gemini CLI's session files, and those of early Qwen Code: one object, or a header and a line for each change."""
+"""Reads Gemini CLI's and early Qwen Code's sessions. A file is one object, or a header and a line for each change."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _NOTICES = ("info", "warning", "error")
 class Records:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._sessions: dict[str, dict[object, Any]] = {}  # Messages by their ids.
+        self._sessions: dict[str, dict[object, Any]] = {}  # Each session holds its messages by their ids.
         self._messages: dict[object, Any] = {}
 
     def takes(self, entry: Any) -> bool:
@@ -23,13 +23,14 @@ class Records:
         return _is_header(entry) or bool(self._sessions and {"type", "$set", "$rewindTo"} & entry.keys())
 
     def add(self, entry: Any) -> None:
-        """A message is written again as it grows. A rewind takes back nothing that the model decoded."""
+        """A message is logged again as it grows. Rewinds are ignored, since the model did decode the rewound text."""
         if _is_header(entry):
             self._messages = self._sessions.setdefault(string_at(entry, "sessionId") or self._name, {})
-        for message in [entry] if "type" in entry else field(entry, "messages", list, []):
-            _turns(message)  # So that a mistake is reported with its line.
+        messages = [entry] if "type" in entry else field(entry, "messages", list, [])
+        for message in messages:
+            _turns(message)  # The input is parsed early, to report a mistake with its line.
             self._messages[string_at(message, "id") or object()] = message
-        for message in list_at(entry.get("$set"), "messages"):  # The history again, with old results masked.
+        for message in list_at(entry.get("$set"), "messages"):  # `$set` repeats the history, with old results masked.
             self._messages.setdefault(string_at(message, "id") or object(), message)
 
     def finish(self) -> list[Trajectory]:
@@ -42,11 +43,12 @@ def _is_header(entry: dict[str, Any]) -> bool:
 
 
 def _session(name: str, messages: list[Any]) -> Trajectory:
-    conversation, answered = Conversation(name), set[str]()
+    conversation = Conversation(name)
+    answered: set[str] = set()
     for message in messages:
         turns = _turns(message)
         conversation.model = conversation.model or string_at(message, "model")
-        # What the program itself puts in the model's mouth, such as history that it kept, is bare parts.
+        # A message that the program wrote in the model's name, such as history that it kept, has only bare parts.
         is_context = isinstance(message.get("content"), list) and not any(
             map(message.get, ("model", "tokens", "thoughts", "toolCalls"))
         )

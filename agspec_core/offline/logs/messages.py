@@ -1,6 +1,6 @@
-"""Whole conversations: lists of messages, the rows of data sets, mini-swe-agent and Cline."""
+"""Reads whole conversations: lists of messages, the rows of data sets, and the logs of mini-swe-agent and Cline."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.logs.requests import request_in
@@ -17,13 +17,19 @@ _SPEAKERS = {
 }
 
 
+class _RowEnd(NamedTuple):
+    conversation: Conversation
+    turns_after_reply: int
+    """This many of the row's turns follow its last reply."""
+
+
 class Rows:
-    """A row that only extends an earlier one goes on in its session, as the requests of one conversation do."""
+    """A row that only extends an earlier row continues that row's session, as the requests of one conversation do."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._conversations: list[Conversation] = []
-        self._by_end: dict[int, tuple[Conversation, int]] = {}  # With how many turns followed that row's last reply.
+        self._by_end: dict[int, _RowEnd] = {}  # The key is the hash that `_ends` gives for a row's last reply.
 
     def takes(self, entry: Any) -> bool:
         return isinstance(entry, dict) and _messages_of(request_in(entry) or entry) is not None
@@ -32,30 +38,33 @@ class Rows:
         entry = request_in(entry) or entry
         messages = [usual(each) for message in _messages_of(entry) or () for each in (*_malformed(message), message)]
         system = [Turn("system", text_of(entry[key])) for key in ("system", "instructions") if entry.get(key)]
-        turns = system + [turn for turn in turns_of(messages) if turn.role != "exit"]  # mini-swe-agent's closing entry.
+        # mini-swe-agent closes its log with an entry of the role `exit`.
+        turns = system + [turn for turn in turns_of(messages) if turn.role != "exit"]
         ends = _ends(turns)
         last = max(ends)
-        conversation, start = None, 0
+        conversation = None
+        start = 0
         for end, key in reversed(ends.items()):
             # The same whole conversation twice is two runs. The same request twice is a retry.
-            if key in self._by_end and (end < last or self._by_end[key][1]):
+            if key in self._by_end and (end < last or self._by_end[key].turns_after_reply):
                 conversation, known = self._by_end.pop(key)
                 start = min([end + known, *(each - 1 for each in ends if each > end)])
                 break
         if conversation is None:
             names = (string_at(entry, key) for key in ("instance_id", "id"))
             name = next(filter(None, names), f"{self._name}#{len(self._conversations) + 1}")
-            self._conversations.append(conversation := Conversation(name, _model(entry, messages)))
+            conversation = Conversation(name, _model(entry, messages))
+            self._conversations.append(conversation)
         for turn in turns[start:]:
             conversation.add(turn)
-        self._by_end[ends[last]] = conversation, len(turns) - last
+        self._by_end[ends[last]] = _RowEnd(conversation, len(turns) - last)
 
     def finish(self) -> list[Trajectory]:
         return [conversation.finish() for conversation in self._conversations]
 
 
 class Messages:
-    """Bare messages, which form one session."""
+    """The bare messages of a file form one session."""
 
     def __init__(self, name: str) -> None:
         self._rows = Rows(name)
@@ -65,7 +74,7 @@ class Messages:
         return _is_message(entry) or bool(self._messages and string_at(entry, "type"))
 
     def add(self, entry: Any) -> None:
-        turns_of([usual(entry)])  # So that a mistake is reported with its line.
+        turns_of([usual(entry)])  # The input is parsed early, to report a mistake with its line.
         self._messages.append(entry)
 
     def finish(self) -> list[Trajectory]:
@@ -95,19 +104,22 @@ def _messages_of(entry: dict[str, Any]) -> list[Any] | None:
 
 
 def usual(message: Any) -> Any:
-    """ShareGPT and others have their own names for a message's fields and speakers."""
+    """Returns the message with the usual names for its fields and speaker. ShareGPT and others have their own."""
     if not _is_message(message):
         return message
     role = string_at(message, "role") or string_at(message, "from")
     content = next(filter(None, map(message.get, ("content", "value", "text", "system_prompt"))), None)
-    content = list_at(message, "parts") or content  # Beside parts, the content is only their text.
+    content = list_at(message, "parts") or content  # If a message has parts, its content is only their text.
     calls = decoded(message.get("tool_calls")) or list_at(message.get("additional_kwargs"), "tool_calls")
     return message | {"role": _SPEAKERS.get(role, role), "content": content, "tool_calls": calls}
 
 
 def _malformed(message: Any) -> list[Any]:
-    """mini-swe-agent keeps a reply that it could not parse only in its complaint about it."""
-    if string_at(message, "role") != "user" or not isinstance(extra := message.get("extra"), dict):
+    """Returns any reply that mini-swe-agent could not parse. Such a reply is logged only in the complaint about it."""
+    if string_at(message, "role") != "user":
+        return []
+    extra = message.get("extra")
+    if not isinstance(extra, dict):
         return []
     response = decoded(extra.get("response"))
     if items := list_at(response, "output"):
@@ -115,13 +127,16 @@ def _malformed(message: Any) -> list[Any]:
     for choice in list_at(response, "choices")[:1]:
         if isinstance(choice, dict) and isinstance(choice.get("message"), dict):
             return [choice["message"] | {"role": "assistant"}]
-    # Failing JSON, it keeps Python's repr of the response. That call counts, with a part that is not understood.
+    # Failing JSON, mini-swe-agent keeps the response's repr. The call still counts, with a part that is not understood.
     content = extra.get("model_response") or (response and [{"type": "extra.response"}])
     return [{"role": "assistant", "content": content}] if content else []
 
 
 def _ends(turns: list[Turn]) -> dict[int, int]:
-    """By the number of turns up to each reply, a hash of the task and the replies so far. Clients rewrite the rest."""
+    """Returns a hash of the task and the replies so far, by the number of turns up to each reply.
+
+    The other turns are not hashed, since clients rewrite them.
+    """
     key = hash(next((turn.text.strip() for turn in turns if turn.role == "user"), ""))
     ends = {0: key}
     for number, turn in enumerate(turns, 1):

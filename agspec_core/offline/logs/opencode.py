@@ -1,4 +1,4 @@
-"""What `opencode export` writes."""
+"""Reads the files that `opencode export` writes."""
 
 from typing import Any
 
@@ -19,7 +19,8 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
     for message in entry["messages"]:
         role = field(field(message, "info", dict), "role", str)
         conversation.model = conversation.model or string_at(message, "info", "modelID")
-        turn, results = Turn(role), list[Turn]()
+        turn = Turn(role)
+        results: list[Turn] = []
         # One message may hold several calls of the model.
         for part in [*field(message, "parts", list), {"type": "step-finish"}]:
             match field(part, "type", str):
@@ -28,14 +29,16 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
                 case "reasoning":
                     turn.reasoning += string_at(part, "text")
                 case "tool":
-                    id, state = string_at(part, "callID"), field(part, "state", dict)
+                    id = string_at(part, "callID")
+                    state = field(part, "state", dict)
                     turn.calls.append(call_of(id, part.get("tool"), state.get("input")))
                     error = string_at(state, "error")
                     results.append(Turn("tool", error or string_at(state, "output"), answers=id, failed=bool(error)))
                 case "step-finish" if turn != Turn(role):
                     for each in (turn, *results):
                         conversation.add(each)
-                    turn, results = Turn(role), []
+                    turn = Turn(role)
+                    results = []
                 case kind if kind not in _BOOKKEEPING:
                     conversation.unread.append(string_at(part, "type"))
     return [conversation.finish()]

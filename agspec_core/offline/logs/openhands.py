@@ -1,4 +1,4 @@
-"""The events of OpenHands 0.x and of its SDK: a saved conversation's folder, a list, or a benchmark's output."""
+"""Reads the events of OpenHands 0.x and its SDK from a saved conversation's folder, a list or a benchmark's output."""
 
 import re
 from pathlib import Path
@@ -15,14 +15,17 @@ _EVENT_FILE = re.compile(r"(?:event-)?(\d{1,9})(?:-.*)?\.json(\.gz)?")
 
 
 def event_files(folder: Path) -> list[Path]:
-    """In order. `folder` is a conversation's, or the `events` folder in it."""
+    """Returns the event files in order. `folder` is a conversation's folder, or the `events` folder in it."""
     paths = [*folder.glob("*" if folder.name == "events" else "event-*"), *folder.glob("events/*")]
-    numbered = [(int(match[1]), path) for path in paths if (match := _EVENT_FILE.fullmatch(path.name))]
+    numbered = []
+    for path in paths:
+        if match := _EVENT_FILE.fullmatch(path.name):
+            numbered.append((int(match[1]), path))
     return [path for _, path in sorted(numbered)]
 
 
 def saved_model(source: Path) -> str:
-    """Events do not name the model, but the state that is saved beside them does."""
+    """Returns the model in the state that is saved beside the events, since events do not name it."""
     state = (source.parent if source.name == "events" else source) / "base_state.json"
     try:
         return next(
@@ -52,7 +55,7 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
 
 
 def _events_of(entry: dict[str, Any]) -> list[Any]:
-    """The earliest releases paired each action with its observation."""
+    """Returns a flat list of events. The earliest releases paired each action with its observation."""
     items = list_at(entry, "history") or list_at(entry, "trajectory") or list_at(entry, "events")
     return [event for item in items for event in (item if isinstance(item, list) else [item])]
 
@@ -75,8 +78,9 @@ class Events:
         return [self._conversation.finish()]
 
     def _add_sdk_event(self, event: Any) -> None:
-        """Other kinds are bookkeeping that no model sees."""
-        add, call_id = self._conversation.add, string_at(event, "tool_call_id")
+        """The kinds of event that are not matched here are bookkeeping, which no model sees."""
+        add = self._conversation.add
+        call_id = string_at(event, "tool_call_id")
         for holder in (event.get("llm_message"), event.get("observation")):
             self._conversation.unread += unread_in(list_at(holder, "content"))
         self._conversation.unread += unread_in(event.get("thought"))
@@ -108,16 +112,19 @@ class Events:
                 raise SchemaError(f"an event of the unknown kind {kind!r} holds a message")
 
     def _add_old_event(self, event: Any) -> None:
-        add, action = self._conversation.add, string_at(event, "action")
-        metadata, arguments = field(event, "tool_call_metadata", dict, {}), field(event, "args", dict, {})
+        add = self._conversation.add
+        action = string_at(event, "action")
+        metadata = field(event, "tool_call_metadata", dict, {})
+        arguments = field(event, "args", dict, {})
         if not action:
             if text := text_of(event.get("content")):
                 add(Turn("tool", text, answers=string_at(metadata, "tool_call_id")))
         elif response := field(metadata, "model_response", dict, {}):
             reader = response_in(response)
             self._conversation.model = self._conversation.model or string_at(response, "model")
-            for reply in () if self._is_same_response(reader.id) else reader.replies().values():
-                add(reply, id=reader.id)
+            if not self._is_same_response(reader.id):
+                for reply in reader.replies().values():
+                    add(reply, id=reader.id)
         elif action == "system" or (action == "message" and event.get("source") != "agent"):
             add(Turn("system" if action == "system" else "user", text_of(arguments.get("content"))))
         elif event.get("source") == "agent" and action not in ("null", "change_agent_state", "recall", "condensation"):
@@ -126,6 +133,7 @@ class Events:
             add(Turn("assistant", "\n".join(filter(None, parts))))
 
     def _is_same_response(self, id: str) -> bool:
-        """Parallel tool calls get an event each."""
-        last, self._response_id = self._response_id, id
-        return bool(id) and id == last
+        """Notes the response's id, and returns whether it repeats. Parallel tool calls get an event each."""
+        is_same = bool(id) and id == self._response_id
+        self._response_id = id
+        return is_same

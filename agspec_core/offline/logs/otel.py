@@ -1,4 +1,4 @@
-"""An OpenTelemetry span with GenAI attributes, as OTLP, Jaeger or an SDK's console writes it."""
+"""Reads an OpenTelemetry span with GenAI attributes, as OTLP, Jaeger or an SDK's console writes it."""
 
 import re
 from typing import Any
@@ -19,10 +19,14 @@ def is_span(entry: dict[str, Any]) -> bool:
 
 
 def as_observation(span: dict[str, Any]) -> dict[str, Any]:
-    """In Langfuse's terms. An agent's span repeats the messages of the calls under it, so it is no generation."""
+    """Returns the span as a Langfuse observation.
+
+    An agent's span does not count as a generation, since it repeats the messages of the calls under it.
+    """
     found: dict[str, Any] = {}
     for holder in (span.get("context"), span):
-        found |= holder if isinstance(holder, dict) else {}
+        if isinstance(holder, dict):
+            found |= holder
     for holder in (*list_at(span, "events"), span):
         found |= _attributes(holder)
 
@@ -50,7 +54,8 @@ def as_observation(span: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
-    if isinstance(holder, dict) and isinstance(plain := decoded(holder.get("attributes")), dict):
+    plain = decoded(holder.get("attributes")) if isinstance(holder, dict) else None
+    if isinstance(plain, dict):
         return plain
     return _pairs(list_at(holder, "attributes") or list_at(holder, "tags"))
 
@@ -60,8 +65,10 @@ def _pairs(pairs: list[Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """OTLP wraps each value in an object that names its type, and writes whole numbers as text."""
-    for key, inner in value.items() if isinstance(value, dict) else ():
+    """Returns the bare value. OTLP wraps a value in an object that names its type, and writes integers as text."""
+    if not isinstance(value, dict):
+        return value
+    for key, inner in value.items():
         match key.replace("_", "").lower():
             case "kvlistvalue":
                 return _pairs(list_at(inner, "values"))
@@ -71,11 +78,11 @@ def _plain(value: Any) -> Any:
                 return int(inner[:20])
             case "stringvalue" | "intvalue" | "doublevalue" | "boolvalue" | "bytesvalue":
                 return inner
-    return value or None if isinstance(value, dict) else value
+    return value or None
 
 
 def _numbered(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
-    """The earlier convention spreads messages over keys such as `gen_ai.prompt.2.tool_calls.0.name`."""
+    """Returns the messages that the earlier convention spreads over keys like `gen_ai.prompt.2.tool_calls.0.name`."""
     items: dict[str, dict[str, Any]] = {}
     for key, value in attributes.items():
         number, _, rest = key.removeprefix(prefix).partition(".")

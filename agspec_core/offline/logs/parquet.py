@@ -1,4 +1,4 @@
-"""The rows of a Parquet file."""
+"""Reads the rows of a Parquet file."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +18,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def rows(path: Path) -> Iterator[tuple[int, Any]]:
-    """With their numbers. A column that a row lacks is left out, as it would be in JSON."""
+    """Yields each row's number and the row. A column that a row lacks is left out, as it would be in JSON."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -28,12 +28,15 @@ def rows(path: Path) -> Iterator[tuple[int, Any]]:
         file = pyarrow.parquet.ParquetFile(path)
         if sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)) > MAX_UNPACKED_BYTES:
             raise FileError(path, TOO_LARGE)
-        size = number = 0
+        size = 0
+        number = 0
         for batch in file.iter_batches(batch_size=16):
-            if (size := size + batch.nbytes) > MAX_UNPACKED_BYTES:  # A repeated value is stored only once.
+            size += batch.nbytes
+            if size > MAX_UNPACKED_BYTES:  # The metadata counts a repeated value only once.
                 raise FileError(path, TOO_LARGE)
             for row in batch.to_pylist():
-                yield (number := number + 1), _as_json(row)
+                number += 1
+                yield number, _as_json(row)
     except (pyarrow.ArrowException, OSError) as error:
         raise FileError(path, f"damaged Parquet data: {error}") from error
 

@@ -1,4 +1,4 @@
-"""The pi coding agent's session files. Entries form a tree, and the replies on every branch count."""
+"""Reads the pi coding agent's session files. Entries form a tree, and the replies on every branch count."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ class _Node:
     parent: "_Node | None"
     turns: list[Turn]
     first_kept: str | None
-    """For a compaction: where the turns that follow its summary begin."""
+    """A compaction has the id of the first node that it kept after its summary. Other nodes have None."""
 
 
 class Entries:
@@ -33,7 +33,8 @@ class Entries:
     def add(self, entry: Any) -> None:
         if entry["type"] == "session" or not self._conversations:
             self._conversations.append(Conversation(string_at(entry, "id") or self._name))
-            self._nodes, self._last = {}, None
+            self._nodes = {}
+            self._last = None
         conversation = self._conversations[-1]
         # The first version of the format is a plain list, whose entries go by their numbers.
         id = string_at(entry, "id") or str(len(self._nodes))
@@ -49,30 +50,37 @@ class Entries:
             conversation.add(turn, id=string_at(entry, "message", "responseId"))
         if node.first_kept:
             conversation.restart(_prompt(node))
-        self._nodes[id] = self._last = node
+        self._nodes[id] = node
+        self._last = node
 
     def finish(self) -> list[Trajectory]:
         return [conversation.finish() for conversation in self._conversations]
 
 
 def _turns(entry: Any) -> list[Turn]:
-    message = field(entry, "message", dict) if entry["type"] == "message" else entry
-    match field(message, "role", str) if message is not entry else string_at(entry, "type"):
-        case "bashExecution":  # A command that the user ran.
+    if entry["type"] == "message":
+        message = field(entry, "message", dict)
+        kind = field(message, "role", str)
+    else:
+        message = entry
+        kind = string_at(entry, "type")
+    match kind:
+        case "bashExecution":  # The user ran this command.
             return [] if message.get("excludeFromContext") else [Turn("user", string_at(message, "output"))]
         case "compaction" | "branch_summary" | "compactionSummary" | "branchSummary":
-            return [Turn("system", string_at(message, "summary"))]  # The prompt that it answers is not logged.
+            return [Turn("system", string_at(message, "summary"))]  # The summary's own prompt is not logged.
         case "custom_message" | "custom" | "hookMessage":
             return list(turns_in({"content": message.get("content")}, "user")) if "content" in message else []
-        case role if role in (*ROLES, "toolResult"):  # A request that failed leaves an empty reply.
+        case _ if kind in (*ROLES, "toolResult"):  # A request that failed leaves an empty reply.
             return [turn for turn in turns_in(message) if turn != Turn("assistant")]
-        case kind:
+        case _:
             return [Turn("", unread=[kind])] if {"message", "content"} & entry.keys() else []
 
 
 def _prompt(node: _Node | None) -> list[Turn]:
-    """The turns from the root to the node. The last compaction stands for those before the first that it kept."""
-    path, compaction = [], None
+    """Returns the turns from the root to the node. The last compaction replaces the turns that it did not keep."""
+    path = []
+    compaction = None
     while node:
         if node.first_kept is None:
             path.append(node)

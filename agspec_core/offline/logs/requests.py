@@ -1,4 +1,4 @@
-"""Logs of requests with their responses, as gateways write them. Sessions are found as the middleware finds them."""
+"""Reads gateways' logs of requests with their responses. Sessions are found as the middleware finds them."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ from agspec_proto.lineage.offers import Offers
 _REQUEST_KEYS = ("request", "request_body", "proxy_server_request", "body", "kwargs", "input")
 _RESPONSE_KEYS = ("response", "response_body", "original_response", "body", "body_raw", "output")
 _SESSION_KEYS = ("session_id", "session", "sessionId")
-# A gateway logs fields of its own among a request's, which change with each call and which vLLM never got.
+# Only these options identify a request. A gateway adds fields that change with each call and that vLLM never got.
 _INPUT_KEYS = ("system", "instructions", "tools", "prediction", "previous_response_id")
 _TEMPLATE_END_BYTES = 64  # A chat template ends a prompt in a way that the next prompt need not repeat.
 
@@ -28,11 +28,11 @@ _TEMPLATE_END_BYTES = 64  # A chat template ends a prompt in a way that the next
 class _Session:
     conversation: Conversation
     prompts: dict[str, list[int]] = field(default_factory=dict)
-    """By role, a hash of each turn of its last prompt and reply."""
+    """Each role has a hash for each turn of its last prompt and reply."""
 
 
 class Response(ReplyReader):
-    """Its first reply also names the parts that were not understood."""
+    """The first reply of a response also lists the response's parts that were not understood."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,8 +42,12 @@ class Response(ReplyReader):
         super().add(event)
         whole = event.get("response") if self.is_done else event
         messages = [choice.get("message") for choice in list_at(event, "choices") if isinstance(choice, dict)]
-        messages += list_at(whole, "output") or [event] * (event.get("role") == "assistant")
-        messages += [{"content": [event["content_block"]]}] if "content_block" in event else []
+        if items := list_at(whole, "output"):
+            messages += items
+        elif event.get("role") == "assistant":
+            messages.append(event)
+        if "content_block" in event:
+            messages.append({"content": [event["content_block"]]})
         self._kinds += reply_in(filter(None, messages)).unread
 
     def replies(self) -> dict[int, Turn]:
@@ -62,8 +66,9 @@ class Exchanges:
         self._sessions: dict[str, _Session] = {}
 
     def takes(self, entry: Any) -> bool:
-        """A request whose response is an error is taken too, and counts for nothing."""
-        if not isinstance(entry, dict) or (body := request_in(entry)) is None:
+        """Returns true also for a request whose response is an error, which then counts for nothing."""
+        body = request_in(entry) if isinstance(entry, dict) else None
+        if body is None:
             return False
         if body is not entry:
             return any(key in entry for key in (*_RESPONSE_KEYS, "error") if key != "body")
@@ -74,12 +79,16 @@ class Exchanges:
             raise SchemaError(
                 f"record format version {entry.get('version')!r}, but this release reads {recorded.VERSION}"
             )
-        body, response = request_in(entry) or {}, response_in(entry)
+        body = request_in(entry) or {}
+        response = response_in(entry)
         try:
             request = Request.of(body)
         except (TypeError, AttributeError, OverflowError) as error:
             raise SchemaError("the request's prompt or parameters are not valid") from error
-        if request.has_token_ids or not (replies := response.replies()):
+        if request.has_token_ids:
+            return
+        replies = response.replies()
+        if not replies:
             return
         name = next(filter(None, (string_at(entry, key) for key in _SESSION_KEYS)), "")
         name = name or self._session_of(request, response.id, is_rendered=bool(entry.get("is_rendered")))
@@ -90,8 +99,10 @@ class Exchanges:
         prompts = request.conversations or [[Turn("user", each.decode())] for each in request.prompts]
         for index, reply in replies.items():
             turns = prompts[min(max(index, 0) // request.samples, len(prompts) - 1)]
-            hashes, last = list(map(_hash, turns)), session.prompts.get(role, [])
-            session.conversation.resend(turns, len(last) if hashes[: len(last)] == last else 0, role)
+            hashes = list(map(_hash, turns))
+            last = session.prompts.get(role, [])
+            known = len(last) if hashes[: len(last)] == last else 0
+            session.conversation.resend(turns, known, role)
             session.conversation.add(reply, role, response.id, files)
             session.prompts[role] = [*hashes, _hash(reply)]
 
@@ -115,6 +126,7 @@ def _hash(turn: Turn) -> int:
 
 
 def request_in(entry: Any, depth: int = 0) -> dict[str, Any] | None:
+    """Returns the request's body, which may be the entry itself or nested in it, or None if there is none."""
     entry = decoded(entry)
     if isinstance(entry, list) and depth and any(string_at(item, "role") for item in entry[:1]):
         return {"messages": entry}
@@ -123,16 +135,19 @@ def request_in(entry: Any, depth: int = 0) -> dict[str, Any] | None:
     inner = (request_in(entry[key], depth + 1) for key in _REQUEST_KEYS if key in entry and key != "input")
     if found := next(filter(None, inner), None):
         return found
-    if not depth and isinstance(decoded(entry.get("output")), dict):  # Tracing tools' names for the two.
+    # Tracing tools call the request `input` and the response `output`.
+    if not depth and isinstance(decoded(entry.get("output")), dict):
         return request_in(entry.get("input"), 1)
     return entry if any(map(entry.get, ("messages", "input", "prompt"))) else None
 
 
 def response_in(entry: Any, depth: int = 0) -> Response:
-    reader, entry = Response(), decoded(entry)
+    """Returns the response in the entry, whole or streamed. It has no replies if none is found."""
+    reader = Response()
+    entry = decoded(entry)
     if isinstance(entry, str) and "data:" in entry:
         reader.feed(entry.encode(errors="replace"), is_last=True)
-    elif isinstance(entry, list):  # The events of a stream.
+    elif isinstance(entry, list):  # A list holds the events of a stream.
         for event in filter(lambda each: isinstance(each, dict), entry):
             reader.add(event)
     elif isinstance(entry, dict):

@@ -13,7 +13,7 @@ _MAX_ID_CHARS = 80
 
 
 def random_part(id: str) -> str:
-    """Returns an empty string for an id that only counts, such as `call_3` or `functions.bash:0`."""
+    """Returns the id's random part, which is empty for an id that only counts, like `call_3` or `functions.bash:0`."""
     match = _RANDOM_PART.search(_UUID_DASH.sub("", id[-_MAX_ID_CHARS:]))
     part = match[0] if match else ""
     is_mixed = not (part.isdigit() or (part.isalpha() and part[1:] in (part[1:].lower(), part[1:].upper())))
@@ -21,7 +21,7 @@ def random_part(id: str) -> str:
 
 
 def wording(turn: Turn) -> str:
-    """Returns what clients leave as it is: not thinking, spaces, signs, or the order and escaping of arguments."""
+    """Returns a reply without what clients change: thinking, spaces, signs, and the order and escaping of arguments."""
     values = (value for call in turn.calls for _, value in sorted(arguments_of(call).items()))
     arguments = (
         each if isinstance(each, str) else json.dumps(each, ensure_ascii=False, sort_keys=True) for each in values

@@ -1,14 +1,21 @@
-"""SWE-agent's `.traj` files, with function calls or in the older thought and action form."""
+"""Reads SWE-agent's `.traj` files, with function calls or in the older thought and action form."""
 
 import itertools
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from agspec_core.offline.logs.conversation import Conversation
 from agspec_core.offline.trajectory import Trajectory
 from agspec_proto.chat.turns import MessageError, Turn, decoded, list_at, string_at, text_of, turns_in
 from agspec_proto.files.json_data import SchemaError, field
+
+
+class _StepsWithoutAction(NamedTuple):
+    retries: dict[int, list[Turn]]
+    """Each malformed reply and the complaint about it are listed under the number of good replies before them."""
+    notices: set[str]
+    """The scaffold wrote these exit notices in the model's name."""
 
 
 def takes(entry: dict[str, Any]) -> bool:
@@ -18,7 +25,7 @@ def takes(entry: dict[str, Any]) -> bool:
 
 
 def parse(entry: Any, name: str) -> list[Trajectory]:
-    """The retry agent keeps every attempt. Once it has finished, the file also repeats the best one at its top."""
+    """Returns a session for each attempt of the retry agent. A finished file's top level only repeats the best one."""
     attempts = field(entry, "attempts", list, [])
     return [_attempt(each, f"{name}#{number}") for number, each in enumerate(attempts, 1)] or [_attempt(entry, name)]
 
@@ -26,7 +33,7 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
 def _attempt(entry: Any, name: str) -> Trajectory:
     history = field(entry, "history", list)
     conversation = Conversation(name, string_at(decoded(entry.get("replay_config")), "agent", "model", "name"))
-    retries, invented = _steps_without_action(field(entry, "trajectory", list, []))
+    retries, notices = _steps_without_action(field(entry, "trajectory", list, []))
     replies = 0
     for number, message in enumerate(history, 1):
         try:
@@ -39,7 +46,7 @@ def _attempt(entry: Any, name: str) -> Trajectory:
                     for retry in retries.pop(replies, []):
                         conversation.add(retry)
                     replies += 1
-                    if turn.text not in invented:
+                    if turn.text not in notices:
                         conversation.add(turn)
         except (SchemaError, MessageError) as error:
             raise SchemaError(f"history message {number}: {error}") from error
@@ -48,25 +55,21 @@ def _attempt(entry: Any, name: str) -> Trajectory:
     return conversation.finish()
 
 
-def _steps_without_action(steps: list[Any]) -> tuple[dict[int, list[Turn]], set[str]]:
-    """`history` omits malformed replies and holds the scaffold's own exit notices. The steps tell both.
-
-    Returns each malformed reply with the complaint about it, by the number of good replies before it,
-    and the notices.
-    """
+def _steps_without_action(steps: list[Any]) -> _StepsWithoutAction:
+    """Returns the malformed replies, which `history` omits, and the exit notices, which it holds as replies."""
     retries: dict[int, list[Turn]] = defaultdict(list)
-    invented = set()
+    notices = set()
     good = 0
     padded: list[Any] = [*steps, {}]
     for step, following in itertools.pairwise(padded):
         query = field(step, "query", list, [])
         response = text_of(step.get("response"))
         if "query" in step and not any(query):
-            invented.add(response)
+            notices.add(response)
         elif step.get("action") or "query" not in step:
             good += 1
         else:
             complaint = (field(following, "query", list, []) or [{}])[-1]
             is_complaint = string_at(complaint, "role") == "user"
             retries[good] += [Turn("assistant", response), Turn("system", text_of(complaint) if is_complaint else "")]
-    return retries, invented - {""}
+    return _StepsWithoutAction(retries, notices - {""})

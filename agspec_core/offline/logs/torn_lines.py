@@ -2,17 +2,24 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from agspec_proto.files.text import FileError
 
 
-def salvage(path: Path, data: bytes) -> tuple[list[tuple[int, Any]], list[FileError]] | None:
-    """Returns the whole lines' numbers and values, and an error for each other line.
+class Salvaged(NamedTuple):
+    values: list[tuple[int, Any]]
+    """Each whole line gives its number and its value."""
+    errors: list[FileError]
 
-    None: the file's trouble is another, since most of its lines are broken or it is in another encoding.
+
+def salvage(path: Path, data: bytes) -> Salvaged | None:
+    """Returns the whole lines, and an error for each other line.
+
+    Returns None if torn lines are not the file's trouble: no line or most lines are broken, or it is not UTF-8.
     """
-    values, errors = [], []
+    values = []
+    errors = []
     for number, line in enumerate(data.decode("utf-8-sig", "surrogateescape").split("\n"), 1):
         if not line.strip():
             continue
@@ -27,4 +34,4 @@ def salvage(path: Path, data: bytes) -> tuple[list[tuple[int, Any]], list[FileEr
             values.append((number, value))
         else:
             errors.append(FileError(path, "this line is no whole JSON record; the other lines are read", number))
-    return (values, errors) if errors and len(errors) <= len(values) else None
+    return Salvaged(values, errors) if errors and len(errors) <= len(values) else None

@@ -1,4 +1,4 @@
-"""The model calls among OpenTelemetry's spans and Langfuse's observations, read as a log of requests."""
+"""Reads the model calls among OpenTelemetry's spans and Langfuse's observations as a log of requests."""
 
 import json
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class _Generation:
 
 
 class Spans:
-    """Exports come in any order, and may hold a call twice."""
+    """Spans are collected before they are read, since exports come in any order and may hold a call twice."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -44,19 +44,24 @@ class Spans:
 
     def add(self, entry: Any) -> None:
         for each in _observations(entry):
-            trace, id = _text(each, "traceId", "trace_id"), _text(each, "id")
+            trace = _text(each, "traceId", "trace_id")
+            id = _text(each, "id")
             key = (trace, id) if id else object()
             self._parents[key] = trace, _text(each, "parentObservationId", "parent_observation_id")
-            if (kind := string_at(each, "type")).upper() != "GENERATION":
-                self._unknown_types += [kind] * (kind.upper() not in _OTHER_TYPES and bool(each.get("output")))
+            kind = string_at(each, "type")
+            if kind.upper() != "GENERATION":
+                if kind.upper() not in _OTHER_TYPES and each.get("output"):
+                    self._unknown_types.append(kind)
                 continue
-            request, response = _request(each.get("input")), _response(each.get("output"))
-            if not (replies := response_in(response).replies()):
+            request = _request(each.get("input"))
+            response = _response(each.get("output"))
+            replies = response_in(response).replies()
+            if not replies:
                 self._without_reply.add(key)
                 continue
             if not each.get("input"):
                 self._without_prompt.add(key)
-            conversations_of(request)  # So that a mistake is reported with its line.
+            conversations_of(request)  # The input is parsed early, to report a mistake with its line.
             request["model"] = _text(each, "model", "providedModelName", "provided_model_name")
             exchange = {"request": request, "response": response, "session": _text(each, "sessionId", "session_id")}
             start = _text(each, "startTime", "start_time")
@@ -70,7 +75,7 @@ class Spans:
                 "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT), or use the setting `record`, or ATIF"
             )
         # A framework and the client under it may each report the same call, and only one of them its messages.
-        nested = [(outer, key) for key in self._generations for outer in self._above(key)]
+        nested = [(outer, key) for key in self._generations for outer in self._ancestors(key)]
         wordings = {key: each.wording for key, each in self._generations.items()}
         wrappers = {outer for outer, key in nested if wordings.get(outer) == wordings[key]}
         missing = self._without_reply - wordings.keys() - {outer for outer, _ in nested}
@@ -83,9 +88,12 @@ class Spans:
         found = exchanges.finish()
         return [replace(first, unread=(*first.unread, *unread)) for first in found[:1]] + found[1:]
 
-    def _above(self, key: object) -> list[object]:
+    def _ancestors(self, key: object) -> list[object]:
         found = [key]
-        while len(found) <= _MAX_NESTING and (parent := self._parents.get(found[-1])) not in (None, *found):
+        while len(found) <= _MAX_NESTING:
+            parent = self._parents.get(found[-1])
+            if parent is None or parent in found:
+                break
             found.append(parent)
         return found[1:]
 
@@ -107,7 +115,7 @@ def _text(entry: dict[str, Any], *keys: str) -> str:
 
 
 def _request(logged: Any) -> dict[str, Any]:
-    """Integrations log the whole request, its messages, or a text."""
+    """Returns a request's body. Integrations log the whole request, its messages, or a text."""
     value = decoded(logged)
     body = value if isinstance(value, dict) else {"messages": value}
     items = decoded(next(filter(None, map(body.get, ("messages", "contents", "input", "prompt"))), [value]))
@@ -119,7 +127,7 @@ def _request(logged: Any) -> dict[str, Any]:
 
 
 def _response(logged: Any) -> Any:
-    """Integrations log the whole response, its choice, its message, the message's parts, or a text."""
+    """Returns a response's body. Integrations log the whole response, its choice, its message, its parts, or a text."""
     value = decoded(logged)
     if list_at(value, "choices") or list_at(value, "output"):
         return value

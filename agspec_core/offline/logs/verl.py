@@ -1,4 +1,4 @@
-"""verl's dumps of rollouts. A row is a rendered prompt, and all the turns after it as one text."""
+"""Reads verl's dumps of rollouts. A row is a rendered prompt, and all the turns after it as one text."""
 
 import re
 from dataclasses import replace
@@ -14,7 +14,7 @@ _SPECIAL = re.compile(r"<\|(?:im_start|im_end|endoftext)\|>")
 _OTHERS_TURN = re.compile(
     r"\n?(?:(?:user|tool)\n)?(?<![^\n>])((?:<tool_response>.*?(?:</tool_response>\s*|\Z))+)(?:assistant\n|assistant\Z)?"
     r"|\n?(?<![\w ])(?:user|tool|ipython)\n((?:(?!\nuser\n).)*?)"
-    # A role's name that no assistant follows was only text. It matches all the same, so that no text is searched twice.
+    # A role's name that no assistant follows was only text. Group 3 matches there, so that no text is searched twice.
     r"(?:\n?(?<! )assistant\n|(?=\nuser\n|\n<tool_response>|\Z)())",
     re.DOTALL,
 )
@@ -48,7 +48,7 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
 
 
 def _reply(text: str) -> Turn:
-    """Calls in Hermes' format are parsed, as their strings are escaped. Any others stay the text that they are."""
+    """Returns the reply. Calls in Hermes' format are parsed, as their strings are escaped. Other calls stay text."""
     said, *tagged = _CALL_TAG.split(text)
     calls = [decoded(each.rstrip().removesuffix("</tool_call>")) for each in tagged]
     if not all(string_at(call, "name") for call in calls):

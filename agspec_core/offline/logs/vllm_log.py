@@ -1,4 +1,4 @@
-"""vLLM's own log. It holds the text with `--enable-log-requests --enable-log-outputs`, at the level DEBUG."""
+"""Reads vLLM's own log, which holds text with `--enable-log-requests --enable-log-outputs` at the level DEBUG."""
 
 import ast
 import re
@@ -21,7 +21,7 @@ def is_log(text: str) -> bool:
 
 
 def exchanges(text: str) -> Iterator[tuple[int, Any]]:
-    """With their lines. The prompts have been through the chat template, so their tool results are not told apart."""
+    """Yields a line number and a request with its response. Prompts are rendered, so tool results are not found."""
     prompts: dict[str, str] = {}
     for number, line in enumerate(text.split("\n"), 1):
         if output := _OUTPUT.search(line):

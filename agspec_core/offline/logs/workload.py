@@ -1,4 +1,4 @@
-"""The workload format of docs/measure.md: one session a line."""
+"""Reads and writes the workload format of docs/measure.md, which has one session a line."""
 
 from dataclasses import asdict
 from typing import Any
@@ -35,7 +35,7 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
 
 
 def entry_of(trajectory: Trajectory) -> dict[str, Any]:
-    """What `parse` reads back as the same calls."""
+    """Returns an entry that `parse` reads back as the same calls."""
     calls = [
         {
             "agent": call.role,
@@ -79,5 +79,6 @@ def _input(entry: Any) -> Input:
 
 
 def _result(entry: Any) -> Result:
-    command, path = field(entry, "command", str, ""), field(entry, "path", str, "")
+    command = field(entry, "command", str, "")
+    path = field(entry, "path", str, "")
     return Result(text_of(entry.get("text")), command, path)

@@ -1,1 +1,1 @@
-"""Replays logged sessions through the drafters, with no model. Its figures are modelled, not timed."""
+"""Replays logged sessions through the drafters, with no model. A replay's figures are modelled, not timed."""

@@ -1,4 +1,6 @@
-"""What retrieval would add to a model drafter. The drafter is simulated; retrieval and the merge are the sidecar's.
+"""Forecasts what retrieval would add to a model drafter.
+
+The drafter is simulated. Retrieval, and the merge of its draft with the drafter's proposal, are the sidecar's code.
 
 A real drafter is far better on text that is being copied than on new text, and one that was equally good everywhere
 would flatter retrieval. So where retrieval's next token is right, the simulated drafter is right with a chance of
@@ -21,12 +23,14 @@ from agspec_core.policies.cost import Cost
 
 MAX_DEPTH = 32
 DRAFTER_COST = 0.04
-"""For each depth, as a fraction of a step."""
-_EASY_CHANCE, _EASY_FADE, _HARD_FADE = 0.98, 0.02, 0.85
+"""Each depth of the drafter costs this fraction of a step."""
+_EASY_CHANCE = 0.98
+_EASY_FADE = 0.02
+_HARD_FADE = 0.85
 SAME_MISTAKE = 0.4
-"""How often a drafter that is wrong has retrieval's wrong token, which makes their agreement mislead.
+"""A drafter that is wrong has retrieval's wrong token this often, which makes their agreement misleading.
 
-SmolLM2-135M did at 76 of the 201 positions where both were wrong, in the `swe-agent` history."""
+SmolLM2-135M had it at 76 of the 201 positions where both were wrong, in the `swe-agent` history."""
 _EAGER = Cost(0.001, 64)
 
 
@@ -36,19 +40,19 @@ class Forecast:
     alone: Totals
     merged: Totals
     retrieval_accepted: int
-    """Of `merged.accepted`, the tokens that the drafter had not proposed."""
+    """The drafter had not proposed this many of the tokens in `merged.accepted`."""
 
     def speedup(self, totals: Totals, cost: Cost) -> float:
-        """Over plain decoding."""
+        """Returns the speedup over plain decoding."""
         return totals.tokens / (totals.steps * (1 + DRAFTER_COST * self.depth) + cost.per_token * totals.drafted)
 
     def gain(self, cost: Cost) -> float:
-        """Over the drafter alone."""
+        """Returns the speedup over the drafter alone."""
         return self.speedup(self.merged, cost) / self.speedup(self.alone, cost)
 
 
 def parse_acceptance(text: str) -> tuple[float, ...]:
-    """vLLM's "Per-position acceptance rate": the fraction of drafts that are right up to each position."""
+    """Returns vLLM's "Per-position acceptance rate": the fraction of drafts that are right up to each position."""
     try:
         rates = tuple(map(float, text.replace(",", " ").split()))
     except ValueError:
@@ -69,7 +73,7 @@ class _Text:
 
 
 class _Call(_Text):
-    """One call, and the sidecar that follows it."""
+    """This class feeds one call's output to the native batch that drafts for the call."""
 
     def __init__(self, batch: _native.Batch, prompt: Sequence[int], output: list[int]) -> None:
         super().__init__(prompt, output)
@@ -77,6 +81,7 @@ class _Call(_Text):
         self._sent = 0
 
     def ask(self, position: int, longest: int, proposal: Sequence[int] = (), verified: int = 0) -> list[int]:
+        """Sends the output up to `position`, and returns the draft for the tokens from there on."""
         drafts = self._batch.step(
             request_ids=[0],
             offsets=[self._sent],
@@ -93,7 +98,7 @@ class _Call(_Text):
 
 
 class Forecaster:
-    """Making one replays the episodes once, to learn what retrieval would draft at every position."""
+    """The constructor replays the episodes once, to learn what retrieval would draft at every position."""
 
     def __init__(self, lab: Lab, max_depth: int, same_mistake: float = SAME_MISTAKE) -> None:
         self._lab = lab
@@ -107,31 +112,33 @@ class Forecaster:
             self._copied.append(np.array([guess[:1] == [truth] for guess, truth in zip(guesses, call.output)]))  # noqa: B905
 
     def forecast(self, acceptance: Sequence[float], cost: Cost) -> Forecast:
-        depth, chance = len(acceptance), random.Random(1)
+        depth = len(acceptance)
+        rng = random.Random(1)
         runs = self._simulate(depth, 1 + sum(acceptance))
-        # A step is longer by the drafter's work, so a token is a smaller fraction of it.
+        # The drafter's work lengthens a step, so a drafted token costs a smaller fraction of the step.
         policy = self._lab.adaptive(replace(cost, per_token=cost.per_token / (1 + DRAFTER_COST * depth)))
         steps = []
         for call, run, guesses in zip(self._calls(policy), runs, self._guesses, strict=True):
             steps.append(NO_DRAFT)
             position = 1
             while position < len(call.output):
-                proposal = self._proposal(call, position, run[position], depth, guesses, chance)
+                proposal = self._proposal(call, position, run[position], depth, guesses, rng)
                 draft = call.ask(position, max(cost.max_draft_len, depth), proposal, steps[-1].drafted) or proposal
                 steps.append(verify(draft, call.output, position))
                 position += steps[-1].accepted + 1
             call.ask(position, 0, verified=steps[-1].drafted)
-        ours = policy.step_counts().accepted
+        retrieval_accepted = policy.step_counts().accepted
         alone = Totals.of(step for run in runs for step in _alone(run, depth))
-        return Forecast(depth, alone, Totals.of(steps), ours)
+        return Forecast(depth, alone, Totals.of(steps), retrieval_accepted)
 
     def proposals(self, acceptance: Sequence[float]) -> Iterator[list[list[int]]]:
-        """For each call, what the simulated drafter proposes after each token but the last."""
-        depth, chance = len(acceptance), random.Random(1)
+        """Yields, for each call, what the simulated drafter proposes after each token but the last."""
+        depth = len(acceptance)
+        rng = random.Random(1)
         calls = (call for episode in self._lab.episodes for call in episode.calls)
         for call, run, guesses in zip(calls, self._simulate(depth, 1 + sum(acceptance)), self._guesses, strict=True):
             text = _Text(call.prompt, call.output.tolist())
-            yield [self._proposal(text, at, run[at], depth, guesses, chance) for at in range(1, len(text.output))]
+            yield [self._proposal(text, at, run[at], depth, guesses, rng) for at in range(1, len(text.output))]
 
     def _calls(self, policy: _native.Policy) -> Iterator[_Call]:
         player = replace(self._lab.player, index_kind=adaptive.INDEX)
@@ -143,32 +150,41 @@ class Forecaster:
                 player.progress(len(call.output))
 
     def _simulate(self, depth: int, tokens_a_step: float) -> list[list[int]]:
-        """For each call and position, how many of the drafter's tokens are right."""
-        chance = random.Random(0)
-        hardness = [np.array([chance.random() for _ in call]) for call in self._copied]  # The same at every depth.
+        """Returns how many of the drafter's tokens are right, for each call and position.
+
+        The drafter's chance on text that is not copied is found by bisection, so that it writes `tokens_a_step`.
+        """
+        rng = random.Random(0)
+        # A position is equally hard at every depth.
+        hardness = [np.array([rng.random() for _ in call]) for call in self._copied]
         # vLLM's rates are of steps with a draft, and the step that reads a call's prompt has none.
         tokens = sum(len(call) - 1 for call in hardness)
-        low, high = 0.0, 1.0
+        low = 0.0
+        high = 1.0
         for _ in range(7):
             middle = (low + high) / 2
             runs = [
                 _right_runs(copied, hard, depth, middle) for copied, hard in zip(self._copied, hardness, strict=True)
             ]
             is_too_weak = tokens < tokens_a_step * sum(len(_alone(run, depth)) - 1 for run in runs)
-            low, high = (middle, high) if is_too_weak else (low, middle)
+            if is_too_weak:
+                low = middle
+            else:
+                high = middle
         return runs
 
     def _proposal(
-        self, call: _Text, position: int, right: int, depth: int, guesses: list[list[int]], chance: random.Random
+        self, call: _Text, position: int, right: int, depth: int, guesses: list[list[int]], rng: random.Random
     ) -> list[int]:
-        """After its first wrong token, it goes on as retrieval would, or with some other stretch of the session."""
-        proposal, wrong_at = call.output[position : position + right], position + right
+        """Returns `right` true tokens, then retrieval's wrong draft or some other stretch of the session."""
+        wrong_at = position + right
+        proposal = call.output[position:wrong_at]
         truth = call.output[wrong_at : wrong_at + 1]
-        if right < depth and truth and guesses[wrong_at][:1] != truth and chance.random() < self._same_mistake:
+        if right < depth and truth and guesses[wrong_at][:1] != truth and rng.random() < self._same_mistake:
             proposal += guesses[wrong_at]
         while len(proposal) < depth:
             text = call.prompt or call.output
-            start = chance.randrange(len(text))
+            start = rng.randrange(len(text))
             proposal += text[start : start + depth]
         if right < depth and proposal[right : right + 1] == truth:
             proposal[right] ^= 1
@@ -176,7 +192,9 @@ class Forecaster:
 
 
 def _right_runs(copied: NDArray[np.bool_], hardness: NDArray[np.float64], depth: int, hard_chance: float) -> list[int]:
-    runs, alive = np.zeros(len(copied), dtype=int), np.ones(len(copied), dtype=bool)
+    """Returns how many tokens in a row the drafter gets right from each position."""
+    runs = np.zeros(len(copied), dtype=int)
+    alive = np.ones(len(copied), dtype=bool)
     for ahead in range(depth):
         is_right = hardness < np.where(copied, _EASY_CHANCE - _EASY_FADE * ahead, hard_chance * _HARD_FADE**ahead)
         alive &= np.concatenate([is_right, np.zeros(ahead, dtype=bool)])[ahead:]
@@ -185,7 +203,9 @@ def _right_runs(copied: NDArray[np.bool_], hardness: NDArray[np.float64], depth:
 
 
 def _alone(run: Sequence[int], depth: int) -> list[Verification]:
-    steps, position = [NO_DRAFT], 1
+    """Returns a call's steps with the drafter alone."""
+    steps = [NO_DRAFT]
+    position = 1
     while position < len(run):
         steps.append(Verification(depth, min(run[position], len(run) - position - 1), 0))
         position += steps[-1].accepted + 1

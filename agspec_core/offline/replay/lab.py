@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from agspec_core import _native
 from agspec_core.offline.replay import peer, profiler
@@ -20,8 +21,14 @@ EVERYTHING = Sources()
 OWN_CALL = Sources(scope="call", tool_outputs=False, files=False)
 
 
+class _Baseline(NamedTuple):
+    settings: PaperSettings
+    sources: Sources
+    uses_history: bool
+
+
 class Lab:
-    """Episodes to measure on, and a history for the global corpus and the caps."""
+    """A lab measures policies on `episodes`. The global corpus and the draft caps come from `history`."""
 
     def __init__(
         self,
@@ -32,7 +39,7 @@ class Lab:
         share_bytes: int = 0,
     ) -> None:
         self.share_bytes = share_bytes
-        """For `adaptive`: the bound of a shared corpus. Zero: sessions are isolated."""
+        """This bounds the shared corpus of the policy `adaptive`. With zero, sessions are isolated."""
         self.player = player
         self.episodes = episodes
         self.history = history
@@ -41,7 +48,7 @@ class Lab:
         self.profile: Callable[[Cost], Profile] = functools.cache(self._measure_profile)
 
     def sharing(self, share_bytes: int) -> "Lab":
-        """Returns a lab for the same episodes whose shared corpus has that bound."""
+        """Returns a lab for these episodes whose shared corpus is bounded by `share_bytes`."""
         if share_bytes == self.share_bytes:
             return self
         return Lab(self.player, self.episodes, self.history, share_bytes=share_bytes)
@@ -77,7 +84,7 @@ class Lab:
         corpus: bool = True,
         caps: bool = True,
     ) -> Score:
-        """The arguments after `cost` are for ablations."""
+        """Returns the score of the policy `paper`. The arguments after `cost` are for ablations."""
         profiled = caps and bool(self.history)
         policy = change(settings_for(cost, profiled=profiled)).policy(self.corpus if corpus else None)
         calls = []
@@ -88,7 +95,7 @@ class Lab:
         return Score(calls)
 
     def replay_peer(self, settings: Sequence[peer.Setting]) -> None:
-        """Several settings take little longer together than one alone."""
+        """Replays and caches suffix decoding. Several settings take little longer together than one alone."""
         if missing := [setting for setting in settings if setting not in self._peer_scores]:
             self._peer_scores |= peer.replay(self.episodes, self.history, missing, self.player.progress)
 
@@ -98,7 +105,7 @@ class Lab:
         return best([self._peer_scores[setting] for setting in settings], cost)
 
     def _measure_profile(self, cost: Cost) -> Profile:
-        """Without a history the caps are not used, and the curves only describe the episodes."""
+        """Returns the history's profile. Without a history, it only describes the episodes, and its caps go unused."""
         return profiler.measure(self.player, self.history or self.episodes, cost, settings_for(cost, profiled=True))
 
 
@@ -106,17 +113,22 @@ def best(scores: Sequence[Score], cost: Cost) -> Score:
     return max(scores, key=lambda score: score.totals().speedup(cost))
 
 
-def _baseline(policy: str, cost: Cost) -> tuple[PaperSettings, Sources, bool]:
-    """Only the corpus and length rules. All draft one sequence, as vLLM verifies, where some papers draft trees."""
+def _baseline(policy: str, cost: Cost) -> _Baseline:
+    """Returns another method's corpus and length rules.
+
+    Every baseline drafts one sequence, which is what vLLM verifies, although some of the papers draft trees.
+    """
     longest = cost.max_draft_len
     if policy == "pld":
         lookup = PaperSettings(min_match=2, max_match=5, vote=False)
-        return fixed_length(lookup, min(16 if cost.is_light else 5, longest)), OWN_CALL, False
+        draft_len = min(16 if cost.is_light else 5, longest)
+        return _Baseline(fixed_length(lookup, draft_len), OWN_CALL, uses_history=False)
     if policy == "sam-decoding":
-        return PaperSettings(cap=min(60, longest), first_scale=4, rate=0, margin=5, vote=False), OWN_CALL, True
+        settings = PaperSettings(cap=min(60, longest), first_scale=4, rate=0, margin=5, vote=False)
+        return _Baseline(settings, OWN_CALL, uses_history=True)
     datastore = fixed_length(PaperSettings(min_match=2, max_match=16, margin=1), min(10, longest))
     if policy == "rest":
-        return replace(datastore, use_session=False), replace(OWN_CALL, prompts=False), True
+        return _Baseline(replace(datastore, use_session=False), replace(OWN_CALL, prompts=False), uses_history=True)
     if policy == "fastcoder":
-        return datastore, Sources(prompts=False, tool_outputs=False, forms=False), True
+        return _Baseline(datastore, Sources(prompts=False, tool_outputs=False, forms=False), uses_history=True)
     raise ValueError(f"unknown policy {policy!r}; choose from {', '.join(LABELS)}")

@@ -1,4 +1,4 @@
-"""The policies that a replay can compare, by name."""
+"""Names the policies that a replay can compare."""
 
 DEFAULT_POLICY = "adaptive"
 LABELS = {

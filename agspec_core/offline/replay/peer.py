@@ -1,6 +1,6 @@
-"""Suffix decoding by the real arctic-inference package, which vLLM's `suffix` method runs.
+"""Replays suffix decoding with the real arctic-inference package, which vLLM's `suffix` method runs.
 
-As in vLLM, it keeps every response across sessions. It also gets the history's responses.
+As in vLLM, the package keeps every response across sessions. It also gets the history's responses.
 """
 
 import importlib.util
@@ -17,7 +17,7 @@ from agspec_core.policies.cost import Cost
 
 INSTALL_HINT = "the suffix drafter needs the arctic-inference package; docs/measure.md says how to install it"
 
-_READER = "reader"  # A request that has no tokens, and so drafts only from the global tree.
+_READER = "reader"  # This request has no tokens, and so drafts only from the global tree.
 
 
 class Setting(NamedTuple):
@@ -46,7 +46,7 @@ def is_installed() -> bool:
 def replay(
     episodes: Sequence[Episode], history: Sequence[Episode], settings: Sequence[Setting], progress: Progress
 ) -> dict[Setting, Score]:
-    """Settings of one depth share their trees, which do not depend on what was drafted."""
+    """Returns each setting's score. Settings of one depth share their trees, which do not depend on the drafts."""
     scores = {setting: Score([]) for setting in settings}
     depths = sorted({setting.depth for setting in settings})
     for depth in depths:
@@ -61,18 +61,25 @@ def replay(
 
 
 def _remember(cache: Any, history: Sequence[Episode]) -> None:
-    """Put the history's responses in a SuffixDecodingCache."""
+    """Puts the history's responses in a SuffixDecodingCache."""
     for number, call in enumerate(call for episode in history for call in episode.calls):
         cache.start_request(("history", number), [])
         cache.add_active_response(("history", number), call.output.tolist())
         cache.stop_request(("history", number))
 
 
+class _Thread(NamedTuple):
+    tokens: object
+    """A TokenizedCall's `thread` is kept only to compare its identity."""
+    known: int
+    """The role's tree holds this many of the tokens."""
+
+
 class _Trees:
     """The package drafts from a request's own tree or the global one, whichever scores higher.
 
-    vLLM builds the first anew for every call, which would take most of a replay's time. Here each
-    tree has a cache of its own, so the first can grow with its conversation. The drafts are the same.
+    vLLM builds a request's own tree anew for every call, which would take most of a replay's time. Here each tree
+    has a cache of its own, so a request's tree can grow with its conversation. The drafts are the same as vLLM's.
     """
 
     def __init__(self, depth: int, history: Sequence[Episode]) -> None:
@@ -82,11 +89,14 @@ class _Trees:
         self._shared = SuffixDecodingCache(max_tree_depth=depth)
         self._shared.start_request(_READER, [])
         _remember(self._shared, history)
-        self._threads: dict[str, tuple[object, int]] = {}  # By role: the thread in its tree, and how much of it.
+        self._threads: dict[str, _Thread] = {}  # The key is a role.
         self._ids = itertools.count()
 
     def decode(self, call: TokenizedCall, settings: list[Setting]) -> list[list[Verification]]:
-        role, request, output = call.call.role, next(self._ids), call.output.tolist()
+        """Returns the call's steps under each setting."""
+        role = call.call.role
+        request = next(self._ids)
+        output = call.output.tolist()
         self._start(role, call)
         self._shared.start_request(request, [])
         tokens = numpy.frombuffer(call.thread, numpy.int32)
@@ -97,24 +107,25 @@ class _Trees:
             position = min(positions)
             self._own.add_active_response(role, output[known:position])
             self._shared.add_active_response(request, output[known:position])
-            known, end = position, call.prompt_len + position
+            known = position
+            end = call.prompt_len + position
             for number, (depth, max_draft_len, factor, min_probability) in enumerate(settings):
                 if positions[number] == position < len(output):
                     query = tokens[max(0, end - depth) : end], max_draft_len, factor, 0.0, min_probability
-                    own, shared = self._own.speculate(role, *query), self._shared.speculate(_READER, *query)
-                    steps[number].append(
-                        verify((own if own.score >= shared.score else shared).token_ids, output, position)
-                    )
+                    own = self._own.speculate(role, *query)
+                    shared = self._shared.speculate(_READER, *query)
+                    draft = own if own.score >= shared.score else shared
+                    steps[number].append(verify(draft.token_ids, output, position))
                     positions[number] += steps[number][-1].accepted + 1
         self._shared.stop_request(request)
         return steps
 
     def _start(self, role: str, call: TokenizedCall) -> None:
-        thread, known = self._threads.get(role, (None, 0))
+        thread, known = self._threads.get(role, _Thread(None, 0))
         if thread is not call.thread or known > call.prompt_len:
             if thread is not None:
                 self._own.stop_request(role)
             self._own.start_request(role, [])
             known = 0
         self._own.add_active_response(role, call.thread[known : call.prompt_len].tolist())
-        self._threads[role] = call.thread, call.prompt_len + len(call.output)
+        self._threads[role] = _Thread(call.thread, call.prompt_len + len(call.output))

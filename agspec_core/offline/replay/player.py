@@ -14,14 +14,14 @@ from agspec_core.text.forms import Form, forms_for
 from agspec_core.text.tokenizer import Tokenizer
 
 Progress = Callable[[int], None]
-"""Gets the number of tokens just replayed."""
+"""A progress callback gets the number of tokens just replayed."""
 
 _CONTEXT_ONLY_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Sources:
-    """What the live corpora get. The defaults are what the sidecar gets from an adapter and an engine."""
+    """Sources choose what the live corpora get. The defaults match a sidecar with an adapter and an engine."""
 
     scope: Literal["session", "call"] = "session"
     """With "call", a request sees only its own prompt and output."""
@@ -32,7 +32,10 @@ class Sources:
 
 
 class RespellingBatch(_native.Batch):
-    """Respells between two steps, as the sidecar does while the model runs. The result serves the step after next."""
+    """This batch learns spellings between steps, as the sidecar does while the model runs.
+
+    A spelling that is learned after one step first serves the step after next.
+    """
 
     def __init__(self, policy: _native.Policy, tokenizer: Tokenizer) -> None:
         self._copies = _native.CopyQueue()
@@ -63,7 +66,7 @@ class Player:
         return call_scores(episode, steps)
 
     def indexed_calls(self, episode: Episode, sources: Sources) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
-        """Each call with its index, which holds the files and tool outputs that came before the call."""
+        """Yields each call with its index, which holds the files and tool outputs that came before the call."""
         trajectory = episode.trajectory
         forms = forms_for(diffs=trajectory.edit_format == "diff", json_tool_calls=trajectory.tool_call_format == "json")
         forms = forms if sources.forms else (Form.RAW,)
@@ -75,10 +78,12 @@ class Player:
                 index = _native.LiveIndex(self.index_kind)
                 live[key] = index, Indexer(index, self.tokenizer)
             index, indexer = live[key]
-            for file in call.call.files if sources.files else ():
-                indexer.add_file(file.path, file.text, forms)
-            for result in call.call.results if sources.tool_outputs else ():
-                indexer.add_tool_output(result.text, forms, result.command, result.path)
+            if sources.files:
+                for file in call.call.files:
+                    indexer.add_file(file.path, file.text, forms)
+            if sources.tool_outputs:
+                for result in call.call.results:
+                    indexer.add_tool_output(result.text, forms, result.command, result.path)
             yield call, index
 
     def play_all(self, episodes: Sequence[Episode], policy: _native.Policy, sources: Sources) -> Score:
@@ -96,7 +101,7 @@ def call_scores(episode: Episode, steps: Sequence[list[Verification]]) -> list[C
 
 
 def decode(batch: _native.Batch, output: list[int]) -> list[Verification]:
-    """The batch is never told how long the output is: a live engine would not know."""
+    """Returns the steps that write `output`. The batch is not told its length, which a live engine would not know."""
     steps = [NO_DRAFT]
     position = 0
     while True:

@@ -13,7 +13,7 @@ from agspec_core.policies.paper import PaperSettings, fixed_length
 from agspec_core.policies.profile import ALL, Curve, Profile
 
 _MAX_FOLDS = 16
-_MIN_STEPS = 200  # With fewer, a model's or a role's own cap would be noise.
+_MIN_STEPS = 200  # With fewer steps, a model's or a role's own cap would be noise.
 
 
 def corpus_of(episodes: Iterable[Episode]) -> _native.GlobalCorpus:
@@ -21,7 +21,7 @@ def corpus_of(episodes: Iterable[Episode]) -> _native.GlobalCorpus:
 
 
 def folds(episodes: Sequence[Episode]) -> Iterator[tuple[Episode, _native.GlobalCorpus]]:
-    """Each episode with a corpus that leaves it out. Past _MAX_FOLDS, several are left out together."""
+    """Yields each episode with a corpus that leaves it out. Past _MAX_FOLDS episodes, several are left out together."""
     count = min(len(episodes), _MAX_FOLDS)
     for fold in range(count):
         corpus = corpus_of(each for number, each in enumerate(episodes) if number % count != fold)
@@ -38,7 +38,7 @@ def measure(player: Player, episodes: Sequence[Episode], cost: Cost, settings: P
 
 
 def curves(calls: Iterable[CallScore], max_len: int, break_even: float) -> dict[str, dict[str, Curve]]:
-    """By model and then role. A model with one agent has only its shared curve."""
+    """Returns the curves by model and then role. A model with one role has only the curve for all roles."""
     lengths: dict[str, dict[str, Counter[int]]] = defaultdict(lambda: defaultdict(Counter))
     for call in calls:
         agreed = Counter(step.accepted for step in call.steps if step.drafted)

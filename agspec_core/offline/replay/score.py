@@ -1,4 +1,4 @@
-"""What a replay did, step by step, and the figures that follow from it."""
+"""Records each step of a replay, and computes the figures that follow from the steps."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Verification(NamedTuple):
-    """It writes `accepted + 1` tokens."""
+    """A verification is one step's check of a draft. The step writes `accepted + 1` tokens."""
 
     drafted: int
     accepted: int
@@ -23,8 +23,12 @@ NO_DRAFT = Verification(0, 0, 0)
 
 
 def verify(draft: Sequence[int], output: Sequence[int], position: int, corpus: int = 0) -> Verification:
-    """Accept the draft's longest prefix that agrees with the log, leaving the step's own token."""
-    accepted, limit = 0, min(len(draft), len(output) - position - 1)
+    """Returns a verification that accepts the draft as far as it agrees with the log.
+
+    The output's last token is never accepted, since every step writes one token of the model's own.
+    """
+    accepted = 0
+    limit = min(len(draft), len(output) - position - 1)
     while accepted < limit and draft[accepted] == output[position + accepted]:
         accepted += 1
     return Verification(len(draft), accepted, corpus) if draft else NO_DRAFT
@@ -35,7 +39,7 @@ class CallScore:
     session: str
     model: str
     turn: int
-    """Counts the role's calls in the session, from 1."""
+    """The turn counts the role's calls in the session, from 1."""
     call: TokenizedCall
     steps: list[Verification]
 
@@ -53,8 +57,10 @@ class Totals:
 
     @classmethod
     def of(cls, steps: Iterable[Verification]) -> "Totals":
-        drafted, accepted, _ = tuple(zip(*steps, strict=True)) or ((), (), ())
-        return cls(len(drafted), sum(drafted), sum(accepted), max(drafted, default=0))
+        verifications = list(steps)
+        drafted = [each.drafted for each in verifications]
+        accepted = sum(each.accepted for each in verifications)
+        return cls(len(verifications), sum(drafted), accepted, max(drafted, default=0))
 
     @property
     def tokens(self) -> int:
@@ -62,7 +68,7 @@ class Totals:
 
     @property
     def accept_len(self) -> float:
-        """Tokens a step."""
+        """Returns the mean number of tokens that a step writes."""
         return self.tokens / self.steps
 
     def speedup(self, cost: Cost) -> float:

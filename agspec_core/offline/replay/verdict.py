@@ -1,4 +1,4 @@
-"""What AgSpec would gain over the best option that vLLM has for free, by load."""
+"""Estimates, for each load, what AgSpec would gain over the best option that vLLM has for free."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,13 @@ from agspec_core.offline.replay import peer
 from agspec_core.offline.replay.lab import Lab
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
 
-# From docs/benchmarks.md: a dense 24B model on an H200, rounded up. Batch 32 lies between two that were measured.
+# The costs by batch size are those of a dense 24B model on an H200 in docs/benchmarks.md, rounded up.
+# Batch size 32 lies between two sizes that were measured.
 COSTS = {1: LIGHT, 16: Cost(0.03, 24), 32: LOADED, 64: Cost(0.2, 24)}
 PASSES = 2 * len(COSTS) + 1
-"""Over the episodes, at most."""
+"""A verdict takes at most this many passes over the episodes."""
 MIN_TOKENS = 500
-"""Below this, one copied line more or less moves the gain by several percent."""
+"""With fewer tokens, one copied line more or less moves the gain by several percent."""
 _FREE = {"suffix-decoding-tuned": "suffix decoding", "pld": "prompt lookup"}
 
 
@@ -20,7 +21,7 @@ class Load:
     batch: int
     cost: float
     speedup: float
-    """Over plain decoding, like the next."""
+    """`speedup` and `free_speedup` are both over plain decoding."""
     free_speedup: float
     free_option: str
 
@@ -30,7 +31,7 @@ class Load:
 
 
 def too_short(tokens: int) -> str:
-    """Why there is no verdict. Empty if there can be one."""
+    """Returns why there is no verdict, or an empty string if there can be one."""
     if tokens >= MIN_TOKENS:
         return ""
     return (
@@ -55,7 +56,7 @@ def loads(lab: Lab, policy: str, width: int) -> list[Load]:
 
 
 def table(found: list[Load]) -> list[list[str]]:
-    """Its first row has the headings."""
+    """Returns the table's rows, with the headings first."""
     return [
         ["batch size", "a drafted token, in steps", "AgSpec", "best free option", "gain"],
         *(
