@@ -6,6 +6,6 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 NB_MODULE(_lane, module) {
-  nb::module_::import_("agspec_core._native");  // It registers the Batch type.
+  nb::module_::import_("agspec_core._native");  // This import registers the Batch type.
   module.def("serve", &agspec::serve_lane, "batch"_a, "socket"_a, nb::call_guard<nb::gil_scoped_release>());
 }

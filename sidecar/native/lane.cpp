@@ -16,7 +16,7 @@ class FrameReader {
  public:
   explicit FrameReader(int socket) : socket_(socket), words_(16384) {}
 
-  // False once the peer has gone. `frame` is valid until the next call.
+  // Returns false once the peer has gone. `frame` is valid until the next call.
   bool read(Column& frame) {
     std::copy(bytes() + used_, bytes() + filled_, bytes());
     filled_ -= used_;
@@ -44,7 +44,8 @@ class FrameReader {
 
   int socket_;
   std::vector<uint32_t> words_;
-  size_t filled_ = 0, used_ = 0;  // In bytes.
+  size_t filled_ = 0;  // This many bytes of `words_` have been received.
+  size_t used_ = 0;    // This many of the received bytes belong to the last frame returned.
 };
 
 bool send_all(int socket, std::span<const std::byte> bytes) {
@@ -58,12 +59,14 @@ bool send_all(int socket, std::span<const std::byte> bytes) {
 }
 
 StepInput decode(Column frame) {
-  constexpr size_t kHeader = 14, kColumns = 7;
+  constexpr size_t kHeader = 14;
+  constexpr size_t kColumns = 7;
   if (frame.size() < kHeader || frame[1] * kColumns > frame.size() - kHeader)
     throw std::invalid_argument("a step frame is too short for its rows");
   size_t rows = frame[1];
   auto column = [&](size_t index) { return frame.subspan(kHeader + index * rows, rows); };
-  Column rest = frame.subspan(kHeader + kColumns * rows), counts = column(2);
+  Column rest = frame.subspan(kHeader + kColumns * rows);
+  Column counts = column(2);
   Tokens tokens = first(rest, std::accumulate(counts.begin(), counts.end(), size_t{0}));
   return {.request_ids = column(0),
           .offsets = column(1),

@@ -5,14 +5,14 @@
 
 namespace agspec {
 
-// Freeing a large index takes milliseconds, which no step should wait for. A small one is freed here and now.
+// Frees a large index on another thread, since freeing takes milliseconds that no step should wait for.
 template <class Owner>
 void discard(Owner owner, size_t bytes) {
   if (bytes < (1 << 20)) return;
   try {
     std::thread([held = std::move(owner)] {}).detach();
   } catch (const std::system_error&) {
-    // There are no threads left, so it has been freed on this one.
+    // No thread could be started, so the calling thread has freed the index.
   }
 }
 

@@ -7,21 +7,20 @@
 
 namespace agspec {
 
-// One node's map from token to node, in 8 bytes. Most nodes have a single edge, which is inline.
+// Maps one node's tokens to nodes, in 8 bytes. Most nodes have a single edge, which is stored inline.
 struct Edges {
-  uint32_t key = kNone;  // kNone, the only edge's token, or a table's flag, log2 size and count.
-  uint32_t value = 0;    // The only edge's target, or the table's offset.
+  uint32_t key = kNone;  // The key is kNone, or the only edge's token, or a table's flag, log2 size and count.
+  uint32_t value = 0;    // The value is the only edge's target, or the table's offset.
 
   bool empty() const { return key == kNone; }
 };
 
-// Holds a small open-addressed table for each node with several edges. Unlike one table for the
-// whole index, it never has to rehash more than one node's edges at a time.
+// Holds a small open-addressed table for each node with several edges, so a rehash moves only one node's edges.
 class EdgeTable {
  public:
   EdgeTable() { free_.fill(kNone); }
 
-  // The target, or kNone.
+  // Returns the edge's target, or kNone.
   uint32_t find(Edges edges, Token token) const {
     if (!is_table(edges)) return edges.key == token ? edges.value : kNone;
     uint32_t slot = probe(edges, token);
@@ -46,7 +45,7 @@ class EdgeTable {
     return {edges.key, offset};
   }
 
-  // Visits targets until `visit` returns false, and returns whether it never did.
+  // Visits targets until `visit` returns false. Returns true if every call returned true.
   template <class Visit>
   bool all_targets(Edges edges, Visit visit) const {
     if (!is_table(edges)) return edges.empty() || visit(edges.value);
@@ -72,7 +71,7 @@ class EdgeTable {
     return count == (size(edges) <= 4 ? size(edges) : size(edges) / 4 * 3);
   }
 
-  // The slot that holds `token` or would take it; kNone if the table is full without it.
+  // Returns the slot that holds `token` or would take it, or kNone if other tokens fill the table.
   uint32_t probe(Edges edges, Token token) const {
     uint32_t home = (token * 0x9E3779B1u) >> (32 - log_size(edges));
     for (uint32_t step = 0; step < size(edges); ++step) {
@@ -102,7 +101,7 @@ class EdgeTable {
   }
 
   FlatArray<Slot> slots_;
-  std::array<uint32_t, 32> free_;  // By log2 size: outgrown tables, chained through their first slot.
+  std::array<uint32_t, 32> free_;  // Each log2 size has a list of outgrown tables, chained through their first slots.
 };
 
 }  // namespace agspec

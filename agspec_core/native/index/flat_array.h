@@ -8,7 +8,7 @@
 
 namespace agspec {
 
-// A vector that grows with realloc. The allocator remaps large blocks instead of copying them, so
+// This vector grows with realloc. The allocator remaps large blocks instead of copying them, so
 // growth neither stalls a step nor doubles the resident memory. Growth invalidates references.
 template <class T>
 class FlatArray {

@@ -4,7 +4,9 @@ namespace agspec {
 
 GlobalCorpus::Best GlobalCorpus::search(Tokens context) const {
   // The best match is a neighbour of the context's place in the order, so the search passes it.
-  size_t low = 0, high = is_abandoned_ ? 0 : order_.size(), best = 0;
+  size_t low = 0;
+  size_t high = is_abandoned_ ? 0 : order_.size();
+  size_t best = 0;
   uint32_t best_len = 0;
   while (low < high && best_len < context.size()) {
     size_t middle = low + (high - low) / 2;
@@ -25,13 +27,14 @@ GlobalCorpus::Best GlobalCorpus::search(Tokens context) const {
 void GlobalCorpus::nearest(Tokens context, uint32_t count, std::vector<uint32_t>& offsets) const {
   context = last(context, kMaxMatch);
   auto [start, len] = search(context);
-  size_t end = start + 1;  // The ranks from start to end are taken.
+  size_t end = start + 1;  // The ranks in [start, end) have been used.
   if (len > 0) {
     offsets.push_back(order_[start]);
     --count;
   }
   while (len > 0 && count > 0) {
-    size_t below = run_len(start, -1, context.last(len)), above = run_len(end - 1, 1, context.last(len));
+    size_t below = run_len(start, -1, context.last(len));
+    size_t above = run_len(end - 1, 1, context.last(len));
     size_t samples = std::min<size_t>(below + above, count);
     for (size_t sample = 0; sample < samples; ++sample) {
       size_t index = sample * (below + above) / samples;
@@ -59,13 +62,14 @@ uint32_t GlobalCorpus::find(Tokens context, uint32_t min_len, std::vector<uint32
   return best_len;
 }
 
-// How many neighbours of `rank`, on one side, also end with `suffix`. Runs are mostly short.
+// Counts the neighbours on one side of `rank` that also end with `suffix`. Most runs are short, so strides start at 1.
 size_t GlobalCorpus::run_len(size_t rank, ptrdiff_t direction, Tokens suffix) const {
   size_t room = direction < 0 ? rank : order_.size() - 1 - rank;
   auto inside = [&](size_t distance) {
     return distance <= room && common_suffix(before(rank + direction * distance), suffix, 0) == suffix.size();
   };
-  size_t len = 0, stride = 1;
+  size_t len = 0;
+  size_t stride = 1;
   for (; inside(len + stride); stride *= 2) len += stride;
   while (stride /= 2)
     if (inside(len + stride)) len += stride;

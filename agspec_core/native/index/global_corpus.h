@@ -6,8 +6,8 @@
 
 namespace agspec {
 
-// A frozen text with a suffix array of its reverse, over memory that the caller keeps alive. The
-// memory comes from a file, so damage in it gives wrong drafts but never a wild read. Thread-safe.
+// Searches a frozen text by a suffix array of its reverse, in memory that the caller keeps alive. The memory comes from
+// a file, and a damaged file gives wrong drafts but never a wild read. The class is thread-safe.
 class GlobalCorpus {
  public:
   // `text` has kNone before and after each document. `order` has the offsets that lie inside a
@@ -21,12 +21,12 @@ class GlobalCorpus {
   // Appends the offsets of up to `count` continuations: those of the longest match, then of shorter ones.
   void nearest(Tokens context, uint32_t count, std::vector<uint32_t>& offsets) const;
 
-  // Gives up on the text, whose file has changed. Nothing is found from then on.
+  // Makes all later searches find nothing. Call this when the text's file has changed.
   void abandon() const { is_abandoned_ = true; }
 
   Tokens text() const { return text_; }
 
-  // At most `max_len` tokens, and none past the document's end.
+  // Returns at most `max_len` tokens from `offset`, and none past the document's end.
   Tokens continuation(uint32_t offset, uint32_t max_len) const;
 
  private:

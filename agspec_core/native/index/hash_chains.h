@@ -9,15 +9,15 @@
 
 namespace agspec {
 
-// Hash chains that give the latest places where the last few tokens occurred. A lookup costs the
-// same however large the corpus is, but a hash can collide, so callers compare the text themselves.
+// Hash chains give the latest places where the last few tokens occurred. A lookup's cost does not grow with the corpus,
+// but hashes can collide, so callers compare the text themselves.
 //
-// A place that is alone in a chain is left out of the chains for longer runs until it gets company.
-// Most runs are unique, so that more than halves the slots.
+// A place that is alone in a chain is left out of the chains for longer runs until a second place joins it. Most runs
+// are unique, so this rule more than halves the slots.
 class HashChains final : public Index {
  public:
   static constexpr std::array<uint32_t, 5> kLengths = {1, 2, 3, 6, 16};
-  using Hashes = std::array<uint64_t, kLengths.size()>;  // Zero where the context is too short.
+  using Hashes = std::array<uint64_t, kLengths.size()>;  // A hash is zero where the context is too short.
 
   static Hashes hashes(Tokens context, uint64_t salt_hash = 0) {
     Hashes hashes{};
@@ -41,8 +41,9 @@ class HashChains final : public Index {
       if (other == kNone) return;
       if (level + 1 < keys.size() && entries_[other].previous[level + 1] == kUnlinked) {
         Occurrence at = entries_[other].at;
-        const Document& its = documents[at.document];
-        link(other, level + 1, hashes(Tokens(its.tokens).first(at.offset), its.salt_hash)[level + 1]);
+        const Document& other_document = documents[at.document];
+        link(other, level + 1,
+             hashes(Tokens(other_document.tokens).first(at.offset), other_document.salt_hash)[level + 1]);
       }
     }
   }
@@ -51,7 +52,7 @@ class HashChains final : public Index {
     const Shard& shard = shards_[hash >> kShardShift];
     __builtin_prefetch(shard.slots.get() + home(shard, hash));
   }
-  // Entries are numbered in the order of indexing. Both return kNone at the end of the chain.
+  // Entries are numbered in the order of indexing. `latest` and `previous` return kNone at the end of a chain.
   uint32_t latest(uint64_t hash) const {
     const Shard& shard = shards_[hash >> kShardShift];
     return hash == 0 || shard.size == 0 ? kNone : shard.slots[probe(shard, hash)].entry;
@@ -61,7 +62,8 @@ class HashChains final : public Index {
     return previous == kUnlinked ? kNone : previous;  // A collision can lead here from another level.
   }
 
-  // Where those two answers are stored, so that a caller can unlink entries. Null if there is no such chain.
+  // These return where `latest` and `previous` read their answers, so that a caller can unlink entries. They return
+  // null if there is no such chain.
   uint32_t* link_to_latest(uint64_t hash) {
     Shard& shard = shards_[hash >> kShardShift];
     return hash == 0 || shard.size == 0 ? nullptr : &shard.slots[probe(shard, hash)].entry;
@@ -81,7 +83,7 @@ class HashChains final : public Index {
     std::array<uint32_t, kLengths.size()> previous;
   };
   struct Slot {
-    uint32_t key = 0;  // The hash's low half, which is never zero.
+    uint32_t key = 0;  // The key is the hash's low half, which is zero only in an empty slot.
     uint32_t entry = kNone;
   };
   // Shards keep each rehash short, since it happens under the lock that steps take.
@@ -99,9 +101,11 @@ class HashChains final : public Index {
     return slot;
   }
 
-  // Makes `entry` the latest of its chain, and returns the one that was.
+  // Makes `entry` the latest of its chain, and returns the chain's former latest entry.
   uint32_t link(uint32_t entry, size_t level, uint64_t hash) {
-    return entries_[entry].previous[level] = hash ? std::exchange(head(hash), entry) : kNone;
+    uint32_t former = hash ? std::exchange(head(hash), entry) : kNone;
+    entries_[entry].previous[level] = former;
+    return former;
   }
 
   uint32_t& head(uint64_t hash) {

@@ -6,10 +6,10 @@ namespace agspec {
 
 enum class IndexKind { kSuffixAutomaton, kSuffixTree, kHashChains };
 
-// The longest suffix of a context, up to kMaxMatch, that occurs with a token after it.
+// A match is the longest suffix of a context, up to kMaxMatch, that occurs with a token after it.
 struct Match {
   uint32_t len = 0;
-  uint32_t node = 0;  // Means something only to the index that found it, and only until that grows.
+  uint32_t node = 0;  // The node is valid only in the index that found it, until that index grows.
 };
 
 // Indexes documents that its owner holds and only ever appends to.
@@ -29,7 +29,7 @@ class SuffixIndex : public Index {
   // May return an empty match in place of one shorter than `min_len`, which saves a search.
   virtual Match match(const Documents& documents, Tokens context, uint32_t min_len) const = 0;
 
-  // The same, for a context that ends with the whole of `document`. An index may know a short cut.
+  // Works like `match` for a context that ends with the whole of `document`, where an index may know a short cut.
   virtual Match match_own(const Documents& documents, Tokens context, uint32_t /* document */) const {
     return match(documents, context, 1);
   }

@@ -6,7 +6,7 @@
 
 namespace agspec {
 
-// Documents that grow while they are served, with their index. Not thread-safe.
+// Holds documents that grow while they are served, and their index. The class is not thread-safe.
 class LiveCorpus {
  public:
   explicit LiveCorpus(IndexKind kind);
@@ -17,18 +17,18 @@ class LiveCorpus {
   void append(uint32_t document, Tokens tokens, size_t unindexed = 0);
   void start_output(uint32_t document) { documents_[document].output_start = documents_[document].tokens.size(); }
 
-  // Only for IndexKind::kHashChains.
+  // `chains` requires IndexKind::kHashChains.
   const HashChains& chains() const { return static_cast<const HashChains&>(*index_); }
   HashChains& chains() { return static_cast<HashChains&>(*index_); }
 
-  // Only for the other kinds.
+  // `match`, `match_own` and `find` require a suffix automaton or a suffix tree.
   Match match(Tokens context, uint32_t min_len) const { return suffixes().match(documents_, context, min_len); }
   Match match_own(Tokens context, uint32_t document) const {
     return suffixes().match_own(documents_, context, document);
   }
   void find(Match match, std::vector<Occurrence>& found) const { suffixes().find(documents_, match, found); }
 
-  // Valid until the next append.
+  // The returned tokens are valid until the next append.
   Tokens continuation(Occurrence at) const { return Tokens(documents_[at.document].tokens).subspan(at.offset); }
   const Document& document(uint32_t document) const { return documents_[document]; }
 
@@ -42,7 +42,8 @@ class LiveCorpus {
 
   Documents documents_;
   std::unique_ptr<Index> index_;
-  size_t token_count_ = 0, room_ = 0;
+  size_t token_count_ = 0;
+  size_t room_ = 0;
 };
 
 }  // namespace agspec

@@ -27,7 +27,7 @@ void on_bus_error(int number, siginfo_t* info, void*) {
   for (const Guarded& range : guarded)
     if (info->si_code > 0 && reinterpret_cast<uintptr_t>(info->si_addr) - range.start < range.size && map_zeros(range))
       return;
-  sigaction(number, &earlier_handler, nullptr);  // It is not ours.
+  sigaction(number, &earlier_handler, nullptr);  // No guard could handle the signal, so the earlier handler gets it.
   raise(number);
 }
 

@@ -6,7 +6,7 @@
 
 namespace agspec {
 
-// Fingerprints of every run of kLength tokens in a corpus. They tell new text from resent text
+// Holds a fingerprint of every run of kLength tokens in a corpus. They tell new text from resent text
 // wherever it has moved to, which a common prefix cannot once a condenser rewrites earlier turns.
 // A false positive (about one in a billion) only leaves a token unindexed.
 class SeenGrams {
@@ -42,7 +42,7 @@ class SeenGrams {
  private:
   // Shards keep each rehash short, since it happens under the lock that steps take.
   struct Shard {
-    std::vector<uint32_t> slots;  // Zero is empty.
+    std::vector<uint32_t> slots;  // An empty slot holds zero.
     size_t count = 0;
   };
   static constexpr uint32_t kShardShift = 58;
@@ -67,7 +67,8 @@ class SeenGrams {
   static uint32_t fingerprint(uint64_t hash) { return std::max(static_cast<uint32_t>(hash >> 26), 1u); }
 
   static size_t probe(const Shard& shard, uint32_t fingerprint) {
-    size_t mask = shard.slots.size() - 1, slot = fingerprint & mask;
+    size_t mask = shard.slots.size() - 1;
+    size_t slot = fingerprint & mask;
     while (shard.slots[slot] != 0 && shard.slots[slot] != fingerprint) slot = (slot + 1) & mask;
     return slot;
   }

@@ -7,15 +7,16 @@
 
 namespace agspec {
 
-// Finished replies of all sessions, within a bound. An index cannot forget, so they are kept in generations,
-// and the oldest goes whole. Documents are numbered across generations. Not thread-safe.
+// Holds all sessions' finished replies, within a bound. An index cannot forget a document, so replies are kept in
+// generations, and the oldest is dropped whole. Documents are numbered across generations. The class is not
+// thread-safe.
 class SharedCorpus {
  public:
   static constexpr size_t kGenerations = 4;
   struct Generation {
     LiveCorpus corpus{IndexKind::kHashChains};
     uint32_t first_document = 0;
-    std::vector<uint64_t> authors;  // By document: the session that wrote it.
+    std::vector<uint64_t> authors;  // Each document's author is the id of the session that wrote it.
   };
 
   explicit SharedCorpus(size_t max_bytes) : generation_bytes_(max_bytes / kGenerations) {}
@@ -38,9 +39,9 @@ class SharedCorpus {
   }
   void append(Tokens tokens) { newest().corpus.append(newest().authors.size() - 1, tokens); }
 
-  // The newest first.
+  // The newest generation comes first.
   const std::deque<std::unique_ptr<Generation>>& generations() const { return generations_; }
-  // Null once it has gone.
+  // Returns null once the document's generation has been dropped.
   const Document* find(uint32_t document) const {
     for (const auto& each : generations_)
       if (uint32_t index = document - each->first_document; index < each->authors.size())

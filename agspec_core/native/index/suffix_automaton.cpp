@@ -20,7 +20,7 @@ void SuffixAutomaton::extend(const Documents& documents, uint32_t document) {
   tips_[document] = prefix;
 }
 
-// The state whose longest string is that of `state` plus `token`, split off if there is none yet.
+// Returns the state whose longest string is that of `state` plus `token`, and splits one off if there is none yet.
 uint32_t SuffixAutomaton::exact_target(uint32_t state, Token token) {
   uint32_t target = follow(state, token);
   uint32_t len = states_[state].len + 1;
@@ -55,8 +55,10 @@ void SuffixAutomaton::detach(uint32_t state) {
 Match SuffixAutomaton::match(const Documents&, Tokens context, uint32_t min_len) const {
   if (min_len > std::min<size_t>(context.size(), kMaxMatch)) return {};
   uint32_t state = kRoot;
-  for (Token token : context.last(min_len))
-    if ((state = follow(state, token)) == kNone) return {};
+  for (Token token : context.last(min_len)) {
+    state = follow(state, token);
+    if (state == kNone) return {};
+  }
 
   // Most matches are short, so walk a short window first.
   for (uint32_t window = min_len + 4; window < kMaxMatch; window *= 4)

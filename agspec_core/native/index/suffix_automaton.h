@@ -5,7 +5,7 @@
 
 namespace agspec {
 
-// An online suffix automaton over many documents, in flat arrays. The suffix links form a tree in
+// This online suffix automaton holds many documents in flat arrays. The suffix links form a tree in
 // which the occurrences of a state's strings are the prefix states at or below it.
 class SuffixAutomaton final : public SuffixIndex {
  public:
@@ -19,8 +19,8 @@ class SuffixAutomaton final : public SuffixIndex {
 
  private:
   struct State {
-    uint32_t len = 0;           // Of the state's longest string.
-    uint32_t document = kNone;  // Set on prefix states: that string starts this document.
+    uint32_t len = 0;           // The state's longest string has this length.
+    uint32_t document = kNone;  // A prefix state's longest string starts this document. Other states have kNone.
     Edges edges = {};
     uint32_t link = kNone;
     uint32_t child = kNone;  // The states that link here form a doubly linked list.
@@ -39,7 +39,7 @@ class SuffixAutomaton final : public SuffixIndex {
 
   FlatArray<State> states_;
   EdgeTable edges_;
-  FlatArray<uint32_t> tips_;  // By document: the state whose longest string is the whole document.
+  FlatArray<uint32_t> tips_;  // Each document's tip is the state whose longest string is the whole document.
 };
 
 }  // namespace agspec

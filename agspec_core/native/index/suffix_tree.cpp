@@ -52,7 +52,7 @@ Tokens SuffixTree::path(const Documents& documents, uint32_t node) const {
   return Tokens(documents[at.document].tokens).first(at.offset).last(nodes_[node].depth);
 }
 
-// False once `found` is full.
+// Returns false once `found` is full.
 bool SuffixTree::collect(uint32_t node, size_t limit, std::vector<Occurrence>& found) const {
   for (uint32_t entry = nodes_[node].entries; entry != kNone; entry = entries_[entry].next) {
     found.push_back(entries_[entry].at);

@@ -5,8 +5,8 @@
 
 namespace agspec {
 
-// A suffix tree of the reversed documents, cut off at kMaxMatch. Reversed, appending a token adds
-// exactly one suffix, so documents can grow in any order, and a lookup is one walk from the root.
+// This suffix tree holds the reversed documents, cut off at kMaxMatch. Appending a token adds exactly one suffix to a
+// reversed document, so documents can grow in any order, and a lookup is one walk from the root.
 class SuffixTree final : public SuffixIndex {
  public:
   SuffixTree() { nodes_.append({}); }
@@ -19,8 +19,8 @@ class SuffixTree final : public SuffixIndex {
  private:
   struct Node {
     uint32_t depth = 0;
-    uint32_t witness = kNone;  // An entry at or below the node. The text before it spells the path.
-    uint32_t entries = kNone;  // The latest of the entries whose context ends exactly here.
+    uint32_t witness = kNone;  // The text before this entry, which is at or below the node, spells the node's path.
+    uint32_t entries = kNone;  // This heads the list of entries whose context ends exactly here, the latest first.
     Edges edges = {};
   };
   struct Entry {
@@ -29,8 +29,8 @@ class SuffixTree final : public SuffixIndex {
   };
   struct Descent {
     uint32_t parent;
-    uint32_t node;  // The first node at least `len` deep on the path.
-    uint32_t len;   // How much of the context the tree holds.
+    uint32_t node;  // This is the first node on the path that is at least `len` deep.
+    uint32_t len;   // The tree holds this many tokens of the context.
   };
   static constexpr uint32_t kRoot = 0;
 

@@ -11,13 +11,13 @@ namespace agspec {
 using Token = uint32_t;
 using Tokens = std::span<const Token>;
 
-// A set of a group's sessions, with a bit for each. In a large group, several have the same.
+// Each of a group's sessions has a bit in this set. In a large group, several sessions share a bit.
 using Members = uint64_t;
 
 constexpr uint32_t kNone = UINT32_MAX;
 constexpr Token kTokenLimit = 1u << 31;  // Edge tables use the top bit.
 
-// Longer matches count as this long. It bounds a lookup, and is past every useful draft length.
+// Longer matches count as this long. The limit bounds a lookup, and is past every useful draft length.
 constexpr uint32_t kMaxMatch = 256;
 // A match reports at most this many occurrences, so that a common token costs bounded time.
 // On logged sessions, 256 drafted no better.
@@ -25,16 +25,18 @@ constexpr uint32_t kMaxOccurrences = 64;
 
 // The adaptive policy drafts only from current pieces of files, and the paper's from all but deleted ones.
 enum class DocumentStatus : uint8_t { kCurrent, kOutdated, kDeleted };
-constexpr uint32_t kFormCount = 7, kRespelledForm = 6;  // See `Form` in engine.proto.
+// A form is a spelling in which text is indexed. `Form` in engine.proto lists the forms.
+constexpr uint32_t kFormCount = 7;
+constexpr uint32_t kRespelledForm = 6;
 
 struct Document {
   std::vector<Token> tokens;
   // The first `lead` tokens are context that another document already holds. They lengthen a
   // match, but are never a continuation, so resent text gets no second vote.
   uint32_t lead = 0;
-  uint32_t form = 0;              // Opaque here; reported with each draft.
-  uint32_t output_start = kNone;  // Where the tokens that the model wrote begin.
-  uint64_t salt_hash = 0;         // Hash chains keep documents apart whose salt hashes differ.
+  uint32_t form = 0;              // Each draft reports the form of its source.
+  uint32_t output_start = kNone;  // The tokens that the model wrote begin here.
+  uint64_t salt_hash = 0;         // Hash chains keep documents with different salt hashes apart.
 };
 using Documents = std::vector<Document>;
 
@@ -58,7 +60,7 @@ inline uint64_t mix(uint64_t hash, Token token) {
   return hash ^ hash >> 32;
 }
 
-// The length of the longest common suffix, given that the last `known` tokens agree.
+// Returns the length of the longest common suffix, given that the last `known` tokens agree.
 inline uint32_t common_suffix(Tokens a, Tokens b, uint32_t known) {
   size_t limit = std::min(a.size(), b.size());
   while (known < limit && from_end(a, known) == from_end(b, known)) ++known;

@@ -6,7 +6,7 @@ namespace agspec {
 namespace {
 
 constexpr uint32_t kPieceLead = HashChains::kLengths.back();
-constexpr uint32_t kMaxUnlinks = 32;  // For one lookup. The next goes on from there.
+constexpr uint32_t kMaxUnlinks = 32;  // One lookup unlinks at most this many entries, and the next lookup goes on.
 
 uint32_t lead_of(const Workspace::Piece& piece) { return std::min(piece.start, kPieceLead); }
 size_t bytes_of(const Workspace::File& file) {
@@ -68,7 +68,8 @@ uint32_t Workspace::open_piece(uint32_t number, size_t position) {
   Piece& piece = file.pieces[position];
   Tokens lead = last(Tokens(file.tokens).first(piece.start), kPieceLead);
   index_->homes.push_back({number, piece.start - lead_of(piece), file.rank, DocumentStatus::kCurrent});
-  return piece.number = index_->pieces.open(lead, file.form, piece.end - piece.start);
+  piece.number = index_->pieces.open(lead, file.form, piece.end - piece.start);
+  return piece.number;
 }
 
 void Workspace::set_rank(uint32_t number, uint64_t rank, Members holders, Members editors) {
@@ -84,7 +85,7 @@ void Workspace::remove(uint32_t number) {
   File& file = files_.at(number);
   if (file.pieces.empty()) return;
   for (const Piece& piece : file.pieces) retire(piece, DocumentStatus::kDeleted);
-  if (kind_ != IndexKind::kHashChains)  // Its outdated versions would still be drafted from.
+  if (kind_ != IndexKind::kHashChains)  // The paper's policy would still draft from the file's outdated versions.
     for (Home& home : index_->homes)
       if (home.file == number) home.status = DocumentStatus::kDeleted;
   file_bytes_ -= bytes_of(file);
@@ -93,7 +94,7 @@ void Workspace::remove(uint32_t number) {
 }
 
 void Workspace::retire(const Piece& piece, DocumentStatus status) {
-  if (piece.number == kNone) return;  // Memory ran out before it was indexed.
+  if (piece.number == kNone) return;  // Memory ran out before the piece was indexed.
   index_->homes[piece.number].status = status;
   dead_tokens_ += piece.end - piece.start + lead_of(piece);
 }

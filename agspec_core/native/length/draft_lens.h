@@ -6,11 +6,12 @@
 
 namespace agspec {
 
-// By a draft's length, from 0: the steps that it is expected to save.
+// Entry n is the number of steps that a draft of n tokens is expected to save.
 using Savings = std::vector<float>;
 
 // Appends the savings of a draft of up to `draft_len` tokens. `alive[i]` is the chance that the first i predicted
-// tokens are all right, for every token of the draft and at most one more. `goes_on`: a limit cut the prediction short.
+// tokens are all right, for every token of the draft and at most one more. `goes_on` says that a limit cut the
+// prediction short.
 //
 // A request needs one step for each wrong prediction, whatever it drafts, and a further step whenever
 // a draft ends before that. So a length is worth the further steps it avoids, not the tokens it
@@ -22,7 +23,7 @@ void estimate_savings(std::span<const float> alive, size_t draft_len, bool goes_
 float divide_budget(std::span<const Savings* const> drafts, const StepCost& cost, uint32_t budget,
                     std::vector<uint32_t>& lens);
 
-// For an engine that pads each of its `requests` drafts to one of `lens`, which ascend: the one that saves most time.
+// Returns the one of the ascending `lens` that saves most time if the engine pads all `requests` drafts to it.
 uint32_t best_uniform_len(std::span<const Savings* const> drafts, uint32_t requests, const StepCost& cost,
                           std::span<const uint32_t> lens);
 

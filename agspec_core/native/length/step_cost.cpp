@@ -7,26 +7,27 @@
 namespace agspec {
 namespace {
 
-// How many timings start a fit. The fastest sets the unit, as an engine's very first steps are slow.
+// A fit starts from this many timings. The fastest sets the unit, as an engine's very first steps are slow.
 constexpr size_t kFirstTimings = 8;
 // No token is free, or a draft would run on however unlikely it had become.
 constexpr double kMinPrice = 0.003;
-// The least fraction of a step that is put down to anything but its drafts. It keeps the prices finite.
+// At least this fraction of a step is put down to work other than drafts, which keeps the prices finite.
 constexpr double kMinTime = 0.1;
-// Before any timing: the deviation of each cost, as a fraction of a step, and of all the requests' together.
-constexpr double kPriorCost = 0.1, kMostOfAStep = 1;
-// The same for a change in a token's cost, with context or at a knot, relative to that of the cost.
+// Before any timing, each cost has this standard deviation, as a fraction of a step.
+constexpr double kPriorCost = 0.1;
+// The prior deviations of a per-request or per-token cost add up to at most this over a batch's requests.
+constexpr double kMostOfAStep = 1;
+// A change in a cost, with context or at a knot, has this fraction of the cost's own prior deviation.
 constexpr double kPriorBend = 0.15;
 // Context is counted in this many tokens, so that its terms are of the others' size.
 constexpr double kContextUnit = 10'000;
-// How much of itself the fit forgets at each step, in the end: its memory is 2,000 steps.
+// A settled fit forgets this fraction at each step, so its memory is 2,000 steps.
 constexpr double kFade = 0.0005;
-// How far the constant may wander in a step, relative to its time. It absorbs a noisy machine.
+// The constant may wander by this fraction of a step's time at each step, which absorbs a noisy machine.
 constexpr double kConstantWalk = 0.01;
-// Of running means: their memory is 50 steps.
+// Running means move at this rate, so their memory is 50 steps.
 constexpr double kMeanRate = 0.02;
-// The factor by which a step is taken to differ from the fit at most. Beyond it, the engine stalled or changed its
-// pace.
+// A step that differs from the fit by more than this factor means that the engine stalled or changed its pace.
 constexpr double kSurprise = 2;
 // A step may always draft this many tokens, and twice as many as a recent one.
 constexpr double kAlwaysTrusted = 16;
@@ -52,7 +53,9 @@ double StepCost::prior_variance(size_t term, double requests) {
 }
 
 StepCost::Terms StepCost::terms(const Timing& batch) const {
-  double requests = batch.requests, drafted = batch.drafted_tokens, tokens = padded(requests + drafted);
+  double requests = batch.requests;
+  double drafted = batch.drafted_tokens;
+  double tokens = padded(requests + drafted);
   Terms terms;
   terms[kConstant] = 1;
   terms[kContext] = batch.context_tokens / kContextUnit;
@@ -129,7 +132,7 @@ void StepCost::seed(std::vector<Timing> timings) {
   fit_.first_timings = std::move(timings);
   start();
   fit_.saved_time = bare_time(batch_);
-  fit_.steps = 1 / kFade;  // These came after the warm-up.
+  fit_.steps = 1 / kFade;  // Seeded timings come after the warm-up, so the fit counts as settled.
 }
 
 void StepCost::observe(Timing timing) {
@@ -145,8 +148,12 @@ void StepCost::observe(Timing timing) {
     if (size_t(std::abs(fit_.surprises)) == kFirstTimings) fit_ = {};
   }
   if (has_fit()) {
-    // A warm-up may have misled an early fit. Drafts beside a prompt cannot be timed, so could not keep their costs up.
-    if (timing.micros > 0 || timing.drafted_tokens == 0) fade(std::max(kFade, 1 / (1 / kMeanRate + ++fit_.steps)));
+    // A young fit fades faster, as a warm-up may have misled it. A step with drafts beside a prompt has no timing that
+    // could confirm the costs, so that step fades nothing.
+    if (timing.micros > 0 || timing.drafted_tokens == 0) {
+      ++fit_.steps;
+      fade(std::max(kFade, 1 / (1 / kMeanRate + fit_.steps)));
+    }
     // A price far beyond any that could pay comes from an upset, and has stopped the drafts that would correct it.
     if (usual_price() > kSurprise) fade(kMeanRate);
     if (timing.micros > 0) update(timing, kSurprise * time(timing));
@@ -156,9 +163,10 @@ void StepCost::observe(Timing timing) {
   }
   if (!has_fit()) return;
 
-  double drafted = timing.drafted_tokens, whole = time(timing);
+  double drafted = timing.drafted_tokens;
+  double whole = time(timing);
   double saved = whole - std::max(0.0, slope(timing.requests + drafted) + unpadded_time()) * drafted;
-  saved = std::min(saved, bare_time(timing));  // Or the overhead of drafting would make drafts look worth more.
+  saved = std::min(saved, bare_time(timing));  // Otherwise drafting's overhead would make drafts look worth more.
   fit_.mean_drafted += rate * (drafted - fit_.mean_drafted);
   fit_.saved_time += rate * (std::max(saved, kMinTime * whole) - fit_.saved_time);
 }
@@ -175,8 +183,8 @@ void StepCost::start() {
   for (const Timing& timing : fit_.first_timings) update(timing, INFINITY);
 }
 
-// Every cost but the constant moves towards zero, and the doubt about it grows. So a price that stops drafts
-// falls until they are tried again.
+// Every cost but the constant moves towards zero, and its variance grows. So a price that stops drafts falls until
+// drafts are tried again.
 void StepCost::fade(double rate) {
   auto kept = [&](size_t term) { return term == kConstant ? 1 : 1 - rate; };
   double level = bare_time(batch_);
@@ -193,13 +201,15 @@ void StepCost::fade(double rate) {
 
 void StepCost::update(const Timing& timing, double longest) {
   fit_.most_drafted = std::max<double>(timing.drafted_tokens, fit_.most_drafted);
-  Terms inputs = terms(timing), gains;
+  Terms inputs = terms(timing);
+  Terms gains;
   for (size_t i = 0; i < kTermCount; ++i)
     gains[i] = std::inner_product(inputs.begin(), inputs.end(), fit_.covariances[i].begin(), 0.0);
-  double predicted = time(timing), error = std::min(timing.micros / fit_.unit_micros, longest) - predicted;
+  double predicted = time(timing);
+  double error = std::min(timing.micros / fit_.unit_micros, longest) - predicted;
   double variance = std::max(0.0, std::inner_product(inputs.begin(), inputs.end(), gains.begin(), 0.0)) +
                     fit_.noise * predicted * predicted;
-  // In standard deviations too, a large miss counts for less.
+  // A miss of more than kSurprise standard deviations counts for less.
   double surprise = std::abs(error) / std::sqrt(variance);
   fit_.noise += kMeanRate * (std::min(std::pow(error / predicted, 2), kSurprise * kSurprise * fit_.noise) - fit_.noise);
   fit_.noise = std::max(fit_.noise, kConstantWalk * kConstantWalk);

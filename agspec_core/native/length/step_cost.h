@@ -8,63 +8,65 @@
 
 namespace agspec {
 
-// What verifying a drafted token costs, as a fraction of one request's step.
+// The price is what verifying a drafted token costs, as a fraction of one request's step.
 struct Pricing {
   double price = 0;
-  bool fitted = false;  // If so, `price` serves only until the engine has reported some timings.
+  bool fitted = false;  // With a fit, `price` serves only until the engine has reported some timings.
 };
 
-// StepTiming in engine.proto.
+// This mirrors StepTiming in engine.proto.
 struct Timing {
-  uint32_t micros = 0, requests = 0, drafting_requests = 0, drafted_tokens = 0, context_tokens = 0;
-  double drafted_context = 0;  // The mean context of the drafted tokens. Zero: that of the requests.
+  uint32_t micros = 0;
+  uint32_t requests = 0;
+  uint32_t drafting_requests = 0;
+  uint32_t drafted_tokens = 0;
+  uint32_t context_tokens = 0;
+  double drafted_context = 0;  // This is the drafted tokens' mean context, or zero to use the requests' mean.
 
   double mean_context() const { return requests ? double(context_tokens) / requests : 0; }
 };
 
-// One engine's step time as a function of its batch, tracked by a Kalman filter.
+// Models one engine's step time as a function of its batch, with a Kalman filter.
 //
-// The time is a constant, plus terms for the requests, their context, having any draft, that times the mean context,
-// each draft, the tokens drafted times their context, and the tokens drafted, whose cost may change or jump at
-// each of kKnots tokens in the step: a GPU's first hundred are nearly free. An engine that replays graphs pads each
-// step to a graph's size, and the padding counts as tokens. A real token may cost more than padding does, as it loads
-// experts.
+// The time is a constant plus the terms that `Term` lists. A drafted token's cost may change or jump at each of kKnots
+// tokens in the step, since a GPU's first hundred are nearly free. An engine that replays graphs pads each step to a
+// graph's size, and the padding counts as tokens. A real token may cost more than padding, as it loads experts.
 //
-// A wrong price could stop all drafts, and with them the data that would correct it. So costs fade unless timings
-// keep them up, and the fit starts afresh when the engine's pace changes, as after a warm-up. Whether drafts pay at
-// all is for the plugin's governor to find.
+// A wrong price could stop all drafts, and with them the timings that would correct the price. So costs fade unless
+// timings confirm them, and the fit starts afresh when the engine's pace changes, as after a warm-up. The plugin's
+// governor decides whether drafts pay at all.
 class StepCost {
  public:
   explicit StepCost(Pricing pricing, std::vector<uint32_t> graph_sizes = {});
 
   // Starts the fit from steps that the engine timed before it served.
   void seed(std::vector<Timing> timings);
-  // The next step is taken to have a batch like this one's.
+  // Learns from a step's timing, and assumes that the next step has a similar batch.
   void observe(Timing timing);
 
-  // The price of one more token in a step that drafts `drafted` already.
+  // Returns the price of one more token in a step that drafts `drafted` already.
   double price_after(size_t drafted) const;
-  // What a request pays for having a draft at all: attention takes a slower path for several tokens.
+  // A request pays this price for having a draft at all, as attention takes a slower path for several tokens.
   double entry_price() const { return has_prices() ? cost_of(kDrafting) / request_time() : 0; }
-  // What each token costs beyond those prices in a request of this length. Below zero in a short one.
+  // Returns what each token costs extra in a request of this length. A shorter request than the mean gets a discount.
   double surcharge(size_t context) const;
-  // How many requests the next step is taken to have.
+  // Returns how many requests the next step is assumed to have.
   uint32_t requests() const { return batch_.requests; }
-  // The mean price of the tokens in a recent step.
+  // Returns the mean price of the tokens in a recent step.
   double usual_price() const;
-  // The most tokens that a step should draft. The fit says little about steps far beyond those it has
-  // seen, and one wrong guess in a large batch can take seconds.
+  // Returns the most tokens that a step should draft. The fit says little about steps far larger than it has seen, and
+  // one wrong guess in a large batch can take seconds.
   uint32_t trusted_tokens() const;
 
  private:
   static constexpr std::array<double, 9> kKnots = {8, 16, 32, 64, 128, 256, 512, 1024, 2048};
-  // Of the batch, then of each request, then of each token.
+  // `prior_variance` relies on the order: costs of the batch, then of each request, then of each token.
   enum Term {
     kConstant,
     kContext,
     kAnyDraft,
     kAnyDraftContext,  // Some attention kernels split a long context only in a step without drafts.
-    kFirstJump,        // At each knot, as kernels work in tiles.
+    kFirstJump,        // The time may jump at each knot, as kernels work in tiles.
     kRequests = kFirstJump + kKnots.size(),
     kDrafting,
     kUnpadded,
@@ -75,17 +77,18 @@ class StepCost {
   };
   using Terms = std::array<double, kTermCount>;
 
-  // All that a change of pace makes void.
+  // A change of the engine's pace resets all of these fields.
   struct Fit {
     std::vector<Timing> first_timings;
-    double unit_micros = 0;  // Times are in this unit. Zero until the filter starts.
+    double unit_micros = 0;  // Times are in this unit, which is zero until the filter starts.
     Terms means{};
     std::array<Terms, kTermCount> covariances{};
-    double noise = 0.01;  // The variance of a timing, relative to its square.
-    double mean_drafted = 0, most_drafted = 0;
-    double saved_time = 1;  // By one step fewer, at the same drafted total.
+    double noise = 0.01;  // A timing's variance is this fraction of its square.
+    double mean_drafted = 0;
+    double most_drafted = 0;
+    double saved_time = 1;  // One step fewer, with as many tokens drafted in all, saves this time.
     uint64_t steps = 0;
-    int surprises = 0;  // Timings in a row that were far slower (above 0) or faster than predicted.
+    int surprises = 0;  // This many timings in a row were far slower (above 0) or faster (below 0) than predicted.
   };
 
   static double prior_variance(size_t term, double requests);
@@ -106,7 +109,7 @@ class StepCost {
   void update(const Timing& timing, double longest);
 
   const Pricing pricing_;
-  std::vector<uint32_t> graph_sizes_;  // Sorted.
+  std::vector<uint32_t> graph_sizes_;  // The sizes ascend.
   Timing batch_;
   Fit fit_;
 };

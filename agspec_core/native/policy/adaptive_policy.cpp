@@ -7,12 +7,14 @@ namespace agspec {
 namespace {
 
 constexpr uint32_t kTrustedMatch = 16;  // While a match this long goes on, no new voters are sought.
-constexpr size_t kLearningSlice = 64, kSharingSlice = 128;  // For each hold of the model's lock.
-constexpr uint32_t kContextLead = 16;                       // Tokens of the prompt that a reply's first contexts see.
+constexpr size_t kLearningSlice = 64;   // One hold of the model's lock applies at most this many gradients.
+constexpr size_t kSharingSlice = 128;   // One hold of the model's lock indexes at most this many tokens.
+constexpr uint32_t kContextLead = 16;   // A reply's first contexts see this many tokens of the prompt.
 constexpr uint32_t kRenameMatch = 2;
-constexpr float kBiasRate = 0.12f, kHitRate = 0.01f;
-constexpr float kChanceMargin = 0.01f;  // A token less likely than its price and this is never drafted.
-constexpr float kFirstTokenBonus = 2;   // In steps: more than any price at which there are drafts.
+constexpr float kBiasRate = 0.12f;
+constexpr float kHitRate = 0.01f;
+constexpr float kChanceMargin = 0.01f;  // A drafted token's chance must reach its price plus this margin.
+constexpr float kFirstTokenBonus = 2;   // This many steps exceed any price at which there are drafts.
 
 MergeModel::Evidence evidence_of(const Prediction& prediction, size_t depth) {
   auto at = static_cast<uint32_t>(depth);
@@ -31,7 +33,7 @@ void note_rename(RequestState& state, const Prediction& prediction, Token truth)
     rename = {};
 }
 
-// Follows the longest match with no more votes, at the last token's chance. Returns whether `longest` stopped it.
+// Follows the longest match without more votes, at the last token's chance. Returns whether `longest` cut the draft.
 bool copy_on(std::span<const Voter> voters, float least, size_t longest, Draft& draft, std::vector<float>& alive) {
   const Voter& leader = *std::ranges::max_element(
       voters, {}, [](const Voter& each) { return std::pair(each.match_len, each.is_edited); });
@@ -47,7 +49,7 @@ bool copy_on(std::span<const Voter> voters, float least, size_t longest, Draft& 
   return false;
 }
 
-// For a context that comes with no request behind it: follows it as if the model had just written it.
+// Prepares the state for a context that belongs to no request, as if the model had just written that context.
 void catch_up(Tokens context, Voters& voters, const CandidateScorer& scorer) {
   RequestState& state = scorer.state;
   for (size_t len = 1; len < context.size(); ++len) {
@@ -76,7 +78,7 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
   state.forget_predictions();
   if (query.context.empty() || query.max_len == 0 || query.price >= 1) return;
 
-  thread_local std::vector<Token> text;  // The context, then the draft.
+  thread_local std::vector<Token> text;  // This holds the context, followed by the draft.
   thread_local std::vector<Voter> storage;
   thread_local std::vector<float> alive;
   Tokens context = last(query.context, kMaxMatch);
@@ -94,8 +96,8 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
   CandidateScorer scorer{model_, traits_, *live_text.token_stats, state};
   if (query.document == kNone) catch_up(context, voters, scorer);
   CopyCursor cursor = state.cursor;
-  Tokens proposal = query.proposal;  // What is left of it, while the draft follows it.
-  // Given no draft, the engine would verify the whole proposal. So its first token is drafted at any price.
+  Tokens proposal = query.proposal;  // This is the rest of the proposal, or empty once the draft departs from it.
+  // Given no draft, the engine would verify the whole proposal. So the proposal's first token is drafted at any price.
   size_t shortest = proposal.empty() ? 0 : 1;
   size_t longest = std::min<size_t>(query.max_len, std::max<size_t>(query.role.cap, proposal.size()));
   bool goes_on = false;
@@ -140,7 +142,8 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
     }
   }
   estimate_savings(alive, draft.tokens.size(), goes_on, query.price, draft.savings);
-  for (size_t len = 1; shortest && len < draft.savings.size(); ++len) draft.savings[len] += kFirstTokenBonus;
+  if (shortest > 0)
+    for (size_t len = 1; len < draft.savings.size(); ++len) draft.savings[len] += kFirstTokenBonus;
 }
 
 // The likelier token wins. Comparing the two whole drafts that would follow was no better, for twice the work.
@@ -155,7 +158,7 @@ float AdaptivePolicy::choose(Prediction& prediction, Tokens proposal, size_t dep
   return std::max(proposed, retrieved);
 }
 
-// Each written token that followed what a prediction assumed tells whether it was right, verified or not.
+// A prediction teaches the models if all earlier ones were right, whether or not the engine verified its token.
 void AdaptivePolicy::learn(LiveText& live_text, Role&, const Draft& draft, const Verification& verification) {
   for (Token truth : verification.written) live_text.token_stats->wrote(truth);
   if (!draft.state) return;
@@ -212,8 +215,10 @@ void AdaptivePolicy::learn_finalists(const Prediction& prediction, Token truth, 
 void AdaptivePolicy::queue_gradients(Lessons& lessons) {
   size_t start = 0;
   for (auto [truth, end] : lessons.outcomes) {
-    auto votes = std::span(lessons.votes).first(end).subspan(std::exchange(start, end));
-    float total = 1, right = 0;
+    auto votes = std::span(lessons.votes).first(end).subspan(start);
+    start = end;
+    float total = 1;
+    float right = 0;
     for (const Prediction::Vote& vote : votes) {
       total += vote.weight;
       if (vote.token == truth) right += vote.weight;

@@ -9,16 +9,17 @@
 namespace agspec {
 
 // Drafts token by token: occurrences from all corpora vote, and a model gives each token its chance.
-// It offers every length that might pay, and the caller chooses one (draft_lens.h).
+// The policy offers every length that might pay, and the caller chooses one (draft_lens.h).
 //
-// It follows a model drafter's proposal until the votes give a likelier token, or the proposal ends.
+// A draft follows a model drafter's proposal until the votes give a likelier token, or the proposal ends.
 class AdaptivePolicy final : public Policy {
  public:
   // `global` may be null.
   AdaptivePolicy(std::shared_ptr<const GlobalCorpus> global, uint32_t cap, Pricing pricing, VoteModel model)
       : Policy(cap, 1, pricing), global_(std::move(global)), model_(std::move(model)), merge_(model_.learns()) {}
 
-  // The counts find unlikely tokens. In a dearer step those would gain less time than looking for them takes.
+  // A session's token counts vote only up to this price. They find unlikely tokens, which in a dearer step would gain
+  // less time than the search takes.
   std::atomic<float> max_price_for_counts = 0.05f;
 
   void check(const LiveText& live_text) const override;
@@ -34,17 +35,20 @@ class AdaptivePolicy final : public Policy {
   std::vector<float> weights();
   void set_weights(std::vector<float> weights);
 
-  // Starts an empty shared corpus, which every finished reply joins. Zero bytes: none.
+  // Starts an empty shared corpus, which every finished reply joins. A limit of zero turns sharing off.
   void share(size_t max_bytes);
   struct Reply {
     std::vector<Token> tokens;
-    uint64_t author, salt_hash;  // A session's id, or zero; and its salt_hash.
+    uint64_t author;     // This is the writing session's id, or zero.
+    uint64_t salt_hash;  // Only sessions with this salt hash draft from the reply.
   };
   void add_shared(Tokens reply, uint64_t author, uint64_t salt_hash);
-  // The oldest first.
+  // The oldest reply comes first.
   std::vector<Reply> shared_replies();
   struct SharedSize {
-    size_t tokens = 0, bytes = 0, replies_ever = 0;
+    size_t tokens = 0;
+    size_t bytes = 0;
+    size_t replies_ever = 0;
   };
   SharedSize shared_size();
 
@@ -63,10 +67,10 @@ class AdaptivePolicy final : public Policy {
   std::unique_ptr<SharedCorpus> shared_;
   TokenTraits traits_;
   VoteModel model_;
-  std::mutex sharing_mutex_;  // Held while one reply is added.
+  std::mutex sharing_mutex_;  // This lock is held while one whole reply is added.
   std::atomic<bool> shares_ = false;
 
-  // Under mutex_.
+  // Policy::mutex_ guards the remaining members.
   MergeModel merge_;
   std::vector<VoteModel::Gradients> gradients_;
   std::vector<Reply> finished_;

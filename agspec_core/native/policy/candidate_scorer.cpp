@@ -8,17 +8,17 @@
 namespace agspec {
 namespace {
 
-constexpr float kFinalistFraction = 0.05f;  // Of the leading token's weight.
+constexpr float kFinalistFraction = 0.05f;  // A finalist needs this fraction of the leading token's weight.
 constexpr uint32_t kMaxMatchForCounts = 7;  // Longer matches gain nothing from the counts.
 
 uint8_t small(size_t value) { return static_cast<uint8_t>(value); }
 uint8_t pair(uint32_t group, uint8_t sixteen) { return small(group * 16 + sixteen); }
-// One of `count` buckets, or of as many more if the flag is set.
+// Returns `bucket`, which is below `count`, or its twin in a second set of `count` buckets if the flag is set.
 uint8_t flagged(size_t bucket, size_t count, bool flag) { return small(flag ? count + bucket : bucket); }
 uint8_t log_bucket(uint32_t value, uint32_t top) { return std::min<uint32_t>(std::bit_width(value), top); }
 uint8_t odds_bucket(float log_odds) { return static_cast<uint8_t>(std::clamp(log_odds * 1.5f + 6, 0.f, 15.f)); }
 
-// 0 to 15, finest where matches are short.
+// Returns a bucket from 0 to 15. The buckets are finest for short lengths.
 uint8_t len_bucket(size_t len) {
   constexpr std::array<uint32_t, 15> kStarts = {1, 2, 3, 4, 5, 6, 8, 10, 13, 17, 24, 36, 56, 100, 200};
   static constexpr auto kBuckets = [&] {
@@ -30,18 +30,18 @@ uint8_t len_bucket(size_t len) {
   return kBuckets[std::min<size_t>(len, kMaxMatch)];
 }
 
-// Agreement beyond the exact match, 0 to 5.
+// Returns a bucket from 0 to 5 for how many tokens agree beyond the exact match.
 uint8_t extra_agreement(const Voter& voter) {
   return log_bucket(voter.match_len < 32 ? std::popcount(voter.agreement >> voter.match_len) : 0, 5);
 }
 
-// Which of the three tokens before the first mismatch agree again.
+// Returns a bit for each of the three tokens before the first mismatch that agrees again.
 uint8_t near_agreement(const Voter& voter) {
   return voter.match_len < 24 ? voter.agreement >> (voter.match_len + 1) & 7 : 0;
 }
 
-// Which of the three tokens before a short match are of the same kind as the context's.
-uint8_t likeness(const Voter& voter, Tokens context, const TokenTraits& traits) {
+// Returns a bit for each of the three tokens before a short match that is of the same kind as the context's.
+uint8_t kind_agreement(const Voter& voter, Tokens context, const TokenTraits& traits) {
   if (voter.match_len >= 8) return 0;
   Tokens before = voter.text.first(voter.place.offset);
   uint8_t bits = 0;
@@ -50,8 +50,9 @@ uint8_t likeness(const Voter& voter, Tokens context, const TokenTraits& traits) 
   return bits;
 }
 
-// 0 to 6: unrelated; in step with the anchor; a little or far before it; a little, some way or far after it.
-uint8_t relation(const Voter& voter, const CopyCursor& cursor) {
+// Returns where the voter lies from the cursor's anchor: 0 is unrelated, 1 is in step, 2 and 3 are a little and far
+// before, and 4 to 6 are a little, some way and far after.
+uint8_t cursor_distance(const Voter& voter, const CopyCursor& cursor) {
   if (voter.place.corpus != cursor.anchor.corpus || voter.place.document != cursor.anchor.document) return 0;
   int64_t ahead = int64_t{voter.place.offset} - cursor.anchor.offset;
   if (ahead == 0) return 1;
@@ -59,33 +60,35 @@ uint8_t relation(const Voter& voter, const CopyCursor& cursor) {
   return ahead <= 8 ? 4 : ahead <= 40 ? 5 : ahead <= 300 ? 6 : 0;
 }
 
-// 0 to 15: how long ago the model last wrote the token in this session.
+// Returns a bucket from 0 to 15 for how long ago the model last wrote the token in this session.
 uint8_t staleness(const TokenStats& token_stats, Token token) {
   uint32_t age = token_stats.age(token);
   return age == kNone ? 15 : log_bucket(age, 14);
 }
 
-// 0 to 15: how far apart the voter's and the request's places in their replies are, and how early the request's is.
+// Returns a bucket from 0 to 15 for how far apart the voter and the request are in their replies, and how early the
+// request is in its own.
 uint8_t reply_place(const Voter& voter, uint32_t written) {
   if (voter.place.offset < voter.reply_start) return voter.match_len >= written;
-  uint32_t offset = voter.place.offset - voter.reply_start,
-           apart = std::max(offset, written) - std::min(offset, written);
+  uint32_t offset = voter.place.offset - voter.reply_start;
+  uint32_t apart = std::max(offset, written) - std::min(offset, written);
   return 2 + flagged(log_bucket(apart, 6), 7, written < 24);
 }
 
-// Stands in for the leader of a token that has none. No real voter has this route.
+// This voter stands in for the leader of a token that has none. No real voter has its route.
 constexpr Voter kNoVoter = {{}, {}, 0, 0, 0, 0, 0, 15, kShared, false, false};
 
-// The votes for one token.
+// Sums up the votes for one token.
 struct Support {
   Token token;
   float weight;
-  const Voter* leader;  // The heaviest. Null if only a rename or the counts speak for the token.
+  const Voter* leader;  // The leader is the heaviest voter, or null if only a rename or the counts vote for the token.
   float leader_weight;
   uint32_t voters, sources, longest, renamed;
-  std::array<uint32_t, 2> voters_by_side, longest_by_side;  // The session's own, then others'.
-  std::array<uint8_t, Contexts::kCount> counts;             // By context.
-  uint16_t is_latest;                                       // A bit for each context.
+  // Side 0 is live text, and side 1 the global and shared corpora.
+  std::array<uint32_t, 2> voters_by_side, longest_by_side;
+  std::array<uint8_t, Contexts::kCount> counts;  // Each context has seen the token this often.
+  uint16_t is_latest;                            // A context's bit is set if the token was its latest.
   float counted_weight;
 };
 
@@ -96,7 +99,7 @@ VoteModel::VoterInputs inputs_of(const Features& features) {
   return inputs;
 }
 
-// 0 to 15: a token's `count` out of a context's `total`.
+// Returns a bucket from 0 to 15 for a token's `count` out of a context's `total`.
 uint8_t share_bucket(uint32_t count, uint32_t total) {
   if (count == 0) return total == 0 ? 0 : total < 3 ? 1 : total < 10 ? 2 : 3;
   if (count == total) return count < 3 ? 3 + count : count < 6 ? 6 : 7;
@@ -111,7 +114,8 @@ class VoteCount {
   void add(const Voter& voter) {
     Support& support = support_of(voter.next());
     bool side = voter.source >= kGlobal;
-    float weight = cast(support, features_of(voter, support.voters_by_side[side]++));
+    float weight = cast(support, features_of(voter, support.voters_by_side[side]));
+    support.voters_by_side[side] += 1;
     support.longest_by_side[side] = std::max(support.longest_by_side[side], voter.match_len);
     support.voters += 1;
     voter_count_ += 1;
@@ -124,7 +128,7 @@ class VoteCount {
   }
 
   void close(Prediction& prediction, const Contexts* contexts) {
-    supports_[size_] = {};  // There may have been no voter.
+    supports_[size_] = {};  // This empty entry is the majority if there was no voter.
     Support majority = *std::ranges::max_element(supports_.data(), supports_.data() + size_, {}, &Support::weight);
     prediction.majority = majority.token;
     prediction.majority_len = majority.longest;
@@ -134,7 +138,7 @@ class VoteCount {
 
     if (size_ == 0) return;
 
-    supports_[size_] = {};  // The runner-up of a unanimous vote.
+    supports_[size_] = {};  // This empty entry is the runner-up of a unanimous vote.
     size_t leading = std::min(Prediction::kCandidates, size_);
     std::ranges::partial_sort(supports_.data(), supports_.data() + leading, supports_.data() + size_, std::greater{},
                               &Support::weight);
@@ -188,7 +192,8 @@ class VoteCount {
 
   VoteModel::VoterInputs features_of(const Voter& voter, uint32_t crowd) const {
     uint8_t affinity = scorer_.state.affinities.bucket(voter.place, cursor_.written);
-    uint8_t len = len_bucket(voter.match_len), age = log_bucket(voter.age / 2, 15);
+    uint8_t len = len_bucket(voter.match_len);
+    uint8_t age = log_bucket(voter.age / 2, 15);
     return inputs_of(VoterFeatures{
         .source_by_len = pair(voter.source, len),
         .source_by_age = pair(voter.source, age),
@@ -196,8 +201,8 @@ class VoteCount {
         .route_by_age = pair(voter.route, age),
         .extra_agreement_by_len = pair(extra_agreement(voter), len),
         .near_agreement_by_len = pair(near_agreement(voter), len),
-        .kind_agreement_by_len = pair(likeness(voter, context_, traits_), len),
-        .cursor_distance_by_len = pair(flagged(relation(voter, cursor_), 7, cursor_.drift > 3), len),
+        .kind_agreement_by_len = pair(kind_agreement(voter, context_, traits_), len),
+        .cursor_distance_by_len = pair(flagged(cursor_distance(voter, cursor_), 7, cursor_.drift > 3), len),
         .len_by_staleness = pair(len / 2, staleness(scorer_.token_stats, voter.next())),
         .token_kind_by_len = pair(traits_.kind(voter.next()), len),
         .last_kind_by_source = pair(traits_.kind(context_.back()), flagged(voter.source, 8, len > 2)),
@@ -208,7 +213,7 @@ class VoteCount {
     });
   }
 
-  // A rename is no occurrence. It gets buckets of the two source features that no real source has.
+  // A rename has no occurrence, so its vote uses buckets of the two source features that no real source has.
   void add_rename(const Support& majority) {
     const Rename& rename = scorer_.state.rename_of(majority.token);
     if (rename.from != majority.token) return;
@@ -253,10 +258,12 @@ class VoteCount {
   }
 
   VoteModel::CandidateInputs describe(size_t rank, const Voter& leader, float rest) const {
-    const Support &support = supports_[rank], &rival = supports_[rank == 0 ? 1 : 0];
+    const Support& support = supports_[rank];
+    const Support& rival = supports_[rank == 0 ? 1 : 0];
     auto from = [&](Source a, Source b) { return (support.sources >> a | support.sources >> b) & 1; };
-    size_t column = 0, letters = 0;  // A match of words says more than one of signs.
+    size_t column = 0;
     while (column < std::min<size_t>(context_.size(), 64) && !traits_.ends_line(from_end(context_, column))) ++column;
+    size_t letters = 0;  // A match of words says more than one of signs.
     for (Token token : last(context_, std::min(support.longest, 12u)))
       letters += traits_.is_word(token) ? traits_.size(token) : 0;
     Tokens ahead = leader.text.subspan(leader.place.offset);
@@ -274,7 +281,7 @@ class VoteCount {
                              from(kFile, kFileForm) << 2 | from(kGlobal, kShared) << 3),
         .leader_age = log_bucket(leader.age / 2, 15),
         .leader_extra_agreement = flagged(extra_agreement(leader), 6, scorer_.state.predictions.size() > 1),
-        .leader_cursor_distance = flagged(relation(leader, cursor_), 7, cursor_.drift > 0),
+        .leader_cursor_distance = flagged(cursor_distance(leader, cursor_), 7, cursor_.drift > 0),
         .leader_tokens_left = len_bucket(ahead.size()),
         .staleness = staleness(scorer_.token_stats, support.token),
         .next_staleness = staleness(scorer_.token_stats, ahead.size() > 1 ? ahead[1] : kNone),
@@ -317,8 +324,9 @@ class VoteCount {
   Tokens context_;
   const CopyCursor& cursor_;
   std::array<Support, Voters::kMax + 2 + Contexts::kCount * ContextCounts::kFollowers> supports_;
-  std::array<uint32_t, Contexts::kCount> totals_ = {};  // Of each context's counts.
-  size_t size_ = 0, voter_count_ = 0;
+  std::array<uint32_t, Contexts::kCount> totals_ = {};  // Each entry is the sum of one context's counts.
+  size_t size_ = 0;
+  size_t voter_count_ = 0;
   float total_ = 1;
   bool has_counts_ = false;
 };

@@ -12,8 +12,8 @@ struct CandidateScorer {
   const TokenStats& token_stats;
   RequestState& state;
 
-  // Appends a prediction to the state, which is empty if nothing has a vote. `context` may not be empty. With
-  // `contexts`, the session's counts vote too where the voters' matches are short.
+  // Appends a prediction to the state. The prediction is empty if no token has a vote. `context` must not be empty.
+  // With `contexts`, the session's counts vote too where the voters' matches are short.
   Prediction& score(std::span<const Voter> voters, Tokens context, const CopyCursor& cursor,
                     const Contexts* contexts = nullptr) const;
 };

@@ -4,21 +4,21 @@
 
 namespace agspec {
 
-// Which tokens a session's model has written in each context, and how often. The table grows to a bound, and
-// then contexts compete for its rows.
+// Counts the tokens that the model has written in each context, for one session. The table grows to a bound, and then
+// contexts compete for its rows.
 class ContextCounts {
  public:
   static constexpr size_t kFollowers = 5;
   struct alignas(32) Row {
     uint32_t hash = 0;
-    std::array<Token, kFollowers> tokens = {};    // The latest first.
-    std::array<uint8_t, kFollowers> counts = {};  // Zero after the last token.
+    std::array<Token, kFollowers> tokens = {};    // The latest token comes first.
+    std::array<uint8_t, kFollowers> counts = {};  // Unused places come last, and have a count of zero.
   };
 
   void prefetch(const Contexts::Hashes& hashes) const {
     for (uint32_t hash : hashes) __builtin_prefetch(&rows_[hash & (rows_.size() - 1)]);
   }
-  // Null if the context has not occurred, or has lost its row.
+  // Returns null if the context has not occurred, or has lost its row.
   const Row* find(uint32_t hash) const {
     const Row& row = rows_[place_of(hash)];
     return row.hash == hash ? &row : nullptr;
@@ -34,10 +34,12 @@ class ContextCounts {
   size_t bytes() const { return rows_.size() * sizeof(Row); }
 
  private:
-  static constexpr size_t kFirstRows = 256, kMaxRows = 32768, kMaxProbes = 8;
-  static constexpr uint8_t kMaxCount = 63;  // All of a row's counts are then halved, so that old text fades.
+  static constexpr size_t kFirstRows = 256;
+  static constexpr size_t kMaxRows = 32768;
+  static constexpr size_t kMaxProbes = 8;
+  static constexpr uint8_t kMaxCount = 63;  // At this count a row's counts are all halved, so that old text fades.
 
-  // The context's row, or else an empty one near its hash, or else one to compete for.
+  // Returns the context's row, or else an empty one near its hash, or else one to compete for.
   size_t place_of(uint32_t hash) const {
     for (size_t probe = 0; probe < kMaxProbes; ++probe) {
       size_t place = (hash + probe) & (rows_.size() - 1);
@@ -46,7 +48,7 @@ class ContextCounts {
     return hash & (rows_.size() - 1);
   }
 
-  // A row that has seen more than one token gives way only after as many attempts.
+  // A row that has seen more than one token is not given up at once. Each attempt halves its last count.
   bool take_over(Row& row, uint32_t hash) {
     if (row.counts[0] > 1 || row.counts[1] > 0) {
       *(std::ranges::find(row.counts, 0) - 1) /= 2;
@@ -57,7 +59,7 @@ class ContextCounts {
     return true;
   }
 
-  // Moves the token to the front. A new token takes an empty place, or that of the rarest but the latest.
+  // Moves the token to the front. A new token takes an empty place, or replaces the rarest token other than the latest.
   static void count(Row& row, Token token) {
     size_t at = 0;
     while (at < kFollowers && row.counts[at] > 0 && row.tokens[at] != token) ++at;
@@ -68,7 +70,8 @@ class ContextCounts {
     std::rotate(row.tokens.begin(), row.tokens.begin() + at, row.tokens.begin() + at + 1);
     std::rotate(row.counts.begin(), row.counts.begin() + at, row.counts.begin() + at + 1);
     row.tokens[0] = token;
-    if (++row.counts[0] == kMaxCount)
+    ++row.counts[0];
+    if (row.counts[0] == kMaxCount)
       for (uint8_t& each : row.counts) each = (each + 1) / 2;
   }
 

@@ -7,18 +7,18 @@
 
 namespace agspec {
 
-// The contexts in which a session's written tokens are counted, in the order of Contexts::hashes. Most pair the last
+// A session's written tokens are counted in these contexts, listed in the order of Contexts::hashes. Most pair the last
 // token with something further back, which no exact match could see.
-#define AGSPEC_CONTEXTS(X)                                                                                       \
-  X(after_last_token)                                                                                            \
-  X(after_last_two_tokens)                                                                                       \
-  X(skipping_last_token)                                                                                         \
-  X(skipping_second_last_token)                                                                                  \
-  X(in_bracket_or_quote)                                                                                         \
-  X(after_line_start)                                                                                            \
-  X(below_line_start)                                                                                            \
-  X(in_structure) /* No token of the text is in this context, but those that opened its line and its bracket. */ \
-  X(after_three_kinds)                                                                                           \
+#define AGSPEC_CONTEXTS(X)                                                                            \
+  X(after_last_token)                                                                                 \
+  X(after_last_two_tokens)                                                                            \
+  X(skipping_last_token)                                                                              \
+  X(skipping_second_last_token)                                                                       \
+  X(in_bracket_or_quote)                                                                              \
+  X(after_line_start)                                                                                 \
+  X(below_line_start)                                                                                 \
+  X(in_structure) /* This context has no tokens except those that opened the line and the bracket. */ \
+  X(after_three_kinds)                                                                                \
   X(after_last_kind)
 
 // Follows a text token by token, and gives a hash of each context at its end.
@@ -29,7 +29,10 @@ class Contexts {
 
   void follow(Token token, const TokenTraits& traits) {
     depth_ -= std::min(depth_, traits.closed_brackets(token));
-    if (traits.opens_bracket(token)) brackets_[depth_++ % brackets_.size()] = {last_[0], token};
+    if (traits.opens_bracket(token)) {
+      brackets_[depth_ % brackets_.size()] = {last_[0], token};
+      ++depth_;
+    }
     if (traits.toggles_quote(token)) before_quote_ = before_quote_ == kNone ? last_[0] : kNone;
     if (traits.ends_line(token)) {
       if (line_start_ != kNone) start_above_ = line_start_;
@@ -69,12 +72,13 @@ class Contexts {
     Token before = kNone, token = kNone;
   };
 
-  std::array<Token, 3> last_ = {kNone, kNone, kNone};  // The latest first.
-  uint32_t kinds_ = 0;                                 // Four bits for each recent token, the latest lowest.
-  std::array<Bracket, 4> brackets_;                    // The innermost open ones, by depth modulo their number.
+  std::array<Token, 3> last_ = {kNone, kNone, kNone};  // The latest token comes first.
+  uint32_t kinds_ = 0;                                 // Each recent token has four bits, the latest lowest.
+  std::array<Bracket, 4> brackets_;                    // The innermost open brackets are kept, at their depth modulo 4.
   uint32_t depth_ = 0;
-  Token before_quote_ = kNone;                      // kNone outside a quote.
-  Token line_start_ = kNone, start_above_ = kNone;  // The first token after the indentation, on this line and the last.
+  Token before_quote_ = kNone;  // This token preceded the open quote, or is kNone outside a quote.
+  Token line_start_ = kNone;    // This is the line's first token after its indentation.
+  Token start_above_ = kNone;   // This is the first such token of the last line that had one.
 };
 
 }  // namespace agspec

@@ -3,18 +3,23 @@
 namespace agspec {
 namespace {
 
-constexpr size_t kComparedLen = 64, kMaxTokensBack = 12, kOccurrences = 4;
+constexpr size_t kComparedLen = 64;
+constexpr size_t kMaxTokensBack = 12;
+constexpr size_t kOccurrences = 4;
 constexpr uint32_t kSmoothMatch = 16;      // A copy with so long an exact match needs no help.
-constexpr size_t kMinRespelledLeft = 192;  // Three of the longest drafts.
-constexpr int kMaxSkippedWords = 2;        // In a row, on either side: a gutter or an escape may look like words.
-constexpr int kMinWords = 4, kMinWordsToGuess = 3;
+constexpr size_t kMinRespelledLeft = 192;  // This many tokens make three of the longest drafts.
+// Either text may skip this many words in a row, as a gutter or an escape may look like words.
+constexpr int kMaxSkippedWords = 2;
+constexpr int kMinWords = 4;
+constexpr int kMinWordsToGuess = 3;
 
 // Finds the words of one range in another, in order. Leaves both iterators after the last word found, and returns the
 // words found less those skipped.
 template <class Iterator>
 int follow(Iterator& written, Iterator written_end, Iterator& source, Iterator source_end, const TokenTraits& traits) {
   auto is_word = [&](Token token) { return traits.word(token) != 0; };
-  int score = 0, missed = 0;
+  int score = 0;
+  int missed = 0;
   for (Iterator word = written; missed <= kMaxSkippedWords; ++word) {
     word = std::find_if(word, written_end, is_word);
     if (word == written_end) break;
@@ -27,7 +32,8 @@ int follow(Iterator& written, Iterator written_end, Iterator& source, Iterator s
       ++missed;
       continue;
     }
-    score += 1 - std::max(std::exchange(missed, 0), passed);
+    score += 1 - std::max(missed, passed);
+    missed = 0;
     written = word + 1;
     source = found + 1;
   }
@@ -62,10 +68,11 @@ void each_occurrence(const LiveText& live_text, uint32_t own_document, Tokens co
 CopySearch::Source CopySearch::find(const LiveText& live_text, uint32_t own_document, const TokenTraits& traits) {
   const Document& own = live_text.session_corpus.document(own_document);
   Tokens written = last(Tokens(own.tokens).subspan(own.output_start), kComparedLen);
-  // The longest exact match of a context, in text as it came and in text that was indexed in another spelling.
+  // A context has one longest exact match in text as it came, and one in text that was indexed in another spelling.
   struct Matches {
-    uint32_t plain = 0, spelled = 0;
-    size_t respelled_left = 0;  // The most that a smooth match in respelled text has left to copy.
+    uint32_t plain = 0;
+    uint32_t spelled = 0;
+    size_t respelled_left = 0;  // A smooth match in respelled text has at most this many tokens left to copy.
 
     uint32_t longest() const { return std::max(plain, spelled); }
   };
@@ -88,15 +95,16 @@ CopySearch::Source CopySearch::find(const LiveText& live_text, uint32_t own_docu
 
   Source best;
   int best_score = kMinWordsToGuess - 1;
-  Tokens copied;  // From the first of the written words that `best` has, to the last.
+  Tokens copied;  // This spans the written words that `best` also has, from the first to the last.
   for (size_t back = 0; back < std::min(kMaxTokensBack, written.size()); ++back) {
     Tokens context = written.first(written.size() - back);
     each_occurrence(live_text, own_document, context, 3, [&](Tokens text, uint32_t offset, uint32_t form) {
       if (form != 0) return;
-      auto written_end = written.end() - back, source_end = text.begin() + offset;
+      auto written_end = written.end() - back;
+      auto source_end = text.begin() + offset;
       follow(written_end, written.end(), source_end, text.end(), traits);
-      auto written_start = std::make_reverse_iterator(written_end),
-           source_start = std::make_reverse_iterator(source_end);
+      auto written_start = std::make_reverse_iterator(written_end);
+      auto source_start = std::make_reverse_iterator(source_end);
       int score = follow(written_start, written.rend(), source_start, text.rend(), traits);
       if (score <= best_score) return;
       best_score = score;

@@ -10,9 +10,9 @@ class CopySearch {
  public:
   // Both texts are valid while the session's lock is held.
   struct Source {
-    Tokens written;             // The end of the reply.
-    Tokens text;                // A whole document. Empty if there is nothing to respell.
-    size_t end = 0;             // Just after the last word that was copied.
+    Tokens written;             // These are the reply's last tokens.
+    Tokens text;                // This is the source's whole document, or empty if there is nothing to respell.
+    size_t end = 0;             // The last copied word ends at this offset in `text`.
     bool is_confirmed = false;  // The request has already copied from a respelling of this text.
   };
 
@@ -20,8 +20,9 @@ class CopySearch {
   Source find(const LiveText& live_text, uint32_t own_document, const TokenTraits& traits);
 
  private:
-  // In the request's document: where the copy had got to when it was last returned, so that each cause counts once.
-  size_t reported_at_ = 0, sign_reported_at_ = 0;
+  // These offsets in the request's document mark where a source was last returned, so that each cause counts once.
+  size_t reported_at_ = 0;
+  size_t sign_reported_at_ = 0;
 };
 
 }  // namespace agspec

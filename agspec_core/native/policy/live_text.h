@@ -7,7 +7,7 @@
 
 namespace agspec {
 
-// What a policy sees of one session or group. Not thread-safe: runtime/live_index.h owns it, with its lock.
+// A policy sees this much of one session or group. The struct is not thread-safe, so its owner LiveIndex has a lock.
 struct LiveText {
   explicit LiveText(IndexKind kind)
       : index_kind(kind),
@@ -17,12 +17,12 @@ struct LiveText {
 
   static inline std::atomic<uint64_t> count = 0;
   uint64_t id = ++count;
-  std::atomic<uint64_t> salt_hash = 0;      // It shares replies only with sessions that have the same.
-  std::atomic<bool> has_respelled = false;  // Its latest copy was in another spelling than the source's.
+  std::atomic<uint64_t> salt_hash = 0;      // Sessions share replies only if their salt hashes are equal.
+  std::atomic<bool> has_respelled = false;  // The session's latest copy was spelled differently from its source.
   const IndexKind index_kind;
   LiveCorpus session_corpus;
   Workspace workspace;
-  const std::unique_ptr<TokenStats> token_stats;  // Only for hash chains.
+  const std::unique_ptr<TokenStats> token_stats;  // This is null unless the index is hash chains.
 };
 
 }  // namespace agspec

@@ -6,8 +6,10 @@
 namespace agspec {
 namespace {
 
-constexpr float kRate = 0.25f, kFirstSquares = 1;
-constexpr float kMaxMergeSquares = 400;  // So that it follows a change of drafter or of traffic.
+constexpr float kRate = 0.25f;
+constexpr float kFirstSquares = 1;
+// This ceiling on AdaGrad's sums lets the model follow a change of drafter or of traffic.
+constexpr float kMaxMergeSquares = 400;
 
 float log_odds(float chance) {
   chance = std::clamp(chance, 0.002f, 0.998f);
@@ -32,13 +34,14 @@ MergeModel::Vector MergeModel::features(const Evidence& evidence) {
           std::sqrt(evidence.proposed_chance)};
 }
 
-// The odds are against neither being right.
+// Each regression gives its token's odds against the case that neither token is right.
 MergeModel::Chances MergeModel::chances(const Evidence& evidence) const {
   Vector inputs = features(evidence);
   auto odds = [&](const Regression& each) {
     return std::exp(std::clamp(std::inner_product(inputs.begin(), inputs.end(), each.weights.begin(), 0.f), -9.f, 9.f));
   };
-  float proposed = odds(proposed_[evidence.kind]), retrieved = evidence.kind == kDisagree ? odds(retrieved_) : 0;
+  float proposed = odds(proposed_[evidence.kind]);
+  float retrieved = evidence.kind == kDisagree ? odds(retrieved_) : 0;
   return {proposed / (1 + proposed + retrieved), retrieved / (1 + proposed + retrieved)};
 }
 

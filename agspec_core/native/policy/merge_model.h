@@ -8,19 +8,18 @@ namespace agspec {
 
 // Gives chances to a model drafter's token and to retrieval's, at a position where both have a say.
 //
-// It is a logistic regression for each way in which the two can stand to each other. It learns while
-// serving, since drafters differ, and sees no token's id.
+// Each `Case` has its own logistic regression, which learns while serving, as drafters differ, and sees no token's id.
 class MergeModel {
  public:
   enum Case : uint8_t { kAgree, kDisagree, kRetrievalSilent, kCaseCount };
   struct Evidence {
     Case kind;
-    uint32_t depth;         // Of the token in the proposal, from 0.
-    float winner_chance;    // What retrieval alone gives its own token,
-    float proposed_chance;  // and the drafter's, if that is another.
+    uint32_t depth;         // This is the token's position in the proposal, from 0.
+    float winner_chance;    // Retrieval alone gives its own token this chance.
+    float proposed_chance;  // Retrieval gives the drafter's token this chance, if the two tokens differ.
   };
   struct Chances {
-    float proposed, retrieved;  // The second is zero unless they disagree.
+    float proposed, retrieved;  // `retrieved` is zero unless the two tokens differ.
   };
 
   explicit MergeModel(bool learns);
@@ -32,7 +31,7 @@ class MergeModel {
   static constexpr size_t kFeatures = 5;
   using Vector = std::array<float, kFeatures>;
   struct Regression {
-    Vector weights, squares;  // The second is AdaGrad's sum.
+    Vector weights, squares;  // `squares` holds AdaGrad's sums of squared gradients.
   };
 
   static Vector features(const Evidence& evidence);

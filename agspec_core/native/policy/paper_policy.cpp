@@ -8,14 +8,14 @@ namespace {
 
 constexpr size_t kGroupLen = 3;
 
-// One occurrence of the match.
+// A candidate is one occurrence of the match.
 struct Candidate {
   Tokens continuation;
-  std::tuple<uint64_t, uint32_t, uint32_t> place;  // Lower is earlier.
+  std::tuple<uint64_t, uint32_t, uint32_t> place;  // A lower place is earlier.
   uint32_t form;
 };
 
-// The latest occurrence in the largest group that agrees on the next kGroupLen tokens. Between
+// Returns the latest occurrence in the largest group that agrees on the next kGroupLen tokens. Between
 // groups of one size, the one with the latest occurrence wins.
 const Candidate& largest_group(std::span<const Candidate> candidates) {
   using Next = std::tuple<Token, Token, Token>;
@@ -28,7 +28,8 @@ const Candidate& largest_group(std::span<const Candidate> candidates) {
   std::ranges::sort(votes, {}, [](const auto& vote) { return std::tie(vote.first, vote.second->place); });
 
   const Candidate* best = nullptr;
-  uint32_t best_size = 0, size = 0;
+  uint32_t best_size = 0;
+  uint32_t size = 0;
   for (size_t i = 0; i < votes.size(); ++i) {
     size = i > 0 && votes[i].first == votes[i - 1].first ? size + 1 : 1;
     if (size > best_size || (size == best_size && votes[i].second->place > best->place)) {
@@ -114,7 +115,7 @@ void PaperPolicy::propose(const LiveText& live_text, const DraftQuery& query, Dr
 }
 
 void PaperPolicy::learn(LiveText&, Role& role, const Draft& draft, const Verification& verification) {
-  // Censored: a stop token, or a draft accepted whole that the cap or something else had cut short.
+  // A step says nothing about the scale if it ended the reply, or accepted all of a draft that a limit had cut short.
   bool rejected = verification.accepted < verification.verified;
   bool cut_short = verification.verified < draft.wanted_len || draft.wanted_len == role.cap;
   if (verification.verified == 0 || verification.finished || (!rejected && cut_short)) return;

@@ -5,10 +5,10 @@
 
 namespace agspec {
 
-// The published selection and length rules.
+// Chooses and sizes drafts by the published rules.
 class PaperPolicy final : public Policy {
  public:
-  // The fields of PaperSettings in paper.py, which documents them.
+  // These are the fields of PaperSettings in paper.py, which documents them.
   struct Settings {
     uint32_t cap;
     double first_scale;

@@ -15,7 +15,7 @@ namespace agspec {
 
 enum Corpus : uint32_t { kNoCorpus, kSessionCorpus, kWorkspaceCorpus, kGlobalCorpus, kSharedCorpus, kCorpusCount };
 
-// What a policy remembers about one request between steps.
+// A policy derives from this to remember something about one request between steps.
 struct PolicyState {
   virtual ~PolicyState() = default;
 };
@@ -23,12 +23,12 @@ struct PolicyState {
 struct Draft {
   std::vector<Token> tokens;
   uint32_t match_len = 0;
-  uint32_t wanted_len = 0;    // What the length rule gave, before a document's end or a limit cut it.
-  uint32_t proposed_len = 0;  // How many of its first tokens a model drafter proposed too.
-  Corpus corpus = kNoCorpus;  // Of the first token after those, like the form.
+  uint32_t wanted_len = 0;    // The length rule gave this length, before a document's end or a limit cut the draft.
+  uint32_t proposed_len = 0;  // A model drafter also proposed this many of the draft's first tokens.
+  Corpus corpus = kNoCorpus;  // The corpus and the form are those of the first token after the proposed ones.
   uint32_t form = 0;
-  Savings savings;             // Empty if the policy has chosen the length.
-  std::vector<float> chances;  // Of each token, if those before it are right. Empty if the policy has none.
+  Savings savings;             // The savings are empty if the policy has chosen the length itself.
+  std::vector<float> chances;  // Each token's chance assumes that the earlier ones are right. A policy may give none.
   std::shared_ptr<PolicyState> state;
 
   void clear() {
@@ -42,20 +42,23 @@ struct Draft {
 
 struct Tally {
   uint64_t steps = 0;
-  uint64_t drafted = 0;  // Only tokens that the engine verified.
+  uint64_t drafted = 0;  // Only tokens that the engine verified count as drafted.
   uint64_t accepted = 0;
 };
 
-// What sessions share. It holds no text.
+// All sessions share a role, so a role holds no text.
 struct Role {
   uint32_t cap;
   double scale;
   std::array<std::array<Tally, kFormCount>, kCorpusCount> tallies = {};
 };
 
-// MeasuredGain in engine.proto.
+// This mirrors MeasuredGain in engine.proto.
 struct Gain {
-  uint32_t micros = 0, micros_alone = 0, error_micros = 0, doubt_micros = 0;
+  uint32_t micros = 0;
+  uint32_t micros_alone = 0;
+  uint32_t error_micros = 0;
+  uint32_t doubt_micros = 0;
 };
 
 struct StepCounts {
@@ -63,33 +66,37 @@ struct StepCounts {
   std::array<uint64_t, 13> by_time = {};  // Each bound is twice the one before, and the last bucket has none.
   double seconds = 0;
   uint64_t late = 0;
-  uint64_t request_steps = 0, accepted = 0;  // The sums of all the tallies.
+  uint64_t request_steps = 0;  // This and `accepted` are sums over all the tallies.
+  uint64_t accepted = 0;
   uint64_t drafter_accepted = 0;
-  uint64_t comparisons = 0;  // The gains that engines have reported, and their sums.
-  double decode_seconds = 0, saved_seconds = 0, saved_variance = 0, doubt_seconds = 0;
+  uint64_t comparisons = 0;  // Engines have reported this many gains, and the fields below are their sums.
+  double decode_seconds = 0;
+  double saved_seconds = 0;
+  double saved_variance = 0;
+  double doubt_seconds = 0;
 };
 
-// What a policy is asked to continue.
+// A query asks a policy to continue one context.
 struct DraftQuery {
   Tokens context;
-  uint32_t document;  // Where the session corpus holds the context's end, or kNone.
+  uint32_t document;  // This document of the session corpus holds the context's end, unless it is kNone.
   const Role& role;
   uint32_t max_len;
-  float price;              // Of a drafted token, roughly.
-  Tokens proposal = {};     // What the engine's model drafter would write next.
+  float price;              // A drafted token costs roughly this fraction of a step.
+  Tokens proposal = {};     // The engine's model drafter would write these tokens next.
   bool is_hurried = false;  // The step has so much to draft that a rougher chance is better than a late one.
   Members member = 1;
 };
 
-// What became of a draft.
+// Reports what the engine made of a draft.
 struct Verification {
   Tokens written;
-  uint32_t verified;  // How many of the draft's tokens the engine verified.
+  uint32_t verified;  // The engine verified this many of the draft's tokens.
   uint32_t accepted;
   bool finished;
 };
 
-// Chooses and sizes drafts, and keeps the roles. Thread-safe; callers hold the session's step lock.
+// Chooses and sizes drafts, and keeps the roles. The class is thread-safe, but callers hold the session's step lock.
 class Policy {
  public:
   static constexpr double kMinScale = 0.01;
@@ -123,22 +130,22 @@ class Policy {
   // Returns how many were accepted beyond a model drafter's.
   uint32_t observe(LiveText& live_text, Role& role, const Draft& draft, uint32_t verified_len, Tokens written,
                    bool finished);
-  // Whether requests of different sessions can be observed and drafted for in any order, to the same effect.
+  // Returns whether requests of different sessions can be observed and drafted for in any order, to the same effect.
   virtual bool allows_any_order() const { return false; }
-  // Takes in what `observe` found that concerns all sessions. Called for a step's requests in their order.
+  // Applies the lessons of `observe` that concern all sessions. The batch calls this for a step's requests in order.
   virtual void settle(const Draft&) {}
-  // Looks at what a request has written, after the step's answer has gone out. `document` is the request's in the
-  // session corpus. Returns the text that it is copying in another spelling, if there is one.
+  // Looks at what a request has written to its `document` in the session corpus, after the step's answer has gone out.
+  // Returns the text that the request is copying in another spelling, if there is one.
   virtual CopySearch::Source study(LiveText&, const Draft&, uint32_t /* document */) { return {}; }
   // Takes a request's whole output.
   virtual void finish(const LiveText&, Tokens /* reply */) {}
-  // Does the work that `observe` and `finish` put off, which need not hold up a step. Needs no session lock.
+  // Does the work that `observe` and `finish` put off so as not to hold up a step. The caller needs no session lock.
   virtual void run_deferred() {}
 
  protected:
   virtual void learn(LiveText& live_text, Role& role, const Draft& draft, const Verification& verification) = 0;
 
-  std::mutex mutex_;  // Guards every Role and the counts. Drafting holds it only briefly.
+  std::mutex mutex_;  // This lock guards every Role and the counts. Drafting holds it only briefly.
 
  private:
   uint32_t cap_of(const std::string& name) const;

@@ -6,7 +6,7 @@
 
 namespace agspec {
 
-// The vote on one position of a draft, kept until its token is known.
+// Keeps the vote on one position of a draft until the true token is known.
 struct Prediction {
   struct Vote {
     Token token;
@@ -15,43 +15,44 @@ struct Prediction {
   };
   struct Candidate {
     Token token = kNone;
-    Place place;  // Of its heaviest voter. Empty if it has none.
-    uint32_t match_len = 0, form = 0;
-    // The rest is set only for the finalists: those with enough of the vote to be scored.
+    Place place;  // This is the place of the token's heaviest voter, or empty if there is none.
+    uint32_t match_len = 0;
+    uint32_t form = 0;
+    // The remaining fields are set only for finalists, the candidates with enough of the vote to be scored.
     VoteModel::CandidateInputs inputs;
     TokenStats::Slots slots;
     float chance = 0;
   };
   static constexpr size_t kCandidates = 6;
 
-  std::array<Candidate, kCandidates> candidates;  // By weight.
+  std::array<Candidate, kCandidates> candidates;  // The heaviest candidate comes first.
   size_t finalist_count, winner_index;
-  Token majority;  // What the voters alone would choose.
+  Token majority;  // The voters alone would choose this token.
   uint32_t majority_len;
   size_t votes_end;
-  Token chosen = kNone;    // The token that the draft went on with.
-  Token proposed = kNone;  // A model drafter's, if it had one here.
+  Token chosen = kNone;    // The draft went on with this token.
+  Token proposed = kNone;  // A model drafter proposed this token here, unless it is kNone.
   MergeModel::Evidence evidence;
 
-  // Whether no voter and no count had a token here.
+  // A prediction is empty if no voter and no count had a token.
   bool is_empty() const { return finalist_count == 0; }
   const Candidate& winner() const { return candidates[winner_index]; }
-  // Null if the token is none of the leading ones.
+  // Returns null if the token is not a candidate.
   const Candidate* find(Token token) const {
     auto found = std::ranges::find(candidates, token, &Candidate::token);
     return found == candidates.end() ? nullptr : &*found;
   }
 };
 
-// Tracks the place that a request is copying from, through small edits. A draft works on a copy, as if each of its
-// tokens were right.
+// Tracks the place that a request is copying from, through small edits. Drafting advances a duplicate of the cursor, as
+// if each drafted token were right.
 struct CopyCursor {
   static constexpr uint32_t kAnchorMatch = 4;  // A match this long marks the place being copied from.
   static constexpr uint32_t kPatience = 48;
 
-  Place anchor;           // The place last copied from, moved on by every token written since.
-  uint32_t drift = 0;     // Tokens since it last agreed.
-  uint32_t outcomes = 0;  // Bit k: whether the vote k tokens back was right.
+  Place anchor;           // The anchor is the place last copied from, moved on by every token written since.
+  uint32_t drift = 0;     // This many tokens have passed since the anchor was last set.
+  uint32_t outcomes = 0;  // Bit k says whether the vote k tokens back was right.
   uint32_t written = 0;
 
   void follow(const Prediction& prediction, Token token) {
@@ -60,8 +61,9 @@ struct CopyCursor {
     if (agreeing && agreeing->match_len >= kAnchorMatch) {
       anchor = agreeing->place;
       drift = 0;
-    } else if (++drift > kPatience) {
-      anchor = {};
+    } else {
+      ++drift;
+      if (drift > kPatience) anchor = {};
     }
     outcomes = outcomes << 1 | (token == prediction.winner().token);
     skip();
@@ -76,17 +78,18 @@ struct CopyCursor {
 // The model wrote `to` where its source had `from`: a new name, say, or another indentation.
 struct Rename {
   Token from = kNone, to = kNone;
-  uint32_t repeats = 0, written_at = 0;
+  uint32_t repeats = 0;
+  uint32_t written_at = 0;
 };
 
-// How often, and how lately, a request has copied from each stretch of text. Stretches that hash alike share a slot.
+// Records how often and how lately a request has copied from each stretch of text. Colliding stretches share a slot.
 class Affinities {
  public:
   void copied(Place place, uint32_t written) {
     Slot& slot = slots_[hash(place) % slots_.size()];
     slot = {hash(place), slot.key == hash(place) ? slot.count + 1 : 1, written};
   }
-  // 0 to 15.
+  // Returns a bucket from 0 to 15, where 0 means that no copy from the stretch is on record.
   uint8_t bucket(Place place, uint32_t written) const {
     const Slot& slot = slots_[hash(place) % slots_.size()];
     if (slot.key != hash(place)) return 0;
@@ -98,20 +101,22 @@ class Affinities {
 
  private:
   struct Slot {
-    uint32_t key = 0, count = 0, written_at = 0;
+    uint32_t key = 0;
+    uint32_t count = 0;
+    uint32_t written_at = 0;
   };
   static uint32_t hash(Place place) { return mix(mix(place.corpus, place.document), place.offset >> 8); }
   std::array<Slot, 128> slots_;
 };
 
-// What one step of a request has to teach the models that all sessions share.
+// Holds what one step of a request has to teach the models that all sessions share.
 struct Lessons {
   struct Merge {
     MergeModel::Evidence evidence;
     bool was_proposed, was_retrieved;
   };
   std::vector<Merge> merges;
-  // The votes on the tokens that were then written, and those tokens with the end of each one's votes.
+  // An outcome is a written token, with the index in `votes` where the votes on its position end.
   struct Outcome {
     Token truth;
     size_t votes_end;
@@ -121,23 +126,23 @@ struct Lessons {
   VoteModel::Gradients gradients;
 };
 
-// What the adaptive policy remembers about one request.
+// Holds what the adaptive policy remembers about one request.
 struct RequestState final : PolicyState {
   std::vector<Prediction::Vote> votes;
   std::vector<Prediction> predictions;
   CopyCursor cursor;
   Affinities affinities;
-  // Where a copy goes on if the last token replaced one of its source's.
+  // A copy goes on at one of these places if the last token replaced a token of its source.
   std::array<Place, Prediction::kCandidates> substitutions;
   std::array<Rename, 64> renames;
   float hit_rate = 0.5f;
   Lessons lessons;
-  Contexts contexts;  // At the end of the text, when `cursor.written` was `contexts_at`.
+  Contexts contexts;  // These contexts ended the text when `cursor.written` was `contexts_at`.
   uint32_t contexts_at = 0;
 
-  // These are used after a step's answer has gone out.
+  // The remaining fields are used after a step's answer has gone out.
   CopySearch copy_search;
-  Contexts counted_contexts;  // At the end of the first `counted_len` tokens of the request's document.
+  Contexts counted_contexts;  // These contexts end the first `counted_len` tokens of the request's document.
   size_t counted_len = 0;
 
   void forget_predictions() {

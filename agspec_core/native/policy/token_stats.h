@@ -6,16 +6,17 @@
 
 namespace agspec {
 
-// What the adaptive policy learns of one session's tokens. Anything keyed by token could carry text
-// to another session, so each has its own. Tokens that hash alike share a slot.
+// Holds what the adaptive policy learns of one session's tokens. Anything keyed by token could carry text to another
+// session, so each session has its own statistics. Tokens that hash alike share a slot.
 class TokenStats {
  public:
   ContextCounts counts;
 
-  // The slots for `token` after `context`, which must not be empty.
   using Slots = std::array<uint16_t, 4>;
+  // Returns the bias slots for `token` after `context`, which must not be empty.
   static Slots slots(Tokens context, Token token) {
-    uint64_t one = mix(1, context.back()), two = mix(one, context.size() > 1 ? from_end(context, 1) : kNone);
+    uint64_t one = mix(1, context.back());
+    uint64_t two = mix(one, context.size() > 1 ? from_end(context, 1) : kNone);
     auto slot = [](uint64_t hash) { return static_cast<uint16_t>(hash % kBiasSlots); };
     return {slot(mix(0, token)), slot(one), slot(mix(one + 1, token)), slot(mix(two, token))};
   }
@@ -25,7 +26,7 @@ class TokenStats {
   }
   void prefetch_age(Token token) const { __builtin_prefetch(&written_at_[mix(0, token) % kAgeSlots]); }
 
-  // In log-odds: how much more often than predicted the model wrote this.
+  // Returns, in log-odds, how much more often than predicted the model wrote the token with these slots.
   float bias(const Slots& slots) const {
     int sum = 0;
     for (uint16_t slot : slots) sum += biases_[slot];
@@ -37,17 +38,19 @@ class TokenStats {
   }
 
   void wrote(Token token) {
-    if (++clock_ == 0) clock_ = 1;  // Zero means never.
+    ++clock_;
+    if (clock_ == 0) clock_ = 1;  // A time of zero marks a token that was never written.
     written_at_[mix(0, token) % kAgeSlots] = clock_;
   }
-  // Tokens since the model last wrote this one, modulo 65536. kNone: never.
+  // Returns how many tokens ago the model last wrote `token`, modulo 65536, or kNone if it never did.
   uint32_t age(Token token) const {
     uint16_t written_at = written_at_[mix(0, token) % kAgeSlots];
     return written_at ? static_cast<uint16_t>(clock_ - written_at) : kNone;
   }
 
  private:
-  static constexpr size_t kBiasSlots = 16384, kAgeSlots = 4096;
+  static constexpr size_t kBiasSlots = 16384;
+  static constexpr size_t kAgeSlots = 4096;
   static constexpr float kBiasScale = 4096;
 
   std::array<int16_t, kBiasSlots> biases_{};

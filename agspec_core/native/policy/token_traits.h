@@ -4,8 +4,8 @@
 
 namespace agspec {
 
-// What each token looks like, in 13 bits that token_traits.py defines. There are 16 kinds and 16 sizes,
-// so a weight keyed by one holds no text. Without a tokenizer both are zero.
+// Describes what each token looks like, in 13 bits that token_traits.py defines. There are only 16 kinds and 16 sizes,
+// so a weight keyed by either holds no text. Without a tokenizer, every kind and size is zero.
 class TokenTraits {
  public:
   TokenTraits() = default;
@@ -22,10 +22,10 @@ class TokenTraits {
   bool is_indentation(Token token) const { return kind(token) == 3; }
   bool ends_line(Token token) const { return kind(token) == 1 || kind(token) == 2; }
   bool is_word(Token token) const { return kind(token) >= 8; }
-  // The next token that spells the same word, as ` parse`, `.parse` and `Parse` do. They form a ring.
+  // Returns the next in a ring of tokens that spell one word, as ` parse`, `.parse` and `Parse` do.
   Token next_variant(Token token) const { return token < variants_.size() ? variants_[token] : token; }
 
-  // A hash of its letters, whatever signs stand before them. Zero if it is no word.
+  // Returns a hash of the token's letters, whatever signs stand before them, or zero if the token is no word.
   uint16_t word(Token token) const { return token < words_.size() ? words_[token] : 0; }
 
  private:

@@ -7,8 +7,11 @@
 namespace agspec {
 namespace {
 
-constexpr float kVoterRate = 0.1f, kCandidateRate = 0.04f, kOddsScale = 0.25f;
-constexpr float kServingSquares = 5, kTrainingSquares = 0.1f;
+constexpr float kVoterRate = 0.1f;
+constexpr float kCandidateRate = 0.04f;
+constexpr float kOddsScale = 0.25f;
+constexpr float kServingSquares = 5;
+constexpr float kTrainingSquares = 0.1f;
 // Without a ceiling, AdaGrad would stop learning in a sidecar that runs for weeks.
 constexpr float kMaxSquares = 1000;
 
@@ -73,7 +76,8 @@ void VoteModel::learn(const VoterInputs& inputs, float gradient) {
 }
 
 void VoteModel::learn(const CandidateInputs& inputs, float gradient) {
-  Layer hidden = forward(inputs).hidden, back;
+  Layer hidden = forward(inputs).hidden;
+  Layer back;
   for (size_t h = 0; h < kHidden; ++h) back[h] = hidden[h] > 0 ? gradient * weights_[kOutputWeights + h] : 0;
   for (size_t h = 0; h < kHidden; ++h) update(kOutputWeights + h, gradient * hidden[h], kCandidateRate);
   for (size_t h = 0; h < kHidden; ++h) update(kOddsWeights + h, back[h] * inputs.log_odds * kOddsScale, kCandidateRate);
@@ -87,7 +91,8 @@ void VoteModel::learn(const CandidateInputs& inputs, float gradient) {
 
 inline void VoteModel::update(size_t index, float gradient, float rate) {
   float squares = squares_[index] + gradient * gradient;
-  squares_[index] = squares = squares < kMaxSquares ? squares : kMaxSquares;
+  squares = squares < kMaxSquares ? squares : kMaxSquares;
+  squares_[index] = squares;
   weights_[index] -= rate * gradient / std::sqrt(squares);
 }
 

@@ -8,12 +8,12 @@
 
 namespace agspec {
 
-// Two small models that learn online, by AdaGrad. The first weighs each voter, log-linearly. The
+// Holds two small models that learn online, by AdaGrad. The first weighs each voter, log-linearly. The
 // second, with one hidden layer, gives each of the leading tokens its chance.
 class VoteModel {
  public:
   static constexpr size_t kHidden = 32;
-  // The features, as the arrays that the loops want.
+  // The inputs hold the features as arrays, so that loops can index them.
   struct VoterInputs {
     std::array<uint8_t, std::max(kVoterFeatureCount, kCountFeatureCount)> buckets;
     bool is_count = false;  // The buckets are CountFeatures, and not VoterFeatures.
@@ -26,7 +26,7 @@ class VoteModel {
   using CandidateBuckets = std::array<uint8_t, kCandidateFeatureCount>;
   struct CandidateInputs {
     CandidateBuckets buckets;
-    float log_odds;  // From the vote alone.
+    float log_odds;  // The vote alone gives the token these log-odds.
   };
 
   static constexpr size_t kDirectWeights = (kVoterFeatureCount + kCountFeatureCount) * kVoterBuckets;
@@ -35,9 +35,9 @@ class VoteModel {
   static constexpr size_t kHiddenWeights = kOutputWeights + kHidden;
   static constexpr size_t kWeightCount = kHiddenWeights + kCandidateFeatureCount * kCandidateBuckets * kHidden;
 
-  // Serving keeps the hidden layer and takes small first steps. Learning all would gain 0.3%, for twice the work.
+  // Serving freezes the hidden layer and takes small first steps. Learning that layer gains 0.3%, for twice the work.
   enum class Learning { kNone, kServing, kTraining };
-  // The weights in their order, as named blocks with their sizes.
+  // Returns the name and size of each block of weights, in order.
   static std::vector<std::pair<std::string, size_t>> layout();
 
   VoteModel(std::vector<float> weights, Learning learning);
@@ -45,16 +45,16 @@ class VoteModel {
   bool learns() const { return learning_ != Learning::kNone; }
   const std::vector<float>& weights() const { return weights_; }
 
-  // Both are relative to an abstention, which weighs 1 and wins when nobody is right.
+  // A weight and the odds are relative to an abstention, which weighs 1 and wins when no vote is right.
   float weight(const VoterInputs& features) const;
   float log_odds(const CandidateInputs& inputs) const { return forward(inputs).log_odds; }
 
-  // What there is to learn. `gradient` is that of the loss, by the logarithm of the weight or odds.
+  // Each input is paired with the gradient of the loss by the logarithm of its weight or odds.
   struct Gradients {
     std::vector<std::pair<VoterInputs, float>> voters;
     std::vector<std::pair<CandidateInputs, float>> candidates;
   };
-  static constexpr float kMinGradient = 0.002f;  // A smaller one is not worth its work.
+  static constexpr float kMinGradient = 0.002f;  // A smaller gradient is not worth the work of applying it.
   void learn(const VoterInputs& inputs, float gradient);
   void learn(const CandidateInputs& inputs, float gradient);
 

@@ -6,18 +6,22 @@ namespace agspec {
 namespace {
 
 constexpr size_t kLevels = HashChains::kLengths.size();
-// How far to walk each of HashChains's chains. Twice as far gains 0.1%.
+// A lookup walks this far along the hash chain of each length. Twice as far gains 0.1%.
 constexpr std::array<uint32_t, kLevels> kSessionDepths = {6, 6, 4, 4, 4};
 constexpr std::array<uint32_t, kLevels> kWorkspaceDepths = {2, 2, 2, 2, 2};
 constexpr std::array<uint32_t, kLevels> kSharedDepths = {6, 8, 6, 4, 3};
 constexpr uint32_t kGlobalVoters = 16;
 constexpr uint32_t kAgreementLen = 24;
 constexpr uint32_t kMinEditedMatch = 6;
-constexpr uint32_t kMaxOwnSkips = 24, kSharedAgeUnit = 16;
-constexpr uint32_t kMaxVariants = 12, kVariantDepth = 2, kMaxMatchForVariants = 1;
-constexpr uint32_t kResumeReach = 96, kResumers = 3;
+constexpr uint32_t kMaxOwnSkips = 24;
+constexpr uint32_t kSharedAgeUnit = 16;
+constexpr uint32_t kMaxVariants = 12;
+constexpr uint32_t kVariantDepth = 2;
+constexpr uint32_t kMaxMatchForVariants = 1;
+constexpr uint32_t kResumeReach = 96;
+constexpr uint32_t kResumers = 3;
 
-// The session corpus, as `walk` reads it and the workspace.
+// Gives the session corpus the workspace's interface, so that `walk` can read both.
 struct SessionChains {
   const HashChains& chains;
   uint32_t latest(uint64_t hash, size_t) const { return chains.latest(hash); }
@@ -33,20 +37,21 @@ uint32_t agreement_of(Tokens a, Tokens b) {
     for (size_t k = 0; k < len; ++k) bits |= uint32_t{from_end(a, k) == from_end(b, k)} << k;
     return bits;
   }
-  // Forwards, with a table of masks, so that it vectorises.
+  // This loop runs forwards, with a table of masks, so that it vectorises.
   static constexpr auto kMasks = [] {
     std::array<uint32_t, kAgreementLen> masks;
     for (uint32_t i = 0; i < kAgreementLen; ++i) masks[i] = 1u << (kAgreementLen - 1 - i);
     return masks;
   }();
-  const Token *left = a.last(kAgreementLen).data(), *right = b.last(kAgreementLen).data();
+  const Token* left = a.last(kAgreementLen).data();
+  const Token* right = b.last(kAgreementLen).data();
   for (uint32_t i = 0; i < kAgreementLen; ++i) bits |= kMasks[i] & -uint32_t{left[i] == right[i]};
   return bits;
 }
 
 }  // namespace
 
-// Caches are cold after a forward pass. So this finds all the places first, and their text loads meanwhile.
+// Caches are cold after a forward pass, so all places are found first and their text is prefetched together.
 void Voters::gather(Tokens context) {
   HashChains::Hashes hashes = HashChains::hashes(context);
   for (const LiveCorpus* corpus : {&live_text_.session_corpus, &live_text_.workspace.pieces()})
@@ -78,8 +83,9 @@ void Voters::gather(Tokens context) {
 void Voters::gather_variants(Tokens context, const TokenTraits& traits) {
   if (std::ranges::any_of(voters_, [](const Voter& voter) { return voter.match_len > kMaxMatchForVariants; })) return;
   Token variant = context.back();
-  for (uint32_t count = 0; count < kMaxVariants && (variant = traits.next_variant(variant)) != context.back();
-       ++count) {
+  for (uint32_t count = 0; count < kMaxVariants; ++count) {
+    variant = traits.next_variant(variant);
+    if (variant == context.back()) break;
     const HashChains& index = live_text_.session_corpus.chains();
     uint32_t entry = index.latest(HashChains::hashes({&variant, 1})[0]);
     for (uint32_t rank = 0; entry != kNone && rank < kVariantDepth; ++rank) {
@@ -112,43 +118,54 @@ void Voters::walk(Corpus corpus, const Chains& chains, const HashChains::Hashes&
 
 // The session's own replies vote from its own corpus, so here they are passed over.
 void Voters::walk_shared(const HashChains::Hashes& hashes, std::vector<Found>& found) const {
-  std::array<uint32_t, kLevels> ranks{}, skips{}, entries;
+  std::array<uint32_t, kLevels> ranks{};
+  std::array<uint32_t, kLevels> skips{};
+  std::array<uint32_t, kLevels> entries;
   uint32_t newer = 0;
   for (const auto& generation : shared_->generations()) {
     const HashChains& index = generation->corpus.chains();
     auto is_open = [&](size_t level) { return ranks[level] < kSharedDepths[level] && skips[level] < kMaxOwnSkips; };
     for (size_t level = 0; level < kLevels; ++level)
       entries[level] = is_open(level) ? index.latest(hashes[level]) : kNone;
-    for (bool goes_on = true; std::exchange(goes_on, false);)
+    bool goes_on = true;
+    while (goes_on) {
+      goes_on = false;
       for (size_t level = 0; level < kLevels; ++level) {
         uint32_t entry = entries[level];
         if (entry == kNone || !is_open(level)) continue;
         Occurrence at = index.at(entry);
-        if (generation->authors[at.document] == live_text_.id)
+        if (generation->authors[at.document] == live_text_.id) {
           skips[level] += 1;
-        else
+        } else {
           found.push_back({{kSharedCorpus, generation->first_document + at.document, at.offset},
                            (newer + index.size() - entry) / kSharedAgeUnit,
-                           static_cast<uint8_t>(std::bit_width(ranks[level]++))});
+                           static_cast<uint8_t>(std::bit_width(ranks[level]))});
+          ranks[level] += 1;
+        }
         entries[level] = index.previous(entry, level);
         goes_on = true;
       }
+    }
     newer += index.size();
   }
 }
 
 void Voters::resume(Place left, Tokens context) {
   Tokens text = first(text_at(left), size_t{left.offset} + kResumeReach);
-  for (uint32_t offset = std::max(left.offset, 1u) - 1, count = 0; offset < text.size() && count < kResumers; ++offset)
-    if (text[offset] == context.back())
-      add({{left.corpus, left.document, offset + 1}, 0, ++count > 1 ? kResumedLater : kResumed}, context, 1);
+  uint32_t count = 0;
+  for (uint32_t offset = std::max(left.offset, 1u) - 1; offset < text.size() && count < kResumers; ++offset) {
+    if (text[offset] != context.back()) continue;
+    ++count;
+    add({{left.corpus, left.document, offset + 1}, 0, count > 1 ? kResumedLater : kResumed}, context, 1);
+  }
 }
 
 Tokens Voters::text_at(Place place) const {
   if (place.corpus == kGlobalCorpus) return global_ ? global_->text() : Tokens();
   if (place.corpus == kSharedCorpus) {
     const Document* reply = shared_ ? shared_->find(place.document) : nullptr;
-    return reply && reply->salt_hash == live_text_.salt_hash ? Tokens(reply->tokens) : Tokens();  // Hashes can collide.
+    // The chains' hashes can collide across salts, so the reply's own salt hash is checked too.
+    return reply && reply->salt_hash == live_text_.salt_hash ? Tokens(reply->tokens) : Tokens();
   }
   if (place.corpus == kWorkspaceCorpus) return live_text_.workspace.text(place.document);
   return place.corpus == kNoCorpus ? Tokens() : Tokens(live_text_.session_corpus.document(place.document).tokens);
@@ -165,13 +182,16 @@ void Voters::add(const Found& found, Tokens context, uint32_t min_len) {
   if (voters_.size() == kMax || !has_next(text, place.offset)) return;
 
   Tokens before = text.first(place.offset);
-  uint32_t agreement = agreement_of(before, context), match_len = std::countr_one(agreement);
+  uint32_t agreement = agreement_of(before, context);
+  uint32_t match_len = std::countr_one(agreement);
   if (match_len < min_len) return;
   if (match_len == kAgreementLen) match_len = common_suffix(before, last(context, kMaxMatch), match_len);
 
   Source source = place.corpus == kSharedCorpus ? kShared : kGlobal;
-  uint32_t form = 0, reply_start = source == kShared ? 0 : kNone;
-  bool is_edited = false, is_foreign = false;
+  uint32_t form = 0;
+  uint32_t reply_start = source == kShared ? 0 : kNone;
+  bool is_edited = false;
+  bool is_foreign = false;
   if (place.corpus == kWorkspaceCorpus) {
     const Workspace::File& file = live_text_.workspace.file(place.document);
     form = file.form;

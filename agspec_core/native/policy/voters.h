@@ -19,10 +19,10 @@ enum Source : uint8_t {
   kSourceCount
 };
 
-// How a voter was found. Values below these are its rank among recent occurrences, on a log scale.
+// A route says how a voter was found. Values below kSampled are its rank among recent occurrences, on a log scale.
 enum Route : uint8_t { kSampled = 6, kNominated, kResumed, kResumedLater, kVariant, kLaterVariant };
 
-// A place in a corpus. The global corpus counts as one document.
+// Names a position in a corpus. The global corpus counts as one document.
 struct Place {
   Corpus corpus = kNoCorpus;
   uint32_t document = 0;
@@ -30,24 +30,24 @@ struct Place {
   bool operator==(const Place&) const = default;
 };
 
-// An occurrence of the context's end, which votes for the token after it.
+// A voter is an occurrence of the context's end, and votes for the token that followed there.
 struct Voter {
-  Tokens text;  // Its whole document. Valid while the session's lock is held.
+  Tokens text;  // The voter's whole document is valid while the session's lock is held.
   Place place;
   uint32_t form;
-  uint32_t reply_start;  // Where its reply starts in `text`, or kNone.
-  uint32_t age;          // Tokens indexed since.
-  uint32_t match_len;    // Zero only for a nominated place or a variant.
-  uint32_t agreement;    // Bit k: whether the token k back equals the context's, mismatches allowed.
+  uint32_t reply_start;  // The model's reply starts here in `text`. Text without a reply has kNone.
+  uint32_t age;          // This many tokens have been indexed since the occurrence.
+  uint32_t match_len;    // The length is zero only for a nominated place or a variant.
+  uint32_t agreement;    // Bit k says whether the token k back equals the context's, even beyond a mismatch.
   uint8_t route;
   Source source;
   bool is_edited;
-  bool is_foreign;  // It is in a file, or a version of one, that only others in the group have.
+  bool is_foreign;  // The voter is in a file, or a version of one, that only others in the group have.
 
   Token next() const { return text[place.offset]; }
 };
 
-// The occurrences that have a say in the next token.
+// Collects the occurrences that vote on the next token.
 class Voters {
  public:
   static constexpr size_t kMax = 104;
@@ -72,7 +72,7 @@ class Voters {
   // Adds the next few occurrences of the last token after the place where a copy broke off.
   void resume(Place left, Tokens context);
   // Drops the voters in prompts and tool outputs that quote an edited file as it was before, and those in other
-  // members' versions of a file that this one has. A respelled text also overrules its source.
+  // members' versions of a file that this member has. A respelled text also overrules its source.
   void drop_outdated();
   // Keeps the voters for `token`, moved on by one.
   void advance(Token token);

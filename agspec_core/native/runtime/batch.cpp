@@ -6,15 +6,23 @@
 namespace agspec {
 namespace {
 
-constexpr float kScarcityRate = 0.1f, kHopelessPrice = 0.7f;
-constexpr float kMostDiscount = 0.9f;  // For a short context: no token is free.
-constexpr uint32_t kStoppedSteps = 40, kStoppedLateSteps = 3, kStoppedStarts = 3;
-constexpr uint32_t kMaxPaddedRequests = 4096;  // Bounds the work that a wrong count can cause.
+constexpr float kScarcityRate = 0.1f;
+constexpr float kHopelessPrice = 0.7f;
+// A short context takes at most this fraction off the price, as no token is free.
+constexpr float kMostDiscount = 0.9f;
+constexpr uint32_t kStoppedSteps = 40;
+constexpr uint32_t kStoppedLateSteps = 3;
+constexpr uint32_t kStoppedStarts = 3;
+constexpr uint32_t kMaxPaddedRequests = 4096;  // This limit bounds the work that a wrong request count can cause.
 constexpr std::chrono::seconds kLongestPrefill(60);
 // A vote takes about a microsecond. With more tokens than this in a step, votes on each would make it late.
-constexpr size_t kUnhurriedTokens = 1024, kLongCopy = 16;
-// The tokens of a source that go with a copy. Most copies are short, so the first respelling is too.
-constexpr size_t kSourceBefore = 96, kFirstSourceAfter = 160, kSourceAfter = 384;
+constexpr size_t kUnhurriedTokens = 1024;
+constexpr size_t kLongCopy = 16;  // A hurried step does not index an accepted draft of this length or more.
+// A copy is respelled with this many of its source's tokens before and after the copied place. Most copies are short,
+// so the first respelling is short too.
+constexpr size_t kSourceBefore = 96;
+constexpr size_t kFirstSourceAfter = 160;
+constexpr size_t kSourceAfter = 384;
 
 void check(const StepInput& step) {
   for (Column column : {step.offsets, step.token_counts, step.verified_lens, step.max_draft_lens, step.finished})
@@ -34,7 +42,11 @@ void check(const StepInput& step) {
   if (std::ranges::adjacent_find(ids) != ids.end()) throw std::invalid_argument("a step has two rows for one request");
 }
 
-Tokens take(Tokens& tokens, size_t count) { return std::exchange(tokens, tokens.subspan(count)).first(count); }
+Tokens take(Tokens& tokens, size_t count) {
+  Tokens taken = tokens.first(count);
+  tokens = tokens.subspan(count);
+  return taken;
+}
 
 void add_row(Drafts& drafts, const Draft& draft) {
   drafts.draft_lens.push_back(static_cast<uint32_t>(draft.tokens.size()));
@@ -46,7 +58,7 @@ void add_row(Drafts& drafts, const Draft& draft) {
     drafts.chances.push_back(draft.chances[i]);
 }
 
-// Valid until this thread's next call.
+// The result is valid until this thread's next call.
 std::span<const Savings* const> savings_of(std::span<Draft* const> drafts) {
   thread_local std::vector<const Savings*> savings;
   savings.clear();
@@ -101,7 +113,8 @@ void Batch::start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const s
   Request request{std::move(index), std::move(ticket),          &policy_->role(role), member,
                   document,         {tail.begin(), tail.end()}, prompt.size(),        std::move(usage)};
   std::lock_guard lock(mutex_);
-  if (stepless_starts_++ == 0) stepless_since_ = std::chrono::steady_clock::now();
+  if (stepless_starts_ == 0) stepless_since_ = std::chrono::steady_clock::now();
+  ++stepless_starts_;
   requests_.insert_or_assign(request_id, std::move(request));
 }
 
@@ -121,7 +134,8 @@ void Batch::step(const StepInput& step, Drafts& drafts) {
   Draft none;
   std::vector<Draft*> chosen;
   std::vector<Row> rows;
-  Tokens tokens = step.tokens, proposals = step.proposals;
+  Tokens tokens = step.tokens;
+  Tokens proposals = step.proposals;
   for (size_t i = 0; i < step.request_ids.size(); ++i) {
     Row row{take(tokens, step.token_counts[i]), take(proposals, step.proposal_lens.empty() ? 0 : step.proposal_lens[i]),
             step.verified_lens[i], step.max_draft_lens[i], step.finished[i] != 0};
@@ -145,10 +159,10 @@ void Batch::step(const StepInput& step, Drafts& drafts) {
   for (uint32_t request_id : drafts.lost_request_ids) requests_.erase(request_id);
   for (size_t i = 0; i < step.request_ids.size(); ++i)
     if (step.finished[i]) requests_.erase(step.request_ids[i]);
-  if (!chosen.empty()) note_obstacles(step, drafts, price);
-  if (!chosen.empty())
-    policy_->count_step(std::chrono::steady_clock::now() - started, step.late_steps, step.drafter_accepted_tokens,
-                        step.gain);
+  if (chosen.empty()) return;
+  note_obstacles(step, drafts, price);
+  policy_->count_step(std::chrono::steady_clock::now() - started, step.late_steps, step.drafter_accepted_tokens,
+                      step.gain);
 }
 
 // One thread takes all of a session's rows, in their order, so that the drafts do not depend on the threads.
@@ -178,7 +192,8 @@ void Batch::draft_rows(std::span<const Row> rows, float price) {
 Timing Batch::timing_of(const StepInput& step) const {
   Timing timing = step.timing;
   // Padding and a model drafter's tokens are spread over all requests.
-  double rest = timing.drafted_tokens, total = 0;
+  double rest = timing.drafted_tokens;
+  double total = 0;
   for (size_t i = 0; i < step.request_ids.size(); ++i) {
     auto entry = step.verified_lens[i] ? requests_.find(step.request_ids[i]) : requests_.end();
     if (entry == requests_.end()) continue;
@@ -192,9 +207,9 @@ Timing Batch::timing_of(const StepInput& step) const {
 
 void Batch::observe(Request& request, const Row& row) {
   LiveText& text = request.index->text();
-  uint32_t accepted = row.written.empty() ? 0
-                                          : policy_->observe(text, *request.role, request.draft, row.verified_len,
-                                                             row.written, row.finished);
+  uint32_t accepted = 0;
+  if (!row.written.empty())
+    accepted = policy_->observe(text, *request.role, request.draft, row.verified_len, row.written, row.finished);
   auto& context = request.context;
   context.insert(context.end(), row.written.begin(), row.written.end());
   if (context.size() > 2 * kMaxMatch) context.erase(context.begin(), context.end() - kMaxMatch);
@@ -246,12 +261,12 @@ void Batch::propose(Request& request, const Row& row, float price) {
   policy_->propose(request.index->text(), query, draft);
   for (size_t len = 1; len < draft.savings.size(); ++len) draft.savings[len] -= surcharge * len;
   draft.proposed_len = common_prefix(draft.tokens, row.proposal);
-  // Without chances there is no telling which is right, so the draft may only extend the proposal.
+  // Without chances, a draft cannot be weighed against the proposal, so the draft may only extend the proposal.
   if (draft.chances.empty() && draft.proposed_len < row.proposal.size()) draft.clear();
 }
 
 void Batch::cut_drafts(std::span<Draft* const> drafts, const StepInput& step) {
-  // The engine would have verified the proposals without us, so they need no trust.
+  // The engine would verify the proposals anyway, so they do not count against the limit of trusted tokens.
   size_t trusted = size_t{cost_.trusted_tokens()} + step.proposals.size();
   if (!uniform_lens_.empty()) return cut_uniformly(drafts, step, trusted);
   auto budget = static_cast<uint32_t>(std::min<size_t>(step.draft_budget ? step.draft_budget : kNone, trusted));
@@ -269,7 +284,8 @@ void Batch::cut_uniformly(std::span<Draft* const> drafts, const StepInput& step,
     size_t tokens = size_t{requests} * len;
     if (step.draft_budget && tokens > step.draft_budget) break;
     if (len > 0 || step.proposals.empty()) lens.push_back(len);  // Without a draft, a row gets its whole proposal.
-    if (tokens > trusted) break;                                 // One length beyond it, or none might ever be tried.
+    // One length beyond the trusted tokens is kept, or no longer length might ever be tried.
+    if (tokens > trusted) break;
   }
   uint32_t len = 0;
   if (std::ranges::any_of(drafts, [](const Draft* draft) { return !draft->savings.empty(); })) {

@@ -10,7 +10,7 @@ namespace agspec {
 
 using Column = std::span<const uint32_t>;
 
-// The fields of StepRequest and StepResponse in engine.proto, which defines them.
+// StepInput and Drafts mirror StepRequest and StepResponse in engine.proto, which documents their fields.
 struct StepInput {
   Column request_ids, offsets, token_counts, verified_lens, max_draft_lens, finished;
   Tokens tokens;
@@ -28,28 +28,28 @@ struct Drafts {
   std::vector<float> chances;
 };
 
-// The fields of EngineSetup in engine.proto that bear on a draft's length.
+// These are the fields of EngineSetup in engine.proto that bear on a draft's length.
 struct Setup {
   std::vector<uint32_t> graph_sizes = {};
   std::vector<uint32_t> uniform_lens = {};
   std::vector<Timing> timings = {};
 };
 
-// What a session's requests have written, and how much of it was our drafts.
+// Counts the tokens that a session's requests have written, and how many came from AgSpec's drafts.
 struct Usage : std::enable_shared_from_this<Usage> {
   std::atomic<uint64_t> output_tokens = 0, accepted_tokens = 0;
 };
 
-// Drafts for a context that belongs to no request. It indexes nothing, and learns nothing.
+// Drafts for a context that belongs to no request, without indexing or learning anything.
 Draft draft_once(Policy& policy, LiveIndex& index, Tokens context, const std::string& role, Members member = 1);
 
-// One engine's running requests. Thread-safe.
+// Drafts for one engine's running requests. The class is thread-safe.
 class Batch {
  public:
   // `copies` may be null.
   explicit Batch(std::shared_ptr<Policy> policy, Setup setup = {}, std::shared_ptr<CopyQueue> copies = {});
 
-  // Indexes the prompt without holding up steps, then admits the request. Reusing an id replaces it.
+  // Indexes the prompt without holding up steps, then admits the request. A reused id replaces the old request.
   void start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const std::string& role, Tokens prompt,
              Members member = 1, std::shared_ptr<Usage> usage = {});
 
@@ -57,12 +57,12 @@ class Batch {
   // Throws invalid_argument, having changed nothing, if the columns do not fit together.
   void step(const StepInput& step, Drafts& drafts);
 
-  // Call it after sending a step's answer. It learns from that step, and looks for copies in another spelling.
+  // Learns from the last step, and looks for copies in another spelling. Call this after sending the step's answer.
   void run_deferred();
 
   size_t request_count();
   double usual_price();
-  // Why the engine has had no drafts for a while. Empty if it has, or if there is only nothing to copy.
+  // Returns why the engine has had no drafts for a while. The reason is empty if there were drafts, or nothing to copy.
   std::string stop_reason();
 
  private:
@@ -71,15 +71,15 @@ class Batch {
     std::shared_ptr<const int> ticket;
     Role* role;
     Members member;
-    uint32_t document;           // In the session corpus; output is appended to it.
-    std::vector<Token> context;  // At least the last kMaxMatch tokens.
+    uint32_t document;           // Output is appended to this document of the session corpus.
+    std::vector<Token> context;  // The context keeps at least the last kMaxMatch tokens.
     size_t prompt_len;
-    std::shared_ptr<Usage> usage;  // May be null.
+    std::shared_ptr<Usage> usage;  // The usage may be null.
     uint32_t output_len = 0;
     Draft draft = {};
   };
 
-  // One request's part of a step.
+  // A row is one request's part of a step.
   struct Row {
     Tokens written, proposal;
     uint32_t verified_len, max_draft_len;
@@ -96,24 +96,28 @@ class Batch {
   void propose(Request& request, const Row& row, float price);
   // Cuts the drafts to the lengths that do pay, within the step's budget.
   void cut_drafts(std::span<Draft* const> drafts, const StepInput& step);
-  // Cuts them to the one of `uniform_lens_` that pays best.
+  // Cuts all drafts to the one of `uniform_lens_` that pays best.
   void cut_uniformly(std::span<Draft* const> drafts, const StepInput& step, size_t trusted);
-  // The step's, with the context that its drafts had.
+  // Returns the step's timing, with the mean context of its drafted tokens filled in.
   Timing timing_of(const StepInput& step) const;
   void note_obstacles(const StepInput& step, const Drafts& drafts, float price);
 
   const std::shared_ptr<Policy> policy_;
   const std::shared_ptr<CopyQueue> copies_;
-  std::vector<uint32_t> uniform_lens_;  // Sorted.
+  std::vector<uint32_t> uniform_lens_;  // The lengths ascend.
   std::mutex mutex_;
   std::unordered_map<uint32_t, Request> requests_;
-  std::vector<uint32_t> stepped_ids_;  // The requests that wrote in the last step, until they are studied.
+  std::vector<uint32_t> stepped_ids_;  // These requests wrote in the last step, and have not been studied yet.
   StepCost cost_;
-  uint32_t late_steps_ = 0, roomless_steps_ = 0, costly_steps_ = 0, stepless_starts_ = 0;  // Each in a row.
+  // These count unbroken runs of steps or starts, for `stop_reason`.
+  uint32_t late_steps_ = 0;
+  uint32_t roomless_steps_ = 0;
+  uint32_t costly_steps_ = 0;
+  uint32_t stepless_starts_ = 0;
   std::chrono::steady_clock::time_point stepless_since_;
-  size_t drafted_ = 0;  // In the last step, before it was cut to its budget.
+  size_t drafted_ = 0;  // The last step drafted this many tokens before they were cut to its budget.
   bool is_hurried_ = false;
-  float scarcity_ = 0;  // While tokens are short, a token costs what another request would have saved with it.
+  float scarcity_ = 0;  // Under a tight budget, a token costs what another request would have saved with it.
   ThreadPool thread_pool_;
 };
 

@@ -1,5 +1,5 @@
-// Python's view of the core, from which `make stubs` writes agspec_core/_native.pyi. The contracts are in the
-// headers. Every call that can take long or wait for a lock releases the GIL.
+// This is Python's view of the core, from which `make stubs` writes agspec_core/_native.pyi. The contracts are in
+// the headers. Every call that can take long or wait for a lock releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
@@ -19,7 +19,7 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using namespace agspec;
 
-// Any buffer of 32-bit words, without a copy.
+// Accepts any buffer of 32-bit words as Tokens, without a copy.
 template <>
 struct nb::detail::type_caster<Tokens> {
   using Array = nb::ndarray<const Token, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
@@ -49,8 +49,8 @@ void bind_index(nb::module_& module) {
       .value("suffix", IndexKind::kSuffixTree)
       .value("hash_chains", IndexKind::kHashChains);
 
-  // Built by a factory, so that C++ owns it. A request that drops the last reference to an object
-  // that Python owns would take the GIL in the middle of a step.
+  // A factory builds each LiveIndex, so that C++ owns it. A request that drops the last reference to an object that
+  // Python owns would take the GIL in the middle of a step.
   nb::class_<LiveIndex>(module, "LiveIndex")
       .def(nb::new_(&LiveIndex::create), "kind"_a = IndexKind::kSuffixAutomaton)
       .def("add_tool_output", &LiveIndex::add_tool_output, "tokens"_a, "form"_a, WithoutGil())
@@ -86,7 +86,7 @@ void bind_policy(nb::module_& module) {
       .def_ro("match_len", &Draft::match_len)
       .def_prop_ro("corpus", [](const Draft& self) { return uint32_t{self.corpus}; })
       .def_ro("form", &Draft::form);
-  // Made natively, so that a step can let go of it without the GIL.
+  // C++ owns each Usage too, so that a step can release one without the GIL.
   nb::class_<Usage>(module, "Usage")
       .def(nb::new_([] { return std::make_shared<Usage>(); }))
       .def_prop_ro("output_tokens", [](const Usage& self) { return self.output_tokens.load(); })

@@ -12,20 +12,20 @@ namespace agspec {
 struct Copy {
   std::shared_ptr<LiveIndex> index;
   std::vector<Token> written, source;
-  size_t copied_len;  // The tokens of `source` up to the last word in `written`.
+  size_t copied_len;  // This many tokens of `source` reach up to the last word in `written`.
 };
 
-// Passes copies from the steps to the thread that respells them. Thread-safe.
+// Passes copies from the steps to the thread that respells them. The class is thread-safe.
 class CopyQueue {
  public:
-  // If the thread falls behind, the oldest go. That costs their requests only speed.
+  // If the respelling thread falls behind, the oldest copies are dropped, which costs their requests only speed.
   void put(Copy copy) {
     std::lock_guard lock(mutex_);
     if (copies_.size() == kMaxCopies) copies_.pop_front();
     copies_.push_back(std::move(copy));
     has_copies_.notify_one();
   }
-  // Calling this also says that the last copy has been dealt with.
+  // Each call also reports that the copy taken before has been dealt with.
   std::optional<Copy> take(double timeout_s) {
     std::unique_lock lock(mutex_);
     is_respelling_ = false;

@@ -7,7 +7,7 @@
 namespace agspec {
 namespace {
 
-constexpr size_t kIndexSlice = 128;  // Tokens per hold of the lock: some tens of microseconds.
+constexpr size_t kIndexSlice = 128;  // One hold of the lock indexes this many tokens, in some tens of microseconds.
 constexpr size_t kScanSlice = 2048;
 // Known text shorter than this is indexed again with the new text before it: cutting a document
 // there would end drafts early and save little.
@@ -154,9 +154,14 @@ std::shared_ptr<LiveIndex> LiveIndex::shed(size_t token_count) {
   std::shared_ptr<LiveIndex> successor = create(text_.index_kind);
   std::lock_guard changing(workspace_mutex_);
   auto lock = lock_for_ingest();
-  size_t end = text_.session_corpus.document_count(), start = end, kept = 0;
-  while (start > 0 && kept < token_count) kept += text_.session_corpus.document(--start).tokens.size();
-  size_t skip = kept - std::min(kept, token_count);  // Of the first document.
+  size_t end = text_.session_corpus.document_count();
+  size_t start = end;
+  size_t kept = 0;
+  while (start > 0 && kept < token_count) {
+    --start;
+    kept += text_.session_corpus.document(start).tokens.size();
+  }
+  size_t skip = kept - std::min(kept, token_count);  // The first document loses this many tokens.
   successor->text_.id = text_.id;
   successor->text_.salt_hash = text_.salt_hash.load();
   if (text_.token_stats) *successor->text_.token_stats = *text_.token_stats;
@@ -168,7 +173,8 @@ std::shared_ptr<LiveIndex> LiveIndex::shed(size_t token_count) {
     Document old = text_.session_corpus.document(start);
     lock.unlock();
     Tokens tokens = old.tokens;
-    size_t body = std::max<size_t>(old.lead, skip), output = std::clamp<size_t>(old.output_start, body, tokens.size());
+    size_t body = std::max<size_t>(old.lead, skip);
+    size_t output = std::clamp<size_t>(old.output_start, body, tokens.size());
     uint32_t document = session_corpus.open(tokens.first(body).subspan(skip), old.form, tokens.size() - body);
     session_corpus.append(document, tokens.first(output).subspan(body));
     if (old.output_start != kNone) session_corpus.start_output(document);

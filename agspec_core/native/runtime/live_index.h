@@ -8,7 +8,7 @@
 
 namespace agspec {
 
-// The live text of one agent run, or of a group of them: the session corpus and the workspace corpus.
+// Owns the live text of one agent run, or of a group of runs: the session corpus and the workspace.
 //
 // The add_* methods are thread-safe. They index in short slices and give way to steps between
 // slices, so a draft uses what is indexed so far and never waits for a whole document.
@@ -26,17 +26,18 @@ class LiveIndex : public std::enable_shared_from_this<LiveIndex> {
   // document `replaced`, only those of its pieces that differ are indexed. A piece starts at each of `cuts`.
   uint32_t add_file(Tokens tokens, uint32_t form, uint32_t file, uint32_t version, std::span<const uint32_t> cuts = {},
                     uint32_t replaced = kNone);
-  // Gives a document another place in the order. For its editors, it overrules older copies in prompts.
+  // Sets a file's rank and who has it. For its editors, the file overrules older copies in prompts.
   void set_version(uint32_t document, uint32_t file, uint32_t version, Members holders, Members editors);
   void remove_file(uint32_t document);
-  // Frees what replaced and removed files have left in the index. That also happens unasked, once it is a third.
+  // Frees what replaced and removed files have left in the index. Compaction also runs unasked once such text is a
+  // third of the index.
   void compact();
 
   // Returns a session with this one's workspace, and the latest `token_count` tokens of its session corpus. Running
   // requests go on here, without the workspace.
   std::shared_ptr<LiveIndex> shed(size_t token_count);
 
-  // Each running request holds a copy of this.
+  // Each running request holds a copy of the ticket, so its use count gives the number of requests.
   const std::shared_ptr<const int> ticket = std::make_shared<int>();
   size_t request_count() const { return ticket.use_count() - 1; }
 
@@ -44,7 +45,7 @@ class LiveIndex : public std::enable_shared_from_this<LiveIndex> {
   size_t bytes();
   size_t workspace_bytes();
 
-  // `text` needs the lock that this returns, but for its constants.
+  // Hold this lock while using `text()`, except to read its constants.
   std::unique_lock<std::mutex> lock_for_step();
   LiveText& text() { return text_; }
 
@@ -61,12 +62,13 @@ class LiveIndex : public std::enable_shared_from_this<LiveIndex> {
   void update_seen();
   uint32_t add_range(Tokens tokens, Range range, uint32_t form);
 
-  std::mutex workspace_mutex_;  // Held, before mutex_, for a whole change. Its holder may read the workspace's text.
+  // This lock is taken before mutex_ and held for a whole change. Its holder may read the workspace's text.
+  std::mutex workspace_mutex_;
   std::mutex mutex_;
   std::atomic<int> waiting_steps_ = 0;
   LiveText text_;
-  SeenGrams seen_;                 // Of the session corpus.
-  std::vector<size_t> seen_lens_;  // By document: how much of it is in seen_.
+  SeenGrams seen_;                 // These fingerprints cover the session corpus.
+  std::vector<size_t> seen_lens_;  // This many tokens of each document are in seen_.
 };
 
 }  // namespace agspec

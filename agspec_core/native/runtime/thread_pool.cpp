@@ -18,12 +18,13 @@ size_t core_count() {
 }  // namespace
 
 void ThreadPool::Job::run() {
-  for (size_t item; (item = next++) < count; ++done) {
+  for (size_t item = next++; item < count; item = next++) {
     try {
       work(item);
     } catch (...) {
       if (!has_failed.test_and_set()) failure = std::current_exception();
     }
+    ++done;
   }
 }
 
@@ -38,7 +39,7 @@ void ThreadPool::each(size_t count, std::function<void(size_t)> work) {
   try {
     while (helpers_.size() + 1 < threads) helpers_.emplace_back(std::bind_front(&ThreadPool::help, this));
   } catch (const std::system_error&) {
-    // There are no threads left, so this one does more.
+    // No more threads could be started, so the caller does more of the work.
   }
   for (size_t woken = 1; woken < threads; ++woken) posted_.notify_one();
   job->run();

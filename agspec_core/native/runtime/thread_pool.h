@@ -10,11 +10,11 @@
 
 namespace agspec {
 
-// Threads that help the caller with a loop. They start when first needed, and sleep in between.
+// Shares a loop between the caller and helper threads, which start when first needed and sleep between loops.
 class ThreadPool {
  public:
   // Calls `work` with each number below `count`, in no order, and rethrows its first exception.
-  // The caller does whatever no helper has taken, so one that wakes late costs nothing.
+  // The caller does whatever no helper has taken, so a helper that wakes late costs nothing.
   void each(size_t count, std::function<void(size_t)> work);
 
  private:
@@ -33,7 +33,8 @@ class ThreadPool {
   std::mutex mutex_;
   std::condition_variable_any posted_;
   std::shared_ptr<Job> job_;
-  std::vector<std::jthread> helpers_;  // Last, so that they are joined first.
+  // The threads are declared last, so that they are joined before the rest is destroyed.
+  std::vector<std::jthread> helpers_;
 };
 
 }  // namespace agspec
