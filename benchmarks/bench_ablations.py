@@ -23,7 +23,7 @@ NO_WORKSPACE = Sources(files=False, tool_outputs=False)
 
 
 def corpus_variants(lab: Lab) -> dict[str, Score]:
-    """All draft the longest length, so that only the corpora differ."""
+    """Returns a score for each choice of corpora. All variants draft the longest length, so only the corpora differ."""
 
     def run(sources: Sources, *, corpus: bool, session: bool = True) -> Score:
         return lab.paper(
@@ -46,7 +46,7 @@ def corpus_variants(lab: Lab) -> dict[str, Score]:
 
 
 def length_variants(lab: Lab, cost: Cost) -> dict[str, Score]:
-    """The fixed lengths ignore the cost's longest draft."""
+    """Returns a score for each way to choose a draft's length. The fixed lengths ignore the cost's longest draft."""
     return {
         "fixed 8": lab.paper(cost, lambda settings: fixed_length(settings, 8), caps=False),
         "fixed 32": lab.paper(cost, lambda settings: fixed_length(settings, 32), caps=False),
@@ -57,13 +57,17 @@ def length_variants(lab: Lab, cost: Cost) -> dict[str, Score]:
 
 
 def forms_gain(with_forms: Score, without: Score) -> dict[str, float]:
-    """The ratio of accept lengths, by turn."""
+    """Returns the accept length with forms over that without, by turn."""
     ours, raw = (score.by_call(lambda call: min(call.turn, 6)) for score in (with_forms, without))
-    return {f"turn {turn}{'+' * (turn == 6)}": ours[turn].accept_len / raw[turn].accept_len for turn in sorted(ours)}
+    gains = {}
+    for turn in sorted(ours):
+        label = "turn 6+" if turn == 6 else f"turn {turn}"
+        gains[label] = ours[turn].accept_len / raw[turn].accept_len
+    return gains
 
 
 Figures = dict[str, dict[str, float]]
-"""By table, then row."""
+"""Figures are keyed by table, and then by row."""
 
 
 def measure(folder: Path) -> Figures:
@@ -102,7 +106,8 @@ def main() -> None:
         table = Table(title, *results, "mean")
         for row in rows:
             values = [figures[title].get(row) for figures in results.values()]
-            mean = means.setdefault(title, {})[row] = statistics.geometric_mean(filter(None, values))
+            mean = statistics.geometric_mean(filter(None, values))
+            means.setdefault(title, {})[row] = mean
             table.add_row(row, *(f"{value:.2f}" if value else "" for value in [*values, mean]))
         console.print(table)
 

@@ -1,4 +1,4 @@
-"""How many long requests of Qwen3.6-27B fit one H100, by vLLM's own accounting. It runs on the rig, and no step."""
+"""Counts the long requests of Qwen3.6-27B that fit one H100, by vLLM's accounting on the CPU rig. No step runs."""
 
 import json
 import multiprocessing
@@ -6,7 +6,7 @@ import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.table import Table
@@ -14,11 +14,11 @@ from rich.table import Table
 from agspec_adapters.vllm import engine_arguments
 
 _REQUEST_TOKENS = 32_000
-_CACHE_BYTES = 13 << 30  # AgSpec's estimate of what 52 GiB of weights leave of an H100.
+_CACHE_BYTES = 13 << 30  # This is AgSpec's estimate of what 52 GiB of weights leave of an H100.
 _BATCH_TOKENS = 8192
-_GATE_BYTES = 48 * 2 * 48 * 2  # Of a token, in all layers. The single state keeps them outside the cache.
+_GATE_BYTES = 48 * 2 * 48 * 2  # The single state keeps a token's gates, for all layers, outside the cache.
 _MTP = {"method": "mtp", "num_speculative_tokens": 3}
-# The model's own, but for the widths that bear only on its weights.
+# The configuration is the model's own, except for the widths that bear only on its weights.
 _CONFIG = {
     "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",
@@ -39,20 +39,27 @@ _CONFIG = {
     "linear_conv_kernel_dim": 4,
     "mamba_ssm_dtype": "float32",
 }
-# AgSpec's settings, or None without it, and the engine's arguments.
-SETUPS: dict[str, tuple[dict[str, str] | None, dict[str, Any]]] = {
-    "plain": (None, {}),
-    "AgSpec": ({}, {}),
-    "MTP": (None, {"speculative_config": _MTP}),
-    "MTP and AgSpec": ({}, {"speculative_config": _MTP}),
-    "AgSpec, on ReplaySSM": ({"AGSPEC_SINGLE_STATE": "0"}, {}),
-    "AgSpec, a state a token": ({"AGSPEC_SINGLE_STATE": "0"}, {"use_replayssm": False}),
+
+
+class Setup(NamedTuple):
+    with_agspec: bool
+    variables: dict[str, str]
+    arguments: dict[str, Any]
+
+
+SETUPS = {
+    "plain": Setup(False, {}, {}),
+    "AgSpec": Setup(True, {}, {}),
+    "MTP": Setup(False, {}, {"speculative_config": _MTP}),
+    "MTP and AgSpec": Setup(True, {}, {"speculative_config": _MTP}),
+    "AgSpec, on ReplaySSM": Setup(True, {"AGSPEC_SINGLE_STATE": "0"}, {}),
+    "AgSpec, a state a token": Setup(True, {"AGSPEC_SINGLE_STATE": "0"}, {"use_replayssm": False}),
 }
 
 
 def measure(model: str, name: str) -> dict[str, float]:
-    settings, yours = SETUPS[name]
-    os.environ.update(settings or {}, AGSPEC_SELF_CHECK="0", VLLM_LOGGING_LEVEL="ERROR")
+    setup = SETUPS[name]
+    os.environ.update(setup.variables, AGSPEC_SELF_CHECK="0", VLLM_LOGGING_LEVEL="ERROR")
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
     from vllm.v1.engine import core
@@ -60,9 +67,9 @@ def measure(model: str, name: str) -> dict[str, float]:
 
     from agspec_adapters.vllm.setup.recurrent import uses_single_state
 
-    arguments = yours | {
+    arguments = setup.arguments | {
         "model": model,
-        "dtype": "float16",  # As large as bfloat16, which the rig keeps from a GPU's kernels.
+        "dtype": "float16",  # This type is as large as bfloat16, which the rig keeps from a GPU's kernels.
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "enable_prefix_caching": True,
@@ -71,11 +78,13 @@ def measure(model: str, name: str) -> dict[str, float]:
         "kv_cache_memory_bytes": _CACHE_BYTES,
         "gpu_memory_utilization": 0.02,
     }
-    config = EngineArgs(**arguments if settings is None else engine_arguments(**arguments)).create_engine_config()
+    config = EngineArgs(**engine_arguments(**arguments) if setup.with_agspec else arguments).create_engine_config()
     executor = UniProcExecutor(config)
     layers = executor.get_kv_cache_layer_configs()
     core.resolve_kv_cache_layout(config, executor.get_supported_kv_cache_layouts(), list(layers[0].values()))
-    left = _CACHE_BYTES - _BATCH_TOKENS * _GATE_BYTES * (settings is not None and uses_single_state(config))
+    left = _CACHE_BYTES
+    if setup.with_agspec and uses_single_state(config):
+        left -= _BATCH_TOKENS * _GATE_BYTES
     cache, _ = core.plan_kv_cache(config, layers, [left], core.get_global_kv_cache_groups(config, layers))
     return {
         "width": config.num_speculative_tokens,

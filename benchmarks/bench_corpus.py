@@ -15,11 +15,11 @@ from pathlib import Path
 from agspec_cli.processes import python_module
 from agspec_core.corpora.global_corpus import CorpusFile
 
-CHARS_PER_TOKEN = 4.3  # A little above Tekken's on source code, so that the corpus is not too small.
+CHARS_PER_TOKEN = 4.3  # The ratio is a little above Tekken's on source code, so that the corpus is not too small.
 
 
 def gather(folder: Path, tokens: int) -> None:
-    """Link the source files of this environment's packages, and again if they are too few."""
+    """Links the source files of this environment's packages into `folder`, repeating them if they are too few."""
     root = Path(sysconfig.get_path("purelib"))
     files = sorted(
         path for pattern in ("*.py", "*.pyi", "*.h", "*.hpp") for path in root.rglob(pattern) if path.is_file()
@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=100_000_000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="agspec-") as name:
-        sources, output = Path(name, "sources"), Path(name, "corpus")
+        sources = Path(name, "sources")
+        output = Path(name, "corpus")
         sources.mkdir()
         gather(sources, options.tokens)
         start = time.perf_counter()
@@ -47,7 +48,7 @@ def main() -> None:
         build_s = time.perf_counter() - start
 
         with output.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # Open it cold.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # The corpus is to be opened cold.
         start = time.perf_counter()
         info = CorpusFile(output).info
         open_s = time.perf_counter() - start

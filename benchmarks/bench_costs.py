@@ -27,17 +27,20 @@ from agspec_proto.tags import Tags
 from bench_step import library
 from steppers import Sidecar
 
-WIDTH, REPLY_LEN, NOISE = 31, 400, 0.02
-PREPARE_S = 0.001  # Hidden behind the device's work, unless the engine waits for the last step.
+WIDTH = 31
+REPLY_LEN = 400
+NOISE = 0.02
+PREPARE_S = 0.001  # The device's work hides this time, unless the engine waits for the last step.
 FIXED_COSTS = ("0.01", "0.03", "0.06", "0.1", "0.15", "0.2", "0.3", "0.5")
-CHANGED = {"much": 0.05, "little": 0.5}  # How much there is to copy: the fraction of a reply that is not its prompt.
-TOKENS = {1: 40_000, 16: 160_000}  # By requests at once.
+# Each key says how much there is to copy, and its value is the fraction of a reply that differs from the prompt.
+CHANGED = {"much": 0.05, "little": 0.5}
+TOKENS = {1: 40_000, 16: 160_000}  # A run writes this many tokens, by the number of requests at once.
 
 
 @dataclass(frozen=True)
 class Machine:
     device_s: Callable[[Sequence[int]], float]
-    """By each request's draft length."""
+    """This function gives a step's time on the device, from each request's draft length."""
     answer_s: float = 0.0002
 
 
@@ -46,11 +49,11 @@ def tokens_in(lens: Sequence[int]) -> int:
 
 
 MACHINES = {
-    # Each token loads 8 of 128.
+    # Each token loads 8 of 128 experts.
     "experts": Machine(lambda lens: 0.003 + 0.018 * (1 - (15 / 16) ** tokens_in(lens)) + 2e-5 * tokens_in(lens)),
     # The sidecar is not told of these sizes, which are powers of four.
     "graph sizes": Machine(lambda lens: 0.006 + 2e-4 * 4 ** (((tokens_in(lens) - 1).bit_length() + 1) // 2)),
-    # Every other request has a long one that the sidecar does not see. A draft reads it again for each four tokens.
+    # Every other request has a long context that the sidecar does not see. A draft rereads it for each four tokens.
     "long contexts": Machine(lambda lens: 0.008 + sum(0.003 * (1 + (each + 3) // 4) for each in lens[::2])),
     "slow sidecar": Machine(lambda lens: 0.008 + 5e-5 * tokens_in(lens), answer_s=0.005),
 }
@@ -62,18 +65,22 @@ def text() -> list[int]:
 
 
 class Engine:
-    """A full batch, in which each reply copies its prompt, with changes. Prompts take no time."""
+    """The engine keeps a full batch, in which each reply copies its prompt, with changes. Prompts take no time."""
 
     def __init__(self, sidecar: Sidecar, machine: Machine, requests: int, changed: float) -> None:
         self.now = 1.0
         self.steps: list[list[int]] = []
-        """Each one's draft lengths."""
+        """Each step is recorded as its requests' draft lengths."""
         self.written = 0
-        self._sidecar, self._link, self._machine, self._changed = sidecar, sidecar.link, machine, changed
+        self._sidecar = sidecar
+        self._link = sidecar.link
+        self._machine = machine
+        self._changed = changed
         self._keys = [str(slot) for slot in range(requests)]
         self._tokens: dict[str, list[int]] = {}
         self._left: dict[str, list[int]] = {}
-        self._texts, self._noise = random.Random(1), random.Random(2)
+        self._texts = random.Random(1)
+        self._noise = random.Random(2)
 
     @contextlib.contextmanager
     def clock(self) -> Iterator[None]:
@@ -86,7 +93,8 @@ class Engine:
             yield
 
     def synchronous(self, *, is_governed: bool = True) -> None:
-        link, batch = self._link, len(self._keys)
+        link = self._link
+        batch = len(self._keys)
         turns = Synchronous(link, Governor(link.gains.append, is_on=is_governed))
         while self.written < TOKENS[batch]:
             drafts = link.collect()
@@ -119,13 +127,16 @@ class Engine:
     def _admit(self, add: Callable[[str], None]) -> None:
         for slot, old in enumerate(self._keys):
             if not self._left.get(old):
-                self._keys[slot] = key = f"request {len(self._left)}"
+                key = f"request {len(self._left)}"
+                self._keys[slot] = key
                 start = self._texts.randrange(len(text()) - REPLY_LEN)
-                self._tokens[key] = prompt = text()[start : start + REPLY_LEN]
+                prompt = text()[start : start + REPLY_LEN]
+                self._tokens[key] = prompt
                 self._left[key] = [self._change(token) for token in prompt]
                 add(key)
                 self._sidecar.wait_started(key)
-        while not (self._link.can_ask or self._link.is_resting):  # A real step would have given it the time.
+        # A real step would have given the link the time to get ready.
+        while not (self._link.can_ask or self._link.is_resting):
             time.sleep(0.0001)
 
     def _change(self, token: int) -> int:
@@ -136,7 +147,8 @@ class Engine:
         for key in self._keys:
             left = self._left[key]
             count = verify(drafts.get(key, ()), left, 0).accepted + 1
-            written[key], left[:count] = left[:count], []
+            written[key] = left[:count]
+            del left[:count]
             self._tokens[key] += written[key]
             self.written += count
         self.steps.append([len(drafts.get(key, ())) for key in self._keys])
@@ -145,7 +157,7 @@ class Engine:
 
 @functools.cache
 def fixed_run(cost: str, requests: int, changed: float) -> Engine:
-    """With a given cost and no governor, the drafts are the same on every machine."""
+    """Returns a finished run with a fixed cost and no governor, whose drafts are the same on every machine."""
     with contextlib.ExitStack() as stack:
         engine = Engine(Sidecar(stack, [], "--cost", cost), MACHINES["experts"], requests, changed)
         engine.synchronous(is_governed=False)
@@ -162,7 +174,10 @@ def speedups(machine: Machine, is_fast: bool, requests: int, changed: float) -> 
         sidecar = Sidecar(stack, [])
         engine = Engine(sidecar, machine, requests, changed)
         with engine.clock():
-            engine.pipelined() if is_fast else engine.synchronous()
+            if is_fast:
+                engine.pipelined()
+            else:
+                engine.synchronous()
         live = sidecar.status().speedup.ratio
     return {"default": engine.written * token_s / (engine.now - 1), "status": live, "best fixed": best}
 
@@ -171,9 +186,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--machines", nargs="+", choices=MACHINES, default=list(MACHINES))
     cases = itertools.product(parser.parse_args().machines, ("fast", "synchronous"), TOKENS, CHANGED)
-    table, found = Table("cost", "mode", "requests", "to copy", "default", "status", "best fixed", "of its gain"), []
+    table = Table("cost", "mode", "requests", "to copy", "default", "status", "best fixed", "of its gain")
+    found = []
     for name, mode, requests, to_copy in cases:
-        found.append(each := speedups(MACHINES[name], mode == "fast", requests, CHANGED[to_copy]))
+        each = speedups(MACHINES[name], mode == "fast", requests, CHANGED[to_copy])
+        found.append(each)
         share = f"{(each['default'] - 1) / (each['best fixed'] - 1):.0%}" if each["best fixed"] > 1 else ""
         table.add_row(name, mode, str(requests), to_copy, *(f"{value:.3f}" for value in each.values()), share)
     Console(width=120).print(table)

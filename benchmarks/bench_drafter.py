@@ -17,7 +17,7 @@ from agspec_core.offline.replay.player import Player
 from agspec_core.offline.trajectory import tokenize
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
 
-# Acceptance by position, from SemiAnalysisAI/InferenceX: GLM-5.2, and Qwen3.5 with its last figure estimated.
+# These acceptance rates by position are from SemiAnalysisAI/InferenceX: GLM-5.2, and Qwen3.5, whose last is estimated.
 CURVES = {"3 deep": (0.84, 0.66, 0.49), "7 deep": (0.93, 0.80, 0.66, 0.58, 0.44, 0.39, 0.24)}
 COSTS = {"light": Cost(LIGHT.per_token, 31), "loaded": LOADED}
 SESSIONS = 6

@@ -19,7 +19,7 @@ from agspec_proto.files.text import FileError
 
 
 def shuffled(episode: Episode, token_count: int) -> Episode:
-    """One call that writes the session's tokens in random order: short matches abound, and none goes on."""
+    """Returns an episode whose one call writes the tokens shuffled, so that short matches abound and none goes on."""
     tokens = [token for call in episode.calls for token in call.output]
     output = array("I", random.Random(0).sample(tokens, min(token_count, len(tokens))))
     first = episode.calls[0]

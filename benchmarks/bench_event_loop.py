@@ -15,14 +15,19 @@ from agspec_adapters.http.asgi import Message, Receive, Send
 from agspec_adapters.vllm.middleware import Middleware
 from bench_step import library
 
-CONVERSATION_TOKENS, RESULT_CHARS, REPLY_CHUNKS, REPEATS = 128_000, 4000, 32_000, 5
+CONVERSATION_TOKENS = 128_000
+RESULT_CHARS = 4000
+REPLY_CHUNKS = 32_000
+REPEATS = 5
 
 
 def conversation() -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = [{"role": "user", "content": "Read the library."}]
-    texts, tokens = iter(library("*.py")), 0
+    texts = iter(library("*.py"))
+    tokens = 0
     while tokens < CONVERSATION_TOKENS:
-        text, name = next(texts)[:RESULT_CHARS], f"call{len(messages)}"
+        text = next(texts)[:RESULT_CHARS]
+        name = f"call{len(messages)}"
         call = {"id": name, "function": {"name": "bash", "arguments": json.dumps({"command": f"cat {name}.py"})}}
         messages.append({"role": "assistant", "tool_calls": [call]})
         messages.append({"role": "tool", "tool_call_id": name, "content": text})
@@ -31,7 +36,7 @@ def conversation() -> list[dict[str, Any]]:
 
 
 async def stalls(messages: list[dict[str, Any]], chunks: int) -> dict[str, float]:
-    """Another task's longest wait: in the loop's own time, and on the clock, which adds waits for the GIL."""
+    """Returns another task's longest wait: in the loop's own time, and on the clock, which adds waits for the GIL."""
     body = json.dumps({"stream": True, "messages": messages}).encode()
     event = b'data: {"choices": [{"index": 0, "delta": {"content": " word"}}]}\n\n'
 
@@ -47,16 +52,20 @@ async def stalls(messages: list[dict[str, Any]], chunks: int) -> dict[str, float
     async def send(message: Message) -> None:
         await asyncio.sleep(0)
 
-    middleware, own, clock = Middleware(vllm), [], []
+    middleware = Middleware(vllm)
+    own = []
+    clock = []
     for _ in range(REPEATS):
         scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "headers": []}
-        request, gaps = asyncio.create_task(middleware(scope, receive, send)), []
+        request = asyncio.create_task(middleware(scope, receive, send))
+        gaps = []
         while not request.done():
-            before = time.thread_time(), time.perf_counter()
+            own_before = time.thread_time()
+            clock_before = time.perf_counter()
             await asyncio.sleep(0)
-            gaps.append((time.thread_time() - before[0], time.perf_counter() - before[1]))
+            gaps.append((time.thread_time() - own_before, time.perf_counter() - clock_before))
         await request
-        await asyncio.sleep(1)  # For its tool results to reach the sidecar.
+        await asyncio.sleep(1)  # The request's tool results need this time to reach the sidecar.
         own.append(max(gap for gap, _ in gaps))
         clock.append(max(gap for _, gap in gaps))
     return {"loop_ms": round(1e3 * statistics.median(own), 2), "clock_ms": round(1e3 * statistics.median(clock), 2)}

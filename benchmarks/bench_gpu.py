@@ -12,10 +12,16 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-# The shape of Mistral Small and Devstral Small.
-LAYERS, HIDDEN, MLP, HEADS, KV_HEADS, HEAD, VOCAB = 40, 5120, 32768, 32, 8, 128, 131072
+# Mistral Small and Devstral Small have this shape.
+LAYERS = 40
+HIDDEN = 5120
+MLP = 32768
+HEADS = 32
+KV_HEADS = 8
+HEAD = 128
+VOCAB = 131072
 CASES = ((1, 8192), (16, 8192), (64, 2048))
-"""Batch size and context length. The cache of each of the last two fills what the weights leave of 80 GB."""
+"""A case is a batch size and a context length. In the last two, the cache fills what the weights leave of 80 GB."""
 DRAFT_LENS = (0, 1, 2, 3, 4, 7, 11, 15, 23, 31, 47, 63)
 
 
@@ -71,7 +77,8 @@ def main() -> None:
     curves: dict[int, dict[int, float]] = {}
     for batch, context in CASES:
         caches = [random(2, batch, KV_HEADS, context, HEAD) for _ in range(LAYERS)]
-        curve = curves[batch] = {}
+        curve: dict[int, float] = {}
+        curves[batch] = curve
         for draft_len in DRAFT_LENS:
             curve[draft_len] = round(step_ms(repeats, layers, head, caches, random(batch, draft_len + 1, HIDDEN)), 2)
             cost = f"{(curve[draft_len] / curve[0] - 1) / draft_len:.4f}" if draft_len else ""

@@ -6,6 +6,7 @@ import json
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import steppers
 import workloads
@@ -18,9 +19,15 @@ from agspec_proto.v1.sessions_pb2_grpc import SessionServiceStub
 from bench_step import library, resident_bytes
 
 SECRET = steppers.secret_of(0)
-BLOCK_LINES, WINDOW_TOKENS = 20, 16_000
-Block = tuple[str, int]
-"""A file, and the first of the lines that a call types again."""
+BLOCK_LINES = 20
+WINDOW_TOKENS = 16_000
+
+
+class Block(NamedTuple):
+    """A block is the BLOCK_LINES lines of a file that one call types again."""
+
+    path: str
+    first_line: int
 
 
 @dataclass
@@ -30,7 +37,7 @@ class Project:
 
     def block(self) -> Block:
         path = self.chance.choice([path for path in self.files if path != "server.log"])
-        return path, self.chance.randrange(len(self.files[path]) - BLOCK_LINES)
+        return Block(path, self.chance.randrange(len(self.files[path]) - BLOCK_LINES))
 
     def edit(self) -> str:
         path, line = self.block()
@@ -49,7 +56,8 @@ class Project:
 
 class Agent:
     def __init__(self, stack: contextlib.ExitStack, project: Project) -> None:
-        self._sidecar, self._project = steppers.Sidecar(stack, []), project
+        self._sidecar = steppers.Sidecar(stack, [])
+        self._project = project
         self._stub = SessionServiceStub(stack.enter_context(endpoints.connect(self._sidecar.socket)))
         self._stub.OpenSession(pb.OpenSessionRequest(secret=SECRET))
         self._idle_bytes = resident_bytes(self._sidecar.process.pid)
@@ -60,26 +68,32 @@ class Agent:
         def events() -> Iterator[pb.StreamEventsRequest]:
             for path in paths:
                 event = pb.StreamEventsRequest(secret=SECRET)
-                getattr(event, kind).path, getattr(event, kind).text = path, "".join(self._project.files[path])
+                file = getattr(event, kind)
+                file.path = path
+                file.text = "".join(self._project.files[path])
                 yield event
 
         if refusals := [each.refusal for each in self._stub.StreamEvents(events()) if each.refusal]:
             raise RuntimeError(refusals[0])
 
     def call(self, reply: list[int]) -> int:
-        """Returns the steps. The prompt is the conversation's latest part, so it has no file."""
-        link, key = self._sidecar.link, str(len(self._conversation))
+        """Returns the steps that the reply takes. The prompt is the conversation's latest part, so it has no file."""
+        link = self._sidecar.link
+        key = str(len(self._conversation))
         self._conversation += workloads.tokenizer().encode(f"\nStep {key} is done. Go on.\n")
         tokens = self._conversation[-WINDOW_TOKENS:]
         link.add(key, Tags(SECRET), tokens)
         self._sidecar.wait_started(key)
-        steps, position, last = 1, 1, NO_DRAFT
+        steps = 1
+        position = 1
+        last = NO_DRAFT
         tokens += reply[:1]
         while position < len(reply):
             link.send([Row(key, last.drafted, steppers.MAX_DRAFT_LEN)])
             last = verify(link.collect().get(key, []), reply, position)
             tokens += reply[position : position + last.accepted + 1]
-            steps, position = steps + 1, position + last.accepted + 1
+            steps += 1
+            position += last.accepted + 1
         link.end(key, last.drafted)
         self._conversation += reply
         return steps
@@ -97,11 +111,14 @@ def main() -> None:
     options = parser.parse_args()
     texts = [text for text in (*library("*.py"), *library("[a-s]*/*.py")) if 4000 < len(text) < 40_000]
     files = {f"{number}.py": text.splitlines(keepends=True) for number, text in enumerate(texts[: options.files])}
-    project, tenth = Project(files | {"server.log": []}), options.calls // 10
+    project = Project(files | {"server.log": []})
+    tenth = options.calls // 10
     blocks = [project.block() for _ in range(options.calls - tenth)]
 
     with contextlib.ExitStack() as stack:
-        long, replies, steps = Agent(stack, project), [], []
+        long = Agent(stack, project)
+        replies = []
+        steps = []
         for number, block in enumerate([*blocks, *blocks[:tenth]]):
             edits = options.edits * (number + 1) // options.calls - options.edits * number // options.calls
             long.send([*(project.edit() for _ in range(edits)), project.log()])
@@ -110,12 +127,14 @@ def main() -> None:
         fresh = Agent(stack, project)
         for reply in replies:
             fresh.call(reply)
-        ours, theirs = long.memory(), fresh.memory()
+        ours = long.memory()
+        theirs = fresh.memory()
         # The last tenth can copy from the first tenth's replies, so both sessions also get work that is new.
         unseen = [project.reply(project.block()) for _ in range(tenth)]
         long_steps, fresh_steps = (sum(map(agent.call, unseen)) for agent in (long, fresh))
 
-    first, last = (sum(map(len, replies[part])) / sum(steps[part]) for part in (slice(tenth), slice(-tenth, None)))
+    first = sum(map(len, replies[:tenth])) / sum(steps[:tenth])
+    last = sum(map(len, replies[-tenth:])) / sum(steps[-tenth:])
     summary = {
         "files": len(files),
         "mib": {name: round(size / 2**20) for name, size in ours.items()},

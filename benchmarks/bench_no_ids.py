@@ -36,7 +36,7 @@ REPEATS = 5
 
 
 class PlayerWithoutIds(Player):
-    """Splits each episode into the sessions that the middleware would find."""
+    """This player splits each episode into the sessions that the middleware would find."""
 
     def indexed_calls(self, episode: Episode, sources: Sources) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
         trajectory = episode.trajectory
@@ -72,7 +72,7 @@ def still_shown(earlier: tuple[Call, ...], messages: set[str]) -> list[Call]:
 
 
 def kept_speedup(folder: Path) -> list[float]:
-    """Returns the modelled speed-up without ids over that with them, at the light and the loaded cost."""
+    """Returns the modelled speed-up without ids over the speed-up with ids, at the light and the loaded cost."""
     with_ids = workloads.lab(folder)
     without = Lab(PlayerWithoutIds(with_ids.player.tokenizer), with_ids.episodes, with_ids.history)
     return [

@@ -23,18 +23,20 @@ from agspec_proto.settings import Settings
 
 COSTS = (LIGHT, LOADED)
 Speedups = dict[str, list[float]]
-"""By column, for each cost."""
+"""Each column of the table has one speed-up for each of COSTS."""
 
 
 def ceiling(lab: Lab) -> list[float]:
-    """Always takes the best occurrence of the last token, and drafts exactly what will be accepted."""
+    """Returns the speed-ups of an oracle that takes the last token's best occurrence, and drafts only right tokens."""
     lookup = fixed_length(PaperSettings(), 1).policy(lab.corpus)
-    steps, drafted = dict.fromkeys(COSTS, 0), dict.fromkeys(COSTS, 0)
+    steps = dict.fromkeys(COSTS, 0)
+    drafted = dict.fromkeys(COSTS, 0)
     for episode in lab.episodes:
         for call, index in lab.player.indexed_calls(episode, Sources()):
             batch = _native.Batch(lookup)
             batch.start(0, index, "", call.prompt)
-            output, known = call.output, 0
+            output = call.output
+            known = 0
             positions = dict.fromkeys(COSTS, 1)
             while known < len(output):
                 position = min(positions.values())
@@ -43,16 +45,18 @@ def ceiling(lab: Lab) -> list[float]:
                 known = position
                 # A match needs a token after it, so `length` tokens can be copied if the text one
                 # shorter matches whole and goes on with the last, or the text itself matches whole.
-                length, limit = 0, min(LIGHT.max_draft_len, len(output) - position - 1)
+                length = 0
+                limit = min(LIGHT.max_draft_len, len(output) - position - 1)
                 while length < limit:
                     text = output[position - 1 : position + length + 1]
                     if lookup.propose(index, text, "").match_len < len(text):
                         found = lookup.propose(index, text[:-1], "")
-                        length += found.match_len == len(text) - 1 and found.tokens == [text[-1]]
+                        if found.match_len == len(text) - 1 and found.tokens == [text[-1]]:
+                            length += 1
                         break
                     length += 1
                 for cost in [cost for cost in COSTS if positions[cost] == position]:
-                    steps[cost] += 1  # For the step that ended here.
+                    steps[cost] += 1  # This counts the step that ended at `position`.
                     drafted[cost] += min(length, cost.max_draft_len)
                     positions[cost] = min(len(output), position + min(length, cost.max_draft_len) + 1)
     tokens = sum(episode.token_count for episode in lab.episodes)
@@ -64,6 +68,7 @@ def sharing(lab: Lab) -> Lab:
 
 
 def measure(folder: Path) -> tuple[int, Speedups]:
+    """Returns the workload's number of written tokens, and its speed-ups."""
     lab = workloads.lab(folder)
     on_tree = Lab(replace(lab.player, index_kind=_native.IndexKind.suffix), lab.episodes, lab.history)
     settings = [setting.within(cost) for cost in COSTS for setting in peer.CANDIDATES]

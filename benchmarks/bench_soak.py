@@ -35,7 +35,7 @@ from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 from agspec_proto.v1.sessions_pb2_grpc import SessionServiceStub
 from bench_step import resident_bytes
 
-SPELLS = 10
+PERIODS = 10
 
 
 @dataclass
@@ -45,14 +45,14 @@ class Agent:
     opening: pb.OpenSessionRequest
     calls: Iterator[TokenizedCall]
     ready: Future[list[int] | None] = field(default_factory=Future)
-    """The output of its current call, once that has started. None: the session has ended."""
+    """The result is the current call's output once that call has started, or None once the session has ended."""
     position: int = 0
     last: Verification = NO_DRAFT
 
 
 @dataclass
-class Spell:
-    """A tenth of the sessions' starts."""
+class Period:
+    """A period holds the measurements made while a tenth of the sessions start."""
 
     resident: list[int] = field(default_factory=list)
     row_seconds: list[float] = field(default_factory=list)
@@ -63,12 +63,13 @@ class Spell:
 class Soak:
     def __init__(self, socket: Path, pid: int, pool: ThreadPoolExecutor) -> None:
         self.failed_requests = 0
-        self._pid, self._pool = pid, pool
+        self._pid = pid
+        self._pool = pool
         self._sessions = SessionServiceStub(endpoints.connect(socket))
         registration = engine_pb2.RegisterEngineRequest(lane_version=lane.VERSION)
         self._engine = Connection(endpoints.engine_socket(socket), registration, Failures(logging.getLogger()))
 
-    def run(self, episodes: Sequence[Episode], count: int, at_once: int) -> list[Spell]:
+    def run(self, episodes: Sequence[Episode], count: int, at_once: int) -> list[Period]:
         openings = [
             pb.OpenSessionRequest(
                 edit_format=EDIT_FORMATS[each.trajectory.edit_format],
@@ -76,15 +77,16 @@ class Soak:
             )
             for each in episodes
         ]
-        spells, agents, started = [Spell() for _ in range(SPELLS)], dict[int, Agent](), 0
+        periods = [Period() for _ in range(PERIODS)]
+        agents: dict[int, Agent] = {}
+        started = 0
         while started < count or agents:
             while started < count and len(agents) < at_once:
-                episode, opening = (
-                    episodes[started % len(episodes)],
-                    pb.OpenSessionRequest(secret=secrets.token_hex(16)),
-                )
+                episode = episodes[started % len(episodes)]
+                opening = pb.OpenSessionRequest(secret=secrets.token_hex(16))
                 opening.MergeFrom(openings[started % len(episodes)])
-                agent = agents[started] = Agent(started, episode, opening, iter(episode.calls))
+                agent = Agent(started, episode, opening, iter(episode.calls))
+                agents[started] = agent
                 agent.ready = self._pool.submit(self._next_call, agent)
                 started += 1
             ready = [agent for agent in agents.values() if agent.ready.done()]
@@ -93,15 +95,16 @@ class Soak:
                     del agents[agent.number]
             decoding = [agent for agent in ready if agent.number in agents]
             if 2 * len(decoding) < len(agents):
-                time.sleep(0.005)  # Most are in prefill.
+                time.sleep(0.005)  # Most agents are in prefill.
             elif decoding:
                 # What follows the last start is a ramp down, and is not recorded.
-                self._step(decoding, spells[started * SPELLS // count] if started < count else Spell())
-        return spells
+                self._step(decoding, periods[started * PERIODS // count] if started < count else Period())
+        return periods
 
     def _next_call(self, agent: Agent) -> list[int] | None:
         secret = agent.opening.secret
-        if (call := next(agent.calls, None)) is None:
+        call = next(agent.calls, None)
+        if call is None:
             if agent.number % 2:
                 self._sessions.CloseSession(pb.CloseSessionRequest(secret=secret))
             return None
@@ -117,11 +120,13 @@ class Soak:
             self._engine.start_request(agent.number, Tags(secret, call.call.role), call.prompt)
         except grpc.RpcError:
             self.failed_requests += 1
-        agent.position, agent.last = 0, NO_DRAFT
+        agent.position = 0
+        agent.last = NO_DRAFT
         return call.output.tolist()
 
-    def _step(self, agents: list[Agent], spell: Spell) -> None:
-        step, outputs = lane.Step(0), [agent.ready.result() or [] for agent in agents]
+    def _step(self, agents: list[Agent], period: Period) -> None:
+        step = lane.Step(0)
+        outputs = [agent.ready.result() or [] for agent in agents]
         for agent, output in zip(agents, outputs, strict=True):
             end = agent.position + agent.last.accepted + 1
             step.request_ids.append(agent.number)
@@ -134,11 +139,13 @@ class Soak:
             agent.position = end
         start = time.perf_counter()
         self._engine.transport.send(step)
-        if (answer := self._engine.transport.receive(60)) is None:
+        answer = self._engine.transport.receive(60)
+        if answer is None:
             raise TimeoutError("the sidecar does not answer")
-        spell.row_seconds.append((time.perf_counter() - start) / len(agents))
-        spell.resident.append(resident_bytes(self._pid))
-        spell.steps, spell.tokens = spell.steps + len(agents), spell.tokens + len(step.tokens)
+        period.row_seconds.append((time.perf_counter() - start) / len(agents))
+        period.resident.append(resident_bytes(self._pid))
+        period.steps += len(agents)
+        period.tokens += len(step.tokens)
         self.failed_requests += len(answer.lost_request_ids)
         drafted = iter(answer.tokens)
         for agent, output, length in zip(agents, outputs, answer.draft_lens, strict=True):
@@ -172,27 +179,29 @@ def main() -> None:
         )
         write_corpus(folder / "corpus", past, workloads.tokenizer(), "tekken")
         with (folder / "log").open("wb") as log:
-            flags = "--tokenizer", "tekken", "--max-memory", str(budget), "--corpus", str(folder / "corpus")
-            sidecar = start_sidecar(folder / "s", *flags, *["--share"] * options.share, log=log)
+            flags = ["--tokenizer", "tekken", "--max-memory", str(budget), "--corpus", str(folder / "corpus")]
+            if options.share:
+                flags.append("--share")
+            sidecar = start_sidecar(folder / "s", *flags, log=log)
         try:
             soak = Soak(folder / "s", sidecar.pid, pool)
-            spells = [spell for spell in soak.run(episodes, options.sessions, options.at_once) if spell.steps]
+            periods = [period for period in soak.run(episodes, options.sessions, options.at_once) if period.steps]
             with endpoints.connect(endpoints.engine_socket(folder / "s")) as channel:
                 status = EngineServiceStub(channel).GetStatus(engine_pb2.GetStatusRequest())
         finally:
             stop(sidecar)
 
     table = Table("spell", "median MiB", "peak MiB", "p50 µs a request", "tokens/step")
-    latencies = [statistics.median(spell.row_seconds) for spell in spells]
-    for number, (spell, latency) in enumerate(zip(spells, latencies, strict=True), 1):
-        sizes = (f"{figure(spell.resident) / (1 << 20):.0f}" for figure in (statistics.median, max))
-        table.add_row(str(number), *sizes, f"{1e6 * latency:.1f}", f"{spell.tokens / spell.steps:.2f}")
+    latencies = [statistics.median(period.row_seconds) for period in periods]
+    for number, (period, latency) in enumerate(zip(periods, latencies, strict=True), 1):
+        sizes = (f"{figure(period.resident) / (1 << 20):.0f}" for figure in (statistics.median, max))
+        table.add_row(str(number), *sizes, f"{1e6 * latency:.1f}", f"{period.tokens / period.steps:.2f}")
     Console().print(table)
-    third = max(1, len(spells) // 3)
+    third = max(1, len(periods) // 3)
     summary = {
-        "rss_vs_budget": round(max(max(spell.resident) for spell in spells) / budget, 3),
+        "rss_vs_budget": round(max(max(period.resident) for period in periods) / budget, 3),
         "failed_requests": soak.failed_requests,
-        "tokens_per_step": round(sum(spell.tokens for spell in spells) / sum(spell.steps for spell in spells), 3),
+        "tokens_per_step": round(sum(each.tokens for each in periods) / sum(each.steps for each in periods), 3),
         "latency_drift": round(statistics.fmean(latencies[-third:]) / statistics.fmean(latencies[:third]), 3),
         "requests": status.requests,
         "open_sessions": status.sessions,

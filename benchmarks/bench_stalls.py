@@ -16,12 +16,15 @@ from agspec_proto.v1.sessions_pb2_grpc import SessionServiceStub
 from bench_step import Bench, percentile_us
 from steppers import Request, Sidecar, take_turns
 
-BATCH, STEPS, GAP_S = 128, 150, 0.02
-HUGE_TOKENS, CLOSES = 1_000_000, 5
+BATCH = 128
+STEPS = 150
+GAP_S = 0.02
+HUGE_TOKENS = 1_000_000
+CLOSES = 5
 
 
 def everyone_copying(text: list[int]) -> dict[str, float]:
-    """Each request types its own prompt again."""
+    """Returns the step times of a batch in which each request types its own prompt again."""
     length = (steppers.WARM_UP_STEPS + STEPS + 1) * (steppers.MAX_DRAFT_LEN + 1)
     prompts = [text[number * 4000 :][:length] for number in range(BATCH)]
     requests = [Request(2 * prompt, length) for prompt in prompts]
@@ -32,7 +35,7 @@ def everyone_copying(text: list[int]) -> dict[str, float]:
 
 
 def closing(bench: Bench) -> dict[str, float]:
-    """The session is closed while its last request runs, so that a step lets go of it."""
+    """Returns the longest step as a huge session is freed. It is closed while a request runs, so a step frees it."""
 
     def longest_step() -> float:
         seconds = []
@@ -41,12 +44,14 @@ def closing(bench: Bench) -> dict[str, float]:
             seconds.append(sidecar.step())
         return max(seconds)
 
-    usual, worst = [], []
+    usual = []
+    worst = []
     with contextlib.ExitStack() as stack:
         sidecar = Sidecar(stack, bench.requests(1))
         stub = SessionServiceStub(stack.enter_context(endpoints.connect(sidecar.socket)))
         for number in range(1, CLOSES + 1):
-            secret, tokens = steppers.secret_of(number), random.Random(number).choices(range(99_000), k=HUGE_TOKENS)
+            secret = steppers.secret_of(number)
+            tokens = random.Random(number).choices(range(99_000), k=HUGE_TOKENS)
             sidecar.link.add("huge", Tags(secret), tokens)
             sidecar.wait_started("huge")
             stub.CloseSession(sessions_pb2.CloseSessionRequest(secret=secret))

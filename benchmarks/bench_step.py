@@ -33,13 +33,15 @@ BATCHES = (1, 16, 256)
 PROMPT_TOKENS = 4000
 FILE_CHARS = 5_000_000
 RESENT_TOKENS = 128_000
-SMALL_SESSION_TOKENS, SMALL_CORPUS_TOKENS = 10_000, 300_000
-MEMORY_SESSIONS, MEMORY_SESSION_TOKENS = 32, 30_000
+SMALL_SESSION_TOKENS = 10_000
+SMALL_CORPUS_TOKENS = 300_000
+MEMORY_SESSIONS = 32
+MEMORY_SESSION_TOKENS = 30_000
 SPAWN = multiprocessing.get_context("spawn")
 
 
 def library(pattern: str) -> Iterable[str]:
-    """Real text that every machine has: Python's standard library."""
+    """Returns the texts of the matching files in Python's standard library, which every machine has."""
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob(pattern))
     return (path.read_text(errors="replace") for path in paths if "site-packages" not in path.parts)
 
@@ -63,7 +65,8 @@ def send_file(socket: Path, secret: str) -> None:
 
 
 def peer_bytes(prompts: list[Sequence[int]]) -> int:
-    cache, arrays = steppers.peer_cache(), [numpy.array(prompt, dtype=numpy.int32) for prompt in prompts]
+    cache = steppers.peer_cache()
+    arrays = [numpy.array(prompt, dtype=numpy.int32) for prompt in prompts]
     before = resident_bytes(os.getpid())
     for number, prompt in enumerate(arrays):
         cache.start_request(number, prompt)
@@ -72,11 +75,12 @@ def peer_bytes(prompts: list[Sequence[int]]) -> int:
 
 class Bench:
     def __init__(self, steps: int, gap_s: float) -> None:
-        self.steps, self.gap_s = steps, gap_s
+        self.steps = steps
+        self.gap_s = gap_s
         self.text = 3 * [token for text in library("*.py") for token in workloads.tokenizer().encode(text)]
 
     def requests(self, count: int, prompt_len: int = PROMPT_TOKENS, stride: int = PROMPT_TOKENS) -> list[Request]:
-        """A longer prompt reaches further back, and is followed by the same text."""
+        """Returns requests whose replies do not depend on `prompt_len`, since a longer prompt reaches further back."""
         starts = [len(self.text) // 3 + number * stride for number in range(count)]
         return [Request(self.text[start - prompt_len : start + 40 * self.steps], prompt_len) for start in starts]
 
@@ -94,7 +98,7 @@ class Bench:
             return take_turns(paths, self.steps, self.gap_s)
 
     def with_shared_replies(self, stack: contextlib.ExitStack, batch: int) -> Sidecar:
-        """It has a million tokens of them, from other text than the requests write."""
+        """Returns a sidecar with a million tokens of shared replies, from other text than the requests write."""
         sidecar = Sidecar(stack, self.requests(batch), "--share")
         for number in range(1000):
             tokens = [1]
@@ -112,7 +116,10 @@ class Bench:
         return [token for text in library("*/**/*.py") for token in workloads.tokenizer().encode(text)]
 
     def p99_while_indexing(self) -> dict[str, float]:
-        """The files go to sessions in the batch, whose locks the steps need. Idle and busy spells alternate."""
+        """Returns the p99 step time in alternating idle and indexing periods.
+
+        The files go to sessions in the batch, whose locks the steps need.
+        """
         idle: list[float] = []
         busy: list[float] = []
         with contextlib.ExitStack() as stack:
@@ -129,8 +136,9 @@ class Bench:
         return {"idle": percentile_us(idle, 99), "indexing": percentile_us(busy, 99)}
 
     def resend_stall_ms(self) -> dict[str, float]:
-        """All the time that the engine's thread loses, to the call and to the sending thread's hold on the GIL."""
-        ours, theirs = [], []
+        """Returns the time that a long prompt costs the engine's thread, in the call and in waits for the GIL."""
+        ours = []
+        theirs = []
         cache = steppers.peer_cache()
         with contextlib.ExitStack() as stack:
             link = Sidecar(stack, self.requests(1, RESENT_TOKENS)).link
@@ -139,10 +147,13 @@ class Bench:
                 start = time.perf_counter()
                 link.add(str(call), Tags(steppers.secret_of(0)), prompt)
                 last = time.perf_counter()
-                lost, sending = last - start, link._requests[str(call)].start
+                lost = last - start
+                sending = link._requests[str(call)].start
                 while sending and sending.state is StartState.QUEUED:
                     now = time.perf_counter()
-                    lost, last = lost + (now - last if now - last > 20e-6 else 0), now
+                    if now - last > 20e-6:
+                        lost += now - last
+                    last = now
                 ours.append(lost + time.perf_counter() - last)
 
                 tokens = numpy.array(prompt, dtype=numpy.int32)
@@ -153,7 +164,7 @@ class Bench:
         return {"agspec": round(1e3 * statistics.median(ours), 2), "peer": round(1e3 * statistics.median(theirs), 2)}
 
     def bytes_per_token(self) -> dict[str, float]:
-        """Growth of resident memory. Each session makes a second call, which builds its table of resent text."""
+        """Returns resident memory's growth per token. A second call in each session builds its table of resent text."""
         requests = self.requests(MEMORY_SESSIONS, MEMORY_SESSION_TOKENS, MEMORY_SESSION_TOKENS)
         with contextlib.ExitStack() as stack:
             sidecar = Sidecar(stack, [])
@@ -162,8 +173,10 @@ class Bench:
             take_turns({"": sidecar.step}, 0, 0)
             for number, request in enumerate(requests):
                 sidecar.link.add(f"again {number}", Tags(steppers.secret_of(number)), request.tokens)
-            while (status := sidecar.status()).running_requests < 2 * len(requests):
+            status = sidecar.status()
+            while status.running_requests < 2 * len(requests):
                 time.sleep(0.05)
+                status = sidecar.status()
             grown = resident_bytes(sidecar.process.pid) - before
         with ProcessPoolExecutor(1, SPAWN) as pool:
             peer = pool.submit(peer_bytes, [request.tokens for request in requests]).result()
@@ -200,17 +213,16 @@ def main() -> None:
     p50_us: dict[int, dict[str, float]] = {}
     for batch in BATCHES:
         for name, seconds in bench.step_times(batch).items():
-            p50 = p50_us.setdefault(batch, {})[name] = percentile_us(seconds, 50)
+            p50 = percentile_us(seconds, 50)
+            p50_us.setdefault(batch, {})[name] = p50
             table.add_row(str(batch), name, f"{p50:.0f}", f"{percentile_us(seconds, 99):.0f}", f"{p50 / batch:.1f}")
         table.add_section()
     Console().print(table)
 
-    p99, stall, memory, sized = (
-        bench.p99_while_indexing(),
-        bench.resend_stall_ms(),
-        bench.bytes_per_token(),
-        bench.p50_by_size(),
-    )
+    p99 = bench.p99_while_indexing()
+    stall = bench.resend_stall_ms()
+    memory = bench.bytes_per_token()
+    sized = bench.p50_by_size()
     costs = {"p99_us": p99, "resend_stall_ms": stall, "resident_bytes_per_token": memory, "p50_us_by_size": sized}
     table = Table("cost", "case", "value")
     for cost, values in costs.items():

@@ -59,17 +59,17 @@ WITH_AGSPEC = METHODS[2:]
 
 @dataclass(frozen=True)
 class Run:
-    """The lists are by prompt."""
+    """`tokens`, `texts` and `steps` have an entry for each prompt."""
 
     tokens: list[list[int]]
     texts: list[str]
     steps: list[int]
     acceptance: list[float]
-    """By position in a draft, as vLLM logs it."""
+    """The acceptance rates are by position in a draft, as vLLM logs them."""
 
 
 def revision_of(model: str) -> str:
-    """The commit of the files that the hub serves. A mirror may lack the latest."""
+    """Returns the commit of the files that the hub serves, since a mirror may lack the latest."""
     return Path(hf_hub_download(model, "config.json")).parent.name
 
 
@@ -95,7 +95,7 @@ def start_engine(method: str) -> Any:
 
 
 def decode(method: str) -> Run:
-    """Runs in a process of its own, since vLLM cannot start twice in one."""
+    """Decodes every prompt with one method. Each call needs a new process, since vLLM cannot start twice in one."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     from vllm import SamplingParams
 
@@ -123,7 +123,7 @@ def decode(method: str) -> Run:
 
 
 def run_apart(method: str, folder: Path) -> Run:
-    """Each method gets a new sidecar, which has learned nothing."""
+    """Returns the method's run, from a new process and with a new sidecar, which has learned nothing."""
     os.environ["AGSPEC_SOCKET"] = str(folder / f"{method}.sock")
     sidecar = start_sidecar(folder / f"{method}.sock", "--cost", COST)
     try:
@@ -134,8 +134,9 @@ def run_apart(method: str, folder: Path) -> Run:
 
 
 def forecast(run: Run, folder: Path) -> dict[str, int]:
-    """The steps that `agspec replay --drafter` expects, from the drafter's acceptance rates and the same text."""
-    (logs := folder / "logs").mkdir()
+    """Returns the steps that `agspec replay --drafter` expects, from the run's acceptance rates and its text."""
+    logs = folder / "logs"
+    logs.mkdir()
     for number, (prompt, text) in enumerate(zip(PROMPTS, run.texts, strict=True)):
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
         (logs / f"{number}.json").write_text(json.dumps({"messages": messages}))

@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import tokenizers
 from rich.console import Console
@@ -31,8 +31,13 @@ PROMPT_TOKENS = 1000
 WARM_UP_STEPS = 10
 
 
+class Wait(NamedTuple):
+    plugin_s: float
+    vllm_s: float
+
+
 class Stopwatch:
-    """Divides each wait between the plugin and vLLM, by wrapping the calls at which it passes from one to the other."""
+    """The stopwatch divides each step's wait between the plugin and vLLM, by wrapping the calls between the two."""
 
     def __init__(self) -> None:
         import torch
@@ -40,9 +45,10 @@ class Stopwatch:
 
         from agspec_adapters.vllm.v2 import PlatformWorker  # type: ignore[attr-defined]
 
-        self.waits: list[tuple[float, float]] = []
-        """For each step, our seconds and vLLM's."""
-        self._ours_from = self._theirs_from = self._interpreted_s = 0.0
+        self.waits: list[Wait] = []
+        self._ours_from = 0.0
+        self._theirs_from = 0.0
+        self._interpreted_s = 0.0
         _before(versions, "sampled_output", self._begin_ours)
         _before(PlatformWorker, "execute_model", self._begin_theirs)
         _before(torch.cuda.CUDAGraph, "replay", self._end)
@@ -66,7 +72,7 @@ class Stopwatch:
 
     def _end(self) -> None:
         theirs = time.perf_counter() - self._theirs_from - self._interpreted_s
-        self.waits.append((self._theirs_from - self._ours_from, theirs))
+        self.waits.append(Wait(self._theirs_from - self._ours_from, theirs))
 
 
 def _before(owner: Any, name: str, note: Callable[[], None]) -> None:
@@ -80,7 +86,7 @@ def _before(owner: Any, name: str, note: Callable[[], None]) -> None:
 
 
 def write_model(folder: Path) -> tokenizers.Tokenizer:
-    """The interpreter samples slowly from a large vocabulary, so the model gets a small tokenizer of its own."""
+    """Writes a model, and returns its tokenizer. Triton's interpreter samples slowly, so the vocabulary is small."""
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(library("[a-c]*.py"), VOCAB_SIZE, show_progress=False, special_tokens=["</s>"])
     sizes = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 4096}
@@ -90,8 +96,8 @@ def write_model(folder: Path) -> tokenizers.Tokenizer:
     return cast(tokenizers.Tokenizer, tokenizer)
 
 
-def measure(folder: Path, steps: int) -> dict[int, tuple[float, float]]:
-    """By batch size, the median wait in seconds: ours, and vLLM's."""
+def measure(folder: Path, steps: int) -> dict[int, Wait]:
+    """Returns the median wait, by batch size."""
     tokenizer = write_model(folder)
     text = [token for each in library("[d-h]*.py") for token in tokenizer.encode(each).ids]
     arguments = {
@@ -117,7 +123,7 @@ def measure(folder: Path, steps: int) -> dict[int, tuple[float, float]]:
         for _ in range(steps):
             list(engine.step())
         ours, theirs = zip(*stopwatch.waits, strict=True)
-        medians[batch] = statistics.median(ours), statistics.median(theirs)
+        medians[batch] = Wait(statistics.median(ours), statistics.median(theirs))
         engine.abort([f"{batch}.{number}" for number in range(batch)])
     if engine.failures:
         sys.exit(f"error: the run is not valid: {dict(engine.failures)}")
@@ -132,7 +138,7 @@ def main() -> None:
         socket = Path(name, "s")
         os.environ.update(
             AGSPEC_SOCKET=str(socket),
-            AGSPEC_GOVERNOR="0",  # The rig's times would mislead it, and every step is to wait.
+            AGSPEC_GOVERNOR="0",  # The rig's times would mislead the governor, and every step must wait for drafts.
             AGSPEC_SELF_CHECK="0",
             AGSPEC_STEP_TIMEOUT_MS="2000",
             VLLM_ENABLE_V1_MULTIPROCESSING="0",

@@ -20,7 +20,7 @@ from agspec_proto.errors import UserError
 from agspec_proto.files.storage import prepare, replacing
 
 TERMINUS_REPLIES = range(10, 101)  # Among the longer runs is a loop, which would flatter every policy.
-# By how their prompts start.
+# A role is recognised by the start of its prompt.
 ROLES = {"你是一个编程任务的planner": "planner", "你的团队": "executor", "你(verifier)": "verifier"}
 
 
@@ -29,20 +29,20 @@ class Source:
     repository: str
     commit: str
     ref: str
-    """Where GitHub has the commit."""
+    """GitHub has the commit under this ref."""
 
 
 @dataclass(frozen=True)
 class Recipe:
     source: Source
     pattern: str
-    """Matches the paths of the logs. Its group is the task."""
+    """The pattern matches the paths of the logs, and its group is the task."""
     files: int
-    """How many of those are under `max_bytes`. A clone with fewer would silently give another sample."""
+    """This many matching logs are under `max_bytes`. A clone with fewer would silently give another sample."""
     sessions: int
-    """The most to keep, which bounds the benchmarks' time."""
+    """At most this many sessions are kept, which bounds the benchmarks' time."""
     read: Callable[[Path], Trajectory | None]
-    """None: the log does not belong to the workload."""
+    """The reader returns None for a log that does not belong to the workload."""
     max_bytes: int = 4 << 20
 
 
@@ -54,7 +54,7 @@ def read_log(path: Path) -> Trajectory | None:
 
 
 def read_run(path: Path) -> Trajectory:
-    """The trajectory viewer keeps ATIF's steps under names of its own."""
+    """Returns a run from the trajectory viewer, which keeps ATIF's steps under names of its own."""
     steps = [
         {
             "source": step["role"],
@@ -90,15 +90,20 @@ def _calls_tool(run: Trajectory, name: str) -> bool:
 
 
 def read_team(path: Path) -> Trajectory:
-    """The log names no roles. Each starts with a prompt, and a reply without tool calls is a report to the planner."""
-    run, role = read_run(path), ""
+    """Returns a team's run with its roles, which the log does not name.
+
+    Each role starts with a prompt, and a reply without tool calls is a report to the planner.
+    """
+    run = read_run(path)
+    role = ""
     calls = list(run.calls)
     for number, call in enumerate(calls):
         prompt = next((item.text for item in call.inputs if item.text.startswith(tuple(ROLES))), None)
         if prompt:
             role = next(name for start, name in ROLES.items() if prompt.startswith(start))
         elif role != "planner" and not calls[number - 1].tool_calls:
-            role, call = "planner", replace(call, inputs=(Input(calls[number - 1].output), *call.inputs))
+            role = "planner"
+            call = replace(call, inputs=(Input(calls[number - 1].output), *call.inputs))
         calls[number] = replace(call, role=role, fresh=bool(prompt))
     return replace(run, calls=tuple(calls))
 
@@ -107,7 +112,7 @@ SWE = Source("Renox134/SWE-agent-benchmark", "d06de0f01b3ca66b67623ee50c906a5ae6
 MINI = Source("SWE-agent/mini-swe-agent", "ec0e8e849fea5b1619deb1753007201000904672", "pull/816/head")
 VIEWER = Source("Slimshilin/ATIF-trajectory-viewer", "df40f5ba17c3303ab63bbd420dc2e0a26c7c3a48", "main")
 CHATDEV = Source("OpenBMB/ChatDev", "31fd994416a251ecdeb1f0a73c329271743bfb56", "chatdev1.0")
-# Benchmarks of questions and puzzles, and two that would push tasks which the shipped weights saw into eval.
+# These benchmarks are left out: questions, puzzles, and two that would push tasks the shipped weights saw into eval.
 _LEFT_OUT = "aalcr|arcagi|deepsynth|gaia|gpqa|hle|labbench|omnimath|seal0|widesearch|cybergym|swebenchpro"
 _CODING_RUN = rf"public/runs/(hi-(?!{_LEFT_OUT})\w+-\w+-\w+)-.*\.json"
 RECIPES = {
@@ -139,9 +144,9 @@ def clone_of(source: Source, clones: Path) -> Path:
 
 
 def listed(recipe: Recipe, clone: Path) -> list[tuple[str, str]]:
-    """The task and the path of each log, by path."""
+    """Returns the task and the path of each log, sorted by path."""
     paths = git(clone, "ls-tree", "-rz", "--name-only", recipe.source.commit).decode().split("\0")
-    matches = [match for path in sorted(paths) if (match := re.fullmatch(recipe.pattern, path))]
+    matches = list(filter(None, map(re.compile(recipe.pattern).fullmatch, sorted(paths))))
     names = "".join(f"{recipe.source.commit}:{match[0]}\n" for match in matches)
     sizes = git(clone, "cat-file", "--batch-check=%(objectsize)", stdin=names).splitlines()
     found = [
@@ -155,7 +160,7 @@ def listed(recipe: Recipe, clone: Path) -> list[tuple[str, str]]:
 
 
 def sessions(recipe: Recipe, clone: Path, found: list[tuple[str, str]]) -> list[Trajectory]:
-    """For each task, the first of its logs that belongs to the workload."""
+    """Returns, for each task, the first of its logs that belongs to the workload."""
     by_task: dict[str, Trajectory] = {}
     with tempfile.TemporaryDirectory() as folder:
         for task, path in found:
@@ -169,7 +174,7 @@ def sessions(recipe: Recipe, clone: Path, found: list[tuple[str, str]]) -> list[
 
 
 def split(found: list[Trajectory], most: int) -> dict[str, list[Trajectory]]:
-    """The sample is taken after the split, so that its size moves no task from one part to the other."""
+    """Returns the history and eval parts. Sampling follows the split, so that `most` moves no task between them."""
     ordered = sorted(found, key=lambda each: hashlib.md5(each.id.encode(), usedforsecurity=False).digest())
     third = len(ordered) // 3
     return {"history": ordered[:third][: most // 3], "eval": ordered[third:][: most - most // 3]}
@@ -177,12 +182,16 @@ def split(found: list[Trajectory], most: int) -> dict[str, list[Trajectory]]:
 
 def convert(recipes: dict[str, Recipe], clones: Path, output: Path) -> None:
     # Every clone is checked before anything is written.
-    checked = {name: (clone := clone_of(each.source, clones), listed(each, clone)) for name, each in recipes.items()}
+    checked = {}
+    for name, recipe in recipes.items():
+        clone = clone_of(recipe.source, clones)
+        checked[name] = clone, listed(recipe, clone)
     for name, recipe in recipes.items():
         found = sessions(recipe, *checked[name])
         for part, kept in split(found, recipe.sessions).items():
             lines = "".join(json.dumps(workload.entry_of(each)) + "\n" for each in kept)
-            prepare(path := output / name / f"{part}.jsonl.gz")
+            path = output / name / f"{part}.jsonl.gz"
+            prepare(path)
             with replacing(path) as file:
                 file.write(gzip.compress(lines.encode(), compresslevel=6, mtime=0))
             print(f"{path}: {len(kept)} of {len(found)} tasks, {sum(len(each.calls) for each in kept):,} calls")

@@ -16,7 +16,9 @@ from pathlib import Path
 from agspec_core.offline.trajectory import Call, Input, Trajectory
 from agspec_core.text.views import File
 
-PACKAGE, OLD, NEW = "click", "8.0.0", "8.1.7"
+PACKAGE = "click"
+OLD = "8.0.0"
+NEW = "8.1.7"
 TURNS = 5
 
 
@@ -43,5 +45,6 @@ def session(path: str, old: str, new: str) -> Trajectory:
 
 
 def trajectories() -> list[Trajectory]:
-    old, new = sources(OLD), sources(NEW)
+    old = sources(OLD)
+    new = sources(NEW)
     return [session(path, old[path], new[path]) for path in sorted(old) if new.get(path, old[path]) != old[path]]

@@ -31,10 +31,11 @@ from agspec_core.offline.trajectory import Episode
 from agspec_core.text.tokenizer import Caching, load_tokenizer
 from agspec_proto.files.text import FileError
 
-ACCEPTANCE = (0.84, 0.66, 0.49)  # Of the forced drafter, as in `make bench-drafter`.
-TOKENS = {1: 2500, 16: 800, 64: 300}  # For each session, by sessions at once.
-CACHE_TOKENS, MAX_LEN = 500_000, 32_768
-START_FRACTION = 0.55  # Of the time. An engine or a test that needs more is given up.
+ACCEPTANCE = (0.84, 0.66, 0.49)  # The forced drafter has these rates, as in `make bench-drafter`.
+TOKENS = {1: 2500, 16: 800, 64: 300}  # Each session writes this many tokens, by the number of sessions at once.
+CACHE_TOKENS = 500_000
+MAX_LEN = 32_768
+START_FRACTION = 0.55  # An engine's start or a test is given up after this fraction of the time.
 
 
 class Contest(NamedTuple):
@@ -42,7 +43,7 @@ class Contest(NamedTuple):
     ours: str
     rivals: Sequence[str]
     targets: dict[int, float]
-    """By sessions at once: our speed over the best rival's."""
+    """A target is our speed over the best rival's, by the number of sessions at once."""
 
 
 CONTESTS = (
@@ -52,7 +53,7 @@ CONTESTS = (
 
 
 def crowded(model: Model, folder: Path, max_num_seqs: int) -> Model:
-    """With a drafter, and with a cache for CACHE_TOKENS of which only one layer is real."""
+    """Returns the model with a drafter, and with a cache for CACHE_TOKENS of which only one layer is real."""
     is_made_up = model.name in stand_in.MODELS
     source = stand_in.write_model(folder / "model", **stand_in.MODELS[model.name]) if is_made_up else Path(model.name)
     config = json.loads((source / "config.json").read_text())
@@ -72,7 +73,7 @@ def crowded(model: Model, folder: Path, max_num_seqs: int) -> Model:
 def jobs_of(
     race: Race, contest: Contest, episodes: Sequence[Episode], options: argparse.Namespace, folder: Path
 ) -> dict[int, list[Job]]:
-    """By load, ours first."""
+    """Returns the contest's jobs by load, with AgSpec's job first."""
     jobs: dict[int, list[Job]] = {}
     flags: list[str] = []
     for sessions in sorted(options.sessions)[: len(contest.targets)]:
@@ -87,13 +88,14 @@ def jobs_of(
     return jobs
 
 
-class Day:
-    """The clock, and what has been found."""
+class Scoreboard:
+    """A scoreboard keeps the time that is left, and the results so far."""
 
     def __init__(self, minutes: float) -> None:
         self.ratios: dict[str, dict[int, float]] = {}
         self.failed: list[str] = []
-        self._started, self._seconds = time.monotonic(), 60 * minutes
+        self._started = time.monotonic()
+        self._seconds = 60 * minutes
 
     def left_s(self, fraction: float = 1) -> float:
         return max(0, fraction * self._seconds - (time.monotonic() - self._started))
@@ -103,7 +105,7 @@ class Day:
 
     @contextlib.contextmanager
     def trying(self, what: str) -> Iterator[None]:
-        """One failure must not cost the other results."""
+        """Records a RunError instead of raising it, since one failure must not cost the other results."""
         try:
             yield
         except RunError as error:
@@ -111,66 +113,74 @@ class Day:
             self.say(f"FAILED {what}: {error}")
 
 
-def run_tests(day: Day, folder: Path) -> None:
-    """Those that are marked `gpu`, all at once."""
+def run_tests(board: Scoreboard, folder: Path) -> None:
+    """Runs the tests that are marked `gpu`, all at once."""
     pytest = [str(Path(sys.executable).with_name("pytest")), "-q", "-m", "gpu"]
     listed = subprocess.run([*pytest, "--collect-only", "tests/e2e"], capture_output=True, text=True, check=True).stdout
     tests = {}
     for number, name in enumerate(line for line in listed.splitlines() if "::" in line):
-        with (log := folder / f"test-{number}.log").open("wb") as file:
-            tests[name] = subprocess.Popen([*pytest, name], stdout=file, stderr=file, start_new_session=True), log
+        log = folder / f"test-{number}.log"
+        with log.open("wb") as file:
+            process = subprocess.Popen([*pytest, name], stdout=file, stderr=file, start_new_session=True)
+        tests[name] = process, log
     for name, (process, log) in tests.items():
-        with day.trying(name):
+        with board.trying(name):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(day.left_s(START_FRACTION))
+                process.wait(board.left_s(START_FRACTION))
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
             if process.wait():
                 raise RunError(log.read_text(errors="replace")[-2000:] or "out of time")
-            day.say(f"passed {name}")
+            board.say(f"passed {name}")
 
 
-def run_contests(day: Day, contests: Sequence[tuple[Contest, dict[int, list[Job]]]], tests_in: Path | None) -> None:
+def run_contests(
+    board: Scoreboard, contests: Sequence[tuple[Contest, dict[int, list[Job]]]], tests_in: Path | None
+) -> None:
     largest = {job.method: job for _, loads in contests for _, jobs in sorted(loads.items()) for job in jobs}
     with contextlib.ExitStack() as stack:
         entrants = {name: stack.enter_context(contextlib.closing(Entrant(job))) for name, job in largest.items()}
         if tests_in:
-            run_tests(day, tests_in)
-        started, ready = [], []
+            run_tests(board, tests_in)
+        started = []
+        ready = []
         for name, entrant in entrants.items():
-            with day.trying(f"starting {name}"):
-                entrant.wait(day.left_s(START_FRACTION))
+            with board.trying(f"starting {name}"):
+                entrant.wait(board.left_s(START_FRACTION))
                 started.append(name)
         for name in started:
-            with day.trying(f"warming up {name}"):
-                entrants[name].call("warm_up", timeout_s=day.left_s())
+            with board.trying(f"warming up {name}"):
+                entrants[name].call("warm_up", timeout_s=board.left_s())
                 ready.append(name)
-        # The lightest loads first, as they are the quickest.
+        # The lightest loads run first, as they are the quickest.
         heats = [(sessions, contest, jobs) for contest, loads in contests for sessions, jobs in loads.items()]
         for sessions, contest, jobs in sorted(heats, key=lambda heat: heat[0]):
             speeds = {}
             for job in (job for job in jobs if job.method in ready):
-                with day.trying(f"{job.method} with {sessions} at once"):
-                    result = entrants[job.method].call("play", job, timeout_s=day.left_s())
+                with board.trying(f"{job.method} with {sessions} at once"):
+                    result = entrants[job.method].call("play", job, timeout_s=board.left_s())
                     speeds[job.method] = result.tokens_per_second
                     figures = f"{result.tokens_per_second:.1f} tokens/s, {result.tokens / result.steps:.2f} a step"
-                    day.say(f"{sessions} at once, {job.method}: {figures} {result.failures or ''}")
-            if (ours := speeds.pop(contest.ours, 0)) and speeds:
-                day.ratios.setdefault(contest.name, {})[sessions] = ratio = round(ours / max(speeds.values()), 3)
-                day.say(f"{sessions} at once, {contest.name}: {ratio}x, target {contest.targets.get(sessions, 'none')}")
+                    board.say(f"{sessions} at once, {job.method}: {figures} {result.failures or ''}")
+            ours = speeds.pop(contest.ours, 0)
+            if ours and speeds:
+                ratio = round(ours / max(speeds.values()), 3)
+                board.ratios.setdefault(contest.name, {})[sessions] = ratio
+                target = contest.targets.get(sessions, "none")
+                board.say(f"{sessions} at once, {contest.name}: {ratio}x, target {target}")
 
 
-def race(options: argparse.Namespace, folder: Path) -> Day:
-    day = Day(options.minutes)
+def race(options: argparse.Namespace, folder: Path) -> Scoreboard:
+    board = Scoreboard(options.minutes)
     model = crowded(find_model(options.model), folder, max(options.sessions))
     tokenizer = Caching(load_tokenizer("tekken" if model.name in stand_in.MODELS else model.name))
     episodes, history = workloads.pooled(options.workload, tokenizer)
-    race = Race(model, tokenizer, history, (), day.say)
+    race = Race(model, tokenizer, history, (), board.say)
     contests = [(contest, jobs_of(race, contest, episodes, options, folder)) for contest in CONTESTS]
     for together in [contests] if model.gpu else [[contest] for contest in contests]:
-        run_contests(day, together, folder if model.gpu else None)
-    print(json.dumps({"model": model.name, "device": model.gpu or "cpu", **day.ratios, "failed": day.failed}))
-    return day
+        run_contests(board, together, folder if model.gpu else None)
+    print(json.dumps({"model": model.name, "device": model.gpu or "cpu", **board.ratios, "failed": board.failed}))
+    return board
 
 
 def main() -> None:

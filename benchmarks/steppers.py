@@ -27,12 +27,12 @@ WARM_UP_STEPS = 20
 _BARE_BYTES = 250
 
 Stepper = Callable[[], float]
-"""Does one step, and returns the seconds that count."""
+"""A stepper does one step, and returns the seconds that drafting took."""
 
 
 @dataclass
 class Request:
-    """Writes the rest of `text`, accepting drafts as far as they agree with it."""
+    """A request writes the rest of `text`, and accepts drafts as far as they agree with that text."""
 
     text: Sequence[int]
     prompt_len: int
@@ -43,7 +43,8 @@ class Request:
         self.tokens += self.text[: self.prompt_len]
 
     def write(self) -> Sequence[int]:
-        start = end = len(self.tokens)
+        start = len(self.tokens)
+        end = start
         while end - start < len(self.draft) and self.draft[end - start] == self.text[end]:
             end += 1
         self.tokens += self.text[start : end + 1]
@@ -55,7 +56,7 @@ def secret_of(number: int) -> str:
 
 
 class Sidecar:
-    """A sidecar process with a session for each request. `step` times all that the plugin does."""
+    """This runs a sidecar process with a session for each request. `step` times all that the plugin does."""
 
     def __init__(
         self, stack: contextlib.ExitStack, requests: list[Request], *flags: str, lane_version: int = lane.VERSION
@@ -84,7 +85,10 @@ class Sidecar:
             time.sleep(0.05)
 
     def wait_started(self, key: str) -> None:
-        while (start := self.link._requests[key].start) and start.state is StartState.QUEUED:
+        while True:
+            start = self.link._requests[key].start
+            if not start or start.state is not StartState.QUEUED:
+                return
             time.sleep(0.0005)
 
     def status(self) -> engine_pb2.GetStatusResponse:
@@ -103,9 +107,12 @@ class Sidecar:
         return seconds
 
     def _wait_until_idle(self) -> None:
-        """It studies its tokenizer in the background."""
+        """Waits until the sidecar stops using the CPU, since it studies its tokenizer in the background."""
         before = None
-        while before != (ticks := Path(f"/proc/{self.process.pid}/stat").read_text().split()[13]):
+        while True:
+            ticks = Path(f"/proc/{self.process.pid}/stat").read_text().split()[13]
+            if ticks == before:
+                return
             before = ticks
             time.sleep(0.1)
 
@@ -121,7 +128,7 @@ def peer_cache() -> Any:
 
 
 def peer_stepper(requests: list[Request]) -> Stepper:
-    """The calls that vLLM's `suffix` method makes for a step, at depth 64."""
+    """Returns a stepper that makes the calls of vLLM's `suffix` method, at depth 64."""
     cache = peer_cache()
     arrays = [numpy.array(request.text, dtype=numpy.int32) for request in requests]
     for number, request in enumerate(requests):
@@ -162,7 +169,10 @@ def bare_stepper() -> Iterator[Stepper]:
 
 
 def take_turns(steppers: Mapping[str, Stepper], steps: int, gap_s: float) -> dict[str, list[float]]:
-    """Noise falls on all alike. As a forward pass would, the gap lets threads sleep and caches cool."""
+    """Returns each stepper's times. The steppers take turns, so that noise falls on all alike.
+
+    The gap before each step lets threads sleep and caches cool, as a forward pass would.
+    """
     times: dict[str, list[float]] = {name: [] for name in steppers}
     for _ in range(WARM_UP_STEPS + steps):
         for name, step in steppers.items():

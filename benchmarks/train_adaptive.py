@@ -21,11 +21,11 @@ from agspec_core.policies.cost import Cost
 from agspec_core.text.token_traits import token_traits
 
 EPOCHS = 15
-COST = Cost(0.03, 64)  # Between light and loaded, since one set of weights serves both.
-# How often a session is played with a global corpus, a shared one, both, and neither.
+COST = Cost(0.03, 64)  # The cost is between light and loaded, since one set of weights serves both.
+# The values say how often a session is played with a global corpus, a shared one, both, and neither.
 SET_UPS = {(1.0, 0.0): 0.25, (0.0, 1.0): 0.3, (0.5, 0.5): 0.3, (0.0, 0.0): 0.15}
-WITHOUT_SHAPES = 0.1  # As for an engine that runs without a tokenizer.
-WITHOUT_COUNTS = 0.35  # As for an engine under load.
+WITHOUT_TRAITS = 0.1  # This fraction of sessions has no token traits, as in an engine without a tokenizer.
+WITHOUT_COUNTS = 0.35  # This fraction of sessions uses no token counts, as in an engine under load.
 SHARE_BYTES = 1 << 30
 
 
@@ -44,18 +44,19 @@ def set_up(policy: _native.AdaptivePolicy, others: Sequence[Episode], chance: ra
 def train(histories: Sequence[Sequence[Episode]]) -> list[float]:
     """Returns the mean of the weights after each of the last sessions. The final ones lean towards the last session."""
     sessions = [(each, [other for other in history if other is not each]) for history in histories for each in history]
-    player, policy, chance = (
-        Player(workloads.tokenizer(), adaptive.INDEX),
-        adaptive.untrained_policy(COST),
-        random.Random(0),
-    )
+    player = Player(workloads.tokenizer(), adaptive.INDEX)
+    policy = adaptive.untrained_policy(COST)
+    chance = random.Random(0)
     snapshots = []
     for epoch in range(1, EPOCHS + 1):
         chance.shuffle(sessions)
         calls = []
         for episode, others in sessions:
             set_up(policy, others, chance)
-            policy.set_traits(*(([], [], []) if chance.random() < WITHOUT_SHAPES else token_traits(player.tokenizer)))
+            if chance.random() < WITHOUT_TRAITS:
+                policy.set_traits([], [], [])
+            else:
+                policy.set_traits(*token_traits(player.tokenizer))
             policy.max_price_for_counts = 0 if chance.random() < WITHOUT_COUNTS else 1
             calls += player.play(episode, policy, Sources())
             if epoch > EPOCHS // 2:

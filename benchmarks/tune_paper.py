@@ -38,11 +38,8 @@ class History:
 
     def speedup(self, settings: PaperSettings, cost: Cost, profiled: bool) -> float:
         curves = profiler.curves(self._retrieved(cost).calls, cost.max_draft_len, settings.break_even)
-        return (
-            self._play(settings, Profile(cost, settings.break_even, curves) if profiled else None)
-            .totals()
-            .speedup(cost)
-        )
+        profile = Profile(cost, settings.break_even, curves) if profiled else None
+        return self._play(settings, profile).totals().speedup(cost)
 
     def _retrieve(self, cost: Cost) -> Score:
         return self._play(fixed_length(PaperSettings(), cost.max_draft_len), None)
@@ -66,16 +63,19 @@ def search(histories: Sequence[History], cost: Cost, profiled: bool) -> tuple[Pa
     def mean(settings: PaperSettings) -> float:
         return statistics.geometric_mean(history.speedup(settings, cost, profiled) for history in histories)
 
-    best, before = settings_for(cost, profiled=profiled), None
+    best = settings_for(cost, profiled=profiled)
+    before = None
     while best != before:
         before = best
         for name, values in GRID.items():
             for direction in (-1, 1):
-                while 0 <= (index := values.index(getattr(best, name)) + direction) < len(values):
+                index = values.index(getattr(best, name)) + direction
+                while 0 <= index < len(values):
                     candidate = replace(best, **{name: values[index]})
                     if mean(candidate) < MIN_GAIN * mean(best):
                         break
                     best = candidate
+                    index += direction
     return best, mean(best)
 
 

@@ -1,4 +1,4 @@
-"""What the replay benchmarks share. A workload is a folder with eval.jsonl.gz and history.jsonl.gz."""
+"""Loads workloads for the replay benchmarks. A workload is a folder with eval.jsonl.gz and history.jsonl.gz."""
 
 import argparse
 import functools
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def folders(text: str) -> list[Path]:
-    """An argparse type: the workloads in a folder."""
+    """Returns the workloads in the folder named `text`. This function serves as an argparse type."""
     found = sorted(path.parent for path in Path(text).glob("*/eval.jsonl.gz"))
     if not found:
         raise argparse.ArgumentTypeError(f"no folder in {text} has an eval.jsonl.gz; see docs/benchmarks.md")
@@ -43,7 +43,7 @@ def history(folder: Path, using: Tokenizer | None = None) -> list[Episode]:
 
 
 def pooled(paths: Sequence[Path], using: Tokenizer) -> tuple[list[Episode], list[Episode]]:
-    """The sessions of several workloads or files in turn, and all their histories."""
+    """Returns the sessions of several workloads or files, interleaved, and all their histories."""
     pools = [episodes(path / "eval.jsonl.gz" if path.is_dir() else path, using) for path in paths]
     past = [each for path in paths if path.is_dir() for each in history(path, using)]
     return list(filter(None, itertools.chain(*itertools.zip_longest(*pools)))), past
@@ -54,7 +54,7 @@ def lab(folder: Path, index_kind: _native.IndexKind = _native.IndexKind.sam) -> 
 
 
 def for_each(function: Callable[[Path], T], workloads: Sequence[Path]) -> dict[str, T]:
-    """By workload name. The largest starts first, so that the cores finish together."""
+    """Returns the function's result by workload name. The largest starts first, so that the cores finish together."""
     order = sorted(workloads, key=lambda folder: -(folder / "eval.jsonl.gz").stat().st_size)
     cores = len(os.sched_getaffinity(0))
     with ProcessPoolExecutor(min(len(order), cores), multiprocessing.get_context("spawn")) as pool:

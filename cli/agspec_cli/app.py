@@ -1,4 +1,4 @@
-"""What the two commands share. They import a subcommand's code only to run it, so that `--help` is quick."""
+"""The two commands share this set-up. They import a subcommand's code only to run it, so that `--help` is quick."""
 
 from importlib.util import find_spec
 from typing import Annotated, Any
@@ -38,8 +38,8 @@ def new_app(summary: str) -> typer.Typer:
         no_args_is_help=True,
         context_settings={"max_content_width": 120},
         add_completion=False,
-        pretty_exceptions_enable=False,  # Those can print local variables, which hold sessions' text.
-        rich_markup_mode=None,  # It would more than double the time of `--help`.
+        pretty_exceptions_enable=False,  # Pretty tracebacks can print local variables, which hold sessions' text.
+        rich_markup_mode=None,  # Rich markup would more than double the time of `--help`.
     )
 
     @app.callback()

@@ -19,7 +19,8 @@ from agspec_sidecar.store.limits import Limits
 
 def run(settings: Settings) -> None:
     logs.configure()
-    stop, config = threading.Event(), _config(settings)
+    stop = threading.Event()
+    config = _config(settings)
     for number in stop_signals():
         signal.signal(number, lambda *_: stop.set())
     daemon.run(config, stop)
@@ -31,6 +32,9 @@ def _config(settings: Settings) -> daemon.Config:
     profile = Profile.read(settings.profile) if settings.profile else None
     corpus = CorpusFile(settings.corpus) if settings.corpus else None
     policy, index_kind = serving_policy(settings, profile, corpus.index if corpus else None)
+    sharing = None
+    if settings.share:
+        sharing = daemon.Sharing(settings.share_bytes, settings.share_file, settings.freeze_weights)
     return daemon.Config(
         socket=settings.socket,
         engine_socket=settings.engine_address,
@@ -45,7 +49,5 @@ def _config(settings: Settings) -> daemon.Config:
         profile=profile,
         policy=policy,
         state=settings.state,
-        sharing=daemon.Sharing(settings.share_bytes, settings.share_file, settings.freeze_weights)
-        if settings.share
-        else None,
+        sharing=sharing,
     )

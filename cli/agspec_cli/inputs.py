@@ -16,7 +16,8 @@ from agspec_core.text.tokenizer import Tokenizer, TokenizerError, is_on_this_mac
 from agspec_proto.files.text import FileError
 
 _FALLBACK_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MAX_KINDS, _MAX_KIND_CHARS = 10, 60
+_MAX_KINDS = 10
+_MAX_KIND_CHARS = 60
 
 messages = Terminal(stderr=True, soft_wrap=True)
 
@@ -39,7 +40,7 @@ def progress_bar() -> Progress:
 
 
 def read_logs(paths: Sequence[Path]) -> list[Trajectory]:
-    """Names every file and line that it leaves out."""
+    """Returns the logged sessions, and prints every file and line that is left out."""
     others: list[str] = []
 
     def on_skip(error: FileError) -> None:
@@ -56,7 +57,7 @@ def read_logs(paths: Sequence[Path]) -> list[Trajectory]:
 
 
 def tokenizer_for(given: str | None, model: str | None, trajectories: Sequence[Trajectory]) -> tuple[str, Tokenizer]:
-    """Only a name that the user has given is looked up on the hub, never one from a log."""
+    """Returns a tokenizer's name and the tokenizer. Only the user's names are looked up on the hub, never a log's."""
     if given:
         return given, load_tokenizer(given)
     if model:
@@ -79,11 +80,13 @@ def episodes(trajectories: Sequence[Trajectory], tokenizer: Tokenizer, speller: 
 
 
 def unread(episodes: Sequence[Episode]) -> Counter[str]:
-    """How many parts of each kind were not understood."""
+    """Returns how many message parts of each kind were not understood."""
     return Counter(kind[:_MAX_KIND_CHARS] for each in episodes for kind in each.trajectory.unread)
 
 
 def unread_note(kinds: Counter[str]) -> str:
     named = [f"{count:,} of kind {kind!a}" for kind, count in kinds.most_common(_MAX_KINDS)]
-    listed = ", ".join(named + ["and others"] * (len(kinds) > _MAX_KINDS))
+    if len(kinds) > _MAX_KINDS:
+        named.append("and others")
+    listed = ", ".join(named)
     return f"Some parts of the logs were not understood, so the figures may be off: {listed}."

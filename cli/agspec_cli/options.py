@@ -21,7 +21,8 @@ _SERVE_PREFIX = "--agspec-"
 def with_settings(*names: str, **defaults: str) -> Callable[[Command], Command]:
     """Gives a command a flag for each named setting, and passes it their values as `settings`.
 
-    Only a command that names `config` reads the file. `defaults` names more, with what `--help` shows for each.
+    Only a command that names `config` reads the configuration file. The keys of `defaults` name further settings, and
+    its values are what `--help` shows as their defaults.
     """
     chosen = {name.replace("-", "_"): Settings.named(name) for name in (*names, *defaults)}
 
@@ -54,11 +55,16 @@ def shown_default(setting: Setting[Any]) -> str:
 
 
 def take_serve_flags(arguments: Sequence[str]) -> tuple[dict[str, str | None], list[str]]:
-    """Each `--agspec-NAME VALUE`, and the other arguments. vLLM has flags of the same names."""
-    others, rest = [], deque(arguments)
+    """Returns the settings given as `--agspec-NAME VALUE`, and the other arguments.
+
+    The prefix is needed because vLLM has flags with the same names as some settings.
+    """
+    others = []
+    rest = deque(arguments)
     given: dict[str, list[str]] = {}
     while rest:
-        if not (argument := rest.popleft()).startswith(_SERVE_PREFIX):
+        argument = rest.popleft()
+        if not argument.startswith(_SERVE_PREFIX):
             others.append(argument)
             continue
         name, has_value, value = argument.removeprefix(_SERVE_PREFIX).partition("=")
@@ -86,12 +92,16 @@ def _flag(key: str, setting: Setting[Any], default: str | None) -> inspect.Param
         metavar=None if is_switch else setting.kind.name,
         show_default=(shown_default(setting) if default is None else default) or False,
     )
-    kind = bool if is_switch else list[str] if setting.kind is values.PATHS else str
+    kind: Any = str
+    if is_switch:
+        kind = bool
+    elif setting.kind is values.PATHS:
+        kind = list[str]
     return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)
 
 
 def as_text(value: str | bool | list[str] | None) -> str | None:
-    """As a variable would have it. None: the flag was not given."""
+    """Returns a flag's value as an environment variable would spell it, or None if the flag was not given."""
     if isinstance(value, bool):
-        return str(int(value))
+        return "1" if value else "0"
     return os.pathsep.join(value) if isinstance(value, list) else value or None

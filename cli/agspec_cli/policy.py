@@ -22,7 +22,8 @@ def index_of(settings: Settings) -> _native.IndexKind:
 def serving_policy(
     settings: Settings, profile: Profile | None, corpus: _native.GlobalCorpus | None
 ) -> tuple[_native.Policy, _native.IndexKind]:
-    cost, frozen = cost_of(settings), settings.freeze_weights
+    cost = cost_of(settings)
+    frozen = settings.freeze_weights
     if settings.policy == "paper" or (settings.policy is None and (profile or settings.index)):
         if settings.share:
             raise UserError("--share is for the policy `adaptive`; remove --policy paper, --profile and --index")

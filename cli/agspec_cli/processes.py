@@ -14,7 +14,7 @@ from agspec_proto.errors import UserError
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
-_SIDECAR_START_S = 120.0  # It may have a tokenizer to download.
+_SIDECAR_START_S = 120.0  # The sidecar may have a tokenizer to download.
 
 
 class SidecarStartError(UserError):
@@ -22,16 +22,16 @@ class SidecarStartError(UserError):
 
 
 def python_module(name: str) -> list[str]:
-    """`python -m`, but without the working folder on the path, where a project's files would replace our imports.
+    """Returns a command like `python -m`, but without the working folder on the path.
 
-    Python 3.10 has no -P.
+    A project's files there would replace our imports, and Python 3.10 has no -P.
     """
     run = f"runpy.run_module({name!r}, run_name='__main__', alter_sys=True)"
     return [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path); import runpy; {run}"]
 
 
 def stop_signals() -> list[signal.Signals]:
-    """SIGHUP comes when the terminal closes, unless `nohup` has it ignored."""
+    """Returns the signals to stop at. They include SIGHUP, from a closing terminal, unless `nohup` has it ignored."""
     if sys.platform == "win32":
         raise NotImplementedError
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
@@ -39,14 +39,14 @@ def stop_signals() -> list[signal.Signals]:
 
 
 def end_with_parent() -> None:
-    """On Linux, this process then gets SIGTERM when its parent ends, even if its parent is killed."""
+    """Makes Linux send this process SIGTERM when its parent ends, even if the parent is killed."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def spawn(
     command: Sequence[str], environment: Mapping[str, str] | None = None, log: IO[bytes] | None = None
 ) -> subprocess.Popen[bytes]:
-    """Start a child that gets signals only from us, and ends even if we are killed."""
+    """Starts a child that gets signals only from this process, and ends even if this process is killed."""
     return subprocess.Popen(
         command,
         env=environment,
@@ -63,18 +63,18 @@ def stop(process: subprocess.Popen[bytes], grace_s: float = 10.0) -> None:
     try:
         process.wait(grace_s)
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)  # Its own group, which holds its workers.
+        os.killpg(process.pid, signal.SIGKILL)  # The child leads its own process group, which holds its workers.
         process.wait()
 
 
 def start_sidecar(
     socket: Path, *flags: str, environment: Mapping[str, str] | None = None, log: IO[bytes] | None = None
 ) -> subprocess.Popen[bytes]:
-    """Return once it listens. It reports its own errors, on stderr unless there is a `log`."""
+    """Returns a new sidecar once it listens. The sidecar reports its own errors, to `log` or else on stderr."""
     stale = _identity(socket)
     process = spawn([*python_module("agspec_cli.sidecar"), "run", "--socket", str(socket), *flags], environment, log)
     deadline = time.monotonic() + _SIDECAR_START_S
-    # The adapters' socket is bound last. One that was there before is not this sidecar's.
+    # The sidecar binds the adapters' socket last. A socket file from before its start does not count.
     while _identity(socket) in (None, stale):
         if process.poll() is not None or time.monotonic() > deadline:
             stop(process)

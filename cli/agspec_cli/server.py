@@ -1,4 +1,4 @@
-"""The model server that `doctor`, `status` and `verify` talk to, and why it does not answer when it does not."""
+"""Talks to the model server for `doctor`, `status` and `verify`, and explains why a call has failed."""
 
 import contextlib
 import json
@@ -25,17 +25,18 @@ class Server:
     def __init__(self, address: ModelServer, variable: str = "") -> None:
         self.address = address
         self.variable = variable
-        """The agent's variable that named it. Empty if the user did."""
+        """This is the agent's environment variable that gave the URL. It is empty if the user gave the URL."""
 
     @classmethod
     def named_by(cls, settings: Settings, api_key: str) -> "Server | None":
-        """The one in `--url`, or else the one that an agent in this shell would use, unless that is a vendor's."""
+        """Returns the server in `--url`, or else the one that an agent in this shell would use, unless a vendor's."""
         if address := settings.model_server(api_key=api_key):
             return cls(address)
         for variable, _ in URL_AND_KEY_VARIABLES:
             url = os.environ.get(variable, "")
             with contextlib.suppress(ValueError):
-                if url and is_own(url, settings) and (address := settings.model_server(url, api_key)):
+                address = settings.model_server(url, api_key) if url and is_own(url, settings) else None
+                if address:
                     return cls(address, variable)
         return None
 
@@ -67,7 +68,7 @@ class Server:
             return channel.post("GetStatus", {}, CALL_S)
 
     def _cause_of_error(self, error: httpx.HTTPError) -> str:
-        if isinstance(error, httpx.LocalProtocolError):  # Its message would show the key.
+        if isinstance(error, httpx.LocalProtocolError):  # This error's message would show the key.
             return "the API key has a character that cannot go in a header"
         if isinstance(error, httpx.UnsupportedProtocol):
             return "the URL must start with http:// or https://"
@@ -86,7 +87,8 @@ class Server:
 
     def _cause_of_refusal(self, route: str, response: httpx.Response) -> str:
         status = f"HTTP {response.status_code} for {route}"
-        if response.status_code in _PROXY_STATUSES and (proxy := self._proxy()):
+        proxy = self._proxy() if response.status_code in _PROXY_STATUSES else ""
+        if proxy:
             return f"{status}, and {proxy}"
         if response.status_code in (401, 403) and self.address.api_key:
             return f"it refuses the API key ({status}); pass the one that vLLM has in --api-key or VLLM_API_KEY"
@@ -97,7 +99,7 @@ class Server:
         return f"{status}: {response.reason_phrase}"
 
     def _proxy(self) -> str:
-        """Says which proxy the environment puts before the server. Empty if there is none."""
+        """Returns advice on the proxy that the environment puts before the server, or an empty string if none."""
         url = urlsplit(self.address.root)
         proxies = urllib.request.getproxies()
         proxy = proxies.get(url.scheme) or proxies.get("all")

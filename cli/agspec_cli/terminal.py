@@ -27,7 +27,7 @@ class Terminal(Console):
 
 
 def terminal_table(rows: Sequence[Sequence[str]]) -> Table:
-    """The first row has the headings."""
+    """Returns a table with the first row as its headings."""
     shown = Table(*rows[0])
     for row in rows[1:]:
         shown.add_row(*map(Text, row))

@@ -43,7 +43,7 @@ def _environment(settings: Settings) -> dict[str, str]:
     startup = str(Path(scaffolds.__file__).with_name("startup"))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, environment.get("PYTHONPATH")]))
 
-    # No library reads these two by itself, so they reach only a server that the user has set them up for.
+    # No library reads these two variables by itself, so they reach only a server that the user has set them up for.
     secret = secrets.token_hex(16)
     environment["AGSPEC_SECRET"] = secret
     environment["AGSPEC_ROUTE"] = tags.session_id(settings.group if tags.is_secret(settings.group) else secret)

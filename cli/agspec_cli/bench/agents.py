@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from agspec_adapters import Session
 from agspec_adapters.vllm.bench.engine import Engine
@@ -13,8 +14,14 @@ from agspec_cli.bench import chats
 from agspec_cli.bench.methods import POLICIES, Model
 from agspec_core.offline.trajectory import Episode, TokenizedCall
 
-_Agent = Iterator[tuple[str, list[int]]]
-"""Submits one call each time it is advanced, and yields its id and its logged reply."""
+
+class _Submitted(NamedTuple):
+    request_id: str
+    logged_reply: list[int]
+
+
+_Agent = Iterator[_Submitted]
+"""An agent submits one call to the engine each time it is advanced."""
 
 
 @dataclass(frozen=True)
@@ -24,12 +31,12 @@ class Job:
     concurrency: int
     episodes: Sequence[Episode]
     history: Sequence[Episode] = ()
-    """`suffix` gets its responses in its cache, and AgSpec in its global corpus. `ngram` has no place for them."""
+    """`suffix` gets the history's replies in its cache, and AgSpec in its global corpus. `ngram` cannot use them."""
     sidecar_flags: Sequence[str] = ()
     wait_indexed: bool = False
     temperature: float = 0
     proposals: Sequence[Sequence[list[list[int]]]] = ()
-    """For each session, call and written token: what a model drafter with random weights is to propose next."""
+    """A model drafter with random weights is made to propose these tokens, by session, call and written token."""
 
     @property
     def tokens(self) -> int:
@@ -49,7 +56,8 @@ class Agents:
         self._engine = engine
         self._job = job
         self.failures: Counter[str] = Counter()
-        self.tokens = self.steps = 0
+        self.tokens = 0
+        self.steps = 0
         self.seconds = 0.0
         self.first_token_seconds: list[float] = []
         self.turn_seconds: list[float] = []
@@ -59,7 +67,7 @@ class Agents:
         self._waiting = deque(self._agent(n, each, self._prompts(each)) for n, each in enumerate(job.episodes))
 
     def advance(self, tokens: int) -> None:
-        """Run, on the clock, until that many tokens are written in all, or no call is left."""
+        """Runs the engine, on the clock, until `tokens` tokens are written in all, or no call is left."""
         self._clock_zero = time.perf_counter() - self.seconds
         while self.tokens < tokens and (self._waiting or self._running):
             while self._waiting and len(self._running) < self._job.concurrency:
@@ -80,43 +88,48 @@ class Agents:
         self.seconds = self._now()
 
     def _now(self) -> float:
-        """This clock stands still while another engine has its turn."""
+        """Returns the seconds that this engine has run. The clock stands still while another engine has its turn."""
         return time.perf_counter() - self._clock_zero
 
     def _next_call(self, agent: _Agent) -> None:
         began = self._now()
         if submitted := next(agent, None):
-            request_id, logged = submitted
-            self._running[request_id] = _Call(agent, logged, began)
+            self._running[submitted.request_id] = _Call(agent, submitted.logged_reply, began)
 
     def _prompts(self, episode: Episode) -> list[list[int] | None]:
-        """None: the messages' tokens, end to end. Later prompts hold the logged replies, whatever the model wrote."""
+        """Returns each call's prompt in the chat template, or None to use the messages' tokens end to end.
+
+        Later prompts hold the logged replies, whatever the model wrote.
+        """
         if self._job.model.forced:
             return [None] * len(episode.calls)
         offered = chats.tools(episode.trajectory)
         hello = [{"role": "user", "content": "Hello."}]
-        with_tools = self._engine.chat_prompt(hello, offered) != self._engine.chat_prompt(hello)  # The template's say.
+        # A chat template that gives the same prompt with and without tools does not support them.
+        with_tools = self._engine.chat_prompt(hello, offered) != self._engine.chat_prompt(hello)
         each_call = itertools.islice(chats.chats(episode.trajectory, with_tools=with_tools), len(episode.calls))
         return [self._engine.chat_prompt(messages, offered) for messages in each_call]
 
     def _agent(self, number: int, episode: Episode, prompts: list[list[int] | None]) -> _Agent:
-        trajectory, session = episode.trajectory, None
+        trajectory = episode.trajectory
+        session = None
         if self._job.method in POLICIES:
             session = Session(edit_format=trajectory.edit_format, tool_call_format=trajectory.tool_call_format)
         for turn, (call, chat_prompt) in enumerate(zip(episode.calls, prompts, strict=True)):
-            tags: dict[str, object] = {**self._tell(session, call)} if session else {}
+            tags: dict[str, object] = {**self._send_inputs(session, call)} if session else {}
             if self._job.proposals:
                 tags["propose"] = self._job.proposals[number][turn]
             reply = call.output.tolist()[: self._engine.max_len - 1]
             # What does not fit the model's context is cut from the prompt's start.
             prompt = (chat_prompt or call.prompt.tolist())[len(reply) - self._engine.max_len :]
             self._engine.submit(f"{number}.{turn}", prompt, reply, tags, self._job.temperature)
-            yield f"{number}.{turn}", reply
+            yield _Submitted(f"{number}.{turn}", reply)
         if session:
             session.close()
             self.failures.update(session.failures)
 
-    def _tell(self, session: Session, call: TokenizedCall) -> dict[str, str]:
+    def _send_inputs(self, session: Session, call: TokenizedCall) -> dict[str, str]:
+        """Sends the call's files and tool results to the sidecar, and returns the tags for its request."""
         for file in call.call.files:
             session.open_file(file.path, file.text)
         for result in call.call.results:

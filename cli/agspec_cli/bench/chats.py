@@ -1,4 +1,4 @@
-"""A logged session as the chat requests that its agent might have sent."""
+"""Turns a logged session into the chat requests that its agent might have sent."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict:
 
 
 def tools(trajectory: Trajectory) -> list[dict[str, Any]]:
-    """Few logs keep the tools' schemas, so these are what the session's calls show of them."""
+    """Returns the tools' schemas as inferred from the session's tool calls, since few logs keep the real ones."""
     found: dict[str, dict[str, Any]] = {}
     for each in (each for call in trajectory.calls for each in call.tool_calls):
         types = {name: {"type": _TYPES.get(type(value), "string")} for name, value in _arguments(each).items()}
@@ -29,7 +29,7 @@ def tools(trajectory: Trajectory) -> list[dict[str, Any]]:
 
 
 def chats(trajectory: Trajectory, *, with_tools: bool) -> Iterator[list[Message]]:
-    """Each call's messages. Without tools, calls are spelled in the replies, and results are user turns."""
+    """Yields each call's messages. Without tools, replies spell out their tool calls, and results are user turns."""
     threads: dict[str, list[Message]] = {}
     ids = (f"{number:09}" for number in itertools.count())  # Mistral's templates want nine characters.
     for call in trajectory.calls:
@@ -46,7 +46,7 @@ def chats(trajectory: Trajectory, *, with_tools: bool) -> Iterator[list[Message]
 
 
 def _inputs(call: Call, tool_calls: list[Message]) -> list[Message]:
-    """A result for each tool call. The last has all the text that is left."""
+    """Returns a result for each of `tool_calls`, or else one user turn. The last message gets all remaining text."""
     texts = [item.text for item in call.inputs if item.text]
     if not tool_calls:
         return [{"role": "user", "content": "\n\n".join(texts)}]
@@ -60,6 +60,7 @@ def _inputs(call: Call, tool_calls: list[Message]) -> list[Message]:
 
 def _arguments(call: ToolCall) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
-        if isinstance(arguments := json.loads(call.arguments), dict):
+        arguments = json.loads(call.arguments)
+        if isinstance(arguments, dict):
             return arguments
     return {"input": call.arguments}

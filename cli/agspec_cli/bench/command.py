@@ -43,7 +43,8 @@ def run(
         raise UserError("name the model and then the logs, before any of vLLM's flags")
     if not all(each.strip().isdecimal() and int(each) for each in sessions.split(",")):
         raise UserError(f"--sessions takes counts from 1, such as 1,8, not {sessions!r}")
-    logs, loads = list(map(Path, named[1:])), sorted(set(map(int, sessions.split(","))))
+    logs = list(map(Path, named[1:]))
+    loads = sorted(set(map(int, sessions.split(","))))
     chosen = list(dict.fromkeys(each.strip() for each in methods.split(","))) if methods else []
     if unknown := [each for each in chosen if each not in METHODS]:
         raise UserError(f"unknown method {unknown[0]!r}; choose from {', '.join(METHODS)}")
@@ -58,10 +59,13 @@ def run(
             progress.advance(task)
             done = progress.tasks[task].completed
             minutes = (time.monotonic() - started) / done * (runs - done) / 60
-            inputs.messages.print(line + f"; about {math.ceil(minutes)} min to go" * (minutes > 0))
+            if minutes > 0:
+                line += f"; about {math.ceil(minutes)} min to go"
+            inputs.messages.print(line)
 
         model = find_model(named[0], arguments[len(named) :])
-        model = model if chosen else with_own_head(model)
+        if not chosen:
+            model = with_own_head(model)
         rivals = _rivals(model, chosen)
         tokenizer_name = "tekken" if model.name in stand_in.MODELS else model.arguments.get("tokenizer", model.name)
         tokenizer = Caching(load_tokenizer(tokenizer_name))
@@ -69,8 +73,10 @@ def run(
         past = inputs.episodes(inputs.read_logs(history), tokenizer)
         race = Race(model, tokenizer, past, [rivals] * repeats, tell, share=share, temperature=temperature)
         heats = [race.prepare(episodes, load, tokens) for load in loads]
-        runs = len(loads) * repeats * (len(rivals) + (not takes_turns(model)))
-        runs += len(loads) * len(SUFFIX_SETTINGS) * ("suffix-best" in rivals)
+        runs_per_repeat = len(rivals) if takes_turns(model) else len(rivals) + 1
+        runs = len(loads) * repeats * runs_per_repeat
+        if "suffix-best" in rivals:
+            runs += len(loads) * len(SUFFIX_SETTINGS)
         progress.update(task, total=runs)
         inputs.messages.print(f"Racing agspec against {', '.join(rivals)}: {runs} runs, each on a new engine.")
         started = time.monotonic()
@@ -90,7 +96,7 @@ def run(
 
 
 def find_model(name: str | None, flags: Sequence[str] = ()) -> Model:
-    """Without a name: `24b` on a GPU, and otherwise `stand-in`."""
+    """Returns the model to race. The default is `24b` on a GPU, and otherwise `stand-in`."""
     check_version(installed_version())
     with new_process() as process:
         gpu = process.submit(vllm_flags.gpu_name).result()
@@ -98,11 +104,12 @@ def find_model(name: str | None, flags: Sequence[str] = ()) -> Model:
         arguments = process.submit(vllm_flags.parse, name, flags).result() if flags else {"model": name}
     if name in stand_in.MODELS and name != "stand-in" and not gpu:
         raise RaceError(f"the model {name} needs a GPU, and the installed vLLM finds none")
-    return Model(name, flags, arguments, gpu, name in stand_in.MODELS or arguments.get("load_format") == "dummy")
+    has_random_weights = name in stand_in.MODELS or arguments.get("load_format") == "dummy"
+    return Model(name, flags, arguments, gpu, forced=has_random_weights)
 
 
 def with_own_head(model: Model) -> Model:
-    """Adds the checkpoint's MTP head as its drafter, unless the user has given one."""
+    """Returns the model with its checkpoint's MTP head as the drafter, unless the user has given a drafter."""
     if model.has_drafter or model.forced or not has_v2_runner(installed_version()):
         return model
     speculation = drafter.for_own_head(model_files.configuration(model.name))
@@ -121,4 +128,7 @@ def _rivals(model: Model, chosen: list[str]) -> list[str]:
     has_suffix = has_v2_runner(installed_version()) or peer.is_installed()
     if not has_suffix:
         inputs.messages.print(f"Racing ngram in place of suffix: {peer.INSTALL_HINT}.")
-    return ["plain", "suffix" if has_suffix else "ngram", *["drafter", "agspec+drafter"] * model.has_drafter]
+    rivals = ["plain", "suffix" if has_suffix else "ngram"]
+    if model.has_drafter:
+        rivals += ["drafter", "agspec+drafter"]
+    return rivals

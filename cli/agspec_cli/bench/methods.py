@@ -10,9 +10,9 @@ from typing import Any
 
 METHODS = ("plain", "ngram", "suffix", "suffix-best", "drafter", "agspec", "agspec+drafter", "paper")
 SUFFIX_SETTINGS = ("suffix", "suffix-4", "suffix-16", "suffix-15-adaptive", "suffix-31-adaptive", "suffix-63-adaptive")
-"""What `suffix-best` chooses from: the default, and other widths, fixed or with adaptive verification."""
+"""`suffix-best` is the fastest of these: the default, and other widths, fixed or with adaptive verification."""
 POLICIES = {"agspec": "adaptive", "agspec+drafter": "adaptive", "paper": "paper"}
-"""The methods that use the sidecar."""
+"""Only these methods use the sidecar, each with the given policy."""
 
 _DRAFTER_ARGUMENTS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 _DRAFTER_FLAG = re.compile(r"(--speculative[-_]config|-sc|--spec[-_](method|model|tokens))(\.|=|$)")
@@ -22,39 +22,43 @@ _DRAFTER_FLAG = re.compile(r"(--speculative[-_]config|-sc|--spec[-_](method|mode
 class Model:
     name: str
     flags: Sequence[str] = ()
-    """For `vllm serve`, as typed."""
+    """These are the user's flags for `vllm serve`, as typed."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """What vLLM makes of them."""
+    """These are the engine arguments that vLLM parses from `flags`."""
     gpu: str = ""
     forced: bool = True
-    """Random weights write nonsense, so they are made to write the logged replies."""
+    """A forced model is made to write the logged replies, since random weights write nonsense."""
     crowded: bool = False
-    """Whether several of its engines are on the device at once."""
+    """A crowded model has several engines on the device at once."""
 
     @property
     def has_drafter(self) -> bool:
         return any(self.arguments.get(name) for name in _DRAFTER_ARGUMENTS)
 
     def engine_arguments(self, method: str) -> dict[str, Any]:
-        """Without AgSpec's own."""
+        """Returns vLLM's engine arguments for the method, without those that AgSpec adds."""
         if method.endswith("drafter"):
             return dict(self.arguments)
         others = {name: value for name, value in self.arguments.items() if name not in _DRAFTER_ARGUMENTS}
         return others | {"speculative_config": _speculation(method)}
 
     def command(self, method: str, agspec_flags: Sequence[str] = ()) -> str:
-        """What serves the model with that method."""
+        """Returns the shell command that serves the model with the method."""
         flags = list(self.flags) if method.endswith("drafter") else self._flags_without_drafter()
         if speculation := _speculation(method):
             flags += ["--speculative-config", json.dumps(speculation)]
         if method in POLICIES:
-            flags += [*agspec_flags, *["--agspec-policy", "paper"] * (method == "paper")]
+            flags += agspec_flags
+        if method == "paper":
+            flags += ["--agspec-policy", "paper"]
         return shlex.join(["agspec" if method in POLICIES else "vllm", "serve", self.name, *flags])
 
     def _flags_without_drafter(self) -> list[str]:
-        kept, rest = [], deque(self.flags)
+        kept = []
+        rest = deque(self.flags)
         while rest:
-            if not _DRAFTER_FLAG.match(flag := rest.popleft()):
+            flag = rest.popleft()
+            if not _DRAFTER_FLAG.match(flag):
                 kept.append(flag)
             elif "=" not in flag and rest:
                 rest.popleft()
@@ -65,7 +69,9 @@ def _speculation(method: str) -> dict[str, Any] | None:
     name, *options = method.split("-")
     if name not in ("ngram", "suffix"):
         return None
-    speculation: dict[str, Any] = {"method": name} | ({"num_speculative_tokens": 5} if name == "ngram" else {})
+    speculation: dict[str, Any] = {"method": name}
+    if name == "ngram":
+        speculation["num_speculative_tokens"] = 5
     if options:
         width = int(options[0])
         speculation |= {"num_speculative_tokens": width, "suffix_decoding_max_tree_depth": max(24, width)}

@@ -1,5 +1,6 @@
 """Races drafting methods on the same logged sessions, at each load."""
 
+import bisect
 import itertools
 import signal
 import tempfile
@@ -20,10 +21,12 @@ from agspec_core.text.tokenizer import Tokenizer
 from agspec_proto.errors import UserError
 
 Pairs = list[tuple[Result, Result]]
-"""For each repeat: AgSpec's run, and the other method's beside it."""
+"""Each repeat gives one pair: AgSpec's run, and then the other method's."""
 
-# The default budget, which keeps a whole race of the stand-in under half an hour on two cores.
-_SESSION_TOKENS, _RUN_TOKENS, _GPU_RUN_TOKENS = 5500, 20_000, 64_000
+# These default token budgets keep a whole race of the stand-in under half an hour on two cores.
+_SESSION_TOKENS = 5500
+_RUN_TOKENS = 20_000
+_GPU_RUN_TOKENS = 64_000
 
 
 class RaceError(UserError):
@@ -32,14 +35,14 @@ class RaceError(UserError):
 
 @dataclass
 class Heat:
-    """The runs at one load."""
+    """A heat holds all the runs at one load, which is a number of sessions at once."""
 
     sessions: int
     lab: Lab
     pairs: dict[str, Pairs] = field(default_factory=dict)
     best_suffix: str = "suffix"
     left_out: dict[str, str] = field(default_factory=dict)
-    """The methods that do not run here, and why."""
+    """Each method that does not run here is mapped to the reason."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,9 @@ class Race:
     tokenizer: Tokenizer
     history: Sequence[Episode]
     repeats: Sequence[Sequence[str]]
-    """For each, the methods that run beside `agspec`."""
+    """Each repeat lists the methods that run beside `agspec`."""
     progress: Callable[[str], None]
-    """Is told of each run as it ends."""
+    """The race calls this with a line of text as each run ends."""
     share: bool = False
     wait_indexed: bool = False
     temperature: float = 0
@@ -60,7 +63,8 @@ class Race:
 
     def prepare(self, episodes: Sequence[Episode], sessions: int, tokens: int | None) -> Heat:
         tokens = tokens or self.tokens_for(sessions)
-        if len(chosen := choose(episodes, sessions, tokens)) < sessions:
+        chosen = choose(episodes, sessions, tokens)
+        if len(chosen) < sessions:
             raise RaceError(
                 f"{sessions} at once needs as many sessions whose first reply is within {tokens} tokens, and the logs "
                 f"have {len(chosen)}; lower --sessions, raise --tokens, or give more logs"
@@ -68,7 +72,7 @@ class Race:
         return Heat(sessions, Lab(Player(self.tokenizer), chosen, self.history))
 
     def run_all(self, heats: Sequence[Heat]) -> tuple[list[Heat], RaceError | None]:
-        """The heats that have results, and what ended the race early, if anything did."""
+        """Returns the heats that have results, and the error that ended the race early, if one did."""
         unfinished = None
         handlers = {number: signal.signal(number, signal.default_int_handler) for number in stop_signals()}
         try:
@@ -85,11 +89,14 @@ class Race:
 
     def run(self, heat: Heat) -> None:
         if any("suffix-best" in methods for methods in self.repeats):
-            # The fastest setting on these very sessions, which favours the peer.
-            tried = {name: results[0] for name in SUFFIX_SETTINGS if (results := self._try(heat, name, [name]))}
+            # The fastest setting is chosen on the very sessions of the race, which favours the suffix drafter.
+            tried: dict[str, Result] = {}
+            for setting in SUFFIX_SETTINGS:
+                if results := self._try(heat, setting, [setting]):
+                    tried[setting] = results[0]
             heat.best_suffix = max(tried, key=lambda name: tried[name].tokens_per_second, default="suffix")
         for repeat, methods in enumerate(self.repeats):
-            order = -1 if repeat % 2 else 1  # So that a drift in the machine's speed favours no one.
+            order = -1 if repeat % 2 else 1  # The order alternates, so a drift in the machine's speed favours no one.
             methods = [each for each in methods if each not in heat.left_out]
             if takes_turns(self.model):
                 pairs = {each: self._try(heat, each, ["agspec", each][::order])[::order] for each in methods}
@@ -101,7 +108,10 @@ class Race:
                     heat.pairs.setdefault(method, []).append((pair[0], pair[1]))
 
     def _try(self, heat: Heat, method: str, names: list[str]) -> list[Result]:
-        """Empty if `method` does not run here. The race cannot do without `agspec` and `plain`."""
+        """Returns a result for each of `names`, or an empty list if `method` does not run here.
+
+        Raises RaceError if that method is `agspec` or `plain`, which the race cannot do without.
+        """
         with tempfile.TemporaryDirectory(prefix="agspec-") as folder:
             try:
                 results = run([self._job(heat, name, Path(folder)) for name in names])
@@ -128,8 +138,10 @@ class Race:
         )
 
     def sidecar_flags(self, lab: Lab, policy: str, folder: Path) -> list[str]:
-        """Gives the sidecar what `agspec replay --history` makes of the history."""
-        flags = ["--policy", policy, *["--share"] * (self.share and policy == "adaptive")]
+        """Returns flags that give the sidecar the corpus and profile that `agspec replay --history` would use."""
+        flags = ["--policy", policy]
+        if self.share and policy == "adaptive":
+            flags.append("--share")
         if lab.history:
             outputs = (call.output for episode in lab.history for call in episode.calls)
             write_corpus(folder / "corpus", outputs, self.tokenizer, self.model.name)
@@ -141,12 +153,12 @@ class Race:
 
 
 def calls_within(episode: Episode, tokens: int) -> int:
-    """How many of its first calls write at most that many tokens together."""
-    return sum(end <= tokens for end in itertools.accumulate(len(call.output) for call in episode.calls))
+    """Returns how many of the episode's first calls write at most `tokens` tokens together."""
+    return bisect.bisect_right(list(itertools.accumulate(len(call.output) for call in episode.calls)), tokens)
 
 
 def choose(episodes: Sequence[Episode], slots: int, slot_tokens: int) -> list[Episode]:
-    """The first sessions, in whole calls, up to `slots * slot_tokens` output tokens.
+    """Returns the first sessions, cut to whole calls, with up to `slots * slot_tokens` output tokens in all.
 
     No session gets more than one slot's share, or a long one would end the run decoding alone.
     """
@@ -154,7 +166,7 @@ def choose(episodes: Sequence[Episode], slots: int, slot_tokens: int) -> list[Ep
     left = slots * slot_tokens
     for episode in episodes:
         if count := calls_within(episode, min(left, slot_tokens)):
-            # The model has none of the logged names, so it gets a profile's caps over all models.
+            # The logged model is not the raced one, so its name is cleared and a profile's caps for all models apply.
             chosen.append(Episode(replace(episode.trajectory, model=""), episode.calls[:count]))
             left -= chosen[-1].token_count
         if left < slot_tokens / 2:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from agspec_cli.bench.methods import POLICIES
 from agspec_cli.bench.race import Heat, Race
@@ -15,12 +15,18 @@ from agspec_cli.terminal import Terminal, terminal_table
 from agspec_core.policies.cost import LOADED
 
 _WORTH_HAVING = 1.05
-_T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # By degrees of freedom, from 1.
+# These are the 97.5% quantiles of Student's t, by degrees of freedom from 1.
+_T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
+
+
+class Recommendation(NamedTuple):
+    sentence: str
+    command: str
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """A geometric mean over the repeats, and its 95% interval if there were several."""
+    """A ratio of speeds is a geometric mean over the repeats, with a 95% interval if there were several."""
 
     mean: float
     interval: tuple[float, float] | None
@@ -30,7 +36,7 @@ class Ratio:
 
 
 def ratio(heats: Sequence[Heat], method: str, other: str) -> Ratio:
-    """How much faster `method` is, over those loads. Both are measured against the AgSpec run beside them.
+    """Returns how much faster `method` is than `other` over the heats. Each is measured against its paired AgSpec run.
 
     Rounding can make a model write more under one method. Where prompts take the time, that raises its tokens a second
     for nothing, and where decoding does, it lengthens its run. So the interval covers both measures.
@@ -42,7 +48,7 @@ def ratio(heats: Sequence[Heat], method: str, other: str) -> Ratio:
 
 
 def _ratio(heats: Sequence[Heat], method: str, other: str, speed: Callable[[Result], float]) -> Ratio:
-    pairs = (zip(_logs(each, method, speed), _logs(each, other, speed), strict=False) for each in heats)
+    pairs = (zip(_log_speeds(each, method, speed), _log_speeds(each, other, speed), strict=False) for each in heats)
     by_heat = [[a - b for a, b in each] for each in pairs]
     logs = [statistics.fmean(repeat) for repeat in zip(*by_heat, strict=False)]
     mean = statistics.fmean(logs)
@@ -52,26 +58,31 @@ def _ratio(heats: Sequence[Heat], method: str, other: str, speed: Callable[[Resu
     return Ratio(math.exp(mean), (math.exp(mean - reach), math.exp(mean + reach)))
 
 
-def recommendation(race: Race, heats: Sequence[Heat]) -> tuple[str, str]:
-    """A sentence and a command. In a tie the set-up with fewer parts wins. A wide interval is no tie."""
-    ours, theirs = _best(heats, with_agspec=True), _best(heats, with_agspec=False)
+def recommendation(race: Race, heats: Sequence[Heat]) -> Recommendation:
+    """Returns the method to serve with. In a tie the set-up with fewer parts wins. A wide interval is no tie."""
+    ours = _best(heats, with_agspec=True)
+    theirs = _best(heats, with_agspec=False)
     if not theirs:
-        return "Nothing ran without AgSpec, so there is no recommendation.", ""
+        return Recommendation("Nothing ran without AgSpec, so there is no recommendation.", "")
     gain = ratio(heats, ours, theirs)
     low, high = gain.interval or (0, math.inf)
     if low > 1:
-        chosen, sentence = ours, f"Use {ours}: it is {gain} as fast as {theirs}, the best without AgSpec."
+        chosen = ours
+        sentence = f"Use {ours}: it is {gain} as fast as {theirs}, the best without AgSpec."
     elif high < _WORTH_HAVING:
-        chosen, sentence = theirs, f"Use {theirs}: {ours} is {gain} as fast, which is no gain worth having."
+        chosen = theirs
+        sentence = f"Use {theirs}: {ours} is {gain} as fast, which is no gain worth having."
     else:
         chosen = theirs
         sentence = (
             f"This race cannot tell whether {ours} is faster than {theirs}: it measured {gain}. "
             f"Raise --repeats or --tokens. Meanwhile, this serves {theirs}:"
         )
-    flags = [*["--share"] * race.share, *["--agspec-corpus", "CORPUS_OF_YOUR_HISTORY"] * bool(race.history)]
+    flags = ["--share"] if race.share else []
+    if race.history:
+        flags += ["--agspec-corpus", "CORPUS_OF_YOUR_HISTORY"]
     method = heats[-1].best_suffix if chosen == "suffix-best" else chosen
-    return sentence, race.model.command(method, flags)
+    return Recommendation(sentence, race.model.command(method, flags))
 
 
 def show(race: Race, heats: Sequence[Heat]) -> None:
@@ -90,10 +101,11 @@ def page(race: Race, heats: Sequence[Heat]) -> str:
 
 
 def as_json(race: Race, heats: Sequence[Heat]) -> dict[str, Any]:
-    """`vs_METHOD` is how much faster `agspec` is, by sessions at once."""
+    """Returns the report for `--json`, in which `vs_METHOD` is how much faster `agspec` is, by sessions at once."""
     sentence, command = recommendation(race, heats)
     found: dict[str, Any] = {"model": race.model.name, "device": race.model.gpu or "cpu", "forced": race.model.forced}
     found |= {"recommendation": sentence, "command": command, "intervals": {}}
+    saved_seconds = {heat.sessions: _saved_seconds(race, heat) for heat in heats}
     for heat in heats:
         for method in heat.pairs:
             each = ratio([heat], "agspec", method)
@@ -103,7 +115,7 @@ def as_json(race: Race, heats: Sequence[Heat]) -> dict[str, Any]:
     return found | {
         "best_suffix": {each.sessions: each.best_suffix for each in heats if "suffix-best" in each.pairs},
         "left_out": {each.sessions: each.left_out for each in heats},
-        "saved_seconds": {each.sessions: saved for each in heats if (saved := _saved_seconds(race, each))},
+        "saved_seconds": {sessions: saved for sessions, saved in saved_seconds.items() if saved},
         "steps_vs_replay": {
             each.sessions: round(each.pairs["paper"][0][1].steps / each.lab.run("paper", LOADED).totals().steps, 4)
             for each in heats
@@ -116,14 +128,15 @@ def as_json(race: Race, heats: Sequence[Heat]) -> dict[str, Any]:
     }
 
 
-def _logs(heat: Heat, method: str, speed: Callable[[Result], float]) -> list[float]:
+def _log_speeds(heat: Heat, method: str, speed: Callable[[Result], float]) -> list[float]:
+    """Returns, for each repeat, the logarithm of the method's speed over AgSpec's."""
     if method == "agspec":
         return [0.0] * max(map(len, heat.pairs.values()))
     return [math.log(speed(theirs) / speed(ours)) for ours, theirs in heat.pairs[method]]
 
 
 def _best(heats: Sequence[Heat], *, with_agspec: bool) -> str:
-    """Of the methods that ran at every load. Empty if there is none."""
+    """Returns the fastest method that ran at every load, or an empty string if none did."""
     ran = ["agspec", *(name for name in heats[0].pairs if all(name in each.pairs for each in heats))]
     names = [name for name in ran if (name in POLICIES) == with_agspec]
     return max(names, key=lambda name: ratio(heats, name, "agspec").mean, default="")
@@ -147,7 +160,7 @@ def _table(heats: Sequence[Heat]) -> list[list[str]]:
 
 
 def _latencies(heats: Sequence[Heat]) -> list[list[str]]:
-    """Each figure is the mean over the repeats."""
+    """Returns the table of latencies. Each figure is the mean over the repeats."""
 
     def mean(percentiles: list[tuple[float, float]]) -> str:
         return " / ".join(f"{statistics.fmean(column):.2f}" for column in zip(*percentiles, strict=True))
@@ -161,8 +174,9 @@ def _latencies(heats: Sequence[Heat]) -> list[list[str]]:
 
 
 def _saved_seconds(race: Race, heat: Heat) -> dict[str, float]:
-    """What `status` would have said, beside the clock. Only forced runs write the same text."""
-    if not (race.model.forced and (pairs := heat.pairs.get("plain"))):
+    """Returns the time saved as `status` estimated it and as timed. Only forced runs write the same text to compare."""
+    pairs = heat.pairs.get("plain")
+    if not (race.model.forced and pairs):
         return {}
     return {
         "estimated": round(statistics.fmean(ours.estimated_saved_seconds for ours, _ in pairs), 2),
@@ -188,6 +202,7 @@ def _notes(race: Race, heats: Sequence[Heat]) -> list[str]:
                 f"{at}, the runs wrote from {counts[0]:,} to {counts[-1]:,} tokens, which widens the intervals."
             )
         for ours, plain in heat.pairs.get("plain", ()) if race.model.forced else ():
-            live = "{1:.2f}x to {2:.2f}x".format(*ours.live_speedup) if ours.live_speedup[0] else "not measured yet"
+            speedup, low, high = ours.live_speedup
+            live = f"{low:.2f}x to {high:.2f}x" if speedup else "not measured yet"
             notes.append(f"{at}, a run was {plain.seconds / ours.seconds:.2f}x as fast as plain; `status` said {live}.")
     return notes

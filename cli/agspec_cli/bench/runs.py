@@ -28,32 +28,33 @@ from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
 _TURNS = 80
 _MAX_NUM_SEQS = 256
-_SETTLE_S = 0.02  # For the other engine's threads to stop spinning.
+_SETTLE_S = 0.02  # This pause lets the other engine's threads stop spinning.
 _LOG_LINES = 20
 
 
 class RunError(Exception):
-    """The first line names the cause. The end of vLLM's log follows."""
+    """The message's first line names the cause, and the end of vLLM's log follows."""
 
 
 @dataclass(frozen=True)
 class Result:
     tokens: int
     steps: int
-    """Summed over requests: a batch of eight counts eight."""
+    """Steps are summed over requests, so a batch of eight counts eight."""
     seconds: float
     draft_seconds: float
     failures: dict[str, int]
     token_price: float
-    """This and the rest are the sidecar's, at the end."""
+    """The price, the time saved, the speed-up and the width come from the sidecar's status at the end of the run."""
     estimated_saved_seconds: float
     live_speedup: tuple[float, float, float] = (0, 0, 0)
-    """With its interval."""
+    """The three values are the speed-up, and the low and high ends of its interval."""
     width: int = 0
     width_reason: str = ""
     first_token_seconds: tuple[float, float] = (0, 0)
-    """Over the calls, p50 and p95. So is the next, which is until a call's last token."""
+    """The two values are the p50 and p95, over the calls, of the time to the first token."""
     turn_seconds: tuple[float, float] = (0, 0)
+    """The two values are the p50 and p95, over the calls, of the time to the last token."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -61,39 +62,41 @@ class Result:
 
 
 def new_process() -> ProcessPoolExecutor:
-    """It ends with us or at SIGTERM, and takes along its sidecar and vLLM's workers."""
+    """Returns one process, which ends with its parent or at SIGTERM, and takes along its sidecar and vLLM's workers."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_set_up_process)
 
 
 def takes_turns(model: Model) -> bool:
-    """Whole runs on a shared CPU can differ by half, so engines take short turns, if two fit the memory.
+    """Returns whether two engines take short turns, since whole runs on a shared CPU can differ by half.
 
-    One whose cache has no size would take nearly all of it.
+    Both must fit the memory, and an engine whose cache has no given size would take nearly all of it.
     """
     return not model.gpu and (model.forced or bool(model.arguments.get("kv_cache_memory_bytes")))
 
 
 class Entrant:
-    """An engine and its sidecar, in a process of their own. They start at once, in the background."""
+    """An entrant is an engine and its sidecar, in a process of their own. They start at once, in the background."""
 
     def __init__(self, job: Job) -> None:
         self._cleanup = contextlib.ExitStack()
         self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
         self._pool = self._cleanup.enter_context(new_process())
         self._pid = self._pool.submit(os.getpid)
-        self._started = self._last = self._pool.submit(_start, job, self._folder)
+        self._started = self._pool.submit(_start, job, self._folder)
+        self._last = self._started
 
     def wait(self, timeout_s: float | None = None) -> None:
-        """Until it has started."""
+        """Waits until the engine has started. Raises RunError if it fails or takes too long."""
         self._result(self._started, timeout_s)
 
     def call(self, method: str, *arguments: Any, timeout_s: float | None = None) -> Any:
-        """A method of `_Run`."""
+        """Calls the named method of `_Run` in the engine's process, and returns its result."""
         self._last = self._pool.submit(_call, method, *arguments)
         return self._result(self._last, timeout_s)
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError, ProcessLookupError):  # It has died, and its sidecar with it.
+        # These errors mean that the process has died, and its sidecar with it.
+        with contextlib.suppress(RuntimeError, ProcessLookupError):
             if self._last.done():
                 self._pool.submit(_close)
             else:
@@ -104,7 +107,7 @@ class Entrant:
         try:
             return future.result(timeout_s)
         except Exception as error:
-            if not future.done():  # It must not use the device while others are timed.
+            if not future.done():  # An engine that has timed out must not use the device while others are timed.
                 os.killpg(self._pid.result(), signal.SIGKILL)
             logs = (log.read_text(errors="replace").splitlines() for log in self._folder.glob("*.log"))
             ends = [line for lines in logs for line in lines[-_LOG_LINES:]]
@@ -112,7 +115,7 @@ class Entrant:
 
 
 def run(jobs: Sequence[Job]) -> list[Result]:
-    """Several jobs take turns, to the same points in their text. The sidecar of one that waits is stopped."""
+    """Returns each job's result. Jobs take turns, to the same points in their text, and idle sidecars are stopped."""
     turns = _TURNS if len(jobs) > 1 else 1
     with contextlib.ExitStack() as stack:
         entrants = [stack.enter_context(contextlib.closing(Entrant(job))) for job in jobs]
@@ -130,16 +133,17 @@ class _Run:
     def __init__(self, job: Job, folder: Path) -> None:
         socket = folder / "sidecar.sock"
         for name in [name for name in os.environ if name.startswith("AGSPEC_") and "UNTESTED" not in name]:
-            del os.environ[name]  # They may name a live sidecar's sockets and files.
+            del os.environ[name]  # The user's variables may name a live sidecar's sockets and files.
         os.environ.update(AGSPEC_SOCKET=str(socket), VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
-        os.environ["AGSPEC_GOVERNOR"] = str(int(job.method != "paper"))  # The published method has none.
+        os.environ["AGSPEC_GOVERNOR"] = "0" if job.method == "paper" else "1"  # The published method has no governor.
         self._sidecar = start_sidecar(socket, *job.sidecar_flags) if job.method in POLICIES else None
         if self._sidecar:
             _cleanup.callback(stop, self._sidecar)
             _cleanup.callback(self._sidecar.send_signal, signal.SIGCONT)
-        model, arguments = job.model, job.model.engine_arguments(job.method)
+        model = job.model
+        arguments = model.engine_arguments(job.method)
         if model.forced and has_v2_runner(installed_version()):
-            # vLLM wants cache for one sequence of this length, and the forcing has a row of it for each slot.
+            # vLLM wants cache for one sequence of `max_model_len`, and forcing replies takes a row that long per slot.
             longest = max(call.prompt_len + len(call.output) for each in job.episodes for call in each.calls)
             sizes = {"max_model_len": max(longest + 128, 4096), "max_num_seqs": max(job.concurrency, _MAX_NUM_SEQS)}
             arguments = sizes | arguments
@@ -157,7 +161,7 @@ class _Run:
         self._begin(job)
 
     def play(self, job: Job) -> Result:
-        """Another job for the same engine, whole. It knows nothing of the last one's text."""
+        """Plays a whole job on this engine, which first forgets the last job's text, and returns the result."""
         self._engine.forget()
         self._begin(job)
         self.advance(job.tokens)
@@ -178,7 +182,8 @@ class _Run:
             self._sidecar.send_signal(signal.SIGSTOP)
 
     def finish(self) -> Result:
-        status, agents = self._status(), self._agents
+        status = self._status()
+        agents = self._agents
         setup = next(iter(status.engine_setups), EngineSetup())
         return Result(
             agents.tokens,
@@ -208,7 +213,7 @@ def _percentiles(seconds: Sequence[float]) -> tuple[float, float]:
     return float(p50), float(p95)
 
 
-# The state of an engine's process.
+# These globals are used only inside an engine's process.
 _run: _Run
 _cleanup = contextlib.ExitStack()
 
@@ -231,7 +236,7 @@ def _start(job: Job, folder: Path) -> None:
         os.dup2(file.fileno(), sys.stderr.fileno())
     try:
         _run = _Run(job, folder)
-    except Exception as error:  # Some of vLLM's cannot be sent to another process.
+    except Exception as error:  # Some of vLLM's exceptions cannot be sent to another process.
         raise RuntimeError(f"{job.method} did not start: {error}") from error
 
 

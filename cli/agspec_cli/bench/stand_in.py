@@ -53,7 +53,7 @@ def write_model(folder: Path, **overrides: Any) -> Path:
 
 
 def write_drafter(folder: Path, model: Path) -> dict[str, Any]:
-    """The speculative configuration of a head with one layer, which costs what an MTP module does."""
+    """Writes a head with one layer, which costs what an MTP module does, and returns its speculative configuration."""
     config = json.loads((model / "config.json").read_text())
     shapes = {key: config[key] for key in (*_CONFIG, "head_dim") if key in config and key not in _NOT_SHAPES}
     write_model(folder, **shapes | {"num_hidden_layers": 1})
@@ -61,8 +61,8 @@ def write_drafter(folder: Path, model: Path) -> dict[str, Any]:
 
 
 def engine_arguments(folder: Path, name: str, *, on_gpu: bool) -> dict[str, Any]:
-    """On a GPU, all that bears on speed keeps vLLM's default."""
-    from agspec_core.text.tokenizer import tokenizer_file  # `--help` imports this module.
+    """Writes the model, and returns its engine arguments. On a GPU, all that bears on speed keeps vLLM's default."""
+    from agspec_core.text.tokenizer import tokenizer_file  # The import is late because `--help` imports this module.
 
     shutil.copy(tokenizer_file("tekken"), write_model(folder, **MODELS[name]) / "tekken.json")
     common = {"model": str(folder), "load_format": "dummy", "tokenizer_mode": "mistral"}

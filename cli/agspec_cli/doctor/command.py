@@ -44,7 +44,7 @@ def examine(settings: Settings, server: Server | None) -> int:
 
 
 def _findings(settings: Settings, server: Server | None) -> Iterator[Finding]:
-    told = None
+    server_status = None
     causes = []
     if server:
         yield from _check_url(server)
@@ -54,18 +54,22 @@ def _findings(settings: Settings, server: Server | None) -> Iterator[Finding]:
             yield "problem", f"{server.address}: {error}"
             return
         try:
-            told = server.status()
+            server_status = server.status()
         except (OSError, ValueError) as error:
             causes.append(f"{server.address} ({describe_error(error)})")
     yield _check_vllm(server, settings)
     if server:
         yield from _check_plugin(server)
-        yield from _check_privacy(told)
+        yield from _check_privacy(server_status)
     # The socket comes first, as it tells the most, and a server's own settings may name the `tcp` that it serves.
-    addresses: list[Address] = [settings.socket, *([settings.client_address()] if settings.tcp else ())]
-    for address in [*addresses, *([server.address] if server and told is not None else ())]:
+    addresses: list[Address] = [settings.socket]
+    if settings.tcp:
+        addresses.append(settings.client_address())
+    if server and server_status is not None:
+        addresses.append(server.address)
+    for address in addresses:
         try:
-            status = _status(address, settings, told)
+            status = _status(address, settings, server_status)
             break
         except (OSError, ValueError) as error:
             causes.append(f"{address} ({describe_error(error)})")
@@ -100,10 +104,10 @@ def _check_url(server: Server) -> Iterator[Finding]:
         yield "note", f"this URL lacks /v1, which all agents but Claude Code need: give them {server.address}/v1"
 
 
-def _status(address: Address, settings: Settings, told: Any) -> pb.GetStatusResponse | None:
-    """`told` is what the server has said over its URL. Over `tcp` a sidecar gives no status."""
+def _status(address: Address, settings: Settings, server_status: Any) -> pb.GetStatusResponse | None:
+    """Returns the status of the sidecar at `address`, or None if it answers over `tcp`, where it gives no status."""
     if isinstance(address, ModelServer):
-        return source.from_json(told)
+        return source.from_json(server_status)
     if isinstance(address, Path):
         return source.from_socket(settings.engine_address)
     with contextlib.closing(GrpcChannel(address, "")) as channel, contextlib.suppress(TextLostError):
@@ -126,9 +130,8 @@ def _check_vllm(server: Server | None, settings: Settings) -> Finding:
     try:
         version = server.call("/version")["version"] if server else installed_version()
     except (OSError, ValueError, KeyError, TypeError):
-        return "note", "vLLM's version is unknown: " + (
-            "the server does not say" if server else "it is not installed here"
-        )
+        reason = "the server does not say" if server else "it is not installed here"
+        return "note", f"vLLM's version is unknown: {reason}"
     try:
         check_version(version, settings)
     except (UnsupportedSetupError, SettingError) as error:
@@ -137,17 +140,17 @@ def _check_vllm(server: Server | None, settings: Settings) -> Finding:
 
 
 def _check_plugin(server: Server) -> Iterator[Finding]:
-    """A count says nothing of when, so it is only a note."""
+    """Yields the plugin's failure counts as mere notes, since a count does not say when the failures happened."""
     with contextlib.suppress(OSError, ValueError):
         for family in text_string_to_metric_families(server.read("/metrics")):
             for each in family.samples if family.name == FAILURES else ():
                 yield "note", f"the plugin has counted {each.value:g} of: {each.labels['reason']}; see vLLM's log"
 
 
-def _check_privacy(told: Any) -> Iterator[Finding]:
+def _check_privacy(server_status: Any) -> Iterator[Finding]:
     """Tells a caller what the server does with their text beyond their own session."""
     try:
-        uses = [warning for key, warning in _USES_OF_TEXT.items() if told[key]]
+        uses = [warning for key, warning in _USES_OF_TEXT.items() if server_status[key]]
     except (LookupError, TypeError):
         yield "note", "the server does not say whether it shares replies or records conversations"
         return

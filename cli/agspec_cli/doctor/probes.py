@@ -15,6 +15,7 @@ from agspec_proto.endpoints import Address, ModelServer, Remote
 from agspec_proto.v1 import sessions_pb2 as pb
 
 Finding = tuple[Literal["ok", "note", "problem"], str]
+"""A finding is a level and the text to print beside it."""
 
 _ARRIVAL_S = 2.0
 _ROUTER_FIX = "have the router hash X-Session-ID"
@@ -29,7 +30,7 @@ _BODIES: dict[str, dict[str, Any]] = {
 
 
 class _Probe:
-    """A session of its own, whose count of requests shows whether a request has reached the engine with its tags."""
+    """A probe is a session whose count of requests shows whether a request has reached the engine with its tags."""
 
     def __init__(self, server: Server, model: str, channel: Channel, secret: str) -> None:
         self._server = server

@@ -6,13 +6,18 @@ from html import escape
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#000000")
 MAX_SERIES = len(_COLOURS)
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM, _RIGHT = 720, 300, 56, 16, 44, 20
+_WIDTH = 720
+_HEIGHT = 300
+_LEFT = 56
+_TOP = 16
+_BOTTOM = 44
+_RIGHT = 20
 
 Point = tuple[float, float]
 
 
 def bars(values: Mapping[str, float], unit: str) -> str:
-    """The first bar is highlighted."""
+    """Returns a bar chart, in which the first bar is highlighted."""
     scale = 470 / max(values.values())
     rows = [
         f'<text x="170" y="{28 * row + 19}" text-anchor="end">{escape(label)}</text>'
@@ -25,9 +30,10 @@ def bars(values: Mapping[str, float], unit: str) -> str:
 
 
 def lines(series: Mapping[str, Sequence[Point]], x_title: str, y_title: str, marks: Mapping[str, float]) -> str:
-    """`marks` puts a dashed line at an x value, in the colour of the series that it names."""
+    """Returns a line chart. `marks` puts a dashed line at an x value, in the colour of the series that it names."""
     points = [point for each in series.values() for point in each]
-    x_ticks, y_ticks = _ticks(max(2, *(x for x, _ in points))), _ticks(max(0.1, *(y for _, y in points)))
+    x_ticks = _ticks(max(2, *(x for x, _ in points)))
+    y_ticks = _ticks(max(0.1, *(y for _, y in points)))
     floor = _HEIGHT - _BOTTOM
 
     def left(x: float) -> str:

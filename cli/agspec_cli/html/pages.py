@@ -1,4 +1,4 @@
-"""What the reports share. A page is self-contained and has no scripts."""
+"""Builds the reports' HTML pages. A page is self-contained and has no scripts."""
 
 import datetime
 import importlib.metadata
@@ -21,7 +21,7 @@ table { border-collapse: collapse } th, td { padding: .2em 1.2em .2em 0; text-al
 
 
 def page(title: str, lead: str, parts: Sequence[str]) -> str:
-    """`parts` are HTML. The rest is text."""
+    """Returns a whole page. `title` and `lead` are escaped here, while `parts` must already be HTML."""
     head = _HEAD.replace("TITLE", escape(title))
     made = f"{datetime.date.today().isoformat()}, AgSpec {importlib.metadata.version('agspec')}"
     top = f"<h1>{escape(title)}</h1>", f"<p><b>{escape(lead)}</b></p>", f'<p class="note">{escape(made)}</p>'
@@ -29,6 +29,9 @@ def page(title: str, lead: str, parts: Sequence[str]) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row has the headings."""
-    cells = ("".join(f"<{'td' if n else 'th'}>{escape(cell)}" for cell in row) for n, row in enumerate(rows))
-    return f"<table>{''.join(f'<tr>{row}' for row in cells)}</table>"
+    """Returns an HTML table, with the first row as its headings."""
+    lines = []
+    for number, row in enumerate(rows):
+        tag = "td" if number else "th"
+        lines.append("<tr>" + "".join(f"<{tag}>{escape(cell)}" for cell in row))
+    return f"<table>{''.join(lines)}</table>"

@@ -1,4 +1,4 @@
-"""What `agspec replay` says first: what AgSpec would gain, and with which command."""
+"""`agspec replay` starts with this answer: what AgSpec would gain, and with which command."""
 
 import shlex
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from agspec_core.offline.replay.labels import DEFAULT_POLICY
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
 
 PASSES = 5
-"""Over the episodes."""
+"""An answer replays the episodes this many times."""
 _WORTH_SHARING = 1.03
 
 
@@ -32,7 +32,7 @@ class Answer:
     default: ByLoad
     shared: ByLoad
     rival: ByLoad
-    """vLLM's suffix drafter, or its prompt lookup if the suffix drafter's package is missing."""
+    """The rival is vLLM's suffix drafter, or its ngram drafter if the suffix drafter's package is missing."""
     model: str
     history_sessions: int
 
@@ -58,7 +58,8 @@ class Answer:
         return "suffix drafter" if peer.is_installed() else "ngram drafter"
 
     def verdict(self) -> str:
-        default, shared = (each.over(self.rival).light for each in (self.default, self.shared))
+        default = self.default.over(self.rival).light
+        shared = self.shared.over(self.rival).light
         with_share = f" ({shared:.2f}x with --share)" if self._is_sharing_worth_it else ""
         return (
             f"At light load AgSpec would decode these logs {self.default.light:.2f}x as fast as plain vLLM, "
@@ -75,7 +76,7 @@ class Answer:
         return commands
 
     def table(self) -> list[list[str]]:
-        """Its first row has the headings."""
+        """Returns the rows of the table of speed-ups, with the headings first."""
         rows = {"AgSpec": self.default, "AgSpec --share": self.shared}
         return [
             ["light / heavy load", "over plain vLLM", f"over its {self.rival_name}"],

@@ -55,7 +55,11 @@ def run(
             return forecast.show(reading, acceptance, forecasts, as_json=as_json)
 
         is_judged = not reading.too_short and bool(html or not (as_json and policy))
-        passes = len(names) + (answer.PASSES + (verdict.PASSES if details else 0) if is_judged else 0)
+        passes = len(names)
+        if is_judged:
+            passes += answer.PASSES
+        if is_judged and details:
+            passes += verdict.PASSES
         progress.update(task, total=passes * reading.tokens)
         cost = (cost_of(settings) or LOADED).within(width)
         report = Report(reading, cost, {name: lab.run(name, cost) for name in names})
@@ -75,9 +79,11 @@ def run(
 
 
 def _policies(name: str | None, first: str) -> list[str]:
-    """The first is the one that is shown in detail."""
+    """Returns the policies to replay. The report shows the first in detail."""
     if name is None:
-        others = ["suffix-decoding"] * peer.is_installed() + ["sam-decoding", "fastcoder", "rest", "pld"]
+        others = ["sam-decoding", "fastcoder", "rest", "pld"]
+        if peer.is_installed():
+            others.insert(0, "suffix-decoding")
         return list(dict.fromkeys([first, "adaptive", "paper", *others]))
     if name not in LABELS:
         raise UserError(f"unknown policy {name!r}; choose from {', '.join(LABELS)}")
@@ -87,8 +93,9 @@ def _policies(name: str | None, first: str) -> list[str]:
 
 
 def _split_workload(logs: list[Path], history: list[Path]) -> tuple[list[Path], list[Path]]:
-    """A folder with one `eval.*` and one `history.*` means just that."""
-    evals, histories = sorted(logs[0].glob("eval.*")), sorted(logs[0].glob("history.*"))
+    """Returns the logs to measure and the history. A lone folder with one `eval.*` and one `history.*` gives both."""
+    evals = sorted(logs[0].glob("eval.*"))
+    histories = sorted(logs[0].glob("history.*"))
     if len(logs) != 1 or len(evals) != 1 or len(histories) != 1:
         return logs, history
     history = history or histories

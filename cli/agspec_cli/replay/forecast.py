@@ -15,7 +15,7 @@ from agspec_core.policies.cost import LIGHT, LOADED, Cost
 from agspec_proto.errors import UserError
 
 PASSES = 3
-"""Over the episodes, at most."""
+"""A forecast replays the episodes at most this many times."""
 _MAX_MISMATCH = 0.05
 
 
@@ -52,7 +52,8 @@ def show(reading: Reading, rates: Sequence[float], forecasts: Mapping[Cost, Fore
     console.print(
         f"The drafter is simulated, and costs {DRAFTER_COST:g} of a step for each of its {len(rates)} tokens."
     )
-    simulated, given = next(iter(forecasts.values())).alone.accept_len, 1 + sum(rates)
+    simulated = next(iter(forecasts.values())).alone.accept_len
+    given = 1 + sum(rates)
     if abs(simulated / given - 1) > _MAX_MISMATCH:
         console.print(
             f"On these logs it could not be brought to your {given:.2f} tokens a step, "

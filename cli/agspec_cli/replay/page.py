@@ -25,12 +25,12 @@ _SOURCES = {
 
 
 def html_of(report: Report, profile: Profile | None) -> str:
-    """With a `profile`, the page has the details too."""
+    """Returns the report as a page, which has the details too if a `profile` is given."""
     parts = []
     if report.answer:
         parts += [f"<p>{escape(line)}</p>" for line in report.answer.advice()]
         parts.append(pages.table(report.answer.table()))
-    call = _telling_call(next(iter(report.scores.values())))
+    call = _example_call(next(iter(report.scores.values())))
     styles = sorted({_style(step.corpus) for step in call.steps if step.accepted})
     legend = "".join(f'<span class="{style}">{_SOURCES[style]}</span>' for style in styles)
     parts += [
@@ -79,8 +79,8 @@ def _survival(profile: Profile) -> str:
     return charts.lines(series, "k", "share of steps", {label: curve.cap for label, curve in curves.items()})
 
 
-def _telling_call(score: Score) -> CallScore:
-    """Of the calls that fit the page, the one that drew most evenly on the corpora."""
+def _example_call(score: Score) -> CallScore:
+    """Returns the call that drew most evenly on the corpora, preferring calls that fit the page."""
 
     def merit(call: CallScore) -> tuple[bool, float]:
         accepted: dict[int, int] = defaultdict(int)
@@ -96,16 +96,18 @@ def _style(corpus: int) -> str:
 
 
 def _coloured(call: CallScore, tokenizer: Tokenizer) -> Iterator[str]:
-    """Decodes growing prefixes, because a character can straddle two steps."""
+    """Yields the reply as HTML. Growing prefixes are decoded, because a character can straddle two steps."""
     output = call.call.output[:-1][:_MAX_SHOWN_TOKENS]
     text = tokenizer.decode(output)
-    position = shown = 0
+    position = 0
+    shown = 0
     for step in call.steps:
         for count, style in ((step.accepted, _style(step.corpus)), (1, "")):
             position += count
             end = len(tokenizer.decode(output[:position]).rstrip("\N{REPLACEMENT CHARACTER}"))
             if end > shown:
-                piece, shown = escape(text[shown:end]), end
+                piece = escape(text[shown:end])
+                shown = end
                 yield f'<span class="{style}">{piece}</span>' if style else piece
         if position >= len(output):
             break

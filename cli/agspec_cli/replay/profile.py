@@ -32,7 +32,8 @@ def measure(settings: Settings, logs: list[Path], output: Path) -> None:
     table = Table("model", "role", "steps", "first token agrees", "cap")
     for model, roles in measured.curves.items():
         for role, curve in roles.items():
-            names = ("all" if model == ALL else model), ("shared" if role == ALL else role)
-            table.add_row(*names, f"{curve.steps:,}", f"{curve.survival[0]:.0%}", str(curve.cap))
+            model_name = "all" if model == ALL else model
+            role_name = "shared" if role == ALL else role
+            table.add_row(model_name, role_name, f"{curve.steps:,}", f"{curve.survival[0]:.0%}", str(curve.cap))
     Terminal().print(table)
     typer.echo(f"Wrote {output}, for the cost {measured.cost.name}.")

@@ -1,4 +1,4 @@
-"""Reads the logs for a replay, and says how, as every form of the report does."""
+"""Reads the logs for a replay, and keeps the notes on how they were read, which every form of the report shows."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ class Reading:
 
         logged_models = [each.model for each in measured]
         self.model = model or (self._tokenizer_name if self._tokenizer_name in logged_models else "")
-        """The one to serve. Empty unless the user has named it, or the logs name one that is on this machine."""
+        """The model to serve is empty unless the user has named it, or the logs name one that is on this machine."""
         models = [model] if model else [settings.tokenizer or "", *logged_models]
         self.width = Width(settings.cap, "you set --cap") if settings.cap else width.usual(models)
         self.tokens = sum(each.token_count for each in self.episodes)

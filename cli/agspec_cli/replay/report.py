@@ -1,4 +1,4 @@
-"""What a replay found, for the terminal and as JSON."""
+"""Presents a replay's results, for the terminal and as JSON."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -21,7 +21,7 @@ class Report:
     reading: Reading
     cost: Cost
     scores: Mapping[str, Score]
-    """By policy, at that cost. The first is shown in detail."""
+    """The scores are by policy, at `cost`. The first policy is shown in detail."""
     answer: Answer | None = None
     loads: list[verdict.Load] = field(default_factory=list)
 
@@ -66,7 +66,7 @@ class Report:
             console.print(terminal_table(verdict.table(self.loads)))
         name, score = next(iter(self.scores.items()))
         console.print(self._table(f"{name}, by role", score.by_call(lambda call: call.role)))
-        if not name.startswith("suffix-decoding"):  # It does not say which tree a draft came from.
+        if not name.startswith("suffix-decoding"):  # The suffix drafter does not say which tree a draft came from.
             console.print(self._table(f"{name}, by corpus", _by_corpus(score)))
         console.print(self._table("policy", {each: other.totals() for each, other in self.scores.items()}))
         for each in self.scores:

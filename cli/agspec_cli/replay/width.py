@@ -1,4 +1,4 @@
-"""The draft width that a model would get on a GPU with vLLM 0.36, told without vLLM."""
+"""Works out, without vLLM, the draft width that a model would get on a GPU with vLLM 0.36."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from agspec_adapters.vllm.setup import recurrent
 from agspec_adapters.vllm.setup.width import MAX_WIDTH, MIN_WIDTH, Width
 from agspec_core.offline.model_files import model_type
 
-# By a model's name, or its configuration's `model_type`.
+# Each pattern is searched for in the configuration's `model_type`, or else in the model's name.
 _HYBRIDS = {
     r"qwen.?3.?(next|[5-9](?![\d.]*b))": (recurrent.SINGLE_STATE_WIDTH, "has GDN layers"),
     r"nemotron.?(h\b|3|nano.*v2)": (recurrent.FUSED_WIDTH, "has Mamba 2 layers, which ReplaySSM verifies"),
@@ -21,7 +21,7 @@ _HYBRIDS = {
 
 
 def usual(models: Iterable[str]) -> Width:
-    """The narrowest of them."""
+    """Returns the narrowest width that any of the models would get."""
     widths = [Width(MAX_WIDTH, "the default")]
     for model in sorted(set(filter(None, models))):
         family = model_type(model) or Path(model).name

@@ -1,4 +1,4 @@
-"""Mistakes that vLLM would report only after its slow imports, at the end of a long traceback."""
+"""Catches mistakes that vLLM would report only after its slow imports, at the end of a long traceback."""
 
 import argparse
 import errno
@@ -12,7 +12,7 @@ from agspec_proto.errors import UserError
 
 
 def check(arguments: Sequence[str]) -> None:
-    """Leaves to vLLM whatever it cannot judge for certain."""
+    """Raises UserError for a missing model or a port in use. Whatever is not certainly wrong is left to vLLM."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag in ("--model", "--host", "--port", "--uds", "--config", "--hf-token", "--headless"):
         parser.add_argument(flag, nargs="?", const="given")

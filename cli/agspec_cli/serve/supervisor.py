@@ -20,7 +20,7 @@ _MAX_RESTART_WAIT_S = 30.0
 
 
 def serve(arguments: Sequence[str], settings: Settings) -> int:
-    """Run until vLLM ends, and return its exit code."""
+    """Runs until vLLM ends, and returns its exit code."""
     version = installed_version()
     if any(each == "-h" or each.startswith("--help=") for each in arguments):
         with cpu_build.command_environment(version, os.environ) as environment:
@@ -46,7 +46,8 @@ def serve(arguments: Sequence[str], settings: Settings) -> int:
             if sidecar.poll() is not None:
                 print(f"agspec: the sidecar ended with {sidecar.returncode}; restarting it", file=sys.stderr)
                 try:
-                    sidecar, wait_s = start_sidecar(socket, environment=variables), _WATCH_PERIOD_S
+                    sidecar = start_sidecar(socket, environment=variables)
+                    wait_s = _WATCH_PERIOD_S
                 except SidecarStartError:
                     wait_s = min(2 * wait_s, _MAX_RESTART_WAIT_S)
     return vllm.exit_code

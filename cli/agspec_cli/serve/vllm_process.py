@@ -1,4 +1,4 @@
-"""The vLLM of `agspec serve`. If it dies in our code as it starts, it is started again one step down."""
+"""Runs vLLM for `agspec serve`. If vLLM dies in our code as it starts, it is started again with less of AgSpec."""
 
 import contextlib
 import logging
@@ -26,8 +26,10 @@ class VllmProcess:
         self._cleanup = contextlib.ExitStack()
         self._notes = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
         self._environment = {**environment, STARTING_VARIABLE: str(self._notes)}
-        self._steps_left = list(STEPS_DOWN[STEPS_DOWN.index(settings.step_down) + 1 if settings.step_down else 0 :])
-        self._step, self._is_stopping = settings.step_down, False
+        next_step = STEPS_DOWN.index(settings.step_down) + 1 if settings.step_down else 0
+        self._steps_left = list(STEPS_DOWN[next_step:])
+        self._step = settings.step_down
+        self._is_stopping = False
         self._start("the setting `step-down`" if self._step else "")
 
     @property
@@ -40,11 +42,15 @@ class VllmProcess:
         self._process.send_signal(number)
 
     def still_runs(self, wait_s: float) -> bool:
+        """Waits up to `wait_s`, restarts vLLM if it has died in our start-up code, and returns whether it runs."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(wait_s)
-        if self._process.returncode and not self._is_stopping and self._steps_left and (cause := self._cause()):
+        may_restart = self._process.returncode and not self._is_stopping and self._steps_left
+        cause = self._cause() if may_restart else ""
+        if cause:
             if SINGLE_STATE in cause:
-                self._environment[variable("single-state")], flag = "0", "--agspec-no-single-state"
+                self._environment[variable("single-state")] = "0"
+                flag = "--agspec-no-single-state"
             else:
                 if UNCHECKED in cause:
                     del self._steps_left[:-1]
@@ -63,13 +69,13 @@ class VllmProcess:
         self._process = spawn(self._command, self._environment | lower)
         if self._is_stopping:  # The signal came between the two processes.
             self._process.terminate()
-        if self._step == STEPS_DOWN[-1]:  # This vLLM runs no plugin, which could tell the sidecar so.
+        if self._step == STEPS_DOWN[-1]:  # At the last step vLLM runs no plugin, so this process tells the sidecar.
             setup = EngineSetup(stepped_down=f"no retrieval, because of {cause}")
             stand_in = Connector(self._engine_address, RegisterEngineRequest(setup=setup), Failures(logging.root))
             self._cleanup.callback(stand_in.close)
 
     def _cause(self) -> str:
-        """Empty if no worker was in our part of its start-up."""
+        """Returns the crash's cause from the workers' notes, or an empty string if none was in our start-up code."""
         if notes := list(self._notes.iterdir()):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # Other ranks may be stuck, and hold their devices.

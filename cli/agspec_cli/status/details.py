@@ -1,4 +1,4 @@
-"""All of a status: as JSON, and for `--verbose`."""
+"""Presents a whole status, as JSON and for `--verbose`."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ def as_json(status: pb.GetStatusResponse) -> dict[str, Any]:
 
 
 def details(status: pb.GetStatusResponse) -> list[RenderableType]:
-    """Leaves out what is zero or empty, as is all that a server does not tell over its URL."""
+    """Returns the `--verbose` output. It omits zero and empty fields, such as those that a URL does not give."""
     figures = as_json(status)
     lines = [
         f"{_LABELS.get(name) or name.replace('_', ' ')}: {_shown(name, value)}"

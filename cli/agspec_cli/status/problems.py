@@ -1,4 +1,4 @@
-"""What a status shows to be wrong, each with its fix. `status` and `doctor` both print these."""
+"""Finds the problems in a status, each with its fix. `status` and `doctor` both print them."""
 
 from collections.abc import Iterator
 
@@ -38,6 +38,6 @@ def problems(status: pb.GetStatusResponse) -> Iterator[str]:
 
 
 def _is_stray(session: pb.SessionStatus) -> bool:
-    """An agent calls its model soon after it reads something."""
+    """Returns whether the session has files but no request, although an agent calls its model soon after a read."""
     is_due = session.events >= _STRAY_EVENTS or (session.events > 0 and session.idle_seconds > _STRAY_S)
     return is_due and not session.requests

@@ -23,7 +23,7 @@ def from_socket(engine_socket: Path) -> pb.GetStatusResponse:
 
 
 def from_json(answer: Any) -> pb.GetStatusResponse:
-    """Takes what `Server.status` returns, and raises ValueError if that is no status."""
+    """Returns the status in an answer of `Server.status`. Raises ValueError if the answer is no status."""
     try:
         return json_format.ParseDict(answer, pb.GetStatusResponse(), ignore_unknown_fields=True)
     except (json_format.ParseError, TypeError) as error:

@@ -68,7 +68,10 @@ def _play(server: Server, traffic: Traffic, threads: ThreadPoolExecutor) -> list
 
 
 def _reference(server: Server, request: Request, tokens: Sequence[int]) -> Reply:
-    """It is empty for a grammar, which changes a reply's log-probabilities but not a prompt's."""
+    """Returns the log-probabilities of `tokens` read as a prompt, or an empty reply if they cannot be compared.
+
+    A grammar changes a reply's log-probabilities, but not a prompt's.
+    """
     if "structured_outputs" in request.options or "logprobs" not in request.options:
         return Reply()
     return server.read_as_prompt(request, tokens)

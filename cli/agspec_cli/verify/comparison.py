@@ -12,20 +12,20 @@ FLOAT32_TOLERANCE = 1e-3
 _LEAST_LOGPROB = -1e3  # A token that a grammar rules out has minus infinity, which the HTTP API writes as -9999.
 
 Logprobs = Mapping[int, float]
-"""Of the token at one position, and of the likeliest few there."""
+"""These map token ids to log-probabilities at one position, for the written token and the likeliest few."""
 
 
 @dataclass
 class Reply:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
-    """Empty if the request asked for none."""
+    """The list is empty if the request asked for no log-probabilities."""
     end: str = ""
-    """Why the server ended it. Empty if the client hung up first."""
+    """This says why the server ended the reply. It is empty if the client hung up first."""
 
 
 def gap(first: Logprobs, second: Logprobs) -> float:
-    """The root mean square of the differences, over the tokens that both have. It is infinite if they share none."""
+    """Returns the root mean square difference over the tokens that both have, or infinity if they share none."""
     differences = [
         max(first[token], _LEAST_LOGPROB) - max(second[token], _LEAST_LOGPROB) for token in first.keys() & second.keys()
     ]
@@ -33,13 +33,13 @@ def gap(first: Logprobs, second: Logprobs) -> float:
 
 
 def gaps(reply: Reply, reference: Reply) -> list[float]:
-    """For each position up to which both have the same tokens, and so the same context."""
+    """Returns the gap at each position before which both replies have the same tokens, and so the same context."""
     shared = _shared_len(reply, reference)
     return list(map(gap, reply.logprobs[: shared + 1], reference.logprobs))
 
 
 def logprob_fault(request: Request, reply: Reply, reference: Reply, tolerance: float) -> str:
-    """Says where the model computed something else than for the reference. Empty if it did not."""
+    """Returns where the model computed something else than for the reference, or an empty string if nowhere."""
     for position, found in enumerate(gaps(reply, reference)):
         if not found <= tolerance:
             return f"at token {position}, log-probabilities are off by {found:.3g}, where {tolerance:.3g} is allowed"
@@ -51,12 +51,15 @@ def logprob_fault(request: Request, reply: Reply, reference: Reply, tolerance: f
 
 
 def flips(reply: Reply, reference: Reply) -> bool:
-    """Whether the two have different tokens at some position."""
+    """Returns whether the two replies have different tokens at some position."""
     return _shared_len(reply, reference) < min(len(reply.tokens), len(reference.tokens))
 
 
 def flips_at_a_tie(reply: Reply, reference: Reply) -> bool:
-    """For two that flip: whether the reference found both tokens equally likely, which is common in 16 bits."""
+    """Returns whether the reference found the first differing tokens equally likely, which is common in 16 bits.
+
+    The two replies must differ in a token.
+    """
     shared = _shared_len(reply, reference)
     logprobs = reference.logprobs[shared] if reference.logprobs else {}
     both = [logprobs.get(each.tokens[shared], math.nan) for each in (reply, reference)]
@@ -64,7 +67,7 @@ def flips_at_a_tie(reply: Reply, reference: Reply) -> bool:
 
 
 def token_fault(reply: Reply, reference: Reply) -> str:
-    """Says where the tokens, or the way that they end, first differ. Empty if they do not."""
+    """Returns where the replies' tokens or endings first differ, or an empty string if they do not."""
     if flips(reply, reference):
         shared = _shared_len(reply, reference)
         return f"token {shared} is {reply.tokens[shared]}, and without drafts {reference.tokens[shared]}"

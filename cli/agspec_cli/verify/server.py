@@ -25,9 +25,11 @@ from agspec_proto.v1 import engine_pb2, sessions_pb2
 
 _COMPLETIONS = "/v1/completions"
 _TIMEOUT_S = 300.0
-_REFERENCE_LOGPROBS = 10  # More than a reply has, so that rounding seldom moves one of a reply's tokens off the list.
+# A reference lists more tokens than a reply, so that rounding seldom moves one of a reply's tokens off the list.
+_REFERENCE_LOGPROBS = 10
 _USUAL_BLOCK_SIZE = 16
-_LONGEST_TEXT = 256  # Beyond two blocks. Log-probabilities for a long prompt take much of a server's memory.
+# A text is at most this much longer than two blocks, since a long prompt's log-probabilities take much memory.
+_LONGEST_TEXT = 256
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Server:
         self._client.close()
 
     def encode(self, text: str) -> list[int]:
-        """By way of completions, as gateways often do not pass `/tokenize` on."""
+        """Returns the text's tokens. It asks for completions, as gateways often do not pass `/tokenize` on."""
         size = self.limits.max_model_len // 2
         pieces = [text[start : start + size] for start in range(0, len(text), size)]
         body = self._body(pieces, self._undrafted_salt) | {"max_tokens": 1}
@@ -77,7 +79,7 @@ class Server:
         return self._stream(body, tags.session_id(secret), request.abort_after)
 
     def read_as_prompt(self, request: Request, tokens: Sequence[int]) -> Reply:
-        """The log-probabilities of a reply's tokens, computed in one pass that has no drafts."""
+        """Returns the log-probabilities of a reply's tokens, computed in one pass that has no drafts."""
         body = self._body([*request.prompt, *tokens], self._undrafted_salt)
         body |= {"max_tokens": 1, "prompt_logprobs": _REFERENCE_LOGPROBS}
         with self._reporting():
@@ -85,7 +87,7 @@ class Server:
             return Reply(list(tokens), [{int(token): each["logprob"] for token, each in row.items()} for row in rows])
 
     def close_session(self, secret: str) -> int:
-        """Returns how many of the sidecar's drafted tokens were accepted in it."""
+        """Closes the session, and returns how many of the sidecar's drafted tokens were accepted in it."""
         channel = HttpChannel(self._address, tags.session_id(secret))
         with self._reporting(), contextlib.closing(channel), contextlib.suppress(TextLostError):
             session = channel.call("GetSession", sessions_pb2.GetSessionRequest(secret=secret), _TIMEOUT_S)
@@ -119,7 +121,8 @@ class Server:
     def _stream(self, body: dict[str, Any], routing_id: str = "", abort_after: int | None = None) -> Answer:
         headers = metadata(self._address, routing_id)
         sending = self._client.stream("POST", _COMPLETIONS, json=body | {"stream": True}, headers=headers)
-        answer, started = Answer(Reply()), time.monotonic()
+        answer = Answer(Reply())
+        started = time.monotonic()
         with self._reporting(), sending as sent:
             _check(sent)
             for choice in _choices(sent):
@@ -140,7 +143,7 @@ class Server:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except httpx.LocalProtocolError:  # Its message would show the key.
+        except httpx.LocalProtocolError:  # This error's message would show the key.
             raise UserError("the API key cannot go in a header") from None
         except (httpx.HTTPError, ConnectionError) as error:
             raise UserError(f"{self._address}: {str(error) or type(error).__name__}") from error

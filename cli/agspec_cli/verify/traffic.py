@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Options = dict[str, Any]
-"""Sampling options, by the names that both vLLM's HTTP API and its SamplingParams use."""
+"""Sampling options go by the names that both vLLM's HTTP API and its SamplingParams use."""
 
 BURST_SIZE = 10
 _EDGES_A_BURST = 2
@@ -25,11 +25,11 @@ _SCHEMA = {"enum": ["a dark red apple", "a light blue plum"]}
 
 @dataclass(frozen=True)
 class Limits:
-    """The lengths at which an engine changes its path. A wrong guess makes the traffic less pointed, and no more."""
+    """An engine changes its code path at these lengths. A wrong guess only makes the traffic less pointed."""
 
     width: int
     depth: int
-    """Of the model drafter, or 0 if the engine has none."""
+    """The model drafter proposes this many tokens. The depth is 0 if the engine has no drafter."""
     block_size: int
     graph_sizes: Sequence[int]
     max_model_len: int
@@ -42,15 +42,15 @@ class Request:
     prompt: tuple[int, ...]
     options: Options
     delay_steps: int
-    """From the arrival of the request before it."""
+    """The request arrives this many steps after the previous request."""
     abort_after: int | None
     """The client hangs up once it has this many tokens."""
     mistakes: tuple[float, ...]
-    """Where the request's drafts are wrong, as fractions of the reply's length."""
+    """The request's drafts are wrong at these places, given as fractions of the reply's length."""
 
     @property
     def takes_likeliest(self) -> bool:
-        """Whether each token must be the one that the model itself finds likeliest."""
+        """Returns whether each token must be the one that the model itself finds likeliest."""
         return self.options["temperature"] == 0 and self.options.keys() <= _PLAIN_OPTIONS
 
     def guess(self, reply: Sequence[Item], fillers: Sequence[Item]) -> list[Item]:
@@ -84,7 +84,7 @@ class Traffic:
         self._conversations.append((*request.prompt, *reply))
 
     def _shuffled_edges(self) -> list[int]:
-        """The bursts take these in turn, so that even a short run has them all."""
+        """Returns the lengths at which the engine changes its path. Bursts take them in turn, so short runs get all."""
         limits = self._limits
         graph_size = self._chance.choice([size for size in limits.graph_sizes if size < limits.max_model_len] or [1])
         edges = [1, limits.depth + 1, limits.width + 1, limits.block_size, graph_size]
@@ -116,8 +116,9 @@ class Traffic:
         )
 
     def _prompt(self, edges: Sequence[int]) -> tuple[int, ...]:
-        """The part that the prefix cache lacks is what the engine reads, so that part gets the length of an edge."""
-        chance, limits = self._chance, self._limits
+        """Returns a prompt. The engine reads only the part that is not cached, so that part gets an edge's length."""
+        chance = self._chance
+        limits = self._limits
         new_len = chance.randint(1, _LONGEST_USUAL_PROMPT)
         if chance.random() < 0.7:
             new_len = max(1, chance.choice(edges) + chance.choices([-1, 0, 1], [1, 8, 1])[0])
@@ -126,9 +127,8 @@ class Traffic:
         new_len = min(new_len, limits.max_model_len - 2)
         start: tuple[int, ...] = ()
         if self._conversations and chance.random() < 0.5:
-            earlier = max(
-                chance.choices(self._conversations[-BURST_SIZE:], k=2), key=len
-            )  # A short one fills no block.
+            # The longer of two conversations is taken, since a short one fills no cache block.
+            earlier = max(chance.choices(self._conversations[-BURST_SIZE:], k=2), key=len)
             start = earlier[: limits.max_model_len - 2 - new_len]
             if chance.random() < 0.7:
                 start = start[: len(start) // limits.block_size * limits.block_size]
@@ -140,7 +140,7 @@ class Traffic:
 
 
 _OptionMaker = Callable[[random.Random, Sequence[int]], Options]
-"""Its second argument holds tokens that the vocabulary is sure to have."""
+"""An option maker's second argument holds tokens that the vocabulary is sure to have."""
 
 
 def _seeded(chance: random.Random, tokens: Sequence[int]) -> Options:
@@ -192,6 +192,6 @@ _PLAIN_OPTIONS = {"temperature", "max_tokens", "ignore_eos", "logprobs"}
 
 
 def without_seed_or_allowed_tokens(request: Request) -> Request:
-    """For vLLM releases that mix up these options, where they could also spoil the replies of other users."""
+    """Returns the request without two options that some vLLM releases mix up, even into other users' replies."""
     options = {name: value for name, value in request.options.items() if name not in ("seed", "allowed_token_ids")}
     return replace(request, options=options | {"temperature": 0})

@@ -12,7 +12,7 @@ _TIMES_ROUNDING = 3
 _OUTLIER = 20  # A gap of this many times the ninth decile is a fault, even in a reply without drafts.
 _FINEST_TOLERANCE = 0.05  # 16-bit kernels may agree exactly at most tokens, and differ by one rounding at a few.
 _COARSEST_TOLERANCE = 2.0  # A wrong context often moves log-probabilities by no more than this.
-_FLIPS_PER_GAP = 5  # Rounding flips a token about as often as its gap is large. This leaves a margin.
+_FLIPS_PER_GAP = 5  # Rounding flips a token about as often as its gap is large. The factor leaves a margin.
 _LEAST_ACCEPTED = 20
 
 
@@ -29,12 +29,12 @@ class Verdict:
     outcome: Outcome
     reason: str
     request: Request | None = None
-    """The one that failed."""
+    """This is the request that failed, if one did."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """Of one request. Each reference is the same text read as a prompt."""
+    """A result holds one request's two replies. Each reference is its reply's text, read as a prompt."""
 
     request: Request
     undrafted: Reply
@@ -79,7 +79,7 @@ def judge(results: Sequence[Result]) -> Verdict:
 
 
 def _faults(result: Result, tolerance: float) -> Iterator[str]:
-    """Those that no flipped near-tie explains. Each is empty if that comparison found none."""
+    """Yields the faults that no flipped near-tie explains. A comparison that finds none may yield an empty string."""
     request = result.request
     yield logprob_fault(request, result.drafted, result.drafted_reference, tolerance)
     yield logprob_fault(request, result.drafted, result.undrafted, tolerance)
