@@ -28,8 +28,8 @@ MAGIC = b"AgSpecCorpus"
 HEADER_BYTES = 4096
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sI")
 _SEPARATOR = array("I", [0xFFFFFFFF])
-_CHUNK = 1 << 22  # Words handled at once, which bounds the temporaries.
-_MAX_WORDS = 700_000_000  # At three bytes each, as many as a 32-bit suffix sort can take.
+_CHUNK = 1 << 22  # Handling only this many words at once bounds the temporary arrays.
+_MAX_WORDS = 700_000_000  # A 32-bit suffix sort can take no more, at three bytes a word.
 
 Words = NDArray[numpy.uint32]
 
@@ -41,9 +41,9 @@ class Info:
     documents: int
     tokens: int
     indexed: int
-    """Entries in the suffix array."""
+    """The suffix array has this many entries."""
     crc32: int
-    """Of everything after the header."""
+    """The checksum covers everything after the header."""
 
     @property
     def text_words(self) -> int:
@@ -79,12 +79,12 @@ class CorpusFile:
             )
 
     def check_contents(self) -> None:
-        """Reads the whole file."""
+        """Reads the whole file, and raises FileError if its checksum is wrong."""
         if zlib.crc32(memoryview(self._map)[HEADER_BYTES:]) != self.info.crc32:
             raise FileError(self.path, "its checksum is wrong, so it is damaged; build it again")
 
     def check_unchanged(self) -> None:
-        """FileError: it was written over in place, so nothing more is drafted from it. A rename leaves it whole."""
+        """Stops drafts from a file that was written over in place, and raises FileError. A rename does no harm."""
         try:
             now = self.path.stat()
         except OSError:
@@ -100,9 +100,12 @@ def write_corpus(path: Path, documents: Iterable["array[int]"], tokenizer: Token
     with replacing(path) as file:
         file.seek(HEADER_BYTES)
         file.write(_SEPARATOR)
-        crc32, count, tokens = zlib.crc32(_SEPARATOR), 0, 0
+        crc32 = zlib.crc32(_SEPARATOR)
+        count = 0
+        tokens = 0
         for document in documents:
-            count, tokens = count + 1, tokens + len(document)
+            count += 1
+            tokens += len(document)
             if tokens + count > _MAX_WORDS:
                 raise FileError(path, f"a corpus holds at most {_MAX_WORDS:,} tokens")
             words = document + _SEPARATOR
@@ -116,7 +119,8 @@ def write_corpus(path: Path, documents: Iterable["array[int]"], tokenizer: Token
         text = numpy.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), numpy.uint32, offset=HEADER_BYTES)
         for chunk in _sorted_offsets(text):
             file.write(chunk.data)
-            crc32, indexed = zlib.crc32(chunk.data, crc32), indexed + len(chunk)
+            crc32 = zlib.crc32(chunk.data, crc32)
+            indexed += len(chunk)
         info = Info(tokenizer_name[-200:], fingerprint(tokenizer), count, tokens, indexed, crc32)
         file.seek(0)
         file.write((_PREFIX.pack(MAGIC, VERSION) + json.dumps(asdict(info)).encode()).ljust(HEADER_BYTES))
@@ -132,7 +136,10 @@ def corpus_in_memory(documents: Iterable["array[int]"]) -> _native.GlobalCorpus:
 
 
 def _sorted_offsets(text: Words) -> Iterator[Words]:
-    """The sorter takes bytes. Three big-endian bytes a token keep the order, in 3/4 of the memory."""
+    """Yields the suffix array in chunks.
+
+    The sorter takes bytes. Three big-endian bytes for each token keep the tokens' order, in 3/4 of the memory.
+    """
     from pydivsufsort import divsufsort
 
     packed = numpy.empty((len(text), 3), numpy.uint8)

@@ -15,7 +15,7 @@ from agspec_proto.files.screening import reason_to_skip
 
 
 class Corpus(IntEnum):
-    """Where a draft came from. The values are those of `Corpus` in engine.proto."""
+    """A draft comes from one of these corpora. The values are those of `Corpus` in engine.proto."""
 
     NONE = 0
     SESSION = 1
@@ -37,7 +37,7 @@ class Indexer:
         self._outputs: set[bytes] = set()
 
     def add_file(self, path: str, text: str, forms: Sequence[Form] = (), *, replaces: bool = False) -> None:
-        """Index a file or a part of one. It wins ties against earlier text for the same path, or `replaces` it."""
+        """Indexes a file or a part of one. The text wins ties against the path's earlier text, or `replaces` that."""
         self.workspace.forms.update(forms)
         if reason := reason_to_skip(path, text):
             self._skipped[reason] += 1
@@ -48,12 +48,12 @@ class Indexer:
         self.workspace.delete(path)
 
     def move_to(self, index: _native.LiveIndex) -> None:
-        """For the index that `shed` returns. It may lack any tool output, so each is indexed if it comes again."""
+        """Switches to the result of `LiveIndex.shed`. That index may lack any tool output, so repeats count as new."""
         self.workspace.index = index
         self._outputs.clear()
 
     def add_tool_output(self, text: str, forms: Sequence[Form], command: str = "", path: str = "") -> list[File]:
-        """Index the files that an output shows in the workspace, and other output in the session corpus."""
+        """Returns the files that an output shows. They go to the workspace, and other output to the session corpus."""
         self.workspace.forms.update(forms)
         files = []
         for shown in shown_in(text, command, path):
@@ -78,7 +78,8 @@ class Indexer:
             self._add_output(text)
 
     def _add_output(self, text: str) -> None:
-        if (key := digest(text)) not in self._outputs:
+        key = digest(text)
+        if key not in self._outputs:
             self._outputs.add(key)
             self.workspace.index.add_tool_output(self._tokenizer.encode(text), Form.RAW)
 
@@ -99,7 +100,7 @@ class Indexer:
 
 
 def _is_applied(changes: Sequence[diffs.Change], text: str, command: str) -> bool:
-    """Whether a diff shows the files as they are now, rather than another branch, a history or a patch to review."""
+    """Returns whether a diff shows the files as they are now, and not another branch, a history or a proposal."""
     paths = {change.path or change.old_path or "" for change in changes}
     if len(paths) < len(changes):
         return False

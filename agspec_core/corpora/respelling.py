@@ -11,24 +11,28 @@ from agspec_core.text.tokenizer import Tokenizer
 
 _SPELLINGS_PER_INDEX = 4  # A diff needs three.
 _MAX_INDEXES = 4096
-_COMPARED_AHEAD, _RESPELLED_BEHIND = 24, 16  # In tokens, from the last copied word.
+# Both distances are in tokens, from the last copied word.
+_COMPARED_AHEAD = 24
+_RESPELLED_BEHIND = 16
 
 
 class Respeller:
-    """One thread at a time may use it. `has_room` says whether an index may take so many more tokens."""
+    """Only one thread at a time may call a respeller. `has_room` says whether an index may take so many more tokens."""
 
     def __init__(
         self, tokenizer: Tokenizer, has_room: Callable[[_native.LiveIndex, int], bool] = lambda index, tokens: True
     ) -> None:
         self._tokenizer = tokenizer
         self._has_room = has_room
-        self._known: OrderedDict[int, list[Spelling]] = OrderedDict()  # By index, the latest first.
+        self._known: OrderedDict[int, list[Spelling]] = OrderedDict()  # Each index's latest spelling comes first.
 
     def respell(self, copy: _native.Copy) -> None:
-        index, source = copy.index, copy.source
+        index = copy.index
+        source = copy.source
         compared = self._text(source[: copy.copied_len + _COMPARED_AHEAD])
         ahead = self._text(source[max(copy.copied_len - _RESPELLED_BEHIND, 0) :])
-        is_quoted = compared.count("\\n") > 2 * compared.count("\n")  # As the model's own earlier call may be.
+        # The source may itself be in a JSON string, as the model's own earlier tool call is.
+        is_quoted = compared.count("\\n") > 2 * compared.count("\n")
         if is_quoted:
             compared = wrappers.unescaped(compared)
             ahead = wrappers.unescaped(ahead)

@@ -1,39 +1,40 @@
-"""Which text a session holds of each file. An edit costs what it changed, and text that it outdates is freed."""
+"""Tracks the text that a session holds of each file. An edit costs what it changed, and outdated text is freed."""
 
 import itertools
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from agspec_core import _native
 from agspec_core.text import pieces
 from agspec_core.text.forms import Form, render
 from agspec_core.text.tokenizer import Tokenizer, digest
 
-_MAX_VIEWS = 32  # Of one file.
+_MAX_VIEWS = 32  # One file keeps at most this many views.
 _COVERED = 0.8  # A view with this fraction of an earlier one's lines is a later version of it.
-_MAX_DEPTH = 16  # Of the folders by which two names of one file are matched.
+_MAX_DEPTH = 16  # Two names of one file are matched by at most this many folders.
 
 
 @dataclass(eq=False)
 class _Document:
-    """One form of one text, in the index. Files with the same text share it."""
+    """A document is one form of one text in the index. Files with equal text share a document."""
 
     key: Hashable
     number: int
     form: Form
     owner: int
-    """The earliest file that has it."""
+    """The owner is the `order` of the earliest opened file that has this text."""
     tokens: "dict[int, array[int]]"
-    """By each piece's hash, for the next version."""
+    """Each piece's tokens are kept by the piece's hash, so that the next version need not tokenize them again."""
     version: int = 0
     views: "set[View]" = field(default_factory=set)
 
 
 @dataclass(eq=False)
 class View:
-    """A file, or the part of one that a tool showed."""
+    """A view is a whole file, or the part of one that a tool showed."""
 
     path: str
     text: str
@@ -45,14 +46,21 @@ class View:
 @dataclass
 class _File:
     order: int
-    """Of opening."""
+    """A file that was opened earlier has a lower number."""
     views: dict[bytes, View] = field(default_factory=dict)
-    """By their text's digest, the oldest first."""
+    """The views are keyed by their text's digest, and the oldest comes first."""
+
+
+class _SharedText(NamedTuple):
+    """Views with equal text hold one string between them."""
+
+    text: str
+    view_count: int
 
 
 @dataclass
 class _Tree:
-    """The files as one member of a group sees them."""
+    """A tree holds the files as one member of a group sees them."""
 
     files: dict[str, _File] = field(default_factory=dict)
     by_ending: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -63,21 +71,21 @@ def member_bit(member: int) -> int:
 
 
 class Workspace:
-    """One thread at a time may use it. A group's members each have their own files, and share equal text."""
+    """A group's members each have their own files, and share equal text. Only one thread at a time may call it."""
 
     def __init__(self, index: _native.LiveIndex, tokenizer: Tokenizer) -> None:
         self.index = index
         self.member = 0
-        """Whose files the next calls are about."""
+        """The next calls are about this member's files."""
         self.forms = {Form.RAW}
-        """For the files that are added from now on."""
+        """Files that are added from now on are indexed in these forms."""
         self.views: dict[View, bytes] = {}
-        """The oldest first, with their digests."""
+        """Each view maps to its text's digest, and the oldest comes first."""
         self.held_bytes = 0
-        """Beside the index."""
+        """Texts and cached tokens take this much memory outside the index."""
         self._tokenizer = tokenizer
         self._trees: defaultdict[int, _Tree] = defaultdict(_Tree)
-        self._texts: dict[bytes, tuple[str, int]] = {}  # By digest, with how many views have it.
+        self._texts: dict[bytes, _SharedText] = {}  # The key is the text's digest.
         self._documents: dict[Hashable, _Document] = {}
         self._clock = itertools.count(1)
 
@@ -86,33 +94,39 @@ class Workspace:
         return self._trees[self.member].files
 
     def add(self, path: str, text: str, *, replaces: bool) -> None:
-        version, key = next(self._clock), digest(text)
+        version = next(self._clock)
+        key = digest(text)
         if path not in self._files:
             self._files[path] = _File(version)
             for ending in _endings(path):
                 self._trees[self.member].by_ending[ending].add(path)
-        file, view = self._files[path], View(path, text, replaces and bool(path), self.member)
+        file = self._files[path]
+        view = View(path, text, is_edited=replaces and bool(path), member=self.member)
         outdated = list(file.views.values()) if view.is_edited else _outdated_by(view, key, file.views)
-        view.is_edited |= key in file.views and file.views[key].is_edited
+        if key in file.views and file.views[key].is_edited:
+            view.is_edited = True
         released = [document for old in outdated for document in self._forget(old)]
-        for other in (each for each in file.views.values() if each.is_edited) if path else ():
-            # What was shown later may be newer still.
-            other.is_edited = False
-            for document in other.documents:
-                self._rank(document, version - 1)
+        for other in file.views.values():
+            if path and other.is_edited:
+                # The new view may be newer than an earlier edit, so that edit no longer overrules other copies.
+                other.is_edited = False
+                for document in other.documents:
+                    self._rank(document, version - 1)
         try:
             self._index_view(view, key, file.order, version, released)
         finally:
-            file.views[key], self.views[view] = view, key
+            file.views[key] = view
+            self.views[view] = key
             self._count(view, key, 1)
             self._free(released)
 
     def delete(self, path: str) -> None:
-        for view in list(self._files[path].views.values()) if path in self._files else ():
-            self._drop(view)
+        if path in self._files:
+            for view in list(self._files[path].views.values()):
+                self._drop(view)
 
     def keep_latest(self, fraction: float) -> None:
-        """Drops the oldest views until that fraction of the text is left. The newest always stays."""
+        """Drops the oldest views until `fraction` of the text is left. The newest view always stays."""
         excess = (1 - fraction) * sum(len(view.text) for view in self.views)
         for view in list(self.views)[:-1]:
             if excess > 0:
@@ -131,12 +145,17 @@ class Workspace:
                     del tree.by_ending[ending]
 
     def text_of(self, path: str) -> str:
-        """The latest version, or the largest part seen of it. Diffs apply to this."""
-        views = self._files[path].views.values() if path in self._files else {}.values()
+        """Returns the text that diffs apply to: the file's latest version, or the largest part seen of it."""
+        if path not in self._files:
+            return ""
+        views = self._files[path].views.values()
         return max((view.text for view in reversed(views)), key=len, default="")
 
     def known_as(self, path: str) -> str:
-        """A diff names files from the top of the repository, and a viewer may have named them otherwise."""
+        """Returns the name under which a file is held, or `path` unless exactly one other name fits.
+
+        A diff names files from the top of the repository, and a viewer may have named them otherwise.
+        """
         longer = self._trees[self.member].by_ending.get(path, ())
         shorter = [each for each in _endings(path) if each in self._files]
         return next(iter(longer or shorter)) if len(longer) + len(shorter) == 1 and path not in self._files else path
@@ -149,7 +168,8 @@ class Workspace:
         # An old version that no file has any more hands its place, and its unchanged pieces, to the new one.
         spare = {each.form: each for each in released if not each.views and each.key not in wanted}
         for name, form in wanted.items():
-            if (document := self._documents.get(name)) is None:
+            document = self._documents.get(name)
+            if document is None:
                 document = self._index_document(name, form, parts, order, spare.pop(form, None))
                 self._documents[name] = document
             document.views.add(view)
@@ -166,19 +186,30 @@ class Workspace:
         self.index.set_version(document.number, document.owner, version, holders, editors)
 
     def _count(self, view: View, key: bytes, change: int) -> None:
-        view.text, before = self._texts.pop(key, (view.text, 0))
-        if after := before + change:
-            self._texts[key] = view.text, after
-        self.held_bytes += (bool(after) - bool(before)) * len(view.text)
+        """Adds `change` to the number of views with this text. The text's memory counts once while any view has it."""
+        shared = self._texts.pop(key, _SharedText(view.text, 0))
+        view.text = shared.text
+        view_count = shared.view_count + change
+        if view_count:
+            self._texts[key] = _SharedText(shared.text, view_count)
+        if shared.view_count == 0:
+            self.held_bytes += len(shared.text)
+        elif view_count == 0:
+            self.held_bytes -= len(shared.text)
 
     def _index_document(
         self, key: Hashable, form: Form, parts: list[str], order: int, old: _Document | None
     ) -> _Document:
-        tokens, cuts, by_piece = array("I"), [], {}
+        tokens = array("I")
+        cuts = []
+        by_piece = {}
         for number, part in enumerate(parts):
-            name = hash((part, number == 0, number == len(parts) - 1))
-            if (encoded := old.tokens.get(name) if old else None) is None:
-                rendered = render(part, form, starts_line=number == 0, is_last=number == len(parts) - 1)
+            is_first = number == 0
+            is_last = number == len(parts) - 1
+            name = hash((part, is_first, is_last))
+            encoded = old.tokens.get(name) if old else None
+            if encoded is None:
+                rendered = render(part, form, starts_line=is_first, is_last=is_last)
                 encoded = self._tokenizer.encode(rendered)
             by_piece[name] = encoded
             tokens += encoded

@@ -18,7 +18,7 @@ _WEIGHTS_VERSION = 3
 def policy(
     cost: Cost | None, corpus: _native.GlobalCorpus | None = None, cap: int | None = None, *, frozen: bool = False
 ) -> _native.AdaptivePolicy:
-    """Without a `cost`, each engine's own timings set it. `frozen` keeps the shared weights as they are shipped."""
+    """Returns the policy. Without a `cost`, each engine's timings set one. `frozen` keeps the weights as shipped."""
     weights = read_weights(WEIGHTS_FILE)
     learning = _native.Learning.none if frozen else _native.Learning.serving
     cap = cap or (cost or LIGHT).max_draft_len
@@ -32,7 +32,7 @@ def untrained_policy(cost: Cost) -> _native.AdaptivePolicy:
 
 
 def read_weights(path: Path) -> list[float]:
-    """FileError: the file was trained for other features than this build's. `make train` mends that."""
+    """Returns the weights. Raises FileError if they were trained for other features, which `make train` mends."""
     return weights_from(path, read_document(path, "weights", _WEIGHTS_VERSION)["weights"])
 
 
@@ -46,9 +46,9 @@ def named_weights(weights: Iterable[float]) -> dict[str, str]:
 
 
 def migrated(saved: Mapping[str, str]) -> dict[str, str]:
-    """Fits weights that an earlier release saved to today's features, so that they predict as they did then.
+    """Returns an earlier release's weights fitted to today's features, so that they predict as they did then.
 
-    A feature that they lack gets no say, and the votes of the counts start out too light to matter. Serving learns on.
+    A new feature gets no say, and votes from token counts start out too light to matter. Both are learned in serving.
     """
 
     def silent(name: str, size: int) -> str:
@@ -58,7 +58,9 @@ def migrated(saved: Mapping[str, str]) -> dict[str, str]:
 
 
 def weights_from(path: Path, named: Mapping[str, str]) -> list[float]:
-    blocks, layout = {name: text.split() for name, text in named.items()}, _native.weight_layout()
-    if misfits := {name for name, _ in set(layout) ^ {(name, len(block)) for name, block in blocks.items()}}:
+    blocks = {name: text.split() for name, text in named.items()}
+    layout = _native.weight_layout()
+    saved_layout = {(name, len(block)) for name, block in blocks.items()}
+    if misfits := {name for name, _ in set(layout) ^ saved_layout}:
         raise FileError(path, f"does not fit the policy's features at {', '.join(sorted(misfits))}")
     return [float(weight) for name, _ in layout for weight in blocks[name]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Cost:
     per_token: float
-    """As a fraction of one decoding step."""
+    """Verifying one drafted token takes this fraction of a decoding step."""
     max_draft_len: int
 
     @property
@@ -18,11 +18,11 @@ class Cost:
         return next((name for name, cost in _NAMED.items() if cost.per_token == self.per_token), f"{self.per_token:g}")
 
     def within(self, width: int) -> "Cost":
-        """For an engine that has room for drafts up to that long."""
+        """Returns this cost for an engine that has room for drafts of up to `width` tokens."""
         return Cost(self.per_token, min(self.max_draft_len, width))
 
 
-# Roughly a dense 24B model at batch 1 and 32. docs/benchmarks.md has a measured curve.
+# These costs are roughly a dense 24B model's at batch sizes 1 and 32. docs/benchmarks.md has a measured curve.
 LIGHT = Cost(0.01, 64)
 LOADED = Cost(0.1, 24)
 _NAMED = {"light": LIGHT, "loaded": LOADED}

@@ -11,22 +11,22 @@ class PaperSettings:
     """In the paper, `cap` is K_max, `scale` is alpha, `rate` is eta, `break_even` is lambda, `margin` is delta."""
 
     cap: int = 24
-    """The longest draft."""
+    """No draft is longer than the cap."""
     first_scale: float = 1.0
-    """Draft length per matched token, until a role has learned its own."""
+    """A draft has this many tokens for each matched token, until its role has learned a scale of its own."""
     rate: float = 0.02
-    """How far one verdict moves a scale."""
+    """The rate sets how far one verified draft moves its role's scale."""
     break_even: float = 0.3
-    """The chance of acceptance that pays for verifying one more token."""
+    """At this chance of acceptance, verifying one more token pays for itself."""
     margin: int = 1
-    """By how many tokens a global match must beat a live one."""
+    """A match in the global corpus must beat one in the session's own text by this many tokens."""
 
-    # Replay's baselines and ablations change the rest.
+    # Only a replay's baselines and ablations change the fields below.
     min_match: int = 1
     max_match: int = _native.MAX_MATCH
     use_session: bool = True
     vote: bool = True
-    """Whether the largest group of occurrences wins, rather than the first occurrence."""
+    """With a vote, the largest group of agreeing occurrences wins. Without one, the first occurrence does."""
 
     def __post_init__(self) -> None:
         if self.cap < 1:
@@ -39,7 +39,7 @@ class PaperSettings:
 
 
 def settings_for(cost: Cost, *, profiled: bool) -> PaperSettings:
-    """The defaults that `make tune` chose, for a light or a loaded engine."""
+    """Returns the defaults that `make tune` chose for a light or a loaded engine."""
     return replace(_TUNED[LIGHT if cost.is_light else LOADED, profiled], cap=cost.max_draft_len)
 
 
@@ -53,5 +53,5 @@ _TUNED = {
 
 
 def fixed_length(settings: PaperSettings, draft_len: int) -> PaperSettings:
-    """The same choice of text, always drafted `draft_len` long."""
+    """Returns settings that choose text as `settings` do, but always draft `draft_len` tokens."""
     return replace(settings, cap=draft_len, first_scale=draft_len, rate=0)

@@ -1,4 +1,4 @@
-"""A profile: the caps for each model and role, with the survival curves behind them."""
+"""A profile holds the caps on draft length for each model and role, and the survival curves behind them."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass
@@ -14,7 +14,7 @@ from agspec_proto.files.text import FileError
 
 VERSION = 2
 ALL = "*"
-"""In place of a model or a role: all of them together."""
+"""In place of a model or a role, this name stands for all of them together."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Curve:
         survival = [
             sum(n for length, n in lengths.items() if length >= k) / max(steps, 1) for k in range(1, max_len + 1)
         ]
-        cap = max(1, sum(fraction >= break_even for fraction in survival))
+        cap = max(1, sum(1 for fraction in survival if fraction >= break_even))
         return cls(cap, steps, tuple(round(fraction, 4) for fraction in survival))
 
 
@@ -39,12 +39,12 @@ class Profile:
     cost: Cost
     break_even: float
     curves: dict[str, dict[str, Curve]]
-    """By model, then role. Both levels have an ALL."""
+    """The curves are keyed by model and then by role. Both levels have an entry for ALL."""
     tokenizer_fingerprint: str = ""
-    """Empty if unknown."""
+    """The fingerprint is empty if the tokenizer is unknown."""
 
     def curves_for(self, model: str) -> dict[str, Curve]:
-        """Logs and engines put different providers and folders before a model's name."""
+        """Returns a model's curves, ignoring the providers and folders that logs and engines put before its name."""
         names = {_bare(name): name for name in self.curves}
         return self.curves.get(model) or self.curves[names.get(_bare(model), ALL)]
 
@@ -87,7 +87,7 @@ def _curves(roles: dict[str, Any]) -> dict[str, Curve]:
 
 
 def _upgraded(curves: dict[str, Curve]) -> dict[str, Curve]:
-    """Of two spellings of a role, the one with more steps behind it counts."""
+    """Returns the curves under today's role names. Of two spellings of a role, the one with more steps counts."""
     return {from_version_1(role): curve for role, curve in sorted(curves.items(), key=lambda each: each[1].steps)}
 
 

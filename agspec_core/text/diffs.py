@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import unidiff
 
@@ -24,7 +25,7 @@ _MAX_TRIES = 32
 @dataclass(frozen=True)
 class Hunk:
     line: int
-    """Where `old` should start, from 1. Models get this wrong, so it only breaks ties."""
+    """The diff says that `old` starts at this line, from 1. Models get the number wrong, so it only breaks ties."""
     old: str
     new: str
 
@@ -32,19 +33,25 @@ class Hunk:
 @dataclass(frozen=True)
 class Change:
     old_path: str | None
-    """None for a new file."""
+    """A new file has no old path."""
     path: str | None
-    """None for a deleted file."""
+    """A deleted file has no path."""
     hunks: tuple[Hunk, ...]
 
 
+class _Edit(NamedTuple):
+    end: int
+    """The replaced lines stop before this line."""
+    new_lines: list[str]
+
+
 def changes_in(output: str) -> list[Change]:
-    """Reads unified diffs and Codex's patches, wherever they stand in the text."""
+    """Returns the changes of unified diffs and Codex's patches, wherever they stand in the output."""
     if "\n+++ " not in output and "*** Begin Patch" not in output:
         return []
     text = _CODEX_FILE.sub(_as_unified, output.replace("\r\n", "\n").removesuffix("\n") + "\n")
     changes = []
-    # File by file, as unidiff gives up on the whole of a text in which one line only looks like a diff's.
+    # Each file is parsed apart, as unidiff gives up on a whole text in which one line only looks like a diff's.
     for header, hunks in _FILE.findall(text):
         with contextlib.suppress(unidiff.UnidiffParseError, ValueError):
             (file,) = unidiff.PatchSet(header + _HUNK.sub(_recounted, hunks))
@@ -55,17 +62,19 @@ def changes_in(output: str) -> list[Change]:
 
 
 def apply(text: str, change: Change) -> str | None:
-    """None unless every hunk fits `text`, or is already in it. Hunks may come in any order."""
-    lines, ending = _lines(text), "\n" * text.endswith("\n")
+    """Returns the changed text, or None unless each hunk fits `text` or is already in it. Hunks may be in any order."""
+    lines = _lines(text)
+    ends_with_newline = text.endswith("\n")
     places = defaultdict(list)
     for number, line in enumerate(lines):
         places[line].append(number)
-    edits: dict[int, tuple[int, list[str]]] = {}  # By first line: the line after the last, and the new lines.
+    edits: dict[int, _Edit] = {}  # The key is the first replaced line.
     for hunk in change.hunks:
-        old, new = _lines(hunk.old), _lines(hunk.new)
+        old = _lines(hunk.old)
+        new = _lines(hunk.new)
         # Models leave out the marker for a missing final newline, so only the marker changes the ending.
         if any(side and not side.endswith("\n") for side in (hunk.old, hunk.new)):
-            ending = "\n" * (hunk.new.endswith("\n") or not new)
+            ends_with_newline = hunk.new.endswith("\n") or not new
         starts = _find(old, lines, places, hunk.line - 1) if old else [min(hunk.line, len(lines))]
         only_adds = f"\n{hunk.old}" in f"\n{hunk.new}"
         if (not starts or only_adds) and (not new or _find(new, lines, places, hunk.line - 1)):
@@ -73,9 +82,10 @@ def apply(text: str, change: Change) -> str | None:
         # Neighbouring hunks may share their context, so an edit is only what lies between.
         head = _shared_lines(old, new)
         tail = _shared_lines(old[head:][::-1], new[head:][::-1])
-        if (start := next((each for each in starts if each + head not in edits), None)) is None:
+        start = next((each for each in starts if each + head not in edits), None)
+        if start is None:
             return None
-        edits[start + head] = start + len(old) - tail, new[head : len(new) - tail]
+        edits[start + head] = _Edit(start + len(old) - tail, new[head : len(new) - tail])
     result: list[str] = []
     done = 0
     for start, (end, new) in sorted(edits.items()):
@@ -84,7 +94,8 @@ def apply(text: str, change: Change) -> str | None:
         result += lines[done:start] + new
         done = end
     result += lines[done:]
-    return "\n".join(result) + ending * bool(result)
+    ending = "\n" if result and ends_with_newline else ""
+    return "\n".join(result) + ending
 
 
 def _lines(text: str) -> list[str]:
@@ -96,7 +107,7 @@ def _shared_lines(old: list[str], new: list[str]) -> int:
 
 
 def _find(block: list[str], lines: list[str], places: Mapping[str, list[int]], near: int) -> list[int]:
-    """Where `block` starts, the nearest first. Only the closest places of its rarest line are tried."""
+    """Returns the lines where `block` starts, the nearest first. Only close places of its rarest line are tried."""
     rarest = min(range(len(block)), key=lambda index: len(places.get(block[index], ())))
     found = places.get(block[rarest], [])
     middle = bisect.bisect(found, near + rarest)
@@ -113,11 +124,13 @@ def _as_unified(heading: re.Match[str]) -> str:
 
 
 def _recounted(hunk: re.Match[str]) -> str:
-    """Models get a hunk's counts wrong, or leave them out, and unidiff goes by them."""
-    start, body = hunk[1] or 1, [line or " " for line in hunk[2].rstrip("\n").split("\n")]
+    """Returns the hunk with true line counts. Models get them wrong or leave them out, and unidiff goes by them."""
+    start = hunk[1] or 1
+    body = [line or " " for line in hunk[2].rstrip("\n").split("\n")]
     if not any(line[0] in "+-" for line in body):
         return ""
-    old, new = (sum(line[0] in signs for line in body) for signs in (" -", " +"))
+    old = sum(1 for line in body if line[0] in " -")
+    new = sum(1 for line in body if line[0] in " +")
     return "\n".join([f"@@ -{start},{old} +{start},{new} @@", *body, ""])
 
 
@@ -133,5 +146,6 @@ def _hunk(hunk: unidiff.Hunk) -> Hunk:
     for line, after in itertools.pairwise(hunk):
         if after.line_type == unidiff.constants.LINE_TYPE_NO_NEWLINE:
             line.value = line.value.removesuffix("\n")
-    old, new = ("".join(line.value for line in side) for side in (hunk.source_lines(), hunk.target_lines()))
+    old = "".join(line.value for line in hunk.source_lines())
+    new = "".join(line.value for line in hunk.target_lines())
     return Hunk(hunk.source_start, old, new)

@@ -12,16 +12,16 @@ class Form(IntEnum):
     MINUS = 2
     ESCAPED = 3
     RESPELLED = 6
-    """Marks text that was rewritten while a model copied it. No file is indexed in this form."""
+    """This form marks text that was rewritten while a model copied it. No file is indexed in it."""
 
 
 _PREFIXES = {Form.SPACE: " ", Form.MINUS: "-"}
 
 
 def render(text: str, form: Form, *, starts_line: bool = True, is_last: bool = True) -> str:
-    """Tokenise the result whole, as a prefix or an escape often merges with its neighbour into one token.
+    """Returns `text` in a form. Tokenize the result whole, as a prefix or an escape often merges with its neighbour.
 
-    The renderings of a file's pieces, joined, are the file's, if only the first `starts_line`.
+    A file's rendered pieces add up to the rendered file, if only the first `starts_line` and only the last `is_last`.
     """
     if form is Form.ESCAPED:
         return json.dumps(text, ensure_ascii=False)[1:-1]
@@ -31,7 +31,7 @@ def render(text: str, form: Form, *, starts_line: bool = True, is_last: bool = T
 
 
 def forms_for(*, diffs: bool, json_tool_calls: bool) -> tuple[Form, ...]:
-    """Raw is always there, since a model quotes files in its prose too."""
+    """Returns the forms to index. The raw form is always among them, since a model quotes files in its prose too."""
     if json_tool_calls:
         return Form.RAW, Form.ESCAPED
     return (Form.RAW, Form.SPACE, Form.MINUS) if diffs else (Form.RAW,)

@@ -10,6 +10,7 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _NUMBER = re.compile(r"\d+")
 _MAX_GUTTER_CHARS, _MAX_NUMBERS = 240, 16
@@ -27,29 +28,41 @@ _TAG = re.compile(r" *(?! )[\[<(]?([\w./-]{0,200}(?:#\w{1,8})?) *(?=([^\w ]))")
 class View:
     text: str
     shown_chars: int
-    """With the gutter."""
+    """The tool printed this many characters for the view, gutter included."""
     is_numbered: bool
     path: str = ""
 
 
+class _Place(NamedTuple):
+    """A number stands in the line with this index, between these columns."""
+
+    line: int
+    start: int
+    end: int
+
+
 @dataclass
 class _Run:
+    """A run is a series of lines whose numbers count up."""
+
     first_number: int
-    rows: list[tuple[int, int, int]] = field(default_factory=list)
-    """Each line's index, and where its number starts and ends."""
-    rivals: list[tuple[int, int, int]] = field(default_factory=list)
-    """The same for further places in a row's line that hold its number, by the row."""
+    rows: list[_Place] = field(default_factory=list)
+    """Each line of the run has its number in one place."""
+    rivals: list[tuple[int, _Place]] = field(default_factory=list)
+    """A line may hold its number in further places. Each is listed with the line's position in `rows`."""
 
     def settle(self, lines: Sequence[str]) -> None:
-        """A hash or a date may hold the line's number too. The gutter is where the other lines have theirs."""
+        """Picks the place that is most like the other lines', since a hash or a date may hold a line's number too."""
         if not self.rivals:
             return
-        sign = statistics.mode(lines[index][start - 1 : start] for index, start, _ in self.rows)
-        column = statistics.median_low(end for _, _, end in self.rows)
-        for row, start, end in self.rivals:
-            index = self.rows[row][0]
-            places = self.rows[row], (index, start, end)
-            self.rows[row] = min(places, key=lambda at: (lines[at[0]][at[1] - 1 : at[1]] != sign, abs(at[2] - column)))
+
+        def sign_before(place: _Place) -> str:
+            return lines[place.line][place.start - 1 : place.start]
+
+        sign = statistics.mode(map(sign_before, self.rows))
+        column = statistics.median_low(place.end for place in self.rows)
+        for row, rival in self.rivals:
+            self.rows[row] = min(self.rows[row], rival, key=lambda at: (sign_before(at) != sign, abs(at.end - column)))
 
 
 def views_in(text: str) -> list[View]:
@@ -57,8 +70,11 @@ def views_in(text: str) -> list[View]:
     taken = bytearray(len(lines))
     found = []
     for run in sorted(_counting_runs(lines), key=lambda run: -len(run.rows)):
-        start, end = run.rows[0][0], run.rows[-1][0] + 1
-        if not any(taken[start:end]) and (view := _numbered_view(lines, run)):
+        start = run.rows[0].line
+        end = run.rows[-1].line + 1
+        if any(taken[start:end]):
+            continue
+        if view := _numbered_view(lines, run):
             taken[start:end] = b"\1" * (end - start)
             found.append((start, view))
     found += _tagged_views(["" if is_taken else line for line, is_taken in zip(lines, taken, strict=True)])
@@ -66,8 +82,8 @@ def views_in(text: str) -> list[View]:
 
 
 def _counting_runs(lines: Sequence[str]) -> Iterator[_Run]:
-    """Blank lines may have no number, and may or may not be counted."""
-    open_runs: dict[tuple[int, str], _Run] = {}  # By their last number, and the sign after it.
+    """Yields each run of lines whose numbers count up. Blank lines may have no number, and may or may not count."""
+    open_runs: dict[tuple[int, str], _Run] = {}  # The key is a run's last number, and the sign after that number.
     blanks = 0
     for index, line in enumerate(lines):
         if not line.strip():
@@ -78,14 +94,18 @@ def _counting_runs(lines: Sequence[str]) -> Iterator[_Run]:
             sign = line[match.end() : match.end() + 1].strip().replace("-", ":")
             if len(match[0]) > 9:
                 continue
-            if run := continued.get((number := int(match[0]), sign)):
-                run.rivals.append((len(run.rows) - 1, *match.span()))
+            number = int(match[0])
+            place = _Place(index, *match.span())
+            if run := continued.get((number, sign)):
+                run.rivals.append((len(run.rows) - 1, place))
             else:
                 run = open_runs.pop((number - 1, sign), None) or open_runs.pop((number - 1 - blanks, sign), None)
-                run = continued[number, sign] = run or _Run(number)
-                run.rows.append((index, *match.span()))
+                run = run or _Run(number)
+                run.rows.append(place)
+                continued[number, sign] = run
         yield from (run for run in open_runs.values() if len(run.rows) >= _MIN_NUMBERED)
-        open_runs, blanks = continued, 0
+        open_runs = continued
+        blanks = 0
     yield from (run for run in open_runs.values() if len(run.rows) >= _MIN_NUMBERED)
 
 
@@ -99,15 +119,16 @@ def _numbered_view(lines: Sequence[str], run: _Run) -> View | None:
     # A number that runs into the text is part of it, as in `x1, x2, x3`.
     if sum(map(len, bare)) == sum(map(len, rests)):
         return None
-    start, end = run.rows[0][0], run.rows[-1][0] + 1
-    by_index = {index: line for (index, _, _), line in zip(run.rows, _without_closing(bare), strict=True)}
-    path = _PATH_PREFIX.fullmatch(lines[start][: run.rows[0][1]])
+    start = run.rows[0].line
+    end = run.rows[-1].line + 1
+    by_index = {place.line: line for place, line in zip(run.rows, _without_closing(bare), strict=True)}
+    path = _PATH_PREFIX.fullmatch(lines[start][: run.rows[0].start])
     text = "".join(f"{by_index.get(index, '')}\n" for index in range(start, end))
     return View(text, sum(map(len, lines[start:end])) + end - start, True, path[1] if path else "")
 
 
 def _without_padding(rests: list[str], widths: list[int]) -> list[str]:
-    """Numbers may be padded on the right. Indentation is even as a rule, which tells that from a plain space."""
+    """Returns the lines without the padding after short numbers. Even indentation tells padding from a plain space."""
     pads = [
         (len(rest) - len(rest.lstrip(" ")), width) for rest, width in zip(rests, widths, strict=True) if rest.strip()
     ]
@@ -124,15 +145,18 @@ def _without_padding(rests: list[str], widths: list[int]) -> list[str]:
 
 def _tagged_views(lines: Sequence[str]) -> Iterator[tuple[int, View]]:
     def gutter(line: str) -> tuple[object, int]:
-        """What it must share with its neighbours, and where its separator starts."""
+        """Returns what the line's gutter must share with its neighbours', and the column where its separator starts."""
         if path := _PATH_PREFIX.match(line):
             return path[1], path.end(1)
-        if not (tag := _TAG.match(line)):
+        tag = _TAG.match(line)
+        if not tag:
             return None, 0
         if tag[2] in _BARS:
             return (tag[2],), tag.end()
         # Other signs are common in code, so they count only after tags of one width, such as hashes.
-        return (tag[2], tag.start(1), tag.end()) if len(tag[1]) > 1 and tag[2] not in "(,.=" else None, tag.end()
+        if len(tag[1]) > 1 and tag[2] not in "(,.=":
+            return (tag[2], tag.start(1), tag.end()), tag.end()
+        return None, tag.end()
 
     start = 0
     for key, group in itertools.groupby(((*gutter(line), line) for line in lines), key=lambda row: row[0]):
@@ -147,10 +171,12 @@ def _tagged_views(lines: Sequence[str]) -> Iterator[tuple[int, View]]:
 def _without_separator(rests: list[str], *, starts_file: bool) -> list[str]:
     has_sign = False
     for _ in range(8):
-        if not (length_of := _next_column(list(filter(str.strip, rests)))):
+        length_of = _next_column(list(filter(str.strip, rests)))
+        if not length_of:
             break
         is_last = next(filter(str.strip, rests)).lstrip(" ")[0] in _BARS
-        rests, has_sign = [rest[length_of.get(rest, len(rest)) :] for rest in rests], True
+        rests = [rest[length_of.get(rest, len(rest)) :] for rest in rests]
+        has_sign = True
         if is_last:
             break
     filled = list(filter(str.strip, rests))
@@ -160,8 +186,10 @@ def _without_separator(rests: list[str], *, starts_file: bool) -> list[str]:
         width = len(_shared_start([lead, blank]))
     elif starts_file:
         width = len(lead)
-    elif lead.startswith("\t"):  # After a sign it is the text's own, unless the text is indented with spaces.
-        width = int(not has_sign or any(rest.startswith("\t ") for rest in filled))
+    elif lead.startswith("\t"):
+        # A tab after a sign is the text's own, unless the text is indented with spaces.
+        is_gutter_tab = not has_sign or any(rest.startswith("\t ") for rest in filled)
+        width = 1 if is_gutter_tab else 0
     else:
         spaces = len(lead) - len(lead.lstrip(" "))
         width = spaces % 2 if has_sign else spaces % 4 or min(len(lead), 1)
@@ -169,7 +197,7 @@ def _without_separator(rests: list[str], *, starts_file: bool) -> list[str]:
 
 
 def _next_column(rests: list[str]) -> dict[str, int]:
-    """By line, the length of a sign or a hash that they all have next. Empty if there is none."""
+    """Returns for each line the length of the sign or hash that all the lines start with, or {} if there is none."""
     if len(rests) < 2:
         return {}
     bars = {rest.lstrip(" ")[0] for rest in rests}
@@ -179,16 +207,18 @@ def _next_column(rests: list[str]) -> dict[str, int]:
     # grep marks matches with a colon, and the lines around them with a dash.
     if signs <= {":", "-"} or (len(signs) == 1 and not (rests[0][0].isalnum() or rests[0][0].isspace())):
         return dict.fromkeys(rests, 1)
-    hashes = {rest: match[0] for rest in rests if (match := _HASH.match(rest))}
-    is_hash = (
-        len(hashes) == len(set(rests)) and len({rest[len(each) :][:1] for rest, each in hashes.items()} - {""}) == 1
-    )
-    return {rest: len(each) for rest, each in hashes.items()} if is_hash and len(set(hashes.values())) > 1 else {}
+    matches = {rest: _HASH.match(rest) for rest in rests}
+    hashes = {rest: match[0] for rest, match in matches.items() if match}
+    separators = {rest[len(each) :][:1] for rest, each in hashes.items()} - {""}
+    if len(hashes) == len(matches) and len(separators) == 1 and len(set(hashes.values())) > 1:
+        return {rest: len(each) for rest, each in hashes.items()}
+    return {}
 
 
 def _without_closing(lines: list[str]) -> list[str]:
     shared = _shared_start([line[:-40:-1] for line in lines])[::-1]
-    return [line[: -len(closing[0])] for line in lines] if (closing := _CLOSING.search(shared)) else lines
+    closing = _CLOSING.search(shared)
+    return [line[: -len(closing[0])] for line in lines] if closing else lines
 
 
 def _shared_start(texts: list[str]) -> str:

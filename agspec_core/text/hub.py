@@ -1,4 +1,4 @@
-"""A model's small files, from the Hugging Face hub."""
+"""Fetches a model's small files from the Hugging Face hub."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -7,23 +7,23 @@ _TIMEOUT_S = 5.0
 
 
 def download(model: str, names: Collection[str]) -> str:
-    """Caches those that it has. Returns why it could not, if so; the cache may have them from before."""
+    """Caches those of `names` that the model has. Returns why that failed, or "". An earlier copy may still serve."""
     from huggingface_hub import hf_hub_download, model_info
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     try:
-        # Not `snapshot_download`: a mirror may name a later commit than it has. Of the calls that list files,
-        # only this one fails at once without a network.
+        # `snapshot_download` would not do, as a mirror may name a later commit than it has. Of the calls that list
+        # files, only `model_info` fails at once without a network.
         for name in {each.rfilename for each in model_info(model).siblings or ()}.intersection(names):
             hf_hub_download(model, name)
-    except Exception as error:  # Its errors share no class.
+    except Exception as error:  # The library's errors share no class.
         return str(error).strip().partition("\n")[0]
     return ""
 
 
 def is_missing(model: str) -> bool:
-    """True only if the hub says that it has no such model, or the name cannot be a model's."""
+    """Returns True only if the hub says that it has no such model, or the name cannot be a model's."""
     from huggingface_hub import model_info
     from huggingface_hub.utils import GatedRepoError, HFValidationError, RepositoryNotFoundError  # type: ignore[attr-defined]
 
@@ -39,6 +39,6 @@ def cached(model: str, name: str) -> Path | None:
 
     try:
         path = try_to_load_from_cache(model, name)
-    except ValueError:  # It cannot be a model's name.
+    except ValueError:  # The hub allows no such model name.
         return None
     return Path(path) if isinstance(path, str) else None

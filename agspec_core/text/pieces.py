@@ -11,10 +11,12 @@ _REACH = 2048
 
 
 def split(text: str) -> list[str]:
-    """Text without words, such as a table of numbers, is cut between lines. A draft may stop there."""
-    cuts, end = [0], 0
+    """Returns the pieces. Wordless text, such as a table of numbers, is cut between lines. A draft may stop there."""
+    cuts = [0]
+    end = 0
     for line in text.split("\n"):
-        start, end = end, end + len(line) + 1
+        start = end
+        end = start + len(line) + 1
         size = start - cuts[-1]
         if size >= _MAX_CHARS or (size >= _MIN_CHARS and zlib.crc32(line.encode()) % _ONE_LINE_IN == 1):
             found = _BETWEEN_WORDS.search(text, start, start + _REACH)

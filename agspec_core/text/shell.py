@@ -12,12 +12,12 @@ _MAX_COMMAND_CHARS = 1000
 
 
 def viewed_path(command: str) -> str | None:
-    """The file whose lines `command` prints unchanged, as `cd src && cat a.py | head -40` does.
+    """Returns the file whose lines `command` prints unchanged, as `cd src && cat a.py | head -40` does.
 
-    Numbered views (`cat -n`, `nl`) give None: their numbers give them away.
+    Numbered views (`cat -n`, `nl`) give None, since they are recognised later by their line numbers.
     """
     if len(command) > _MAX_COMMAND_CHARS:
-        return None  # A script, which would be slow to split.
+        return None  # So long a command is a script, which would be slow to split.
     lexer = shlex.shlex(command.replace("2>/dev/null", "").replace("2>&1", ""), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
@@ -34,12 +34,13 @@ def viewed_path(command: str) -> str | None:
         else:
             stages[-1].append(word)
     paths, *later = map(_operands, stages)
-    return paths[0] if paths and len(paths) == 1 and all(operands == [] for operands in later) else None
+    later_stages_only_select = all(operands == [] for operands in later)
+    return paths[0] if paths and len(paths) == 1 and later_stages_only_select else None
 
 
 def diffs_working_tree(command: str, paths: Collection[str]) -> bool:
-    """Whether the new side of what `command` printed about these files is what is on the disk."""
-    # A script may come first.
+    """Returns whether the new side of the diff that `command` printed for `paths` is what is on the disk."""
+    # Only the command's end is searched, since a long script may come before the call of git.
     calls = _GIT.findall(command[-_MAX_COMMAND_CHARS:].replace("2>", ">"))
     diffs = [rest.partition(" -- ")[0].split() for name, rest in calls if name == "diff"]
 
@@ -62,7 +63,7 @@ def _overlap(word: str, path: str) -> bool:
 
 
 def _operands(stage: list[str]) -> list[str] | None:
-    """The files that one stage of a pipeline reads, or None if it does more than select lines."""
+    """Returns the files that one stage of a pipeline reads, or None if the stage does more than select lines."""
     match stage:
         case ["cat", *operands]:
             pass

@@ -1,4 +1,4 @@
-"""What each token looks like, which tells `adaptive` where a copy is likely to break off or resume."""
+"""Describes each token's looks, which tell the policy `adaptive` where a copy is likely to break off or resume."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agspec_core.text.tokenizer import Tokenizer
 
-# A token's kind is the number of the first that it matches, from 1. `native/policy/token_traits.h` relies on the order.
+# A token's kind is the number of the first group that it matches. `native/policy/token_traits.h` relies on the order.
 _KINDS = re.compile(
     r"""
       (\s*(?:\n|(?:\\n)+)\Z)     # 1 only ends a line, also inside a JSON string
@@ -22,7 +22,7 @@ _KINDS = re.compile(
     | (\s[a-z])                  # 9 a word
     | (\s[A-Z])                  # 10 a capitalised word
     | ([a-z])                    # 11 the rest of a word
-    | ([A-Z])                    # 12 the same, capitalised
+    | ([A-Z])                    # 12 the rest of a word, capitalised
     | (_)                        # 13 the rest of a name
     | (\.)                       # 14 an attribute
     | (.)                        # 15 a sign and a word, or another script
@@ -38,21 +38,21 @@ _MAX_VARIANTS = 12
 
 
 class TokenTraits(NamedTuple):
-    """All are by token id."""
+    """Each list is indexed by token id."""
 
     bits: list[int]
-    """From the lowest bit: its kind (4 bits), its length (4), the brackets that it opens (1) and closes (2),
-    whether it opens or closes a quote (1), and whether it has a backslash (1).
+    """From the lowest bit, an entry packs the token's kind (4 bits), its length (4), the brackets that it opens (1)
+    and closes (2), whether it opens or closes a quote (1), and whether it has a backslash (1).
     """
     variants: list[int]
-    """The next token that spells the same word, with another case or other signs before it. They form a ring."""
+    """Tokens that spell one word, in another case or after other signs, form a ring. An entry is the ring's next."""
     words: list[int]
-    """A 16-bit hash of its letters, which is zero only if it is no word."""
+    """An entry is a 16-bit hash of the token's letters, and is zero only if the token is no word."""
 
 
 @functools.lru_cache(maxsize=2)
 def token_traits(tokenizer: Tokenizer) -> TokenTraits:
-    """Takes about a second."""
+    """Returns the traits of the whole vocabulary, which takes about a second."""
     # Some tokenizers drop the space before a text's first word.
     lead = tokenizer.encode("a")[-1]
     skip = len(tokenizer.decode([lead]))
@@ -78,6 +78,12 @@ def _bits(piece: str) -> int:
     opened = sum(map(piece.count, "([{")) - sum(map(piece.count, ")]}"))
     closed = min(max(-opened, 0), 3)
     quotes = piece.count('"') + piece.count("`") + (0 if _CONTRACTION.fullmatch(piece) else piece.count("'"))
-    kind = match.lastindex or 0
-    fields = {0: kind, 4: min(len(piece), 15), 8: opened > 0, 9: closed, 11: quotes % 2, 12: "\\" in piece}
-    return sum(int(value) << first_bit for first_bit, value in fields.items())
+    value_by_first_bit = {
+        0: match.lastindex or 0,
+        4: min(len(piece), 15),
+        8: 1 if opened > 0 else 0,
+        9: closed,
+        11: quotes % 2,
+        12: 1 if "\\" in piece else 0,
+    }
+    return sum(value << first_bit for first_bit, value in value_by_first_bit.items())

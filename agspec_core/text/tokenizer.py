@@ -25,11 +25,11 @@ class TokenizerError(UserError, ValueError):
 
 class Tokenizer(Hashable, Protocol):
     end_token: int
-    """Ends each recorded output in a replay. Live engines bring their own."""
+    """This token ends each recorded output in a replay. Live engines bring their own."""
     vocab_size: int
 
     def encode(self, text: str) -> "array[int]":
-        """Adds no special tokens, and releases the GIL."""
+        """Returns the text's tokens without adding special ones, and releases the GIL meanwhile."""
 
     def decode(self, tokens: Sequence[int]) -> str: ...
 
@@ -39,18 +39,19 @@ class HuggingFaceTokenizer:
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(definition.decode())
             # vLLM and aider hold the library below 1.0, and a base install gets 1.0, whose API differs.
-            # In both, only the batch calls are sure to release the GIL.
+            # In both versions, only the batch calls are sure to release the GIL.
             if hasattr(loaded, "compile"):
                 self._tokenizer = loaded.compile()
                 self._encode_batch = functools.partial(self._tokenizer.encode_batch, padding=None, truncation=None)
             else:
                 loaded.no_truncation()
                 loaded.no_padding()
-                self._tokenizer, self._encode_batch = loaded, loaded.encode_batch_fast
+                self._tokenizer = loaded
+                self._encode_batch = loaded.encode_batch_fast
         except Exception as error:  # The library raises nothing narrower.
             raise TokenizerError(f"not a valid tokenizer.json: {error}") from error
         self.vocab_size: int = self._tokenizer.get_vocab_size()
-        # The definition does not say which token ends a turn. Any that text lacks will do.
+        # The definition does not say which token ends a turn. Any token that ordinary text lacks will do.
         known = (self._tokenizer.token_to_id(name) for name in _END_TOKENS)
         self.end_token: int = next((token for token in known if token is not None), self.vocab_size)
 
@@ -62,7 +63,7 @@ class HuggingFaceTokenizer:
 
 
 class TekkenTokenizer:
-    """On tiktoken itself. mistral-common's class takes a second longer to load, which a restart cannot spare."""
+    """Uses tiktoken directly, as mistral-common's class takes a second longer to load, which a restart cannot spare."""
 
     def __init__(self, definition: bytes) -> None:
         import tiktoken
@@ -79,7 +80,7 @@ class TekkenTokenizer:
             entries = document["vocab"][: self.vocab_size - controls]
             ids = {base64.b64decode(each["token_bytes"]): controls + each["rank"] for each in entries}
             self._pieces = [*map(str.encode, names), *ids]
-            # tiktoken would panic over these, then or later.
+            # tiktoken would panic over either fault, while loading or later.
             if list(ids.values()) != list(range(controls, self.vocab_size)):
                 raise ValueError("some tokens are missing or repeated")
             if any(bytes([byte]) not in ids for byte in range(256)):
@@ -98,7 +99,7 @@ class TekkenTokenizer:
 
 
 class Caching:
-    """For replays, which index the same files once for each policy."""
+    """Remembers each text's tokens, since a replay indexes the same files once for each policy."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.end_token = tokenizer.end_token
@@ -121,14 +122,14 @@ def digest(text: str) -> bytes:
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:
-    """Equal for tokenizers that give text the same ids, however each was saved and whatever was added to it."""
+    """Returns a hash that is equal for tokenizers that give text the same ids, however each was saved or extended."""
     sample = tokenizer.decode(range(1000, 30_000, 7))
     tokens = tokenizer.encode(f"def f(x):\n\t    return 12345\r\n{sample}")
     return hashlib.sha256(f"{sample}{tokens.tolist()}".encode()).hexdigest()[:16]
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """Load a hub model's tokenizer, a folder's, a file, or with `tekken` the one in mistral-common."""
+    """Returns the tokenizer of a hub model, a folder or a file. The name `tekken` means the one in mistral-common."""
     path = tokenizer_file(name)
     kind = TekkenTokenizer if path.name.startswith("tekken") else HuggingFaceTokenizer
     try:
@@ -137,7 +138,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         raise TokenizerError(f"{path}: {error}") from error
 
 
-# In vLLM's order of preference, for models that ship both.
+# The names are in vLLM's order of preference, for models that ship both files.
 _FILE_NAMES = ("tekken.json", "tokenizer.json")
 
 
@@ -149,7 +150,8 @@ def tokenizer_file(name: str) -> Path:
         return path
     cause = "" if path.is_dir() else hub.download(name, _FILE_NAMES)
     for file_name in _FILE_NAMES:
-        if (file := path / file_name if path.is_dir() else hub.cached(name, file_name)) and file.is_file():
+        file = path / file_name if path.is_dir() else hub.cached(name, file_name)
+        if file and file.is_file():
             return file
     if cause:
         raise TokenizerError(f"{name} is not a file or folder, and the model hub said: {cause}")
@@ -157,7 +159,7 @@ def tokenizer_file(name: str) -> Path:
 
 
 def is_on_this_machine(name: str) -> bool:
-    """Whether a folder of that name, or the hub's cache, holds a tokenizer."""
+    """Returns whether a folder of that name, or the hub's cache, holds a tokenizer."""
     folder = Path(name)
     with contextlib.suppress(OSError, ValueError):
         return any((folder / each).is_file() or hub.cached(name, each) for each in _FILE_NAMES)

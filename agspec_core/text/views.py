@@ -18,22 +18,22 @@ _MAX_DEPTH = 12
 @dataclass(frozen=True)
 class File:
     path: str
-    """Empty if the tool did not say."""
+    """The path is empty if the tool did not name the file."""
     text: str
 
 
 @dataclass(frozen=True)
 class Shown:
     files: list[File]
-    """Whole, or parts of them."""
+    """Each entry is a whole file or a part of one."""
     other: str
-    """The text itself, unless it is mostly those files. A model writes a view's text, but not its numbers."""
+    """The output itself is here unless it is mostly `files`, since a model writes a view's text but not its numbers."""
 
 
 def shown_in(output: str, command: str = "", path: str = "") -> Iterator[Shown]:
-    """One for `output`, and one for each text quoted in it. A shell's `command` printed it, or a viewer of `path`."""
+    """Yields what `output` shows, then each text quoted in it. A shell `command` or a viewer of `path` printed it."""
     printed = viewed_path(command)
-    return _shown_in(output, printed or path, bool(printed), 0)
+    return _shown_in(output, printed or path, is_verbatim=bool(printed), depth=0)
 
 
 def _shown_in(output: str, path: str, is_verbatim: bool, depth: int) -> Iterator[Shown]:
@@ -56,8 +56,11 @@ def _files_of(text: str, path: str, is_verbatim: bool) -> Shown:
     if path and not is_mostly_numbered:
         tagged = [File(path, view.text) for view in views if 2 * view.shown_chars > len(text)]
         return Shown([File(path, text), *tagged], "")
+    name = path
     heading = _HEADING.search(text) if views and not path else None
-    name = path or (next(filter(None, heading.groups())) if heading else "")
+    if heading:
+        name = next(filter(None, heading.groups()))
     files = [File(view.path or name, view.text) for view in views]
-    # The numbers may be the file's own, as a table's are.
-    return Shown([File(path, text), *files] if is_verbatim else files, "" if is_mostly_numbered else text)
+    if is_verbatim:
+        files.insert(0, File(path, text))  # The line numbers may be the file's own, as a table's are.
+    return Shown(files, other="" if is_mostly_numbered else text)

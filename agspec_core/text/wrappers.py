@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-# Colours and cursor moves, then links and titles.
+# The branches match a terminal's codes for colours and cursor moves, and then those for links and titles.
 _ESCAPE_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([0-9A-B])")
 _LINE_END = re.compile(r"\r{1,2}\n")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
@@ -13,7 +13,9 @@ _BETWEEN_QUOTES = {quote: re.compile(rf"(?:[^{quote}\\]+|\\.)+") for quote in "\
 _OPENS_REPR = re.compile(r"""(?:[^"]*[=:(\[,{] ?b?)?'""")
 _JSON_START = re.compile(r"""\s*(?:[{\[]\s*[{\["']|")""")
 _MEMBER = re.compile(r"""(?:"(\w{1,40})":\s{0,9})?"([^"\\\n]*(?:\\.[^"\\\n]*)*)"?(\s{0,9}:)?""")
-_MIN_NEWLINES, _MIN_CHARS, _MIN_LIST_LINES = 2, 60, 5
+_MIN_NEWLINES = 2
+_MIN_CHARS = 60
+_MIN_LIST_LINES = 5
 
 
 def plain(output: str) -> str:
@@ -22,12 +24,12 @@ def plain(output: str) -> str:
 
 
 def is_json(text: str) -> bool:
-    """Judged by its start, as it may be cut short."""
+    """Returns whether the text starts like JSON. Only the start counts, as the text may be cut short."""
     return bool(_JSON_START.match(text))
 
 
 def texts_inside(text: str) -> Iterator[str]:
-    """Each text of several lines that is quoted in `text`, one level down. Its quotes may have been cut off."""
+    """Yields each text of several lines that is quoted in `text`, one level down. Its quotes may have been cut off."""
     for line in text.split("\n") if "\\n" in text else ():
         if line.count("\\n") >= _MIN_NEWLINES:
             opening = _OPENS_REPR.match(line[: min(line.index("\\n"), 400)])
@@ -40,10 +42,13 @@ def texts_inside(text: str) -> Iterator[str]:
 
 
 def _listed_lines(text: str) -> Iterator[str]:
-    """A text given as a list of its lines, or as one key of a list of objects."""
+    """Yields a text that JSON gives as a list of its lines, or as one key of a list of objects."""
     by_key = defaultdict(list)
     for key, value, colon in _MEMBER.findall(text):
-        if not colon and "\n" not in (line := unescaped(value).removesuffix("\n")):
+        if colon:
+            continue
+        line = unescaped(value).removesuffix("\n")
+        if "\n" not in line:
             by_key[key].append(line)
     lines = max(by_key.values(), key=lambda values: sum(value.count(" ") for value in values), default=[])
     if len(lines) >= _MIN_LIST_LINES and sum(value.count(" ") for value in lines) >= len(lines):

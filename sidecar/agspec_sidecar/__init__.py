@@ -1,1 +1,1 @@
-"""The daemon. Private: use `agspec-sidecar` and the gRPC API."""
+"""The sidecar daemon. This package is private: use `agspec-sidecar` and the gRPC API."""

@@ -61,16 +61,16 @@ class Config:
     socket: Path
     engine_socket: Path
     tcp: Tcp | None = None
-    """Also serves the adapters' API."""
+    """The adapters' API is served on this address as well as on `socket`."""
     metrics: str | None = None
     tokenizer: Tokenizer | None = None
     index_kind: _native.IndexKind = adaptive.INDEX
     corpus: CorpusFile | None = None
     profile: Profile | None = None
     policy: _native.Policy = field(default_factory=lambda: adaptive.policy(None))
-    """It must suit `index_kind`, and already hold `corpus`."""
+    """The policy must suit `index_kind`, and already hold `corpus`."""
     state: Path | None = None
-    """By default beside the socket."""
+    """The state file lies beside the socket by default."""
     sharing: Sharing | None = None
     watch: Sequence[Path] = ()
     rule: Rule = DEFAULT_RULE
@@ -78,7 +78,7 @@ class Config:
 
 
 def run(config: Config, stop: threading.Event) -> None:
-    """Serve until `stop` is set. AddressError: an address is unusable."""
+    """Serves until `stop` is set. Raises AddressError if an address is unusable."""
     limit_arenas()
     raise_open_file_limit()
     with serving(config) as do_chores:
@@ -92,8 +92,9 @@ def run(config: Config, stop: threading.Event) -> None:
 
 @contextlib.contextmanager
 def serving(config: Config) -> Iterator[Callable[[], None]]:
-    """Yields what must be called now and then."""
-    socket, engine_socket = config.socket.absolute(), config.engine_socket.absolute()
+    """Starts the sidecar, and yields a function for its upkeep, which the caller must run now and then."""
+    socket = config.socket.absolute()
+    engine_socket = config.engine_socket.absolute()
     lane_path = engine_socket.with_name(f"{engine_socket.name}.lane")
     if socket == engine_socket:
         raise AddressError("--socket and --engine-socket must differ: only engines may ask for drafts")
@@ -107,11 +108,13 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
         config.profile.apply(policy, model="")
         tokenizers.tell_fingerprint(functools.partial(_check_profile, config.profile))
     with contextlib.ExitStack() as stack:
-        paths, claims = (socket, engine_socket, lane_path), stack.enter_context(contextlib.ExitStack())
+        paths = (socket, engine_socket, lane_path)
+        claims = stack.enter_context(contextlib.ExitStack())
         for path in paths:
             claims.enter_context(sockets.claim(path))
         switch = Switch(socket.with_name(f"{socket.stem}.drafting.json"), policy)
-        intake = Intake(sessions, tokenizers, stack.enter_context(_watching(config.watch, sessions)))
+        watcher = stack.enter_context(_watching(config.watch, sessions))
+        intake = Intake(sessions, tokenizers, watcher)
         copies = stack.enter_context(respelling(tokenizers, sessions.memory))
         engines = EngineService(sessions, tokenizers, intake, copies, policy, config.profile, lane_path, switch)
         adapters = SessionService(sessions, tokenizers, intake)
@@ -181,13 +184,13 @@ def _share(policy: _native.AdaptivePolicy, sharing: Sharing) -> ShareFile | None
 
 
 def _check_profile(profile: Profile, fingerprint: str) -> None:
-    """Its caps are only lengths, so they still serve."""
+    """Another tokenizer's profile gets only a warning, since its caps are mere lengths and still serve."""
     if profile.tokenizer_fingerprint not in ("", fingerprint):
         log.warning("profile_mismatch", reason="it was made with another tokenizer; make it again with the model's")
 
 
 def _check_corpus(corpus: CorpusFile) -> None:
-    """Damage costs only speed, so a large file does not hold up a restart."""
+    """A large corpus is checked in the background, since damage costs only speed and must not hold up a restart."""
 
     def check_and_log() -> None:
         try:
@@ -219,13 +222,17 @@ def _watching(roots: Sequence[Path], sessions: Sessions) -> Iterator[Watcher | N
 
 @contextlib.contextmanager
 def _grpc_server(service: EngineService | SessionService, place: Path | Tcp) -> Iterator[None]:
-    address, credentials, interceptors = (
-        (grpc_target(place), None, [])
-        if isinstance(place, Path)
-        else (place.address, place.credentials(), place.interceptors())
-    )
+    options = [*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)]
+    if isinstance(place, Tcp):
+        address = place.address
+        credentials = place.credentials()
+        interceptors = place.interceptors()
+        options.extend(TCP_SERVER_OPTIONS)
+    else:
+        address = grpc_target(place)
+        credentials = None
+        interceptors = []
     with ThreadPoolExecutor(_MAX_CALLS, thread_name_prefix="grpc") as pool:
-        options = [*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0), *(TCP_SERVER_OPTIONS if isinstance(place, Tcp) else ())]
         server = grpc.server(pool, interceptors=interceptors, options=options, maximum_concurrent_rpcs=_MAX_CALLS)
         if isinstance(service, EngineService):
             add_EngineServiceServicer_to_server(service, server)
@@ -234,7 +241,10 @@ def _grpc_server(service: EngineService | SessionService, place: Path | Tcp) -> 
             add_SessionServiceServicer_to_server(service, server)
             _add_health_and_reflection(server, "agspec.v1.SessionService")
         try:
-            server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+            if credentials:
+                server.add_secure_port(address, credentials)
+            else:
+                server.add_insecure_port(address)
         except RuntimeError as error:
             raise AddressError(f"cannot listen on {address}; is it in use?") from error
         server.start()

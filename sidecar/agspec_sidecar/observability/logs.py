@@ -1,4 +1,4 @@
-"""Log set-up. Log events and counts, never text, tokens or secrets."""
+"""Sets up the logs, which hold events and counts but never text, tokens or secrets."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import structlog
 
 
 class _Stderr:
-    """A full disk or a closed pipe loses the line, not the call that logged it."""
+    """Drops a line on a full disk or a closed pipe, so that the call that logged it does not fail."""
 
     def write(self, line: str) -> None:
         with contextlib.suppress(OSError):
@@ -20,7 +20,7 @@ class _Stderr:
 
 
 def configure() -> None:
-    """Readable lines on a terminal, and JSON lines elsewhere."""
+    """Makes the logs readable lines on a terminal, and JSON lines elsewhere."""
     # Rich tracebacks would print local variables, which hold sessions' text.
     console = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
     structlog.configure(

@@ -14,10 +14,10 @@ from agspec_core.text.forms import Form
 from agspec_proto.endpoints import AddressError, split_address
 from agspec_proto.v1.engine_pb2 import GetStatusResponse
 
-# By metric: the field of GetStatusResponse, and its help text.
+# Each metric's name maps to its field of GetStatusResponse, and its help text.
 _GAUGES = {
     "tokens_per_step": ("tokens_per_step", "Tokens that a request gained in a step, on average since the start"),
-    # It can fall, so it is no counter.
+    # The saved time can fall, so it is a gauge and not a counter.
     "estimated_saved_seconds": (
         "estimated_saved_seconds",
         "Decoding time that drafts saved, against steps without them",
@@ -60,7 +60,8 @@ class _Metrics(Collector):
         self._policy = policy
 
     def collect(self) -> Iterator[Metric]:
-        status, roles = self._status(), self._policy.roles()
+        status = self._status()
+        roles = self._policy.roles()
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, summary) in table.items():
                 yield kind(f"agspec_{name}", summary, float(getattr(status, field)))
@@ -74,7 +75,8 @@ class _Metrics(Collector):
             for role, counts in roles.items():
                 tallies = counts.tallies
                 for corpus, form in itertools.product(Corpus, Form):
-                    if (tally := tallies[corpus][form]).steps:
+                    tally = tallies[corpus][form]
+                    if tally.steps:
                         family.add_metric([role, corpus.name.lower(), form.name.lower()], getattr(tally, field))
             yield family
         steps = self._policy.step_counts()

@@ -1,4 +1,4 @@
-"""Adds the engines' comparisons up to a speed-up, with its interval."""
+"""Estimates the speed-up and its interval from the engines' comparisons of steps with and without drafts."""
 
 import math
 import time
@@ -19,7 +19,7 @@ class _Reading(NamedTuple):
     time_s: float
     counts: _native.StepCounts
     cpu_s: float
-    """The whole sidecar's."""
+    """The CPU time counts all of the sidecar's threads."""
 
 
 class Speedups:
@@ -32,7 +32,7 @@ class Speedups:
         self._noted = deque([self._first])
 
     def note(self) -> None:
-        """Call it every few seconds, from one thread."""
+        """Takes a reading for `recent`. Call this every few seconds, from one thread."""
         reading = self._read()
         if reading.counts.request_steps == 0 and reading.counts.comparisons == 0:
             self._first = reading  # Loading a tokenizer takes CPU time before any step could be slowed.
@@ -51,16 +51,17 @@ class Speedups:
 
     def _since(self, start: _Reading) -> Speedup:
         now = self._read()
-        first, last = start.counts, now.counts
+        first = start.counts
+        last = now.counts
         comparisons = last.comparisons - first.comparisons
         if comparisons < _LEAST_COMPARISONS:
             return Speedup()
         seconds = last.decode_seconds - first.decode_seconds
         ratio = 1 + (last.saved_seconds - first.saved_seconds) / seconds
-        students_t = 1.96 + 3.3 / comparisons  # Never below the true quantile.
+        students_t = 1.96 + 3.3 / comparisons  # This approximation is never below the true quantile.
         error_s = students_t * math.sqrt(max(0, last.saved_variance - first.saved_variance))
-        reach = (error_s + last.doubt_seconds - first.doubt_seconds) / seconds
+        margin = (error_s + last.doubt_seconds - first.doubt_seconds) / seconds
         # The engine would not have been slowed at all if every second of the sidecar's had fallen on an idle core.
         taken = min((now.cpu_s - start.cpu_s) / seconds, 1) if self.competes_for_cores else 0
-        low = (ratio - reach) * (1 - _UNSEEN_LOSS) * (1 - taken)
-        return Speedup(ratio=ratio * (1 - taken / 2), low=max(0, low), high=ratio + reach)
+        low = (ratio - margin) * (1 - _UNSEEN_LOSS) * (1 - taken)
+        return Speedup(ratio=ratio * (1 - taken / 2), low=max(0, low), high=ratio + margin)

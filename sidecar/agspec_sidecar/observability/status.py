@@ -11,8 +11,11 @@ _LISTED_SESSIONS = 1000
 
 
 def status(sessions: Sessions, policy: _native.Policy, batches: Sequence[_native.Batch]) -> pb.GetStatusResponse:
-    live, stores, counts = sessions.all(), sessions.stores(), sessions.counts
-    steps, roles = policy.step_counts(), policy.roles()
+    live = sessions.all()
+    stores = sessions.stores()
+    counts = sessions.counts
+    steps = policy.step_counts()
+    roles = policy.roles()
     shared = policy.shared_size() if isinstance(policy, _native.AdaptivePolicy) else None
     return pb.GetStatusResponse(
         engines=len(batches),
@@ -31,7 +34,9 @@ def status(sessions: Sessions, policy: _native.Policy, batches: Sequence[_native
         late_steps=steps.late,
         drafter_accepted_tokens=steps.drafter_accepted,
         retrieval_accepted_tokens=steps.accepted,
-        tokens_per_step=steps.request_steps and 1 + (steps.accepted + steps.drafter_accepted) / steps.request_steps,
+        tokens_per_step=1 + (steps.accepted + steps.drafter_accepted) / steps.request_steps
+        if steps.request_steps
+        else 0,
         decode_seconds=steps.decode_seconds,
         estimated_saved_seconds=steps.saved_seconds,
         shared_tokens=shared.tokens if shared else 0,

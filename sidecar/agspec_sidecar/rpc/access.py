@@ -33,12 +33,13 @@ class Tcp:
     def credentials(self) -> grpc.ServerCredentials | None:
         if not (self.tls_cert and self.tls_key):
             return None
-        pair = read_text(self.tls_key).encode(), read_text(self.tls_cert).encode()
-        try:  # gRPC would only say that it cannot listen.
+        key = read_text(self.tls_key).encode()
+        certificate = read_text(self.tls_cert).encode()
+        try:  # Given a bad certificate, gRPC would only say that it cannot listen.
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.tls_cert, self.tls_key, password="")
         except OSError as error:
             raise FileError(self.tls_cert, f"is not a PEM certificate whose plain key is {self.tls_key}") from error
-        return grpc.ssl_server_credentials([pair])
+        return grpc.ssl_server_credentials([(key, certificate)])
 
     def interceptors(self) -> list[grpc.ServerInterceptor]:
         if self.token_file is None:

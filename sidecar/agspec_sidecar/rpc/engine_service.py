@@ -1,4 +1,4 @@
-"""EngineService of engine.proto, which documents each call."""
+"""Implements EngineService. Each call is documented in engine.proto."""
 
 import itertools
 import secrets
@@ -33,7 +33,7 @@ _MAX_ROLE_CHARS = 64
 _MAX_UNLEASED = 256
 _MAX_SETUP_ITEMS = 4096
 _MAX_REASON_CHARS = 500
-_RESPELLING_WAIT_S = 0.008  # Less than most models take for a step.
+_RESPELLING_WAIT_S = 0.008  # Most models take longer than this for a step.
 
 log = structlog.get_logger()
 
@@ -51,7 +51,7 @@ class EngineService(EngineServiceServicer):
         switch: Switch,
     ) -> None:
         self.batches: dict[int, _native.Batch] = {}
-        """By engine id."""
+        """Each engine id has a batch of running requests."""
         self.corpus_error = ""
         self.shares_replies = False
         self.speedups = Speedups(policy, sessions.clock)
@@ -62,7 +62,7 @@ class EngineService(EngineServiceServicer):
         self._copies = copies
         self._offers = Offers()
         self._refusal = ""
-        self._unleased: dict[int, None] = {}
+        self._unleased: dict[int, None] = {}  # These engines have not opened a `Step` stream. The oldest is first.
         self._policy = policy
         self._profile = profile
         self._lane_path = lane_path
@@ -84,7 +84,7 @@ class EngineService(EngineServiceServicer):
         if self._profile:
             self._profile.apply(self._policy, request.model)
 
-        # An engine that never opened its stream has no lease to end, so the oldest such gives way.
+        # An engine is forgotten when its stream ends. Some never open one, so the oldest of those gives way.
         if len(self._unleased) >= _MAX_UNLEASED:
             self._forget(next(iter(self._unleased)))
         engine_id = secrets.randbits(64)
@@ -110,14 +110,16 @@ class EngineService(EngineServiceServicer):
         key = Key(request.secret, request.cache_salt)
         try:
             prompt = array("I", request.prompt)
-            index, member, fitting, usage = self._sessions.admit_request(
+            admitted = self._sessions.admit_request(
                 key,
                 request.group,
                 len(prompt),
                 is_first_call=request.is_first_call,
                 is_counted=request.role != DOCTOR_ROLE,
             )
-            batch.start(request.request_id, index, _role(request.role), prompt[len(prompt) - fitting :], member, usage)
+            prompt_end = prompt[len(prompt) - admitted.prompt_len :]
+            role = _role(request.role)
+            batch.start(request.request_id, admitted.live_index, role, prompt_end, admitted.member_bit, admitted.usage)
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the prompt is not 32-bit token ids: {error}")
         if session := self._sessions.find(key):
@@ -150,7 +152,8 @@ class EngineService(EngineServiceServicer):
         session = self._sessions.find(Key(request.secret))
         if session is None:
             context.abort(grpc.StatusCode.NOT_FOUND, "no session has this secret")
-        index, role = session.store.index, _role(request.role)
+        index = session.store.index
+        role = _role(request.role)
         index.salt_hash = session.salt_hash or 0
         draft = self._policy.propose(index, tokenizer.encode(request.context), role, member_bit(session.member))
         return pb.DraftTextResponse(
@@ -166,7 +169,8 @@ class EngineService(EngineServiceServicer):
 
     def status(self) -> pb.GetStatusResponse:
         reply = status(self._sessions, self._policy, list(self.batches.values()))
-        reply.has_tokenizer, reply.engine_refusal = self._tokenizers.tokenizer is not None, self._refusal
+        reply.has_tokenizer = self._tokenizers.tokenizer is not None
+        reply.engine_refusal = self._refusal
         reply.corpus_error = self.corpus_error
         reply.shares_replies = self.shares_replies
         reply.speedup.CopyFrom(self.speedups.overall())
@@ -209,7 +213,8 @@ class EngineService(EngineServiceServicer):
             log.info("engine_left", engine=f"{engine_id:016x}")
 
     def _use_tokenizer(self) -> None:
-        if (tokenizer := self._tokenizers.tokenizer) and not self._tokenizer_in_use:
+        tokenizer = self._tokenizers.tokenizer
+        if tokenizer and not self._tokenizer_in_use:
             self._tokenizer_in_use = True
             threading.Thread(target=self._catch_up, args=(tokenizer,), name="backlog", daemon=True).start()
 
@@ -226,7 +231,7 @@ def _role(name: str) -> str:
 
 
 def _shown(setup: pb.EngineSetup) -> pb.EngineSetup:
-    """A bounded copy, which does not keep alive the registration and its tokenizer."""
+    """Returns a copy of bounded size, since the original would keep the registration and its tokenizer alive."""
     fields: dict[str, Any] = {
         name: value[:_MAX_REASON_CHARS] if isinstance(value, str) else value
         for name, value in setups.shown_fields(setup).items()

@@ -30,7 +30,7 @@ class LaneServer:
 
     def stop(self) -> None:
         self._stopped.set()
-        self._listener.shutdown(socket.SHUT_RDWR)  # Unlike close, this wakes the thread that waits on it.
+        self._listener.shutdown(socket.SHUT_RDWR)  # Unlike `close`, `shutdown` wakes the thread in `accept`.
         self._acceptor.join()
         self._listener.close()
         for connection, thread in list(self._connections.items()):

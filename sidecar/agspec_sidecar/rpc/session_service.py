@@ -1,4 +1,4 @@
-"""SessionService of sessions.proto, which documents each call."""
+"""Implements SessionService. Each call is documented in sessions.proto."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +40,8 @@ class SessionService(SessionServiceServicer):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except LimitError as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-        if request.tool_parser and (session := self._sessions.find(_key(request))):
+        session = self._sessions.find(_key(request)) if request.tool_parser else None
+        if session:
             session.tool_parser = request.tool_parser[:64]
         return pb.OpenSessionResponse(session_id=session_id(request.secret), needs_text=needs_text)
 
@@ -64,7 +65,8 @@ class SessionService(SessionServiceServicer):
         return pb.WaitIndexedResponse(indexed_tokens=session.store.token_count)
 
     def GetSession(self, request: pb.GetSessionRequest, context: grpc.ServicerContext) -> pb.GetSessionResponse:
-        if (session := self._sessions.peek(request.secret)) is None:
+        session = self._sessions.peek(request.secret)
+        if session is None:
             context.abort(grpc.StatusCode.NOT_FOUND, "no session has this secret")
         return pb.GetSessionResponse(
             epoch=session.used_epoch,
@@ -77,7 +79,7 @@ class SessionService(SessionServiceServicer):
         self._sessions.close(request.secret)
         return pb.CloseSessionResponse()
 
-    # Apart from the stream's loop, so that an idle stream keeps no closed session alive.
+    # The session is local to this method, so that an idle stream keeps no closed session alive.
     def _take(
         self, request: pb.StreamEventsRequest, context: grpc.ServicerContext, names: set[str]
     ) -> pb.StreamEventsResponse:

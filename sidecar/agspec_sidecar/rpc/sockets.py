@@ -8,12 +8,12 @@ from pathlib import Path
 
 from agspec_proto.endpoints import AddressError, check_folder
 
-_MAX_PATH_BYTES = 107  # sockaddr_un on Linux.
+_MAX_PATH_BYTES = 107  # Linux's `sockaddr_un` holds no longer path.
 
 
 @contextlib.contextmanager
 def claim(socket: Path) -> Iterator[None]:
-    """Keep other sidecars off a path, and clear the socket that a killed one left there."""
+    """Keeps other sidecars off a path, and clears the socket that a killed sidecar left there."""
     if len(os.fsencode(socket)) > _MAX_PATH_BYTES:
         raise AddressError(f"{socket} is longer than the {_MAX_PATH_BYTES} bytes of a socket path")
     try:
@@ -41,7 +41,7 @@ def claim(socket: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def owner_only() -> Iterator[None]:
-    """Sockets bound inside are never open to others, as they would be until a later chmod."""
+    """Makes sockets that are bound in the block owner-only at once. A later chmod would leave them open until then."""
     previous = os.umask(0o177)
     try:
         yield

@@ -27,21 +27,23 @@ class _Worker:
         self.stopped = threading.Event()
         self._tokenizers = tokenizers
         self._memory = memory
-        self._paid_until = 0.0  # When the CPU time used so far will have been within its share.
+        self._paid_until = 0.0  # By this time, the CPU time used so far will be within the worker's share.
 
     def run(self) -> None:
         tokenizer = None
         while not (tokenizer or self.stopped.is_set()):
             tokenizer = self._tokenizers.wait(timeout_s=_POLL_S)
-        respeller = tokenizer and Respeller(tokenizer, self._has_room)
-        while respeller and not self.stopped.is_set():
+        if tokenizer is None:
+            return
+        respeller = Respeller(tokenizer, self._has_room)
+        while not self.stopped.is_set():
             try:
                 self._respell_next(respeller)
             except Exception as error:
                 log.error("copy_not_respelled", error=type(error).__name__)
 
     def _respell_next(self, respeller: Respeller) -> None:
-        """This is a method of its own, so that the waiting thread keeps no closed session's index alive."""
+        """The copy is local to this method, so that the waiting thread keeps no closed session's index alive."""
         copy = self.copies.take(_POLL_S)
         now = time.monotonic()
         if copy is None or self._paid_until > now + _BURST_S / _CPU_SHARE:

@@ -13,7 +13,7 @@ from agspec_sidecar.store.text_store import Event
 from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
 from agspec_sidecar.watch.watcher import Watcher
 
-_BYTES_PER_CHAR = 20  # Of index, for each form.
+_BYTES_PER_CHAR = 20  # A character takes this much of the index in each form.
 
 
 class Intake:
@@ -26,8 +26,10 @@ class Intake:
             sessions.on_end = watcher.forget
 
     def take(self, session: Session, event: Event) -> None:
-        """LimitError: there is no room for it."""
-        memory, counts, limit = self._sessions.memory, self._sessions.counts, self._sessions.limits.file_bytes
+        """Indexes the event, or queues it until there is a tokenizer. Raises LimitError if there is no room."""
+        memory = self._sessions.memory
+        counts = self._sessions.counts
+        limit = self._sessions.limits.file_bytes
         if event.chars > limit:
             counts.skipped_files["oversized"] += 1
             raise LimitError(f"the event has {event.chars} characters, and the limit is {limit}")
@@ -44,8 +46,9 @@ class Intake:
             self.index_pending(session, tokenizer)
 
     def revive(self, session: Session) -> None:
-        """While its request goes on: indexes an evicted session's files again."""
-        if session.store.is_dormant and (tokenizer := self._tokenizers.tokenizer):
+        """Indexes an evicted session's files again on another thread, so that its request need not wait."""
+        tokenizer = self._tokenizers.tokenizer
+        if session.store.is_dormant and tokenizer:
             session.store.is_dormant = False
             self._reviving.submit(self.index_pending, session, tokenizer)
 

@@ -31,7 +31,7 @@ class LimitError(Exception):
 
 
 def raise_open_file_limit() -> None:
-    """Each connected adapter takes one, and the usual soft limit is 1,024."""
+    """Each connected adapter takes a file descriptor, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):  # The kernel's own ceiling may be lower.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

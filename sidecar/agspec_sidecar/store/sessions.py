@@ -21,6 +21,7 @@ from agspec_sidecar.store.memory import Memory
 from agspec_sidecar.store.text_store import BYTES_PER_TOKEN, TextStore
 
 _REMEMBERED_CLOSES = 100_000
+_QUIET_DIVISOR = 12  # A session is quiet once it has been unused for the idle limit divided by this number.
 
 log = structlog.get_logger()
 
@@ -30,20 +31,24 @@ class SessionClosedError(Exception):
 
 
 class Key(NamedTuple):
-    """How a message names its session."""
+    """A message names its session by a secret and a cache salt."""
 
     secret: str
     cache_salt: str | None = None
-    """None: an adapter's message, which cannot know."""
+    """An empty salt means that the request has none. None comes from an adapter that cannot know the salt."""
+
+    @property
+    def is_from_adapter(self) -> bool:
+        return self.cache_salt is None
 
 
 class Admission(NamedTuple):
-    """Where a request drafts from."""
+    """An admitted request drafts from `live_index`, and sees the files of the group member with `member_bit`."""
 
-    text: _native.LiveIndex
-    member: int
+    live_index: _native.LiveIndex
+    member_bit: int
     prompt_len: int
-    """How much of the prompt's end fits."""
+    """Only this many tokens, from the end of the prompt, fit in the index."""
     usage: _native.Usage | None
 
 
@@ -51,21 +56,21 @@ class Admission(NamedTuple):
 class Session:
     name: str
     secret_id: str
-    """The same, unless its secret was first used with another salt."""
+    """The secret's hash is also the session's `name`, unless the secret was first used with another salt."""
     store: TextStore
     last_used: float
     is_open: bool = False
-    """False while only model requests have named it."""
+    """The flag is set once an adapter opens the session. Model requests create sessions but do not open them."""
     salt_hash: int | None = None
-    """That of its first request."""
+    """The first message with a known cache salt fixes the hash, which is None until then. Zero means no salt."""
     group: str = ""
     member: int = 0
     epoch: int = 0
-    """Its store's, when it was last opened."""
+    """The store had this epoch when the session was last opened."""
     used_epoch: int = 0
-    """The same, when it was last used."""
+    """The store had this epoch when the session was last used."""
     forms: tuple[Form, ...] = (Form.RAW,)
-    """Those in which its files are indexed."""
+    """The session's files are indexed in each of these forms."""
     tool_parser: str = ""
     has_refused: bool = False
     events: int = 0
@@ -83,8 +88,15 @@ class Counts:
     ignored_groups: Counter[str] = field(default_factory=Counter)
 
 
+class _GroupKey(NamedTuple):
+    """A group has a store for each cache salt, so that no text passes between salts."""
+
+    group: str
+    salt_hash: int
+
+
 class Sessions:
-    """Finds sessions by their secrets, of which it keeps only hashes. Thread-safe."""
+    """Finds sessions by their secrets, and keeps only the secrets' hashes. Any thread may call it."""
 
     def __init__(
         self,
@@ -101,22 +113,23 @@ class Sessions:
         self.clock = clock
         self._index_kind = index_kind
         self._lock = threading.Lock()
-        self._live: OrderedDict[str, Session] = OrderedDict()  # The least recently used first.
-        self._names: dict[str, set[str]] = {}  # By `secret_id`. One secret has a session for each salt.
-        self._groups: weakref.WeakValueDictionary[tuple[str, int], TextStore] = weakref.WeakValueDictionary()
+        self._live: OrderedDict[str, Session] = OrderedDict()  # The least recently used session comes first.
+        self._names: dict[str, set[str]] = {}  # Each `secret_id` has a session name for each of its salts.
+        self._groups: weakref.WeakValueDictionary[_GroupKey, TextStore] = weakref.WeakValueDictionary()
         self._closed: OrderedDict[str, None] = OrderedDict()
-        self._senders: dict[str, dict[Callable[[], object], int]] = {}  # By session, with the epoch of their text.
+        # Each session name maps its senders' `recall` callbacks to the epoch in which they sent their text.
+        self._senders: dict[str, dict[Callable[[], object], int]] = {}
 
     def open(self, key: Key, group: str = "", forms: Collection[Form] = ()) -> bool:
         """Returns whether the session needs its text: it is new, has lost its files, or needs more forms of them."""
         session = self._get_or_create(key, group)
-        before = set(session.forms if session.epoch == session.store.epoch else ())
+        indexed_forms = set(session.forms if session.epoch == session.store.epoch else ())
         session.epoch = session.store.epoch
         session.forms = tuple(sorted({*session.forms, *forms}))
         if not session.is_open:
             session.is_open = True
             log.info("session_opened", session=session.name, forms=[form.name.lower() for form in session.forms])
-        return not before.issuperset(session.forms)
+        return not indexed_forms.issuperset(session.forms)
 
     def find(self, key: Key) -> Session | None:
         with self._lock:
@@ -124,7 +137,7 @@ class Sessions:
             return self._touch(session) if session else None
 
     def peek(self, secret: str) -> Session | None:
-        """This is no use of it."""
+        """Returns the secret's session without marking it as used."""
         return self._live.get(session_id(secret))
 
     def add_sender(self, session: Session, recall: Callable[[], object]) -> None:
@@ -141,32 +154,39 @@ class Sessions:
     def admit_request(
         self, key: Key, group: str, prompt_len: int, *, is_first_call: bool = False, is_counted: bool = True
     ) -> Admission:
-        """In the tagged session's index, or in one that ends with the request."""
+        """Returns a place in the session's index. A request without a session gets an index that ends with it."""
         self.memory.make_room()
-        secret, room = key.secret, self.memory.session_bytes
+        room = self.memory.session_bytes
+        has_secret = is_secret(key.secret)
         try:
-            session = self._get_or_create(key, group) if is_secret(secret) else None
+            session = self._get_or_create(key, group) if has_secret else None
         except (SessionClosedError, LimitError):
             session = None
         if is_counted:
             with self._lock:
                 self.counts.requests += 1
-                self.counts.untagged_requests += not (is_secret(secret) or is_first_call)
-        if group and not (self._rule.admits_group(group) and is_secret(secret)):
-            is_typed = not self._rule.admits_group(group)
-            self._ignore_group("malformed" if not is_secret(group) else "typed" if is_typed else "no secret")
+                if not (has_secret or is_first_call):
+                    self.counts.untagged_requests += 1
+        if group:
+            if not is_secret(group):
+                self._ignore_group("malformed")
+            elif not self._rule.admits_group(group):
+                self._ignore_group("typed")  # The group's name is not random enough to be a secret.
+            elif not has_secret:
+                self._ignore_group("no secret")
         if session:
             session.requests += 1
-            session.store.is_lasting |= session.requests > 1 or bool(session.group)
+            if session.requests > 1 or session.group:
+                session.store.is_lasting = True
             self.keep_within_room(session.store)
             room -= session.store.workspace_bytes
         # A prompt takes half of what the files leave, so that there is room to grow.
-        fitting = min(prompt_len, max(room // 2 // BYTES_PER_TOKEN, _native.MAX_MATCH))
+        fitting_len = min(prompt_len, max(room // 2 // BYTES_PER_TOKEN, _native.MAX_MATCH))
         index = session.store.index if session else _native.LiveIndex(self._index_kind)
         index.salt_hash = salt_hash(key.cache_salt or "")
-        return Admission(
-            index, member_bit(session.member if session else 0), fitting, session.usage if session else None
-        )
+        if session:
+            return Admission(index, member_bit(session.member), fitting_len, session.usage)
+        return Admission(index, member_bit(0), fitting_len, usage=None)
 
     def keep_within_room(self, store: TextStore) -> None:
         room = self.memory.session_bytes
@@ -189,7 +209,7 @@ class Sessions:
         oldest = self.clock() - self.limits.idle_s
         with self._lock:
             names = [name for name, each in self._live.items() if each.last_used < oldest and not each.store.is_busy]
-            expired = [self._remove(name) for name in names]  # Freed outside the lock.
+            expired = [self._remove(name) for name in names]  # The list delays freeing them until after the lock.
         for session in expired:
             self._expired(session, "idle")
 
@@ -216,7 +236,7 @@ class Sessions:
         return session
 
     def _evict(self, store: TextStore) -> None:
-        """The session stays open, so its adapter does not send everything again."""
+        """An evicted store's sessions stay open, so that their adapters do not send everything again."""
         if store.evict():
             self.counts.evictions["memory"] += 1
 
@@ -226,7 +246,9 @@ class Sessions:
         log.info("session_expired", session=session.name, reason=reason)
 
     def _touch(self, session: Session) -> Session:
-        session.last_used, session.store.last_used = self.clock(), time.monotonic()
+        """Marks the session as used, and recalls senders whose text it has lost. The caller holds the lock."""
+        session.last_used = self.clock()
+        session.store.last_used = time.monotonic()
         session.used_epoch = session.store.epoch
         self._live.move_to_end(session.name)
         senders = self._senders.get(session.name, {})
@@ -236,13 +258,19 @@ class Sessions:
         return session
 
     def _name_of(self, key: Key) -> str:
-        """A secret's session belongs to the salt of its first request. With any other, it names another session."""
+        """Returns the name of the key's session. The caller holds the lock.
+
+        A secret's session belongs to the salt of its first request. With any other salt, the secret names another
+        session, which keeps its name even after the first session has ended.
+        """
         name = session_id(key.secret)
         if key.cache_salt is None:
             return name
-        first, other = self._live.get(name), session_id(f"{name} {salt_hash(key.cache_salt)}")
-        is_taken = first and first.salt_hash not in (None, salt_hash(key.cache_salt))
-        return other if is_taken or other in self._live else name
+        key_salt_hash = salt_hash(key.cache_salt)
+        salted_name = session_id(f"{name} {key_salt_hash}")
+        first = self._live.get(name)
+        first_has_other_salt = first is not None and first.salt_hash not in (None, key_salt_hash)
+        return salted_name if first_has_other_salt or salted_name in self._live else name
 
     def _get_or_create(self, key: Key, group: str) -> Session:
         with self._lock:
@@ -250,13 +278,13 @@ class Sessions:
             session = self._live.get(name)
             if session_id(key.secret) in self._closed:
                 raise SessionClosedError(f"session {name} was closed; start a new one with a new secret")
-            if session is None and len(self._live) >= self.limits.sessions:
-                self._end_one_session()
             if session is None:
-                session = Session(name, session_id(key.secret), self._new_store(), 0)
+                if len(self._live) >= self.limits.sessions:
+                    self._end_one_session()
+                session = Session(name, session_id(key.secret), self._new_store(), last_used=0)
                 self._live[name] = session
                 self._names.setdefault(session.secret_id, set()).add(name)
-            # Its first request may have come without the group. What that indexed is left behind, not shared.
+            # A session's first request may have come without the group. Its text is left behind, not shared.
             if group and not session.is_open and self._rule.admits_group(group):
                 session.group = session_id(group)
             if session.salt_hash is None and key.cache_salt is not None:
@@ -264,10 +292,11 @@ class Sessions:
                 if session.salt_hash and session.group and session.events:
                     self._empty_group(session)
             if session.group:
-                store = self._groups.setdefault((session.group, session.salt_hash or 0), self._new_store())
+                store = self._groups.setdefault(_GroupKey(session.group, session.salt_hash or 0), self._new_store())
                 if store is not session.store:
-                    session.store, session.member = store, next(store.members)
-            if key.cache_salt is None:  # Only an adapter names no salt.
+                    session.store = store
+                    session.member = next(store.members)
+            if key.is_from_adapter:
                 session.store.is_lasting = True
             return self._touch(session)
 
@@ -275,19 +304,28 @@ class Sessions:
         return TextStore(self._index_kind, self.counts.skipped_files)
 
     def _empty_group(self, leaver: Session) -> None:
-        """Before its salt was known, its adapter's text went to the members without one. All send theirs again."""
-        old, new = leaver.store, self._new_store()
-        self._groups[leaver.group, 0] = new
+        """Gives the group's members without a salt an empty store, after which they all send their text again.
+
+        Until the salt of `leaver` was known, its adapter's text went to the store of those members, who must not
+        draft from it. The caller holds the lock.
+        """
+        old = leaver.store
+        new = self._new_store()
+        self._groups[_GroupKey(leaver.group, salt_hash=0)] = new
         for each in self._live.values():
             if each.store is old:
-                each.store, each.member = new, next(new.members)
+                each.store = new
+                each.member = next(new.members)
 
     def _end_one_session(self) -> None:
-        """Clients without an adapter never close their sessions, so one that was used once, or is quiet, gives way."""
+        """Ends a session that was used once, or else a quiet one. The caller holds the lock.
+
+        Clients without an adapter never close their sessions, which would otherwise fill the table.
+        """
         used_once = (each for each in self._live.values() if not (each.store.is_lasting or each.store.is_busy))
         leaver = next(used_once, None)
         if leaver is None:
             leaver = next(iter(self._live.values()))
-            if leaver.last_used > self.clock() - self.limits.idle_s / 12:
+            if leaver.last_used > self.clock() - self.limits.idle_s / _QUIET_DIVISOR:
                 raise LimitError(f"the sidecar has its limit of {self.limits.sessions} sessions; raise --max-sessions")
         self._expired(self._remove(leaver.name), "session count")

@@ -1,4 +1,4 @@
-"""Keeps the shared replies and the learned weights across restarts. It holds text, so it is owner-only.
+"""Keeps the shared replies and the learned weights across restarts. The file holds text, so it is owner-only.
 
 The file is a ZIP archive. `info.json` has the format, its version, the tokenizer's fingerprint, each reply's length
 and the hash of its `cache_salt` (under `reply_walls`), and the weights by feature. `tokens` has the replies, the oldest
@@ -27,18 +27,19 @@ log = structlog.get_logger()
 
 
 class ShareFile:
-    """Trouble with the file costs only what was learned, so it is logged, and the file is left as it is.
+    """Trouble with the file costs only what was learned, so the trouble is logged and the file is left as it is.
 
-    FileError: no file could ever be saved there.
+    The constructor raises FileError if no file could ever be saved at `path`.
     """
 
     def __init__(self, path: Path, policy: _native.AdaptivePolicy, max_bytes: int, *, frozen: bool) -> None:
-        self._path: Path | None = path
+        self._path = path
+        self._may_save = True
         self._policy = policy
         self._max_bytes = max_bytes
         self._fingerprint = ""
         self._frozen = frozen
-        self._weights: dict[str, float] = {}  # As loaded.
+        self._weights: dict[str, float] = {}  # A frozen policy saves the loaded weights again unchanged.
         prepare(path)
         try:
             if path.exists():
@@ -47,7 +48,8 @@ class ShareFile:
             self._leave_alone(
                 str(error) if isinstance(error, FileError) else f"{path}: damaged, or no share file: {error}"
             )
-        self._saved_replies, self._saved_at = policy.shared_size().replies_ever, time.monotonic()
+        self._saved_replies = policy.shared_size().replies_ever
+        self._saved_at = time.monotonic()
 
     def use_tokenizer(self, fingerprint: str) -> None:
         if self._fingerprint not in ("", fingerprint):
@@ -62,17 +64,19 @@ class ShareFile:
             self.save()
 
     def save(self) -> None:
-        if self._path is None:
+        if not self._may_save:
             return
         replies = self._policy.shared_replies()
-        self._saved_replies, self._saved_at = self._policy.shared_size().replies_ever, time.monotonic()
+        self._saved_replies = self._policy.shared_size().replies_ever
+        self._saved_at = time.monotonic()
+        keeps_weights = self._frozen and bool(self._weights)
         info = {
             "format": _FORMAT,
             "version": VERSION,
             "tokenizer_fingerprint": self._fingerprint,
             "reply_lens": [len(reply) // 4 for reply, _ in replies],
             "reply_walls": [salt_hash for _, salt_hash in replies],
-            "weights": (self._frozen and self._weights) or adaptive.named_weights(self._policy.weights()),
+            "weights": self._weights if keeps_weights else adaptive.named_weights(self._policy.weights()),
         }
         try:
             with replacing(self._path, mode=0o600) as file, zipfile.ZipFile(file, "w") as archive:
@@ -91,16 +95,19 @@ class ShareFile:
             check_version(path, "share", info.get("version"), VERSION)
             if info["version"] == 1:
                 info["reply_walls"] = [0] * len(field(info, "reply_lens", list))
-            tokens, start = array("I", archive.read("tokens")), 0
+            tokens = array("I", archive.read("tokens"))
         self._fingerprint = field(info, "tokenizer_fingerprint", str)
+        start = 0
         for length, salt_hash in zip(field(info, "reply_lens", list), field(info, "reply_walls", list), strict=True):
-            self._policy.add_shared(tokens[start : (start := start + length)], salt_hash=salt_hash)
-        self._weights = saved = field(info, "weights", dict)
+            self._policy.add_shared(tokens[start : start + length], salt_hash=salt_hash)
+            start += length
+        saved = field(info, "weights", dict)
+        self._weights = saved
         if not self._frozen:
             self._policy.set_weights(adaptive.weights_from(path, adaptive.migrated(saved)))
         log.info("share_file_loaded", replies=len(info["reply_lens"]), tokens=len(tokens))
 
     def _leave_alone(self, reason: str) -> None:
         log.error("share_file_not_used", reason=reason, advice="it stays as it is; move it away to save again")
-        self._path = None
+        self._may_save = False
         self._policy.share(self._max_bytes)

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 
@@ -16,18 +17,27 @@ VERSION = 2
 log = structlog.get_logger()
 
 
+class _Saved(NamedTuple):
+    scales: dict[str, float]
+    fingerprint: str
+    """The fingerprint is empty if the tokenizer was unknown when the scales were saved."""
+
+
 class State:
-    """Trouble with the file costs only what was learned, so it is logged and the sidecar goes on."""
+    """Trouble with the file costs only what was learned, so the trouble is logged and the sidecar goes on."""
 
     def __init__(self, path: Path, policy: _native.Policy) -> None:
-        self._path: Path | None = path
+        self._path = path
+        self._may_save = True
         self._policy = policy
         self._fingerprint = ""
         try:
             prepare(path)
-            scales, self._fingerprint = _read(path) if path.exists() else ({}, "")
-            for role, scale in scales.items():
-                policy.set_scale(role_name(role), scale)
+            if path.exists():
+                saved = _read(path)
+                self._fingerprint = saved.fingerprint
+                for role, scale in saved.scales.items():
+                    policy.set_scale(role_name(role), scale)
         except (FileError, OSError) as error:
             self._leave_alone("state_not_loaded", str(error))
         self._saved = self._scales()
@@ -40,7 +50,7 @@ class State:
 
     def save(self) -> None:
         scales = self._scales()
-        if self._path is None or scales == self._saved:
+        if not self._may_save or scales == self._saved:
             return
         try:
             write_document(self._path, "state", VERSION, {"tokenizer_fingerprint": self._fingerprint, "scales": scales})
@@ -50,17 +60,17 @@ class State:
 
     def _leave_alone(self, event: str, reason: str) -> None:
         log.error(event, reason=reason, advice="it stays as it is; move it away to save state again")
-        self._path = None
+        self._may_save = False
 
     def _scales(self) -> dict[str, float]:
         return {name: role.scale for name, role in self._policy.roles().items()}
 
 
-def _read(path: Path) -> tuple[dict[str, float], str]:
-    """The scales, and their tokenizer's fingerprint if it was known."""
+def _read(path: Path) -> _Saved:
     document = read_document(path, "state", VERSION)
     try:
-        scales, fingerprint = field(document, "scales", dict), field(document, "tokenizer_fingerprint", str, "")
+        scales = field(document, "scales", dict)
+        fingerprint = field(document, "tokenizer_fingerprint", str, "")
     except SchemaError as error:
         raise FileError(path, error) from error
     for role, scale in scales.items():
@@ -68,4 +78,4 @@ def _read(path: Path) -> tuple[dict[str, float], str]:
             raise FileError(path, f"the scale of role {role!r} must be a number above 0")
     if document["version"] == 1:
         scales = {from_version_1(role): scale for role, scale in scales.items()}
-    return scales, fingerprint
+    return _Saved(scales, fingerprint)

@@ -1,4 +1,4 @@
-"""`agspec-sidecar drafting off`, which outlasts a restart: there is a file for as long as it holds."""
+"""Makes `agspec-sidecar drafting off` outlast a restart, by keeping a file for as long as drafting is off."""
 
 import threading
 from pathlib import Path
@@ -16,7 +16,8 @@ log = structlog.get_logger()
 
 class Switch:
     def __init__(self, path: Path, policy: _native.Policy) -> None:
-        self._path, self._policy = path, policy
+        self._path = path
+        self._policy = policy
         self._lock = threading.Lock()
         if path.exists():
             policy.enabled = False
@@ -27,7 +28,7 @@ class Switch:
         self.save()
 
     def save(self) -> None:
-        """Call it now and then, as the file may be among temporary ones."""
+        """Call this now and then, since a cleaner of temporary files may remove the switch's file."""
         try:
             with self._lock:
                 if self._policy.enabled:

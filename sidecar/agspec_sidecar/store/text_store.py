@@ -21,7 +21,8 @@ from agspec_core.text.views import File
 BYTES_PER_TOKEN = 80
 
 log = structlog.get_logger()
-_epochs = itertools.count(1 + secrets.randbits(62))  # A client may ask a restarted sidecar, or another replica.
+# Epochs start at random, since a client may compare them with a restarted sidecar's or another replica's.
+_epochs = itertools.count(1 + secrets.randbits(62))
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,20 @@ class Event:
 
 
 class TextStore:
-    """Thread-safe. Events wait here until there is a tokenizer."""
+    """Holds an index, and queues events until there is a tokenizer to index them. Any thread may call it."""
 
     def __init__(self, index_kind: _native.IndexKind, skipped: Counter[str]) -> None:
         self.last_used = 0.0
         self.is_lasting = False
-        """It has had an adapter, a group or a second request. Stores that have not are the first to be evicted."""
+        """The store has had an adapter, a group or a second request. Other stores are the first to be evicted."""
         self.is_dormant = False
-        """Its index was evicted, and its files wait as events for its next use."""
+        """The store's index was evicted, and its files wait as events for the next use."""
         self.epoch = next(_epochs)
         """Text that was sent in another epoch, of this store or any other, is not here."""
         self.members = itertools.count()
         self._index_kind = index_kind
         self._skipped = skipped
-        self._lock = threading.Lock()  # Guards the three fields below, and is never held for long.
+        self._lock = threading.Lock()  # This lock guards the three fields below, and is never held for long.
         self._index: _native.LiveIndex | None = None
         self._pending: deque[tuple[Event, Sequence[Form]]] = deque()
         self._pending_chars = 0
@@ -66,11 +67,13 @@ class TextStore:
 
     @property
     def token_count(self) -> int:
-        return index.token_count() if (index := self._index) else 0
+        index = self._index
+        return index.token_count() if index else 0
 
     @property
     def bytes(self) -> int:
-        index, indexer = self._index, self._indexer
+        index = self._index
+        indexer = self._indexer
         return (
             self._pending_chars
             + (index.memory_bytes() if index else 0)
@@ -88,12 +91,13 @@ class TextStore:
 
     @property
     def is_busy(self) -> bool:
-        """Whether evicting it would free nothing yet."""
+        """Returns whether the index is in use, so that evicting the store would free nothing yet."""
         return self._indexing.locked() or self.has_requests
 
     @property
     def has_requests(self) -> bool:
-        return bool((index := self._index) and index.request_count())
+        index = self._index
+        return index is not None and index.request_count() > 0
 
     def keep(self, event: Event, forms: Sequence[Form]) -> None:
         with self._lock:
@@ -104,10 +108,10 @@ class TextStore:
         return bool(self._pending) or self._indexing.locked()
 
     def evict(self) -> bool:
-        """Frees the index, and keeps the files' text, a small part of its size.
+        """Frees the index but keeps the files' text, which is much smaller.
 
-        That text goes too if the store is evicted a second time, or is not lasting. Running requests keep the old
-        index until they end. False: it is being indexed, and stays as it is.
+        The text goes too if the store is evicted a second time, or is not lasting. Running requests keep the old
+        index until they end. Returns False, and changes nothing, while the store is being indexed.
         """
         if not self._indexing.acquire(blocking=False):
             return False
@@ -126,25 +130,26 @@ class TextStore:
                 self.is_dormant = bool(self._pending)
         finally:
             self._indexing.release()
-        del old  # Freed outside the locks.
+        del old  # The old index is freed only here, outside the locks.
         return True
 
     def shed(self, room: int) -> bool:
         """Lets the oldest text go, until the files take half of `room` and the rest leaves space to grow.
 
-        False: it is being indexed, and stays as it is.
+        Returns False, and changes nothing, while the store is being indexed.
         """
         if not self._indexing.acquire(blocking=False):
             return False
         try:
             self.index.compact()
-            if self._indexer and (size := self.workspace_bytes) > room // 2:
+            size = self.workspace_bytes
+            if self._indexer and size > room // 2:
                 self._indexer.workspace.keep_latest(room / 2 / size)
-            heir = self.index.shed(max(0, room - self.workspace_bytes) // 4 // BYTES_PER_TOKEN)
+            smaller = self.index.shed(max(0, room - self.workspace_bytes) // 4 // BYTES_PER_TOKEN)
             with self._lock:
-                self._index = heir
+                self._index = smaller
             if self._indexer:
-                self._indexer.move_to(heir)
+                self._indexer.move_to(smaller)
         finally:
             self._indexing.release()
         return True
@@ -170,7 +175,7 @@ class TextStore:
 
 @contextlib.contextmanager
 def _logged(chars: int) -> Iterator[None]:
-    """Raising would break the stream, and its client would resend the event for ever."""
+    """Logs an error instead of raising it, which would break the stream and make its client resend for ever."""
     try:
         yield
     except Exception as error:

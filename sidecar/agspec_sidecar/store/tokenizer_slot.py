@@ -13,7 +13,7 @@ log = structlog.get_logger()
 
 
 class TokenizerSlot:
-    """Set once: indexed tokens would mean nothing under another tokenizer."""
+    """The tokenizer is set only once, since indexed tokens would mean nothing under another."""
 
     def __init__(self, tokenizer: Tokenizer | None, corpus: CorpusFile | None) -> None:
         if tokenizer and corpus:
@@ -25,7 +25,7 @@ class TokenizerSlot:
         self._listeners: list[Callable[[str], None]] = []
 
     def tell_fingerprint(self, listener: Callable[[str], None]) -> None:
-        """Calls it once, now or when there is a tokenizer."""
+        """Calls `listener` once with the tokenizer's fingerprint, now or when a tokenizer arrives."""
         with self._learning:
             if self.tokenizer:
                 listener(fingerprint(self.tokenizer))
@@ -37,7 +37,7 @@ class TokenizerSlot:
             return self._changed.wait_for(lambda: self.tokenizer, timeout_s)
 
     def learn(self, request: RegisterEngineRequest) -> None:
-        """Take the engine's tokenizer if there is none yet, and check whichever serves."""
+        """Takes the engine's tokenizer if there is none yet. Raises TokenizerError if the engine's tokens differ."""
         with self._learning:
             tokenizer = self.tokenizer or _load(request)
             if tokenizer is None:

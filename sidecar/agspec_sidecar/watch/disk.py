@@ -12,11 +12,11 @@ MAX_FILE_BYTES = 1 << 20  # Every save is read whole.
 
 
 class SkippedError(Exception):
-    """Its message is the reason, in one or two words."""
+    """A file is not to be indexed. The message gives the reason in one or two words."""
 
 
 def read_text(path: Path, roots: Sequence[Path]) -> str:
-    """With LF line ends. `roots` must be resolved. OSError: no such file."""
+    """Returns the text with LF line ends, or raises OSError if there is no such file. `roots` must be resolved."""
     if reason := reason_to_skip(str(path), ""):
         raise SkippedError(reason)
     with _pinned(path) as pinned:
@@ -37,7 +37,7 @@ def read_text(path: Path, roots: Sequence[Path]) -> str:
 
 @contextlib.contextmanager
 def _pinned(path: Path) -> Iterator[Path]:
-    """Opens nothing, and leads to the same file even if a link changes meanwhile."""
+    """Yields a path that leads to the same file even if a link changes meanwhile. The file itself is not opened."""
     place = os.open(path, os.O_PATH)
     try:
         yield Path(f"/proc/self/fd/{place}")

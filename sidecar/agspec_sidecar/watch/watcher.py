@@ -16,7 +16,7 @@ from watchdog.observers import Observer
 from agspec_sidecar.watch.disk import SkippedError, read_text
 
 Listener = Callable[[str | None], None]
-"""Gets a file's new text, or None when it is gone."""
+"""A listener gets a file's new text, or None when the file is gone."""
 
 _QUIET_S = 0.05  # A save or a checkout is many events, and the file may be missing between them.
 _MAX_DELAY_S = 1.0
@@ -46,7 +46,9 @@ class _Follower:
 
 
 class Watcher(events.FileSystemEventHandler):
-    """Thread-safe. `skipped` counts the files that are not read, by reason. OSError: a root cannot be watched.
+    """Tells listeners when their files change. Any thread may call it.
+
+    `skipped` counts the files that are not read, by reason. The constructor raises OSError for an unwatchable root.
 
     Each root is watched whole. A watch for each folder would take an inotify instance, of which a user has 128.
     """
@@ -54,9 +56,9 @@ class Watcher(events.FileSystemEventHandler):
     def __init__(self, roots: Sequence[Path], skipped: Counter[str]) -> None:
         self._roots = [root.resolve(strict=True) for root in roots]
         self._skipped = skipped
-        self._changed = threading.Condition()  # Guards the five fields below.
+        self._changed = threading.Condition()  # This condition guards the five fields below.
         self._followers: dict[Path, dict[Hashable, _Follower]] = {}
-        self._paths: dict[Hashable, set[Path]] = {}  # By owner, so that forgetting one does not visit the others.
+        self._paths: dict[Hashable, set[Path]] = {}  # Each owner's paths are listed, so that `forget` visits no others.
         self._dirty: set[Path] = set()
         self._last_event = 0.0
         self._stopped = False
@@ -67,7 +69,7 @@ class Watcher(events.FileSystemEventHandler):
         threading.Thread(target=self._run, name="watcher", daemon=True).start()
 
     def follow(self, owner: Hashable, name: str, shown: str, listener: Listener) -> None:
-        """Tell `listener` of the file now, and after each change.
+        """Tells `listener` the file's text now, and after each change.
 
         Only a file that holds the text `shown` is followed. So a path in a sandbox is not mistaken
         for ours, and a client cannot have a file read just by naming it.
@@ -84,7 +86,7 @@ class Watcher(events.FileSystemEventHandler):
                 with self._changed:
                     self._followers.setdefault(path, {})[owner] = follower
                     self._paths.setdefault(owner, set()).add(path)
-                    self._dirty.add(path)  # It is read again, as it may have changed meanwhile.
+                    self._dirty.add(path)  # The file is read again, as it may have changed meanwhile.
                     self._changed.notify()
                 return
 
@@ -127,7 +129,7 @@ class Watcher(events.FileSystemEventHandler):
             for path, followers in work.items():
                 with _logging_errors():
                     self._tell(path, followers)
-            del work, followers  # They keep sessions alive.
+            del work, followers  # These variables would keep sessions alive while the thread waits.
 
     def _tell(self, path: Path, followers: list[_Follower]) -> None:
         for follower in followers:
@@ -156,5 +158,5 @@ def _logging_errors() -> Iterator[None]:
 
 
 def _proves(sample: list[str], text: str) -> bool:
-    """A few characters occur in any file."""
+    """Returns whether the sample is long enough to identify the file, since a few characters occur in any file."""
     return bool(sample) and sum(map(len, sample)) >= min(40, len(text.strip()) // 2)
