@@ -1,1 +1,1 @@
-"""An engine's side of the API, with no vLLM in it. Private."""
+"""This private package is an engine's side of the sidecar's API. It imports no vLLM."""

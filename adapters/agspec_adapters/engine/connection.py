@@ -1,4 +1,4 @@
-"""One registration with one sidecar process."""
+"""A connection is one registration with one sidecar process."""
 
 import contextlib
 from array import array
@@ -13,7 +13,7 @@ from agspec_proto.tags import Tags
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
-_CALL_TIMEOUT_S = 30.0  # Enough to load a tokenizer, or to index a prompt of a million tokens.
+_CALL_TIMEOUT_S = 30.0  # This is long enough to load a tokenizer, or to index a prompt of a million tokens.
 
 
 class EngineRefusedError(Exception):
@@ -21,7 +21,7 @@ class EngineRefusedError(Exception):
 
 
 class Connection:
-    """Opening it and `start_request` block, so they belong off the engine's loop."""
+    """The constructor and `start_request` block, so they belong off the engine's loop."""
 
     def __init__(self, socket: Path, registration: pb.RegisterEngineRequest, failures: Failures) -> None:
         with contextlib.ExitStack() as cleanup:
@@ -32,7 +32,7 @@ class Connection:
                 raise EngineRefusedError(f"the sidecar at {socket} does not fit: {lane.MISMATCH}")
             self._stream = GrpcStream(self._stub, self._engine_id)
             cleanup.callback(self._stream.close)
-            self._stream.send(lane.Step(step=0))  # Takes the lease.
+            self._stream.send(lane.Step(step=0))  # The first step takes the engine's lease.
             if self._stream.receive(_CALL_TIMEOUT_S) is None:
                 raise TimeoutError("the sidecar does not answer steps")
             self._cleanup = cleanup.pop_all()
@@ -55,10 +55,10 @@ class Connection:
         self._stub.StartRequest(request, timeout=_CALL_TIMEOUT_S)
 
     def drop_transport(self) -> None:
-        """Fall back from the lane to the stream. Without the stream, the connection ends."""
+        """Falls back from the fast lane to the gRPC stream. If the stream was in use, the connection ends."""
         self.transport.close()
         self.transport = self._stream
 
     def close(self) -> None:
-        """Leaves the lane to the thread that steps, which may be reading it."""
+        """Leaves the fast lane for the engine's thread to close, since that thread may be reading it."""
         self._cleanup.close()

@@ -1,4 +1,4 @@
-"""The threads that do an engine's slow calls: connecting, and sending prompts."""
+"""Makes an engine's slow calls, which are connecting and sending prompts, on threads of their own."""
 
 import enum
 import queue
@@ -17,7 +17,7 @@ from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 _SENDERS = 4
 _RETRY_S = 0.25
-_REFUSED_RETRY_S = 5.0  # A registration carries the whole tokenizer.
+_REFUSED_RETRY_S = 5.0  # Retries are rare, because a registration carries the whole tokenizer.
 _BAD_PROMPT_CODES = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
@@ -29,7 +29,7 @@ class StartState(enum.Enum):
 
 @dataclass
 class Start:
-    """A request on its way to one connection."""
+    """Holds a request's prompt while it is on its way to one connection."""
 
     connection: Connection
     request_id: int
@@ -40,10 +40,11 @@ class Start:
 
 class Connector:
     def __init__(self, socket: Path, registration: RegisterEngineRequest, failures: Failures) -> None:
-        """Makes the first attempt itself, so that a mismatch stops the engine at start-up."""
+        """Makes the first attempt to connect before returning, so that a mismatch stops the engine at start-up."""
         self.connection: Connection | None = None
         self._lock = threading.Lock()
-        self._waiting: dict[Hashable, deque[Start]] = {}  # By index. The first of each is being sent, or is ready.
+        # Each of the sidecar's indexes has a queue, whose first prompt is being sent or has its key in `_ready`.
+        self._waiting: dict[Hashable, deque[Start]] = {}
         self._ready: queue.SimpleQueue[Hashable | None] = queue.SimpleQueue()
         self._socket = socket
         self._registration = registration
@@ -56,7 +57,7 @@ class Connector:
             threading.Thread(target=self._send_prompts, name="agspec-prompts", daemon=True).start()
 
     def send(self, start: Start) -> None:
-        """A long prompt holds up only those for the same index, which mostly repeat it."""
+        """Queues a prompt. A long one holds up only the prompts for the same index, which mostly repeat it."""
         key = start.tags.group or start.tags.secret or start.request_id
         with self._lock:
             self._waiting.setdefault(key, deque()).append(start)
@@ -102,7 +103,8 @@ class Connector:
 
     def _send_prompts(self) -> None:
         while (key := self._ready.get()) is not None:
-            if (start := self._waiting[key][0]).connection.is_open:
+            start = self._waiting[key][0]
+            if start.connection.is_open:
                 try:
                     self._send_prompt(start)
                 except Exception as error:

@@ -6,6 +6,8 @@ Each batch size is in one of three states:
     HOLDING   A few steps run without drafts, from a random token on. Their pace is the baseline.
     PAUSED    Drafts have lost time, or gained nothing for a while, so many steps run without them. The sidecar is
               still asked now and then, with no wait, and the pause ends early if its answers would have paid.
+
+A name with `alone` in it says what the engine would have needed without retrieval.
 """
 
 import enum
@@ -19,44 +21,46 @@ from dataclasses import dataclass, field
 
 from agspec_proto.lane import Gain
 
-_LOAD_RATIO = 1.25  # Batches that differ by less count as one load.
-_STALL = 30  # A step that takes this many times as long was stopped, not slow.
+_LOAD_RATIO = 1.25  # Batch sizes that differ by less than this ratio count as one load.
+_STALL = 30  # A step that takes this many times its usual time was stopped, not slow.
 
 _HOLD_STEPS = 3
 _HOLD_STEPS_WITH_DRAFTER = 12  # A model drafter's tokens vary from step to step.
-_MOST_UNTIMED_STEPS = 8  # Steps beside prompts cannot be timed. After this many, a hold waits for one that can.
-# The spacing is the tokens between two holds, as a multiple of a hold's. It grows until holds cost little of the gain.
+_MOST_UNTIMED_STEPS = 8  # Steps beside prompts cannot be timed. After this many, a hold waits for a timed step.
+# The spacing is the tokens between two holds, divided by one hold's. It grows until holds cost little of the gain.
 _FIRST_SPACING = 8.0
 _SPACING_GROWTH = 1.4
 _SETTLED_COST = 0.008
 _GAIN_RATE = 0.2
 
-# Credit is counted in steps gained. Prose between two copies loses a little, and must not use it up.
+# Credit is counted in steps gained. Prose between two copies loses a little, and must not use the credit up.
 _FIRST_CREDIT = 16.0
 _MOST_CREDIT = 32.0
 _TRIAL_CREDIT = 3.0
-_TOLERATED_LOSS = 0.005  # Of a step. With a trial after each longest pause, the whole loss stays under 1%.
+# A loss of this fraction of a step is free. With a trial after each longest pause, the whole loss stays under 1%.
+_TOLERATED_LOSS = 0.005
 _MOST_LOSS = 2.0  # One step can lose no more credit than this, so a single hiccup starts no pause.
 _MOST_STEPS_WITHOUT_GAIN = 192  # Asking in vain costs less than the clock's noise, so such steps are counted.
 
-# A pause is counted in steps, and doubles while trials fail.
+# A pause is counted in steps, and doubles while the trials of drafts between pauses fail.
 _FIRST_PAUSE = 16
 _LONGEST_PAUSE = 1024
 _WATCHES_PER_PAUSE = 32
 _LONGEST_WATCH_PERIOD = 8
 _TRIAL_STEPS = 10  # A pause ends when the answers that it watched would have paid for this many steps with drafts.
-_LEAST_COMPARED_STEPS = 256  # Pauses bring no new pace to compare with, so short ones wait for the next hold.
+_LEAST_COMPARED_STEPS = 256  # Pauses bring no new baseline, so short ones wait for the next hold to be compared.
 _COST_RATE = 0.2
 
 
 class Plan(enum.Enum):
-    """What the engine does for the next step."""
+    """A plan says what the engine does for the next step."""
 
     DRAFT = enum.auto()
+    """The engine waits for drafts and runs them."""
     WATCH = enum.auto()
-    """It sends its new tokens, but neither waits for the answer nor runs it."""
+    """The engine sends its new tokens, but neither waits for the answer nor runs it."""
     REST = enum.auto()
-    """It keeps its new tokens for later."""
+    """The engine keeps its new tokens, and sends them in a later step."""
 
 
 class _State(enum.Enum):
@@ -69,7 +73,7 @@ class _State(enum.Enum):
 class _Tally:
     seconds: float = 0
     tokens: float = 0
-    """Of the average request."""
+    """Tokens are counted for the average request, not for the whole batch."""
     steps: int = 0
 
     def add(self, seconds: float, tokens: float) -> None:
@@ -80,7 +84,7 @@ class _Tally:
 
 @dataclass(slots=True)
 class _PromptSteps:
-    """The steps since the last comparison that read a prompt, and what their drafts can have changed."""
+    """Sums up the steps that read a prompt since the last comparison, and bounds what their drafts changed."""
 
     seconds: float = 0
     most_saved_s: float = 0
@@ -89,33 +93,33 @@ class _PromptSteps:
 
 @dataclass(slots=True)
 class _Load:
-    """What is known of one batch size."""
+    """Holds the state and the timings of one range of batch sizes."""
 
     state: _State = _State.DRAFTING
     steps_left: int = 0
-    """Of the hold or pause."""
+    """The hold or pause ends after this many more steps."""
     held: _Tally = field(default_factory=_Tally)
-    """The timed steps of the hold or pause that is under way."""
+    """This tally has the timed steps of the hold or pause that is under way."""
     all_holds: _Tally = field(default_factory=_Tally)
-    """Each hold so far, as its average step."""
+    """Each hold so far adds its average step to this tally."""
     held_s: float = 0
-    """The time of held steps since the last comparison."""
+    """Held steps have taken this long since the last comparison."""
     others: _Tally = field(default_factory=_Tally)
-    """All other steps since the last comparison."""
+    """This tally has the timed steps since the last comparison that `held_s` leaves out."""
     tokens_to_hold: float = _FIRST_SPACING
     spacing: float = _FIRST_SPACING
     step_s: float = 0
-    """Without retrieval, as is `token_s`. Both are zero until the first hold has ended."""
+    """`step_s` and `token_s` are times without retrieval. Both are zero until the first hold has ended."""
     token_s: float = 0
     gain: float = 1
     credit: float = _FIRST_CREDIT
     steps_without_gain: int = 0
     drafted_cost: float = 1
-    """How many steps without retrieval a recent step with it has taken the time of."""
+    """A recent step with retrieval has taken as long as this many steps without."""
     next_pause: int = _FIRST_PAUSE
     watch_period: int = 1
     missed_gain: float = 0
-    """In steps, of the answers that the current pause has watched."""
+    """The answers that the current pause has watched would have gained this many steps."""
 
 
 class Governor:
@@ -124,25 +128,25 @@ class Governor:
         self._report = report
         self._is_on = is_on
         self._hold_steps = _HOLD_STEPS_WITH_DRAFTER if has_drafter else _HOLD_STEPS
-        self._chance = random.Random(0)
+        self._random = random.Random(0)
         self._loads: defaultdict[int, _Load] = defaultdict(_Load)
         self._last_end: float | None = None
         self._last_plan = Plan.DRAFT
         self._last_tokens = 1.0
-        self._follows_pause = False
+        self._follows_skip = False
         self._prompt_steps = _PromptSteps()
         self._was_held = False
         self._untimed_steps = 0
         self._unwatched_steps = 0
 
     def plan(self, requests: int) -> Plan:
-        """Call it once for each step."""
+        """Returns the plan for the next step. Call this method exactly once for each step."""
         self._last_plan = self._choose(requests)
         self._unwatched_steps = self._unwatched_steps + 1 if self._last_plan is Plan.REST else 0
         return self._last_plan
 
     def watched(self, requests: int, right_tokens: float) -> None:
-        """Takes how many tokens of the last unused answer the average request has gone on to write."""
+        """Ends a pause once drafts would have paid. The average request wrote `right_tokens` of its unused draft."""
         if not requests or self._load(requests).state is not _State.PAUSED:
             return
         load = self._load(requests)
@@ -154,58 +158,66 @@ class Governor:
             self._resume(load)
 
     def skip(self) -> None:
-        """The time since the last step is no part of the next."""
+        """Keeps the time since the last step out of the next step's timing."""
         self._last_end = None
 
     def step_began(self) -> None:
-        """Without this call, the first step after `skip` is left out of the gain."""
+        """Starts the clock after `skip`. Without this call, the first step after `skip` is left out of the gain."""
         if self._last_end is None:
             self._last_end = time.perf_counter()
-            self._follows_pause = True
+            self._follows_skip = True
 
     def step_ended(
         self, requests: int, tokens: int, steps_alone: float, *, is_held: bool, is_timed: bool, draft_share: float = 0
     ) -> None:
-        """`steps_alone` is how many steps the engine would have needed without retrieval, at least.
+        """Records a step in which `requests` requests wrote `tokens` tokens in all.
 
-        `is_held` says that the step ran without our drafts by plan, and `is_timed` that it only decoded.
-        `draft_share` is the fraction of its tokens that were drafted.
+        `steps_alone` is how many steps the engine would have needed without retrieval, at least.
+        `is_held` says that the step ran without our drafts by plan, and `is_timed` that the step only decoded.
+        `draft_share` is the fraction of the step's tokens that were drafted.
         """
         began = self._last_end
         follows_held_step = self._was_held
         self._last_end = time.perf_counter()
         self._was_held = is_held
-        self._untimed_steps += is_held
+        if is_held:
+            self._untimed_steps += 1
         if began is not None and not is_timed and self._is_on:
             self._count_prompt_step(requests, self._last_end - began, steps_alone, 0 if is_held else draft_share)
-        if self._follows_pause:
-            began = None  # Such a step finds the caches cold, so it says nothing of the pace.
-            self._follows_pause = False
+        if self._follows_skip:
+            began = None  # The first step after `skip` finds the caches cold, so it says nothing of the pace.
+            self._follows_skip = False
         if not (requests and self._is_on):
             return
-        self._last_tokens = max(tokens / requests, 1)
+
+        tokens_each = tokens / requests
+        self._last_tokens = max(tokens_each, 1)
         load = self._load(requests)
+        # A step without a usable time still shortens a pause, but the last steps are kept for timing the baseline.
+        has_steps_to_spare = load.steps_left > self._hold_steps
         if began is None or not is_timed:
-            if is_held and load.steps_left > self._hold_steps:  # Drafts that lose do so beside prompts too.
+            if is_held and has_steps_to_spare:  # Drafts that lose do so beside prompts too.
                 load.steps_left -= 1
                 self._untimed_steps = 0
             return
+
         seconds = self._last_end - began
-        is_stall = load.step_s and seconds > _STALL * load.step_s * steps_alone
-        if is_stall and not is_held:
-            load.credit -= _MOST_LOSS
-            return
-        if is_stall and load.steps_left > self._hold_steps:
-            load.steps_left -= 1
-            return
+        if load.step_s and seconds > _STALL * load.step_s * steps_alone:
+            if not is_held:
+                load.credit -= _MOST_LOSS
+                return
+            if has_steps_to_spare:
+                load.steps_left -= 1
+                return
+
         if load.state is not _State.DRAFTING:
             self._untimed_steps = 0
             if is_held and follows_held_step:  # The first step after drafts is slower than the rest.
-                self._count_held(load, seconds, tokens / requests)
+                self._count_held(load, seconds, tokens_each)
                 return
-        load.others.add(seconds, tokens / requests)
+        load.others.add(seconds, tokens_each)
         if load.state is _State.DRAFTING and not is_held:
-            self._count_drafted(load, seconds, tokens / requests, steps_alone)
+            self._count_drafted(load, seconds, tokens_each, steps_alone)
 
     def _choose(self, requests: int) -> Plan:
         if not requests or self._untimed_steps >= _MOST_UNTIMED_STEPS:
@@ -223,7 +235,7 @@ class Governor:
         return self._loads[_load_number(requests)]
 
     def _count_prompt_step(self, requests: int, seconds: float, steps_alone: float, draft_share: float) -> None:
-        """Accepted tokens save later steps, unless those would have run anyway for another prompt."""
+        """Records only bounds, as the steps that accepted tokens save may have run anyway for another prompt."""
         step_s = self._load(requests).step_s if requests else 0
         self._prompt_steps.seconds += seconds
         self._prompt_steps.most_saved_s += max(steps_alone - 1, 0) * (step_s or seconds)
@@ -273,25 +285,28 @@ class Governor:
         load.step_s = (earlier_steps * load.step_s + held.seconds) / (earlier_steps + held.steps)
         load.held_s += held.seconds
         token_s = held.seconds / held.tokens
-        is_random = load.state is _State.HOLDING
-        if load.token_s and (is_random or load.held_s > _LEAST_COMPARED_STEPS * load.step_s):
-            # A pause began where drafts lost, so its pace need not be that of the other tokens.
-            pace = (token_s + load.token_s) / 2 if is_random else load.token_s
-            self._compare(load, pace, abs(token_s - load.token_s) / math.sqrt(2))
-        if is_random:
+        is_hold = load.state is _State.HOLDING
+        if load.token_s and (is_hold or load.held_s > _LEAST_COMPARED_STEPS * load.step_s):
+            # A hold begins at a random token. A pause begins where drafts lost, so its pace need not be typical.
+            pace = (token_s + load.token_s) / 2 if is_hold else load.token_s
+            error_s = abs(token_s - load.token_s) / math.sqrt(2)
+            self._compare(load, pace, error_s)
+        if is_hold:
             load.token_s = token_s
             self._schedule_hold(load)
 
     def _schedule_hold(self, load: _Load) -> None:
-        # The distance follows slow means. Were it longer after a quick hold, that hold would count for too much.
+        # The distance to the next hold follows means over all holds. Were the distance longer after a quick hold, that
+        # hold would count for too much.
         load.all_holds.add(load.held.seconds / load.held.steps, load.held.tokens / load.held.steps)
-        hold_steps = self._hold_steps + 2  # Two more steps go untimed.
+        hold_steps = self._hold_steps + 2  # A hold also costs two steps that go untimed.
         hold_tokens = hold_steps * load.all_holds.tokens / load.all_holds.steps
         # Holding a fraction of the tokens costs that fraction of the gain, times the speed-up.
         load.spacing = min(load.spacing * _SPACING_GROWTH, max(load.gain, 1) / _SETTLED_COST)
-        load.tokens_to_hold = hold_tokens * load.spacing * self._chance.uniform(0.5, 1.5)
+        load.tokens_to_hold = hold_tokens * load.spacing * self._random.uniform(0.5, 1.5)
 
     def _compare(self, load: _Load, token_s: float, error_s: float) -> None:
+        """Reports the gain since the last comparison. Without retrieval a token takes `token_s` ± `error_s`."""
         seconds = load.held_s + load.others.seconds
         seconds_alone = load.held_s + load.others.tokens * token_s
         prompts = self._prompt_steps

@@ -17,20 +17,20 @@ from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
 _MAX_REST_STEPS = 256
-_MAX_GAINS = 256  # While the sidecar is away.
+_MAX_GAINS = 256  # At most this many comparisons are kept while the sidecar is away.
 _FLUSH_S = 0.25
-_ROWS_PER_TIMEOUT = 128  # A larger batch gets longer, as its forward pass takes longer too.
+_ROWS_PER_TIMEOUT = 128  # A larger batch gets a longer time-out, as its forward pass takes longer too.
 
 
 class Row(NamedTuple):
-    """A request that has new tokens."""
+    """A row describes a request that has new tokens."""
 
     key: str
     verified_len: int
-    """How much of its last draft the model verified."""
+    """The model verified this many tokens of the request's last draft."""
     max_draft_len: int
     proposal: Sequence[int] = ()
-    """What the engine's model drafter would write next."""
+    """The engine's model drafter would write these tokens next."""
 
 
 @dataclass(slots=True)
@@ -39,24 +39,32 @@ class _Request:
     tokens: Sequence[int]
     start: Start | None = None
     prompt_len: int = 0
-    sent_len: int = 0  # How many of `tokens` the sidecar has.
-    has_draft: bool = False  # Whether the engine got the sidecar's latest draft.
-    unused_draft: Sequence[int] = ()  # The latest one, if the engine only watches. It follows `sent_len`.
+    sent_len: int = 0  # The sidecar has this many of `tokens`.
+    has_draft: bool = False  # This is true if the engine got the sidecar's latest draft.
+    unused_draft: Sequence[int] = ()  # This latest draft was only watched, not run. It starts at `sent_len`.
+
+
+@dataclass(slots=True)
+class _EndedRequest:
+    request: _Request
+    verified_len: int  # The model verified this many drafted tokens in the request's last step.
 
 
 @dataclass(slots=True)
 class _Flight:
+    """A flight is a step that the sidecar has not answered yet."""
+
     step: lane.Step
-    keys: list[str]  # Of the leading rows; the rest are ended requests.
+    keys: list[str]  # The keys name the step's leading rows. The other rows are ended requests.
     is_watched: bool = False
 
 
 class Link:
-    """Call it from one thread: the scheduler's in the synchronous mode, and the first worker's in the fast mode.
+    """Call a link from one thread: the scheduler's in the synchronous mode, and the first worker's in the fast mode.
 
-    Making one connects, and waits for the sidecar's answer. After that only `collect` waits, and for a bounded time.
+    The constructor connects, and waits for the sidecar's answer. After that only `collect` waits, for a bounded time.
     At most one step is in flight, so a frozen sidecar costs one time-out. Prompts, and the last rows of requests that
-    have ended, are kept until it answers or the connection ends.
+    have ended, are kept until the sidecar answers or the connection ends.
     """
 
     def __init__(
@@ -70,35 +78,35 @@ class Link:
     ) -> None:
         self.failures = failures
         self.last_answer: lane.Drafts | None = None
-        """What the latest drafts came with: their match lengths and sources."""
+        """The last collected answer has the match lengths and sources of the latest drafts."""
         self.drafter_accepted_tokens = 0
-        """The engine adds to it, and the next step reports it."""
+        """The engine adds to this count, and the next step reports it to the sidecar."""
         self.gains: deque[lane.Gain] = deque(maxlen=_MAX_GAINS)
-        """Likewise, one for each step."""
+        """The governor appends its comparisons here, and each step reports one to the sidecar."""
         self._vocab_size = vocab_size
         self._timeout_s = timeout_s
         self._connector = Connector(socket, registration, self.failures)
         self._connection: Connection | None = None
         self._requests: dict[str, _Request] = {}
-        self._ended: list[tuple[_Request, int]] = []  # With the verified length of their last step.
+        self._ended: list[_EndedRequest] = []
         self._numbers = (number % 2**32 for number in itertools.count(1))
         self._flight: _Flight | None = None
-        self._awaited = False  # Whether `collect` should wait for the flight.
-        self._late_steps = 0  # In a row.
+        self._awaited = False  # `collect` waits for the step in flight only if this is true.
+        self._late_steps = 0  # This many answers in a row have come late.
         self._unreported_late_steps = 0
         self._rest_steps = 0
-        self._lock = threading.Lock()  # Between the engine's thread and `_flush_while_idle`.
+        self._lock = threading.Lock()  # The engine's thread and `_flush_while_idle` share this lock.
         self._closed = threading.Event()
         threading.Thread(target=self._flush_while_idle, name="agspec-flush", daemon=True).start()
 
     @property
     def is_resting(self) -> bool:
-        """Whether `send` will ignore its arguments, because answers have come too late."""
+        """Returns whether `send` will ignore its arguments, because answers have come too late."""
         return self._rest_steps > 0
 
     @property
     def can_ask(self) -> bool:
-        """Whether `send` would reach a sidecar that is keeping up."""
+        """Returns whether `send` would reach a sidecar that is keeping up."""
         with self._lock:
             self._catch_up()
             return bool(self._connection) and not self._flight and not self._rest_steps
@@ -107,7 +115,8 @@ class Link:
         """`tokens` is the engine's own list of prompt and output, which may only grow."""
         with self._lock:
             self._follow_connector()
-            self._requests[key] = request = _Request(tags, tokens)
+            request = _Request(tags, tokens)
+            self._requests[key] = request
             self._start(request)
 
     def end(self, key: str, verified_len: int) -> None:
@@ -115,7 +124,7 @@ class Link:
         with self._lock:
             request = self._requests.pop(key, None)
             if request and request.start:
-                self._ended.append((request, verified_len))
+                self._ended.append(_EndedRequest(request, verified_len))
 
     def send(self, rows: Sequence[Row], draft_budget: int = 0, timing: lane.Timing = lane.NO_TIMING) -> None:
         with self._lock:
@@ -141,7 +150,7 @@ class Link:
         return right_tokens / max(len(rows), 1)
 
     def collect(self) -> dict[str, list[int]]:
-        """The drafts for the rows last sent, by key. Each is within its limit and the vocabulary."""
+        """Returns the drafts for the rows last sent, by key. Each draft is within its limit and the vocabulary."""
         if not self._awaited:
             return {}
         with self._lock:
@@ -154,7 +163,7 @@ class Link:
             self._follow_connector()
 
     def _flush_while_idle(self) -> None:
-        """An engine without requests takes no step that could carry the ends of the last ones."""
+        """Sends the ends of the last requests, since an idle engine takes no step that could carry them."""
         while not self._closed.wait(_FLUSH_S):
             if self._ended and not self._requests:
                 with self._lock:
@@ -165,7 +174,7 @@ class Link:
                         self._send(self._connection, lane.Step(next(self._numbers)), ())
 
     def _catch_up(self) -> None:
-        """Takes a new connection, and an answer that nothing has waited for, which clears the way for a step."""
+        """Clears the way for a step, by taking up a new connection and any answer that nothing has waited for."""
         self._follow_connector()
         if self._flight:
             self._receive(0)
@@ -179,7 +188,8 @@ class Link:
             self._send(self._connection, step, rows)
 
     def _collect(self) -> dict[str, list[int]]:
-        flight, self._awaited = self._flight, False
+        flight = self._flight
+        self._awaited = False
         if flight is None:
             return {}
         timeout_s = self._timeout_s * max(1, len(flight.keys) / _ROWS_PER_TIMEOUT)
@@ -209,7 +219,7 @@ class Link:
         return drafts
 
     def _follow_connector(self) -> None:
-        """A new connection knows no requests. Each starts again when it next has a row."""
+        """Switches to the connector's connection. A new one knows no requests, so each restarts with its next row."""
         connection = self._connector.connection
         if connection is self._connection:
             return
@@ -218,20 +228,23 @@ class Link:
         self._connection = connection
         self._flight = None
         self._ended.clear()
-        self._late_steps = self._rest_steps = 0
+        self._late_steps = 0
+        self._rest_steps = 0
         for request in self._requests.values():
             request.start = None
 
     def _start(self, request: _Request) -> None:
         if self._connection:
-            request.prompt_len = request.sent_len = len(request.tokens)
+            request.prompt_len = len(request.tokens)
+            request.sent_len = request.prompt_len
             request.has_draft = False
             prompt = request.tokens[: request.prompt_len]
             request.start = Start(self._connection, next(self._numbers), request.tags, prompt)
             self._connector.send(request.start)
 
     def _send(self, connection: Connection, step: lane.Step, rows: Iterable[Row]) -> None:
-        keys, proposals = [], []
+        keys = []
+        proposals = []
         for key, verified_len, max_draft_len, proposal in rows:
             request = self._requests.get(key)
             if request is None:
@@ -241,19 +254,24 @@ class Link:
             elif _add_row(step, request, verified_len, max_draft_len, finished=False):
                 keys.append(key)
                 proposals.append(proposal)
-        ended, self._ended = self._ended, []
-        for request, verified_len in ended:
-            if request.start and request.start.state is StartState.QUEUED:
-                self._ended.append((request, verified_len))
+        all_ended = self._ended
+        self._ended = []
+        for ended in all_ended:
+            start = ended.request.start
+            if start and start.state is StartState.QUEUED:
+                self._ended.append(ended)
             else:
-                _add_row(step, request, verified_len, 0, finished=True)
+                _add_row(step, ended.request, ended.verified_len, 0, finished=True)
         if not step.request_ids:
             return
-        step.late_steps, self._unreported_late_steps = self._unreported_late_steps, 0
+        step.late_steps = self._unreported_late_steps
+        self._unreported_late_steps = 0
         step.gain = self.gains.popleft() if self.gains else lane.NO_GAIN
-        step.drafter_accepted_tokens, self.drafter_accepted_tokens = self.drafter_accepted_tokens, 0
+        step.drafter_accepted_tokens = self.drafter_accepted_tokens
+        self.drafter_accepted_tokens = 0
         if any(proposals):
-            step.proposal_lens = [*map(len, proposals), *[0] * (len(step.request_ids) - len(proposals))]
+            ended_rows = len(step.request_ids) - len(proposals)
+            step.proposal_lens = [*map(len, proposals), *[0] * ended_rows]
             step.proposals = list(itertools.chain(*proposals))
         try:
             connection.transport.send(step)
@@ -264,8 +282,9 @@ class Link:
             self._awaited = any(step.max_draft_lens)
 
     def _receive(self, timeout_s: float) -> lane.Drafts | None:
-        """Ends the flight unless it is still unanswered. Returns only an answer that can be used."""
-        connection, flight = self._connection, self._flight
+        """Returns the answer if it is usable. `_flight` stays set only if the step is still unanswered."""
+        connection = self._connection
+        flight = self._flight
         assert connection and flight
         try:
             answer = connection.transport.receive(timeout_s)
@@ -300,7 +319,7 @@ class Link:
         if any(map(operator.gt, answer.draft_lens, step.max_draft_lens)):
             return "a draft is too long"
         if max(answer.tokens, default=0) >= self._vocab_size:
-            return "a token is outside the vocabulary"  # It would kill the engine.
+            return "a token is outside the vocabulary"  # Such a token would kill the engine.
         return None
 
     def _drop_transport(self, connection: Connection, error: Exception) -> None:
@@ -310,7 +329,7 @@ class Link:
 
 
 def _add_row(step: lane.Step, request: _Request, verified_len: int, max_draft_len: int, *, finished: bool) -> bool:
-    """False if the sidecar does not have the request's prompt yet."""
+    """Returns False, and adds no row, if the sidecar does not have the request's prompt yet."""
     start = request.start
     if start is None or start.state is not StartState.DONE:
         return False
@@ -329,4 +348,5 @@ def _add_row(step: lane.Step, request: _Request, verified_len: int, max_draft_le
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    """Returns how many leading tokens the two sequences share."""
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))

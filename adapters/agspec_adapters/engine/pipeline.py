@@ -1,4 +1,4 @@
-"""Drafts for an engine that launches a step while the one before it still runs.
+"""Gets drafts for an engine that launches a step while the one before it still runs.
 
 A draft follows from the last step's tokens, so asking for one means waiting for that step to end, and the device
 then idles while the next is prepared. The governor decides when that is worth it. In any other step nothing waits, and
@@ -16,9 +16,9 @@ from agspec_proto import lane
 from agspec_proto.tags import Tags
 
 Output = Callable[[], Iterable[tuple[str, list[int]]]]
-"""Waits for a step to end, and gives each request's new tokens."""
+"""The function waits for a step to end, and returns each request's key and new tokens."""
 Proposals = Callable[[], Mapping[str, list[int]]]
-"""Waits for the model drafter, and gives its tokens for each request that has room."""
+"""The function waits for the model drafter, and returns its tokens for each request that has room."""
 _Drafts = Mapping[str, Sequence[int]]
 _Written = dict[str, list[int]]
 
@@ -40,17 +40,20 @@ class _LaunchedStep:
     is_held: bool
     draft_share: float
     drafts: _Drafts
-    """As the engine runs them. `answers` are the sidecar's, which it may have cut or padded."""
+    """The engine runs these drafts, which it may have cut or padded."""
     answers: _Drafts
-    proposed: _Drafts | None
-    """The model drafter's. None: the engine did not wait, so they stayed on the device."""
+    """The sidecar sent these drafts."""
+    proposals: _Drafts
+    has_waited: bool
+    """If false, the model drafter's tokens stayed on the device, and so `proposals` is empty."""
 
 
 @dataclass(slots=True)
 class _Progress:
-    """What the steps that were just read have done."""
+    """Describes the steps that have been read, but not yet sent to the sidecar."""
 
     keys: dict[str, None] = field(default_factory=dict)
+    """The requests that wrote tokens form this ordered set."""
     are_timed: list[bool] = field(default_factory=list)
 
 
@@ -72,21 +75,23 @@ class Pipeline:
         self._in_flight: deque[_LaunchedStep] = deque()
         self._launches = 0
         self._progress = _Progress()
-        # These three are of the step that is about to be launched.
+        # These four fields describe the step that is about to be launched, as in `_LaunchedStep`.
         self._drafts: _Drafts = {}
         self._answers: _Drafts = {}
-        self._proposed: _Drafts | None = None
-        self._draft_lens: list[int] = []  # Of the last step that was launched.
+        self._proposals: _Drafts = {}
+        self._has_waited = False
+        self._last_draft_lens: list[int] = []
         self._waited_until: float | None = None
 
     def add(self, key: str, tags: Tags, tokens: Sequence[int], stop_tokens: Collection[int], max_len: int) -> None:
-        """Also for a request that comes back after preemption. `max_len` counts the prompt."""
+        """Tracks a new request, or one that comes back after preemption. `max_len` counts the prompt."""
         if key in self._requests:
             self.drain()
             if key in self._requests and self._requests[key].tokens == list(tokens):
                 return
             self._end(key)
-        self._requests[key] = request = _Request(list(tokens), frozenset(stop_tokens), max_len, self._launches)
+        request = _Request(list(tokens), frozenset(stop_tokens), max_len, self._launches)
+        self._requests[key] = request
         self.link.add(key, tags, request.tokens)
 
     def remove(self, keys: Iterable[str]) -> None:
@@ -96,18 +101,27 @@ class Pipeline:
 
     def launched(self, output: Output, *, is_timed: bool, draft_share: float = 0) -> None:
         """`is_timed` says that the step only decodes. `draft_share` is the fraction of its tokens that are drafted."""
-        drafts = self._drafts, self._answers, self._proposed
-        self._in_flight.append(_LaunchedStep(self._launches, output, is_timed, self._is_held, draft_share, *drafts))
-        self._draft_lens = [len(draft) for draft in self._drafts.values() if draft]
+        step = _LaunchedStep(
+            self._launches,
+            output,
+            is_timed,
+            self._is_held,
+            draft_share,
+            self._drafts,
+            self._answers,
+            self._proposals,
+            self._has_waited,
+        )
+        self._in_flight.append(step)
+        self._last_draft_lens = [len(draft) for draft in self._drafts.values() if draft]
         self._launches += 1
 
     def drafts(
         self, room: Mapping[str, int], proposals: Proposals = dict, *, budget: int = 0
     ) -> dict[str, list[int]] | None:
-        """For the step about to be launched, which has `room` for that many drafted tokens of each request, and a
-        `budget` for them all, unless that is zero.
+        """Returns the next step's drafts, or None if the step is not to wait and runs as it would without AgSpec.
 
-        None: it has not waited, so the step gets what the engine has without AgSpec.
+        `room` limits the drafted tokens of each request, and `budget` those of all requests, unless it is zero.
         """
         if not self._in_flight:  # The engine has been idle.
             self.governor.skip()
@@ -120,49 +134,56 @@ class Pipeline:
         if plan is Plan.REST or self.link.is_resting:
             self.link.send(())  # Only the requests that have ended go out. The other tokens follow later.
         else:
-            rows, timing = self._news(room, {}, micros=0)
+            rows, timing = self._take_progress(room, {}, micros=0)
             self.governor.watched(len(room), self.link.watch(rows, budget, timing))
         self._waited_until = None
-        self._drafts = self._answers = {}
-        self._proposed = None
+        self._has_waited = False
+        self._drafts = self._answers = self._proposals = {}
         return None
 
     def drain(self) -> None:
-        """For an engine that has nothing to launch, and so would never get to its last steps' tokens."""
+        """Reads every step in flight. An engine with nothing to launch would otherwise never read its last tokens."""
         self._read(keep=0)
 
     def skip(self) -> None:
-        """The time since the last step is no part of the next."""
+        """Keeps the time since the last step out of the next step's timing."""
         self._waited_until = None
         self.governor.skip()
 
     def reshaped(self, drafts: _Drafts) -> None:
-        """The engine has cut or padded the last drafts to these."""
+        """Records that the engine has cut or padded the next step's drafts, and will run `drafts`."""
         self._drafts = drafts
 
     def _wait_and_ask(self, room: Mapping[str, int], proposals: Proposals, budget: int) -> dict[str, list[int]]:
         """The device idles from `_read` until the next launch, so all that can wait is done while the sidecar works."""
         self._read(keep=1)
-        ended = self._take_tokens(self._in_flight.popleft()) if self._in_flight else None
+        last_step = None
+        written: _Written = {}
+        if self._in_flight:
+            last_step = self._in_flight.popleft()
+            written = self._take_tokens(last_step)
         proposed = proposals()
         now = time.perf_counter()
-        rows, timing = self._news(room, proposed, self._micros_until(now))
+        rows, timing = self._take_progress(room, proposed, self._micros_until(now))
         self.link.send(rows, budget, timing)
-        if ended:
-            self._count(*ended)
+        if last_step:
+            self._count(last_step, written)
         self._waited_until = now
-        self._proposed = proposed
-        drafts = self._answers = self.link.collect()
+        self._has_waited = True
+        self._proposals = proposed
+        drafts = self.link.collect()
+        self._answers = drafts
         if proposed:
             drafts = {key: draft for key, draft in proposed.items() if draft} | drafts
         self._drafts = drafts
         return drafts
 
-    def _news(
+    def _take_progress(
         self, room: Mapping[str, int], proposed: Mapping[str, list[int]], micros: int
     ) -> tuple[list[Row], lane.Timing]:
-        """Describes the steps that have been read since the last call."""
-        progress, self._progress = self._progress, _Progress()
+        """Returns the rows and the timing of the steps that have been read since the last call."""
+        progress = self._progress
+        self._progress = _Progress()
         rows: list[Row] = []
         context_tokens = 0
         for key in progress.keys:
@@ -174,7 +195,7 @@ class Pipeline:
                 context_tokens += length
         if not progress.are_timed:
             return rows, lane.NO_TIMING
-        verified = self._draft_lens if self._waited_until else []
+        verified = self._last_draft_lens if self._waited_until else []
         return rows, lane.Timing(micros, len(rows), len(verified), sum(verified), context_tokens)
 
     def _end(self, key: str) -> None:
@@ -182,11 +203,13 @@ class Pipeline:
             self.link.end(key, request.verified_len)
 
     def _read(self, keep: int) -> None:
-        """Takes the tokens of all but the last `keep` steps. The engine has waited for those before them anyway."""
+        """Takes the tokens of all but the last `keep` steps. The engine has waited for the older steps anyway."""
         while len(self._in_flight) > keep:
-            self._count(*self._take_tokens(self._in_flight.popleft()))
+            step = self._in_flight.popleft()
+            self._count(step, self._take_tokens(step))
 
-    def _take_tokens(self, step: _LaunchedStep) -> tuple[_LaunchedStep, _Written]:
+    def _take_tokens(self, step: _LaunchedStep) -> _Written:
+        """Waits for the step to end, appends its tokens to the requests, and returns those tokens."""
         written = {key: tokens for key, tokens in step.output() if tokens}
         self._progress.are_timed.append(step.is_timed)
         for key, tokens in written.items():
@@ -196,8 +219,8 @@ class Pipeline:
             self._progress.keys[key] = None
             request.verified_len += min(len(step.answers.get(key, ())), len(step.drafts.get(key, ())))
             if self._has_drafter:
-                # A proposal that did not come through here was verified as it was, so all accepted tokens are its own.
-                proposal = tokens if step.proposed is None else step.proposed.get(key, ())
+                # Without a wait, the proposal was verified as it was, so all accepted tokens are the model drafter's.
+                proposal = step.proposals.get(key, ()) if step.has_waited else tokens
                 self.link.drafter_accepted_tokens += common_prefix(proposal, tokens[:-1])
             if len(request.tokens) + len(tokens) < request.max_len and request.stop_tokens.isdisjoint(tokens):
                 request.tokens += tokens
@@ -208,14 +231,14 @@ class Pipeline:
                 if token in request.stop_tokens or len(request.tokens) >= request.max_len:
                     break
             self._end(key)
-        return step, written
+        return written
 
     def _count(self, step: _LaunchedStep, written: _Written) -> None:
         """Tells the governor what a step has gained."""
         tokens = sum(map(len, written.values()))
         steps_alone = 1.0
-        if step.proposed is not None and tokens > len(written):
-            each_alone = (_steps_alone(each, step.proposed.get(key, ())) for key, each in written.items())
+        if step.has_waited and tokens > len(written):
+            each_alone = (_steps_alone(each, step.proposals.get(key, ())) for key, each in written.items())
             steps_alone = sum(each_alone) / len(written)
         self.governor.step_ended(
             len(written),
@@ -227,15 +250,18 @@ class Pipeline:
         )
 
     def _micros_until(self, now: float) -> int:
-        """Zero unless one step lies between two waits, and all its requests go on."""
-        are_timed, keys = self._progress.are_timed, self._progress.keys
-        if self._waited_until and are_timed == [True] and keys.keys() <= self._requests.keys():
+        """Returns the time since the last wait, or zero unless just one timed step ran and all its requests go on."""
+        progress = self._progress
+        if self._waited_until and progress.are_timed == [True] and progress.keys.keys() <= self._requests.keys():
             return round(min(now - self._waited_until, 60) * 1e6)
         return 0
 
 
 def _steps_alone(tokens: list[int], proposal: Sequence[int]) -> float:
-    """A lower bound: beyond its proposal, a model drafter is taken to get its whole depth right at each step."""
+    """Returns a lower bound on the steps that `tokens` would have taken without retrieval.
+
+    Beyond its proposal, a model drafter is taken to get its whole depth right at each step.
+    """
     if not proposal:
         return len(tokens)
     return 1 + max(0, len(tokens) - 1 - common_prefix(proposal, tokens)) / (1 + len(proposal))

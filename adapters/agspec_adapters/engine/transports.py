@@ -1,4 +1,4 @@
-"""The two ways that a step reaches the sidecar. Neither blocks beyond the time it is given."""
+"""A step reaches the sidecar over the fast lane or over gRPC. Neither blocks beyond the time it is given."""
 
 import os
 import queue
@@ -15,7 +15,7 @@ from agspec_proto import lane
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
-# The engine has nothing else to do, and waking from sleep would add tens of microseconds.
+# A wait spins at first: the engine has nothing else to do, and waking from sleep would add tens of microseconds.
 _SPIN_S = 0.0005
 
 
@@ -25,7 +25,7 @@ class Transport(Protocol):
     def send(self, step: lane.Step) -> None: ...
 
     def receive(self, timeout_s: float) -> lane.Drafts | None:
-        """The next answer, or None if there is none in time."""
+        """Returns the next answer, or None if there is none in time."""
 
     def close(self) -> None: ...
 
@@ -65,7 +65,10 @@ class FastLane:
 
     def _read(self, timeout_s: float) -> None:
         ready = self._poll.poll(timeout_s * 1000)
-        if ready and ready[0][1] != select.POLLOUT:
+        if not ready:
+            return
+        _, events = ready[0]
+        if events != select.POLLOUT:
             chunk = self._socket.recv(1 << 16)
             if not chunk:
                 raise ConnectionError("the sidecar closed the fast lane")
@@ -100,7 +103,7 @@ class GrpcStream:
         except queue.Empty:
             return None
         if response is None:
-            self._responses.put(None)  # For the next caller, who must not wait either.
+            self._responses.put(None)  # The next caller must not wait either.
             raise ConnectionError("the step stream ended")
         return lane.Drafts(
             response.step,

@@ -1,4 +1,4 @@
-"""The vLLM plugin. docs/vllm.md has the flags that name its classes."""
+"""This package is the vLLM plugin. docs/vllm.md has the flags that name its classes."""
 
 import atexit
 import os
@@ -17,17 +17,20 @@ def engine_arguments(**yours: Any) -> dict[str, Any]:
     """Take the keyword arguments of `vllm.LLM` or `AsyncEngineArgs`, and return them with AgSpec's merged in.
 
     Pass `model` too: the draft width is chosen from its configuration. No weights are loaded, and `yours`
-    is not changed. ValueError: AgSpec cannot work with these arguments, for the reason in the message.
+    is not changed. Raises ValueError, with the reason, if AgSpec cannot work with these arguments.
     """
-    from agspec_adapters.vllm.setup.arguments import merge  # Every vLLM process imports this module.
+    # The import is late, because every vLLM process imports this package.
+    from agspec_adapters.vllm.setup.arguments import merge
 
     return merge(yours)
 
 
 def register() -> None:
-    """vLLM's entry point. It runs in every vLLM process, with or without AgSpec's flags."""
-    if FOLDER_VARIABLE not in os.environ:  # The server's first process. Nothing is created unless AgSpec runs.
-        folder = os.environ[FOLDER_VARIABLE] = f"{tempfile.gettempdir()}/agspec-failures-{secrets.token_hex(8)}"
+    """vLLM calls this entry point in every one of its processes, with or without AgSpec's flags."""
+    if FOLDER_VARIABLE not in os.environ:
+        # The server's first process names the folder, which is not created unless AgSpec runs.
+        folder = f"{tempfile.gettempdir()}/agspec-failures-{secrets.token_hex(8)}"
+        os.environ[FOLDER_VARIABLE] = folder
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     try:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method

@@ -12,17 +12,18 @@ from agspec_adapters.vllm.versions import uncached_tokens, waiting_requests
 class Budget:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self._stuck: Any = None  # The first waiting request, if it lacks something other than tokens.
+        # This is the first waiting request if it lacks something other than tokens, and otherwise None.
+        self._stuck: Any = None
 
     def step_planned(self, tokens: int) -> None:
         had_room = tokens < self._scheduler.max_num_scheduled_tokens
         self._stuck = next(waiting_requests(self._scheduler), None) if had_room else None
 
     def request_ended(self) -> None:
-        self._stuck = None  # Its cache is free now.
+        self._stuck = None  # The ended request has freed cache, so the stuck request may fit now.
 
     def for_drafts(self) -> int:
-        """What the next step has left, after every token that it could otherwise compute."""
+        """Returns the tokens that the next step has left, after every token that it could otherwise compute."""
         scheduler = self._scheduler
         left: int = scheduler.max_num_scheduled_tokens
         chunk = scheduler.scheduler_config.long_prefill_token_threshold or left
@@ -38,8 +39,7 @@ class Budget:
 
 
 def switch_off_padding(scheduler: Any, depth: int = 0) -> None:
-    """Without a table of depths, vLLM pads some new requests with a full-length dummy draft."""
+    """Gives vLLM a table of depths, without which it pads some new requests with a full-length dummy draft."""
     if scheduler.dynamic_sd_lookup is None:
-        scheduler.dynamic_sd_lookup = [depth or scheduler.num_spec_tokens] * (
-            scheduler.scheduler_config.max_num_seqs + 1
-        )
+        batch_sizes = scheduler.scheduler_config.max_num_seqs + 1
+        scheduler.dynamic_sd_lookup = [depth or scheduler.num_spec_tokens] * batch_sizes

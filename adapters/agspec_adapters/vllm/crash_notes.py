@@ -8,26 +8,26 @@ from pathlib import Path
 from agspec_adapters.vllm.settings import UnsupportedSetupError
 
 STARTING_VARIABLE = "_AGSPEC_STARTING"
-"""The folder for the notes."""
+"""This variable names the folder for the notes."""
 STEP_DOWN_VARIABLE = "_AGSPEC_STEP_DOWN_REASON"
-"""Why `agspec serve` has stepped down."""
+"""This variable says why `agspec serve` has stepped down."""
 SINGLE_STATE = "the single GDN state"
-"""A note that names it has `agspec serve` give up that, and nothing else."""
+"""A note with these words makes `agspec serve` give up the single state, and nothing else."""
 UNCHECKED = "layers that nothing has checked"
-"""A note that names it has `agspec serve` give up retrieval at once."""
+"""A note with these words makes `agspec serve` give up retrieval at once."""
 
 
 def is_supervised() -> bool:
-    """Whether `agspec serve` would start this process again."""
+    """Returns whether `agspec serve` would start this process again."""
     return STARTING_VARIABLE in os.environ
 
 
 class StartAgainError(RuntimeError):
-    """Its message becomes the note."""
+    """The error's message becomes the note."""
 
 
 def start_again_if_possible(cause: str) -> None:
-    """Call it inside `noted`. It returns only if nothing would start this process again."""
+    """Raises StartAgainError, unless nothing would start this process again. Call this function inside `noted`."""
     if is_supervised():
         raise StartAgainError(cause)
 
@@ -40,7 +40,10 @@ def noted(doing: str) -> Iterator[None]:
         if folder := os.environ.get(STARTING_VARIABLE):
             note = Path(folder, str(os.getpid()))
             with contextlib.suppress(OSError):  # A worker on another machine has no such folder.
-                note.write_text(text, encoding="utf-8") if text else note.unlink()
+                if text:
+                    note.write_text(text, encoding="utf-8")
+                else:
+                    note.unlink()
 
     write(f"a crash while {doing}")
     try:

@@ -1,15 +1,14 @@
-"""The limits that a step's drafts may have, and how drafts are brought to them. Imports no vLLM."""
+"""Brings a step's drafts within the limits of what the engine can run. Imports no vLLM."""
 
 import copy
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from agspec_adapters.vllm.protocols import SchedulerOutput
 
 Drafts = dict[str, list[int]]
-"""By request."""
+"""The keys are request ids."""
 
 MAX_STEP_TOKENS = 2048
 """Drafts fill a step up to here at most. A GPU is then bound by arithmetic, and larger graphs only take memory."""
@@ -20,14 +19,14 @@ _PADDING = 0  # Any token will do, as it is verified like any other.
 class DraftLimits:
     width: int
     max_tokens: int = sys.maxsize
-    """Of the largest graph. A step beyond it would run without one, which no draft repays."""
+    """The largest graph holds this many tokens. A larger step would run without a graph, which no draft repays."""
     uniform_lens: tuple[int, ...] = ()
-    """If a step's drafts must have one length: those that it may be, in order from 0."""
+    """If a step's drafts must all have one length, these are the choices, in order from 0."""
     pads_beside_prompts: bool = False
-    """Whether that holds too where no full graph is replayed."""
+    """If true, drafts must have one length even in steps that replay no full graph."""
 
     def budget(self, requests: int, depth: int = 0, prompt_tokens: int = 0) -> int:
-        """For all of a step's drafts. A model drafter keeps what it would have without AgSpec.
+        """Returns how many tokens a step may draft in all. A model drafter keeps what it would have without AgSpec.
 
         Prompts count against the graph's size, unless they are too long for any graph by themselves.
         """
@@ -39,13 +38,14 @@ class DraftLimits:
     def fit(
         self, drafts: Drafts, room: Mapping[str, int], budget: int, *, is_uniform: bool, proposals: Drafts
     ) -> Drafts:
-        """Brings the sidecar's drafts within what the step can run. Both modes pass every answer through here."""
+        """Returns the sidecar's drafts, padded or cut so that the step can run them. Both modes call this method."""
         if is_uniform:
-            return padded(drafts, proposals, room, self.uniform_range(drafts, room, budget)[0])
+            wanted_len, _ = self.uniform_range(drafts, room, budget)
+            return padded(drafts, proposals, room, wanted_len)
         return self.cut(drafts, budget)
 
     def cut(self, drafts: Drafts, budget: int) -> Drafts:
-        """To the width, and then the longest first to the budget. Drafts that fit are returned as they are."""
+        """Returns the drafts cut to the width, and then longest first to the budget, or `drafts` itself if they fit."""
         lens = list(map(len, drafts.values()))
         if sum(lens) <= budget and all(lens) and max(lens, default=0) <= self.width:
             return drafts
@@ -57,7 +57,7 @@ class DraftLimits:
         return {key: draft for key, draft in kept.items() if draft}
 
     def levelled(self, drafts: Drafts, step: SchedulerOutput) -> Drafts:
-        """Cuts them to the shortest, where a back end would run any decoding request of another length as a prompt."""
+        """Returns the drafts cut to the shortest, if the back end would run a request of another length as a prompt."""
         if not (self.pads_beside_prompts and drafts):
             return drafts
         planned = step.scheduled_spec_decode_tokens
@@ -66,15 +66,16 @@ class DraftLimits:
         return {key: draft[:length] for key, draft in drafts.items() if length}
 
     def uniform_range(self, drafts: Drafts, room: Mapping[str, int], budget: int) -> tuple[int, int]:
-        """The shortest uniform length that holds the drafts, if that fits, and the longest that fits."""
+        """Returns two uniform lengths that fit: the shortest that holds the drafts, if any does, and the longest."""
         most = min([*room.values(), budget // max(len(room), 1)])
         fitting = [length for length in self.uniform_lens if length <= most]
         longest = max(map(len, drafts.values()), default=0)
-        return next((length for length in fitting if length >= longest), fitting[-1]), fitting[-1]
+        wanted_len = next((length for length in fitting if length >= longest), fitting[-1])
+        return wanted_len, fitting[-1]
 
 
 def padded(drafts: Drafts, proposals: Drafts, room: Mapping[str, int], length: int) -> Drafts:
-    """Gives each request a draft of that length. What is left of its proposal is the best padding."""
+    """Returns a draft of `length` tokens for each request. The rest of a request's proposal is the best padding."""
 
     def fitted(key: str) -> list[int]:
         draft = drafts.get(key, [])
@@ -83,7 +84,7 @@ def padded(drafts: Drafts, proposals: Drafts, room: Mapping[str, int], length: i
     return {key: fitted(key) for key in room} if length else {}
 
 
-def own_copy(step: SchedulerOutput) -> Any:
+def own_copy(step: SchedulerOutput) -> SchedulerOutput:
     """Returns a SchedulerOutput that `put_drafts` may change. The scheduler may still hold `step`."""
     step = copy.copy(step)
     step.num_scheduled_tokens = dict(step.num_scheduled_tokens)
@@ -91,7 +92,7 @@ def own_copy(step: SchedulerOutput) -> Any:
 
 
 def put_drafts(step: SchedulerOutput, drafts: Drafts) -> None:
-    """Puts these drafts in the place of a SchedulerOutput's longer ones."""
+    """Replaces the step's planned drafts with shorter or equal `drafts`, and corrects the step's token counts."""
     counts = step.num_scheduled_tokens
     for key, planned in step.scheduled_spec_decode_tokens.items():
         counts[key] -= len(planned) - len(drafts.get(key, ()))

@@ -1,4 +1,4 @@
-"""The plugin's failures: the first of each kind is logged with its traceback, and vLLM's /metrics counts them all."""
+"""Logs the first failure of each kind with its traceback, and counts all failures on vLLM's /metrics."""
 
 import logging
 import threading
@@ -17,6 +17,6 @@ class PluginFailures(Failures):
         with self._lock:
             super().add(reason, cause)
             if self.counts[reason] == 1 and isinstance(cause, BaseException):
-                # Without the exception's message, which may quote a user's text.
+                # The exception's message is left out, since it may quote a user's text.
                 self._logger.warning("AgSpec: Traceback:\n%s", "".join(traceback.format_tb(cause.__traceback__)))
         metrics.add(metrics.FAILURES, reason)

@@ -1,4 +1,4 @@
-"""The speculative method `agspec`. Every process of an AgSpec engine loads this, so it imports no worker code."""
+"""Defines the speculative method `agspec`. Every process of an engine loads this, so it imports no worker code."""
 
 import contextlib
 import functools
@@ -15,7 +15,8 @@ _SPECULATOR = "agspec_adapters.vllm.v2.Speculator"
 
 class Config(SpeculatorConfig):
     speculator_class = _SPECULATOR
-    supported_options = frozenset(speculative._METHOD_SPECIFIC_OPTIONS)  # The drafter's own method checks them.
+    # The model drafter's own method checks these options.
+    supported_options = frozenset(speculative._METHOD_SPECIFIC_OPTIONS)
 
     def __new__(cls, spec_config: Any) -> Any:
         """With a model drafter, vLLM learns from that drafter's own class what it needs."""
@@ -40,7 +41,7 @@ class Config(SpeculatorConfig):
             "custom_method": spec.custom_method,
             "speculator_options": {drafter.OPTION: given},
         }
-        # The sidecar sizes the drafts, so the drafter does not.
+        # The sidecar sizes the drafts, so the model drafter's adaptive verification is switched off.
         own_fields = {name: getattr(own, name) for name in ours} | {"enable_adaptive_verification": False}
         ours["speculator_options"][drafter.OWN_FIELDS] = own_fields
         vars(spec).update(vars(own) | ours)
@@ -48,6 +49,8 @@ class Config(SpeculatorConfig):
 
 @functools.cache
 def _widened(own_class: Any) -> Any:
+    """Returns a subclass of a model drafter's SpeculatorConfig that has vLLM schedule AgSpec's whole width."""
+
     class Widened(own_class):
         speculator_class = _SPECULATOR
 

@@ -1,4 +1,4 @@
-"""The plugin's counters on vLLM's /metrics.
+"""Puts the plugin's counters on vLLM's /metrics.
 
 With several API servers, Prometheus's multi-process mode collects every process's counters. With one, each process
 leaves its counts in a folder, and the middleware adds them up.
@@ -11,26 +11,40 @@ import os
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-FAILURES, DECODE_SECONDS = "agspec_plugin_failures", "agspec_plugin_decode_seconds"
+FAILURES = "agspec_plugin_failures"
+DECODE_SECONDS = "agspec_plugin_decode_seconds"
 FOLDER_VARIABLE = "_AGSPEC_FAILURES"
 
-# Each one's help text and label.
+
+class _Description(NamedTuple):
+    help_text: str
+    label_name: str
+
+
+class _ProcessCounts(NamedTuple):
+    file_name: str
+    counts: dict[str, defaultdict[str, float]]
+
+
 _METRICS = {
-    FAILURES: ("Faults in AgSpec's plugin. Each costs speed only.", "reason"),
-    DECODE_SECONDS: ("Time spent decoding with AgSpec's drafts, and what it would have been without", "drafts"),
+    FAILURES: _Description("Faults in AgSpec's plugin. Each costs speed only.", "reason"),
+    DECODE_SECONDS: _Description(
+        "Time spent decoding with AgSpec's drafts, and what it would have been without", "drafts"
+    ),
 }
 _MULTI_PROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _counters = {
     name: prometheus_client.Counter(name, text, [label], registry=None) for name, (text, label) in _METRICS.items()
 }
-_own: dict[int, tuple[str, dict[str, defaultdict[str, float]]]] = {}  # By process, as vLLM forks.
+_own: dict[int, _ProcessCounts] = {}  # The keys are process ids, since vLLM forks.
 _lock = threading.Lock()
 
 
@@ -39,7 +53,7 @@ def add(metric: str, label: str, amount: float = 1) -> None:
         if _MULTI_PROCESS_VARIABLE in os.environ:
             _counters[metric].labels(label).inc(amount)
         elif folder := os.environ.get(FOLDER_VARIABLE):
-            name, counts = _own.setdefault(os.getpid(), (secrets.token_hex(8), _zeros()))
+            name, counts = _own.setdefault(os.getpid(), _ProcessCounts(secrets.token_hex(8), _zeros()))
             counts[metric][label] += amount
             Path(folder).mkdir(mode=0o700, exist_ok=True)
             unfinished = Path(folder, name)
@@ -55,7 +69,9 @@ def register() -> None:
 class _Totals(Collector):
     def collect(self) -> Iterator[Metric]:
         totals = _zeros()
-        for path in Path(folder).glob("*.json") if (folder := os.environ.get(FOLDER_VARIABLE)) else ():
+        folder = os.environ.get(FOLDER_VARIABLE)
+        paths: Iterable[Path] = Path(folder).glob("*.json") if folder else ()
+        for path in paths:
             with contextlib.suppress(OSError, ValueError):
                 for metric, counts in json.loads(path.read_bytes()).items():
                     for label, count in counts.items():

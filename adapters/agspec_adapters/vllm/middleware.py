@@ -1,4 +1,4 @@
-"""The class for `vllm serve --middleware`."""
+"""`vllm serve --middleware` names this module's class."""
 
 import copy
 import functools
@@ -19,14 +19,15 @@ __all__ = ["Middleware"]
 
 class Middleware(SessionMiddleware):
     def __init__(self, app: App) -> None:
-        settings = plugin_settings()  # A wrong one stops the server at start-up.
+        settings = plugin_settings()  # A wrong setting stops the server at start-up.
         super().__init__(app, settings, functools.partial(_server, settings), PluginFailures())
         metrics.register()
 
 
 def _server(settings: Settings, scope: Message) -> Server:
     state = getattr(scope.get("app"), "state", None)
-    arguments, client = getattr(state, "args", None), getattr(state, "engine_client", None)
+    arguments = getattr(state, "args", None)
+    client = getattr(state, "engine_client", None)
     parser = getattr(arguments, "tool_call_parser", None) or ""
     formats = Formats(parser, TOOL_CALL_FORMATS[settings.tool_call_format], EDIT_FORMATS[settings.edit_format])
     keys = getattr(arguments, "api_key", None) or [os.environ.get("VLLM_API_KEY")]
@@ -37,5 +38,5 @@ def _server(settings: Settings, scope: Message) -> Server:
 
 @functools.cache
 def _own_tokenizer(client: Any) -> Any:
-    """vLLM's would fail a request that changed its truncation while one of our threads was using it."""
+    """Returns a copy, since vLLM's tokenizer fails a request that changes its truncation while our threads use it."""
     return copy.deepcopy(client.get_tokenizer())

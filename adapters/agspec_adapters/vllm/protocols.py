@@ -1,25 +1,25 @@
-"""The parts of vLLM's objects that the plugin passes around. Each class has the name of the one that it describes."""
+"""Describes the parts of vLLM's objects that the plugin passes around. Each class has vLLM's name for it."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 
 class SchedulerOutput(Protocol):
-    """The plan for one step. The dictionaries are keyed by request id."""
+    """Holds the scheduler's plan for one step. The dictionaries are keyed by request id."""
 
     num_scheduled_tokens: dict[str, int]
     total_num_scheduled_tokens: int
     scheduled_spec_decode_tokens: dict[str, list[int]]
-    """Each request's draft. In the fast mode the scheduler puts placeholders here, to reserve room for one."""
+    """This maps requests to their drafts. In the fast mode the scheduler puts placeholders here, to reserve room."""
     num_spec_tokens_to_schedule: int
-    """How many tokens a model drafter is to propose after this step."""
+    """A model drafter is to propose this many tokens after the step."""
     scheduled_new_reqs: list[Any]
     scheduled_cached_reqs: Any
     finished_req_ids: set[str]
 
 
 class Request(Protocol):
-    """A request as the scheduler holds it."""
+    """Describes a request as the scheduler holds it."""
 
     request_id: str
     sampling_params: Any
@@ -32,12 +32,12 @@ class Request(Protocol):
 
 
 class BatchExecutionDescriptor(Protocol):
-    """The size of a batch, as one CUDA graph was captured for it."""
+    """Describes the size of batch for which one CUDA graph was captured."""
 
     cg_mode: Any
     num_tokens: int
     num_reqs: int
     uniform_token_count: int | None
-    """The tokens of each request, if the graph needs all to have as many."""
+    """Every request must have this many tokens. It is None if their counts may differ."""
     max_query_len: int | None
-    """The most tokens of one request, if the graph lets their counts differ."""
+    """No request may have more tokens than this, in a graph that lets their counts differ."""

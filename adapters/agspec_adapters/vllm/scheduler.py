@@ -1,4 +1,4 @@
-"""The class for `--scheduler-cls`. It serves both model runners."""
+"""`--scheduler-cls` names this module's class, which serves both model runners."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ __all__ = ["Scheduler"]
 
 
 class Scheduler(VllmScheduler):
-    """That of the synchronous mode."""
+    """Schedules the synchronous mode. In the fast mode, the constructor returns a FastScheduler instead."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """One flag serves both modes, as only vLLM knows whether it can schedule asynchronously."""
@@ -42,7 +42,7 @@ class Scheduler(VllmScheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         with self._failures.guarded("drafts not applied"):
             if drafts := self._sync.collect():
-                # vLLM verifies these in the step that it now plans. It also cuts each where its grammar would.
+                # vLLM verifies the drafts in the step that it now plans, and cuts each where its grammar would.
                 super().update_draft_token_ids(DraftTokenIds(list(drafts), list(drafts.values())))
         step = super().schedule(*args, **kwargs)
         with self._failures.guarded("queue not read"):
@@ -60,7 +60,7 @@ class Scheduler(VllmScheduler):
         return outputs
 
     def update_draft_token_ids(self, draft_token_ids: Any) -> None:
-        """The model runner's own drafts are only the fillers of our stubs."""
+        """Ignores the model runner's drafts, which are only placeholders from AgSpec's stub drafters."""
 
     def shutdown(self) -> None:
         registration.disconnect(self._sync.link)

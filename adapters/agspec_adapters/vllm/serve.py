@@ -1,4 +1,4 @@
-"""`vllm serve` with AgSpec's arguments. They are merged after vLLM has parsed the user's, however those were spelt."""
+"""Runs `vllm serve`, and merges AgSpec's arguments in after vLLM has parsed the user's, however they were spelt."""
 
 import argparse
 import dataclasses
@@ -18,7 +18,7 @@ def merge_into(parsed: argparse.Namespace) -> None:
     names = [each.name for each in dataclasses.fields(AsyncEngineArgs) if hasattr(parsed, each.name)]
     yours = {name: getattr(parsed, name) for name in names}
     merged = engine_arguments(**yours | {"model": parsed.model_tag or parsed.model})
-    # What it leaves out has been folded into `speculative_config`.
+    # The arguments that `merged` leaves out have been folded into `speculative_config`, so they become None.
     vars(parsed).update(dict.fromkeys(yours) | merged | {"model": parsed.model})
     parsed.use_replayssm = bool(merged.get("use_replayssm"))
     if MIDDLEWARE not in parsed.middleware:
@@ -33,7 +33,9 @@ def merge_or_exit(parsed: argparse.Namespace) -> None:
 
 
 def fit_front_end(parsed: argparse.Namespace) -> None:
-    """Once vLLM has chosen. Under `auto` it takes the Python one, unless the model or a flag needs the other."""
+    """Drops the middleware if vLLM has chosen its Rust front end. Under `auto`, vLLM takes the Python one unless the
+    model or a flag needs Rust.
+    """
     from vllm import envs
     from vllm.logger import init_logger
 

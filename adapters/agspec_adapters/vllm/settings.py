@@ -1,4 +1,4 @@
-"""The plugin's settings, and how it refuses a set-up."""
+"""Reads the plugin's settings, and defines the error with which the plugin refuses a set-up."""
 
 from agspec_proto.errors import UserError
 from agspec_proto.settings import Settings
@@ -10,7 +10,7 @@ class UnsupportedSetupError(UserError, ValueError):
 
 
 def plugin_settings() -> Settings:
-    """Each of vLLM's processes reads them for itself, from the variables and the file."""
+    """Returns checked settings. Each of vLLM's processes reads them for itself, from the variables and the file."""
     try:
         settings = Settings()
         settings.check(Reader.PLUGIN)

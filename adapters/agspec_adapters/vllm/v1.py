@@ -1,4 +1,4 @@
-"""The stub that makes the V1 model runner verify drafts. The scheduler supplies them."""
+"""This stub drafter makes the V1 model runner verify drafts, which the scheduler supplies."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the V2 model runner needs to verify AgSpec's drafts, in both modes."""
+"""This speculator and this worker make the V2 model runner verify AgSpec's drafts, in both modes."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from agspec_adapters.vllm.settings import UnsupportedSetupError
 
-# The CPU's worker must be imported before anything else of the GPU's, which it patches.
+# The CPU's worker patches the GPU's modules, and so must be imported before any of them.
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
 elif current_platform.is_cuda_alike():
@@ -32,10 +32,10 @@ __all__ = ["Worker"]
 
 
 class Speculator(BaseSpeculator):
-    """Proposes nothing: when it is called, the step's tokens are still on their way from the device."""
+    """Proposes nothing, since the step's tokens are still on their way from the device when `propose` runs."""
 
     def __new__(cls, vllm_config: Any, device: Any, req_states: Any) -> Any:
-        """The user's model drafter takes its place. The runner must see that one's own class."""
+        """Returns the user's model drafter instead, if there is one, since the runner must see that drafter's class."""
         registration.check_engine(vllm_config)
         if own := drafter.own_config(vllm_config.speculative_config):
             with noted("building the model drafter"):
@@ -57,7 +57,7 @@ class Speculator(BaseSpeculator):
 
 
 class Worker(PlatformWorker):
-    """In the synchronous mode the scheduler supplies the drafts. In the fast mode, this asks for them."""
+    """In the synchronous mode the scheduler supplies the drafts. In the fast mode, this worker asks for them."""
 
     _start_up: StartUp | None = None
     _limits: DraftLimits | None = None
@@ -89,7 +89,8 @@ class Worker(PlatformWorker):
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         assert self._start_up
         self._limits = self._start_up.limits()
-        fast, self._fast = self._fast, None  # Warming up runs made-up requests through `execute_model`.
+        fast = self._fast
+        self._fast = None  # Warming up runs made-up requests through `execute_model`.
         with noted("warming up and capturing graphs"):
             times = super().compile_or_warm_up_model(*args, **kwargs)
         self._fast = fast
@@ -100,7 +101,7 @@ class Worker(PlatformWorker):
         return times
 
     def extend_kv_cache(self, *args: Any, **kwargs: Any) -> None:
-        """Only now is the cache as it will be while serving."""
+        """Begins serving, since an extensible cache has its final size only after this call."""
         super().extend_kv_cache(*args, **kwargs)
         if not self._is_serving:
             self._begin_serving()
@@ -120,17 +121,18 @@ class Worker(PlatformWorker):
         return output
 
     def take_draft_token_ids(self) -> Any:
-        """The scheduler builds its grammar masks from these."""
+        """Returns the step's drafts, from which the scheduler builds its grammar masks."""
         return (self._fast and self._fast.draft_token_ids()) or super().take_draft_token_ids()
 
     def shutdown(self) -> None:
         if self._fast:
             self._fast.close()
-        self._fast = self._start_up = None
+        self._fast = None
+        self._start_up = None
         super().shutdown()
 
     def _maybe_activate_jit_monitor(self) -> None:
-        """The self-check is the last of the warm-up: it compiles the kernels for drafts of every length."""
+        """Holds the monitor back until after the self-check, which compiles the kernels for drafts of every length."""
         if self._is_serving:
             super()._maybe_activate_jit_monitor()
 
@@ -139,7 +141,8 @@ class Worker(PlatformWorker):
         runner = self.model_runner
         with noted("checking drafts"):
             findings = self._start_up.finish()
-        self._limits, self._is_serving = findings.limits, True
+        self._limits = findings.limits
+        self._is_serving = True
         self._maybe_activate_jit_monitor()
         lockstep = Lockstep(runner, is_uniform=bool(findings.limits.uniform_lens)) if runner.dp_size > 1 else None
         if self.vllm_config.scheduler_config.async_scheduling:
@@ -147,12 +150,14 @@ class Worker(PlatformWorker):
         elif self.is_driver_worker:
             leave_for_scheduler(self.vllm_config, findings.setup)
 
-    def _within_limits(self, step: SchedulerOutput) -> Any:
-        """vLLM keeps as much memory free as warm-up needed, so warm-up gets as many logits as serving can have.
+    def _within_limits(self, step: SchedulerOutput) -> SchedulerOutput:
+        """Returns the step with its drafts cut to as many logits as serving can have.
 
-        Left alone it would verify the widest drafts, for as few requests as have room for those.
+        vLLM keeps as much memory free as warm-up needed. Left alone, warm-up would verify the widest drafts, for as few
+        requests as have room for those.
         """
-        if not (self._limits and (drafts := step.scheduled_spec_decode_tokens)):
+        drafts = step.scheduled_spec_decode_tokens
+        if not (self._limits and drafts):
             return step
         depth = drafter.depth_of(self.vllm_config.speculative_config)
         most_logits = max(self._limits.max_tokens, self.model_runner.max_num_reqs * (1 + depth))

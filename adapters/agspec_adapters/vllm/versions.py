@@ -1,4 +1,4 @@
-"""Which vLLM releases are supported, and all that differs between them. Imports no vLLM."""
+"""Says which vLLM releases are supported, and holds all that differs between them. Imports no vLLM."""
 
 import importlib.metadata
 import itertools
@@ -35,7 +35,7 @@ def is_tested(version: str) -> bool:
 
 
 def is_newer(version: str) -> bool:
-    """Than any that was tested."""
+    """Returns whether the release is newer than any that was tested."""
     return _release(version) > max(_TESTED)
 
 
@@ -44,37 +44,37 @@ def newer_warning(version: str) -> str:
 
 
 def has_v2_runner(version: str) -> bool:
-    """Only that model runner can take its drafts after a step has been planned, as the fast mode needs."""
+    """Returns whether vLLM has the V2 runner, which alone can take drafts after planning, as the fast mode needs."""
     return _release(version) >= _FIRST_WITH_METHOD_REGISTRY
 
 
 def verifies_every_step(version: str) -> bool:
-    """Also one without drafts."""
+    """Returns whether the release runs its verifier even in a step without drafts."""
     return _release(version) == (0, 32)
 
 
 def overruns_stop_strings(version: str) -> bool:
-    """Whether a reply keeps the token ids that its last step wrote after a stop string."""
+    """Returns whether a reply keeps the token ids that its last step wrote after a stop string."""
     return _release(version) < (0, 32)
 
 
 def mixes_up_sampling_options(version: str) -> bool:
-    """Even without drafts, a request can get another's `allowed_token_ids`, and on a CPU it can lose its seed."""
+    """Returns whether vLLM itself can give a request another's `allowed_token_ids`, or on a CPU lose its seed."""
     return _release(version) < (0, 32)
 
 
 def has_masks_on_device(version: str) -> bool:
-    """Grammar masks, for each request slot and position."""
+    """Returns whether the device holds a grammar mask for each request slot and position."""
     return _release(version) < (0, 36)
 
 
 def gdn_replay_width(version: str) -> int:
-    """How many drafted tokens ReplaySSM verifies in GDN layers."""
+    """Returns how many drafted tokens ReplaySSM verifies in GDN layers."""
     return 7 if _release(version) >= (0, 36) else 0
 
 
 def has_single_state(version: str) -> bool:
-    """Whether `patches/single_state` finds its hooks. They are private, so an untested release does not count."""
+    """Returns whether `patches/single_state` finds its hooks. They are private, so only a tested release counts."""
     return is_tested(version) and _release(version) >= (0, 36)
 
 
@@ -83,11 +83,12 @@ def waiting_requests(scheduler: Any) -> Iterator[Any]:
 
 
 def uncached_tokens(scheduler: Any, request: Any) -> int:
-    """Of a waiting request. An agent's prompt is long, but nearly all of it is in the prefix cache."""
-    if estimator := getattr(scheduler, "prefill_estimator", None):  # From 0.36. It remembers its look-ups.
+    """Returns the tokens that a waiting request must compute. An agent's long prompt is nearly all cached."""
+    # vLLM has an estimator from 0.36, which remembers its look-ups.
+    if estimator := getattr(scheduler, "prefill_estimator", None):
         return int(estimator.num_prefill_tokens(request))
     cache = scheduler.kv_cache_manager
-    if hasattr(cache, "prefix_cache_lookup_enabled"):  # Not up to 0.26.
+    if hasattr(cache, "prefix_cache_lookup_enabled"):  # Releases up to 0.26 lack this method.
         reads_cache = cache.prefix_cache_lookup_enabled(request)
     else:
         reads_cache = cache.enable_caching and not request.skip_reading_prefix_cache
@@ -98,7 +99,7 @@ def uncached_tokens(scheduler: Any, request: Any) -> int:
 
 
 def sampled_output(output: Any) -> Any:
-    """The AsyncOutput of a step. KV checksums and iteration timing each wrap it."""
+    """Returns a step's AsyncOutput, which KV checksums and iteration timing may each have wrapped."""
     while not hasattr(output, "copy_event"):
         output = getattr(output, "output", None) or output._output
     return output

@@ -1,1 +1,1 @@
-"""What `agspec bench` needs from inside vLLM. Nothing that serves imports it."""
+"""This package has what `agspec bench` needs from inside vLLM. Nothing that serves imports it."""

@@ -1,4 +1,4 @@
-"""Forcing workers for a race in which many engines of a large model share one GPU, so that they can start at once.
+"""These teacher-forcing workers let many engines of a large model share one GPU, and start at once.
 
 Layers share one cache, and take turns with two sets of weights. Those are far larger than a GPU's L2 cache, so a step
 moves as many bytes as it would otherwise. The logits are then nonsense, and only the forcing makes the text right.
@@ -13,7 +13,8 @@ import torch
 
 from agspec_adapters.vllm.bench import forcing
 
-_SHARED_FROM, _COPIES = 4_000_000, 2  # A weight's elements, and how many of each shape are real.
+_SHARED_FROM = 4_000_000  # Weights with at least this many elements are shared.
+_COPIES = 2  # This many weights of each shape have memory of their own.
 
 
 class _SharedWeights(torch.overrides.TorchFunctionMode):
@@ -50,14 +51,14 @@ class _Crowded:
 
 class PlainWorker(_Crowded, forcing.PlainWorker):
     def time_steps(self) -> None:
-        """Call it with the device to itself. As it started, the others were starting too."""
+        """Profiles again, since other engines were starting the first time. The device must be otherwise idle."""
         if self.model_runner.adaptive_verification:
             self.model_runner.profile_adaptive_verification()
 
 
 class AgSpecWorker(_Crowded, forcing.AgSpecWorker):
     def _begin_serving(self) -> None:
-        """Not before `time_steps`."""
+        """Does nothing, since serving begins in `time_steps`."""
 
     def time_steps(self) -> None:
         """Runs the self-check, for its timings alone."""

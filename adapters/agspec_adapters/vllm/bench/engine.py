@@ -1,4 +1,4 @@
-"""A vLLM engine in this process, stepped by hand, with one of the drafting methods that are raced."""
+"""Runs a vLLM engine in this process, step by step, with one of the drafting methods that are compared."""
 
 import time
 from collections import Counter
@@ -13,15 +13,16 @@ _WORKERS = "agspec_adapters.vllm.bench"
 
 class Engine:
     def __init__(self, arguments: Mapping[str, Any], *, with_agspec: bool, forced: bool, crowded: bool = False) -> None:
-        """With `forced`, a request writes the reply that it comes with. That is for models with random weights.
+        """With `forced`, which is for models with random weights, a request writes the reply that it comes with.
 
-        With `crowded` too, it takes little of the device's memory, and `time_steps` must be called first.
+        With `crowded` too, the engine takes little of the device's memory, and `time_steps` must be called first.
         """
         from vllm import LLM
 
         if forced and has_v2_runner(installed_version()):
-            worker = f"{'crowded' if crowded else 'forcing'}.{'AgSpecWorker' if with_agspec else 'PlainWorker'}"
-            arguments = {**arguments, "worker_cls": f"{_WORKERS}.{worker}"}
+            module = "crowded" if crowded else "forcing"
+            worker = "AgSpecWorker" if with_agspec else "PlainWorker"
+            arguments = {**arguments, "worker_cls": f"{_WORKERS}.{module}.{worker}"}
         elif forced:
             arguments = {**arguments, "worker_cls": f"{_WORKERS}.forcing_v1_runner.ForcingWorker"}
         self._llm = LLM(**(engine_arguments(**arguments) if with_agspec else arguments))
@@ -29,9 +30,10 @@ class Engine:
         self._core = self._engine.engine_core.engine_core
         # With tensor parallelism the workers are in other processes, where nothing is timed or counted.
         self._worker = getattr(self._core.model_executor, "driver_worker", None)
-        self._with_agspec, self._forced = with_agspec, forced
+        self._with_agspec = with_agspec
+        self._forced = forced
         self.draft_seconds = 0.0
-        """For which the engine's loop was held up by the drafter. Zero for one that runs on the device."""
+        """Drafting has held up the engine's loop for this long. A drafter on the device adds nothing."""
 
     @property
     def max_len(self) -> int:
@@ -39,10 +41,11 @@ class Engine:
 
     @property
     def failures(self) -> Counter[str]:
-        return Counter(link.failures.counts if self._with_agspec and (link := self._drafting()) else {})
+        link = self._drafting() if self._with_agspec else None
+        return Counter(link.failures.counts if link else {})
 
     def chat_prompt(self, messages: list[dict[str, Any]], tools: Sequence[Any] = ()) -> list[int] | None:
-        """None if the model has no chat template."""
+        """Returns the prompt's tokens, or None if the model has no chat template."""
         tokenizer = self._llm.get_tokenizer()
         if not getattr(tokenizer, "chat_template", True):
             return None
@@ -55,7 +58,7 @@ class Engine:
     def submit(
         self, request_id: str, prompt: list[int], reply: list[int], tags: Mapping[str, Any], temperature: float = 0
     ) -> None:
-        """A model that writes freely takes only its limit from `reply`."""
+        """Adds a request. Unless the engine is forced, `reply` only sets `max_tokens`."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         params = SamplingParams(
@@ -69,7 +72,7 @@ class Engine:
         self._engine.add_request(request_id, {"prompt_token_ids": prompt}, params)
 
     def step(self) -> Iterator[tuple[str, Sequence[int], bool]]:
-        """For each request that got tokens: its id, those tokens, and whether it has finished."""
+        """Returns, for each request that got tokens, its id, those tokens, and whether it has finished."""
         return ((each.request_id, each.outputs[0].token_ids, each.finished) for each in self._engine.step())
 
     def abort(self, request_ids: list[str]) -> None:
@@ -93,13 +96,13 @@ class Engine:
                 setattr(drafting, name, self._timed(getattr(drafting, name)))
 
     def remember(self, replies: list[list[int]]) -> None:
-        """Gives them to vLLM's suffix drafter, as if it had seen them written."""
+        """Gives the replies to vLLM's suffix drafter, as if it had seen them written."""
         self._llm.collective_rpc(
             _remember_on_device if has_v2_runner(installed_version()) else _remember, args=(replies,)
         )
 
     def forget(self) -> None:
-        """The prompts in the cache, and the replies that vLLM's suffix drafter has seen. On the V2 runner."""
+        """Clears the prefix cache, and the replies that vLLM's suffix drafter has seen. This needs the V2 runner."""
         self._drain()
         self._llm.reset_prefix_cache()
         self._llm.collective_rpc(_forget)
@@ -110,15 +113,16 @@ class Engine:
         (self._pipeline() or self._core.scheduler._sync.synchronous).skip()
 
     def _drain(self) -> None:
-        while self._core.scheduler.has_requests() or self._core.batch_queue:  # Frees the last requests' slots.
+        # These steps free the last requests' slots.
+        while self._core.scheduler.has_requests() or self._core.batch_queue:
             self._core.step_fn()
 
     def _pipeline(self) -> Any:
-        """None outside the fast mode."""
+        """Returns the worker's Pipeline, or None outside the fast mode."""
         return getattr(getattr(self._worker, "_fast", None), "pipeline", None)
 
     def _drafting(self) -> Any:
-        """None if nothing drafts on the CPU."""
+        """Returns AgSpec's Link or vLLM's drafter, or None if nothing drafts on the CPU."""
         if self._with_agspec:
             return getattr(self._pipeline() or getattr(self._core.scheduler, "_sync", None), "link", None)
         return getattr(getattr(self._worker, "model_runner", None), "drafter", None)
@@ -154,7 +158,8 @@ def _remember_on_device(worker: Any, replies: list[list[int]]) -> None:
     import torch
 
     states = worker.model_runner.req_states
-    states.req_id_to_index["history"], states.prompt_len.np[0] = 0, 0  # A free slot.
+    states.req_id_to_index["history"] = 0  # Slot 0 is free.
+    states.prompt_len.np[0] = 0
     with torch.inference_mode():
         for reply in replies:
             tokens = torch.tensor(reply[: states.max_model_len], dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""Teacher forcing on the V2 model runner, on a GPU or the CPU rig, for benchmarks and tests only.
+"""Does teacher forcing on the V2 model runner, on a GPU or the CPU rig, for benchmarks and tests only.
 
 Forward passes, verification and sampling stay real. The logged token's logit is raised on the device, so nothing
 here waits for a step, and asynchronous scheduling overlaps as it would in production. A model drafter runs too, and its
@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from agspec_adapters.vllm.protocols import SchedulerOutput
 from agspec_adapters.vllm.v2 import PlatformWorker, Worker  # type: ignore[attr-defined]
 
 _UNSCRIPTED = -1
 
 
 class _Script:
-    """For each slot and position: the token that must follow, and the proposal that must follow that."""
+    """Holds, for each slot and position, the token that must follow and the proposal that must follow that token."""
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
@@ -23,12 +24,15 @@ class _Script:
         # A draft may reach past the longest sequence.
         shape = runner.max_num_reqs, runner.max_model_len + runner.decode_query_len, 1 + depth
         self._tokens = torch.full(shape, _UNSCRIPTED, dtype=torch.int32, device=runner.device)
-        self._add_requests, runner.add_requests = runner.add_requests, self._add_with_scripts
-        self._sample, runner.sample = runner.sample, self._sample_forced
+        self._add_requests = runner.add_requests
+        runner.add_requests = self._add_with_scripts
+        self._sample = runner.sample
+        runner.sample = self._sample_forced
         if depth:
-            self._propose, runner.speculator.propose = runner.speculator.propose, self._propose_forced
+            self._propose = runner.speculator.propose
+            runner.speculator.propose = self._propose_forced
 
-    def _add_with_scripts(self, step: Any) -> None:
+    def _add_with_scripts(self, step: SchedulerOutput) -> None:
         self._add_requests(step)
         for request in step.scheduled_new_reqs:
             rows = self._tokens[self._runner.req_states.req_id_to_index[request.req_id]].fill_(_UNSCRIPTED)
@@ -41,7 +45,8 @@ class _Script:
 
     def _sample_forced(self, hidden_states: Any, batch: Any, *rest: Any) -> Any:
         tokens = self._tokens[batch.expanded_idx_mapping, batch.positions[batch.logits_indices], :1].long()
-        model_state, columns = self._runner.model_state, tokens.clamp(min=0)
+        model_state = self._runner.model_state
+        columns = tokens.clamp(min=0)
         compute = model_state.compute_sample_logits
 
         def compute_forced(states: Any) -> Any:
@@ -55,7 +60,8 @@ class _Script:
             model_state.compute_sample_logits = compute
 
     def _propose_forced(self, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
-        proposed, slots = self._propose(input_batch, *args, **kwargs).clone(), input_batch.idx_mapping
+        proposed = self._propose(input_batch, *args, **kwargs).clone()
+        slots = input_batch.idx_mapping
         scripted = self._tokens[slots, self._runner.req_states.num_computed_tokens.gpu[slots] - 1, 1:]
         own = proposed[:, : scripted.shape[1]]
         scripted = scripted[:, : own.shape[1]]

@@ -1,7 +1,7 @@
-"""Teacher forcing on vLLM 0.32's CPU worker, for benchmarks and tests only.
+"""Does teacher forcing on vLLM 0.32's CPU worker, for benchmarks and tests only.
 
 Forward passes and verification stay real. Only the logits are changed, so that the greedy token is
-the logged one. That runner refuses logits processors beside speculation, hence the wrapper.
+the logged one. The V1 runner refuses logits processors beside speculation, so `compute_logits` is wrapped.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ class ForcingWorker(CPUWorker):
         model.compute_logits = lambda *inputs: self._force(compute_logits(*inputs))
 
     def reply(self, request: Any) -> list[int]:
-        """The tokens that a request must write."""
+        """Returns the tokens that a request must write."""
         return list((request.sampling_params.extra_args or {}).get("force", ()))
 
     def _force(self, logits: Any) -> Any:

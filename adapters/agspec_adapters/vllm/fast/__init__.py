@@ -1,1 +1,1 @@
-"""The fast mode: the scheduler leaves room for drafts, and the worker asks for them and fills it."""
+"""In the fast mode, the scheduler leaves room for drafts, and the worker asks for them and fills that room."""

@@ -1,4 +1,4 @@
-"""vLLM's scheduler in the fast mode. It plans a step before any draft for it exists, so it only leaves room.
+"""In the fast mode, the scheduler plans a step before any draft for it exists, so it only leaves room.
 
 The worker fills that room, and vLLM counts what it leaves empty as rejected.
 """
@@ -13,8 +13,9 @@ from agspec_adapters.vllm.protocols import Request, SchedulerOutput
 from agspec_adapters.vllm.setup import drafter, registration
 
 # The engine fills a grammar mask for each position of a request's room, at every step, whether or not it gets a draft.
-_MOST_GRAMMAR_ROOM, _LEAST_GRAMMAR_ROOM = 15, 3
-_GRAMMAR_MASKS = 128  # For a whole step. A large batch shares them.
+_MOST_GRAMMAR_ROOM = 15
+_LEAST_GRAMMAR_ROOM = 3
+_GRAMMAR_MASKS = 128  # The requests of one step share this many masks.
 
 
 class FastScheduler(AsyncScheduler):
@@ -40,7 +41,9 @@ class FastScheduler(AsyncScheduler):
     def update_from_output(self, scheduler_output: SchedulerOutput, output: Any, *args: Any, **kwargs: Any) -> Any:
         if scheduler_output.scheduled_spec_decode_tokens and output.num_drafted_tokens_per_req is None:
             # The step ran without drafts. vLLM's metrics would count all the room as drafted.
-            output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = [0] * len(output.req_ids)
+            zeros = [0] * len(output.req_ids)
+            output.num_drafted_tokens_per_req = zeros
+            output.num_verified_tokens_per_req = zeros
         return super().update_from_output(scheduler_output, output, *args, **kwargs)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +51,7 @@ class FastScheduler(AsyncScheduler):
         return super()._free_request(request, *args, **kwargs)
 
     def _divide_room(self) -> None:
-        """Empty room takes from the step's budget as a draft does, so it too gets only what prompts leave.
+        """Shares out the tokens that prompts leave, since empty room takes from the step's budget as a draft does.
 
         A model drafter keeps the room that it would have without AgSpec.
         """
@@ -56,9 +59,10 @@ class FastScheduler(AsyncScheduler):
         if not decoding:
             return
         portion = min(self._budget.for_drafts() // len(decoding), self.num_spec_tokens)
-        grammars = sum(request.use_structured_output for request in decoding)
+        grammars = sum(1 for request in decoding if request.use_structured_output)
         masks_each = max(_GRAMMAR_MASKS // max(grammars, 1), _LEAST_GRAMMAR_ROOM)
         grammar_portion = min(portion, masks_each, _MOST_GRAMMAR_ROOM)
         for request in decoding:
             room = grammar_portion if request.use_structured_output else portion
-            request.spec_token_ids = [-1] * max(room, min(len(request.spec_token_ids), self._depth))
+            drafter_room = min(len(request.spec_token_ids), self._depth)
+            request.spec_token_ids = [-1] * max(room, drafter_room)

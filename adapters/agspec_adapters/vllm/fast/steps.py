@@ -1,4 +1,4 @@
-"""The worker's side of the fast mode: puts drafts into the room that the scheduler left, and drops the rest."""
+"""In the fast mode, the worker puts drafts into the room that the scheduler left, and drops the rest."""
 
 import copy
 import functools
@@ -24,11 +24,14 @@ class FastSteps:
     def __init__(self, runner: Any, findings: Findings, lockstep: Lockstep | None) -> None:
         self.pipeline: Pipeline | None = None
         self._runner = runner
-        self._findings, self._limits = findings, findings.limits
-        self._drafts: Drafts | None = None  # None: the model drafter's, if any, as they are on the device.
+        self._findings = findings
+        self._limits = findings.limits
+        self._drafts: Drafts = {}
+        self._drafts_are_placeholders = True
+        """If true, `_drafts` gives only lengths. The tokens are the model drafter's, if any, and are on the device."""
         self._has_drafter = drafter.depth_of(runner.speculative_config) > 0
-        self._depth = 0  # To which it drafted in the last step.
-        self._is_timed = False
+        self._depth = 0  # The model drafter proposed this many tokens in the last step.
+        self._is_timed = False  # A step is timed only if it reads no prompt.
         self._draft_share = 0.0
         self._lockstep = lockstep
         if get_tp_group().rank_in_group == 0:
@@ -40,39 +43,29 @@ class FastSteps:
                 governor=registration.governor(link, has_drafter=self._has_drafter),
             )
 
-    def fill(self, step: SchedulerOutput) -> Any:
-        """Returns the SchedulerOutput to run."""
-        limits, fillers = self._limits, step.scheduled_spec_decode_tokens
+    def fill(self, step: SchedulerOutput) -> SchedulerOutput:
+        """Returns the step to run, with drafts in place of the scheduler's placeholders. `step` is not changed."""
         depth = self._depth
         if self._has_drafter and step.total_num_scheduled_tokens:
             self._depth = step.num_spec_tokens_to_schedule
-        prompt_tokens = step.total_num_scheduled_tokens - len(fillers) - sum(map(len, fillers.values()))
-        budget = limits.budget(len(fillers), depth, prompt_tokens)
-        most = min(limits.width, budget)
-        room = {key: min(len(each), most) for key, each in fillers.items()}
+        placeholders = step.scheduled_spec_decode_tokens
+        prompt_tokens = step.total_num_scheduled_tokens - len(placeholders) - sum(map(len, placeholders.values()))
         self._is_timed = not prompt_tokens
-        is_uniform = bool(limits.uniform_lens) and (self._is_timed or limits.pads_beside_prompts)
-
-        step = own_copy(step) if room else step  # This comes before the wait, where it costs the device nothing.
-        self._drafts = self._ask(step, room, depth, budget, is_uniform)
-        if room:
-            self._drafts = get_tp_group().broadcast_object(self._drafts)
-        drafts = self._drafts
-        if drafts is None:
-            drafts = limits.cut({key: each[:depth] for key, each in fillers.items()}, budget) if depth else {}
-        if (level := limits.levelled(drafts, step)) != drafts:
-            drafts = level
-            self._reshaped(None if self._drafts is None else drafts)
-        if self._lockstep and step.total_num_scheduled_tokens:
-            drafts = self._as_on_other_ranks(self._lockstep, drafts, room, budget)
         self._draft_share = 0.0
-        if not room:
-            return step
-        put_drafts(step, drafts)
-        if not self._is_timed:
-            self._draft_share = sum(map(len, drafts.values())) / step.total_num_scheduled_tokens
-        if self._drafts and self._findings.needs_exact_counts:
-            step.scheduled_cached_reqs = self._with_exact_counts(step.scheduled_cached_reqs)
+        budget = self._limits.budget(len(placeholders), depth, prompt_tokens)
+        longest = min(self._limits.width, budget)
+        room = {key: min(len(reserved), longest) for key, reserved in placeholders.items()}
+        if room:
+            step = own_copy(step)  # Copying before the wait for drafts costs the device nothing.
+
+        self._choose_drafts(step, room, depth, budget)
+        levelled = self._limits.levelled(self._drafts, step)
+        if levelled != self._drafts:
+            self._replace_drafts(levelled)
+        if self._lockstep and step.total_num_scheduled_tokens:
+            self._match_other_ranks(self._lockstep, room, budget)
+        if room:
+            self._put_drafts(step)
         return step
 
     def launched(self, output: Any) -> None:
@@ -81,8 +74,8 @@ class FastSteps:
             self.pipeline.launched(read_tokens, is_timed=self._is_timed, draft_share=self._draft_share)
 
     def draft_token_ids(self) -> Any:
-        """None: the runner has them."""
-        if self._drafts is None:
+        """Returns the step's drafts as DraftTokenIds, or None if only the model runner has their tokens."""
+        if self._drafts_are_placeholders:
             return None
         return DraftTokenIds(list(self._drafts), [draft[:] for draft in self._drafts.values()])
 
@@ -90,9 +83,23 @@ class FastSteps:
         if self.pipeline:
             registration.disconnect(self.pipeline.link)
 
-    def _ask(
-        self, step: SchedulerOutput, room: Mapping[str, int], depth: int, budget: int, is_uniform: bool
-    ) -> Drafts | None:
+    def _choose_drafts(self, step: SchedulerOutput, room: Mapping[str, int], depth: int, budget: int) -> None:
+        """Takes the first rank's drafts. If that rank did not ask, keeps placeholders for the model drafter's."""
+        drafts = self._ask(step, room, depth, budget)
+        if room:
+            drafts = get_tp_group().broadcast_object(drafts)
+        self._drafts_are_placeholders = drafts is None
+        if drafts is not None:
+            self._drafts = drafts
+        elif depth:
+            placeholders = {key: reserved[:depth] for key, reserved in step.scheduled_spec_decode_tokens.items()}
+            self._drafts = self._limits.cut(placeholders, budget)
+        else:
+            self._drafts = {}
+
+    def _ask(self, step: SchedulerOutput, room: Mapping[str, int], depth: int, budget: int) -> Drafts | None:
+        """Returns drafts that fit the step, or None if this rank did not wait for the sidecar or failed."""
+        is_uniform = bool(self._limits.uniform_lens) and (self._is_timed or self._limits.pads_beside_prompts)
         if not (self.pipeline and self._findings.retrieves):
             return None
         try:
@@ -111,40 +118,53 @@ class FastSteps:
             self.pipeline.link.failures.add("step not drafted", error)
             return None
 
-    def _as_on_other_ranks(self, lockstep: Lockstep, drafts: Drafts, room: Mapping[str, int], budget: int) -> Drafts:
+    def _match_other_ranks(self, lockstep: Lockstep, room: Mapping[str, int], budget: int) -> None:
+        """Pads or cuts the drafts to the one length on which the data-parallel ranks agree."""
         if not (self._limits.uniform_lens and self._is_timed):
             lockstep.agree()  # Beside a prompt, no rank replays a full graph anyway.
-            return drafts
-        length = lockstep.agree(*self._limits.uniform_range(drafts, room, budget))
+            return
+        drafts = self._drafts
+        wanted_len, longest_len = self._limits.uniform_range(drafts, room, budget)
+        length = lockstep.agree(wanted_len, longest_len)
         if all(len(drafts.get(key, ())) == length for key in room):
-            return drafts
-        if self._drafts is None:  # The model drafter's are only on the device so far.
+            return
+        if self._drafts_are_placeholders:  # Padding needs the model drafter's tokens, which are still on the device.
             drafts = self._proposals(room, max(map(len, drafts.values()), default=0))
-        drafts = padded(drafts, {}, room, length)
-        self._reshaped(drafts)
-        return drafts
+            self._drafts_are_placeholders = False
+        self._replace_drafts(padded(drafts, {}, room, length))
 
-    def _reshaped(self, drafts: Drafts | None) -> None:
+    def _replace_drafts(self, drafts: Drafts) -> None:
         self._drafts = drafts
-        if self.pipeline and drafts is not None:
+        if self.pipeline and not self._drafts_are_placeholders:
             self.pipeline.reshaped(drafts)
 
+    def _put_drafts(self, step: SchedulerOutput) -> None:
+        put_drafts(step, self._drafts)
+        if not self._is_timed:
+            self._draft_share = sum(map(len, self._drafts.values())) / step.total_num_scheduled_tokens
+        if self._drafts and not self._drafts_are_placeholders and self._findings.needs_exact_counts:
+            step.scheduled_cached_reqs = self._with_exact_counts(step.scheduled_cached_reqs)
+
     def _proposals(self, room: Mapping[str, int], depth: int) -> Drafts:
+        """Returns the model drafter's tokens for each request, and waits for the device to get them."""
         if not depth:
             return {}
         states = self._runner.req_states
-        rows = states.draft_tokens[:, :depth].cpu().numpy()[[states.req_id_to_index[key] for key in room]].tolist()
+        all_rows = states.draft_tokens[:, :depth].cpu().numpy()
+        rows = all_rows[[states.req_id_to_index[key] for key in room]].tolist()
         return {
-            key: list(itertools.takewhile(lambda token: token >= 0, row[:fillers]))
-            for (key, fillers), row in zip(room.items(), rows, strict=True)
+            key: list(itertools.takewhile(lambda token: token >= 0, row[:max_len]))
+            for (key, max_len), row in zip(room.items(), rows, strict=True)
         }
 
     def _with_exact_counts(self, cached: Any) -> Any:
-        """The scheduler's counts assume that all the last step's room was filled and accepted.
+        """Returns a copy of the CachedRequestData with the device's counts of computed tokens.
 
-        That step has ended by now. Reading them still takes time that the device waits for.
+        The scheduler's counts assume that all the last step's room was filled and accepted. That step has ended by now,
+        but reading the counts still takes time that the device waits for.
         """
-        states, cached = self._runner.req_states, copy.copy(cached)
+        states = self._runner.req_states
+        cached = copy.copy(cached)
         exact = states.num_computed_tokens.gpu.tolist()
         cached.num_computed_tokens = [
             min(assumed, exact[states.req_id_to_index[key]])
@@ -163,7 +183,7 @@ class FastSteps:
 
 
 def _new_tokens(output: Any) -> Iterator[tuple[str, list[int]]]:
-    """Reads an AsyncOutput's arrays. Its `get_output` is the executor's to call, once."""
+    """Yields each request's id and new tokens, without `get_output`, which only the executor may call, once."""
     output = versions.sampled_output(output)
     output.copy_event.synchronize()
     counts = output.num_sampled_tokens_np.tolist()

@@ -1,1 +1,1 @@
-"""Before the engine runs: AgSpec's arguments, the checks on them, the width, and what the sidecar is told."""
+"""Chooses and checks AgSpec's arguments and width before the engine runs, and describes them to the sidecar."""

@@ -23,7 +23,8 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     own = (speculation.get("speculator_options") or {}).get(drafter.OPTION) or {}
     names_classes = yours.get("scheduler_cls") or yours.get("worker_cls") not in (None, "auto")
     step_down = None if settings.step_down and width.must_stay(merged) else settings.step_down
-    if step_down == "retrieval" and not names_classes:  # Those derive from ours, and need the rest.
+    # A user's own classes derive from ours, and so need AgSpec's other arguments.
+    if step_down == "retrieval" and not names_classes:
         return merged | {"speculative_config": own or None}
     vllm_names.check(version)
     merged["scheduler_cls"] = yours.get("scheduler_cls") or SCHEDULER
@@ -35,7 +36,8 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     if obstacle := _sync_reason(merged, version, settings.mode):
         if own:
             raise UnsupportedSetupError(f"{checks.DRAFTER_NEEDS_FAST_MODE}, but {obstacle}")
-        merged["async_scheduling"], reasons["mode"] = False, obstacle
+        merged["async_scheduling"] = False
+        reasons["mode"] = obstacle
     checks.check_choices(
         version,
         scheduler_cls=merged["scheduler_cls"],
@@ -52,18 +54,20 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     chosen = width.choose(merged, speculation_at, _set_width(speculation, settings.cap))
     if step_down == "width" and chosen.tokens > width.MIN_WIDTH:
         chosen = dataclasses.replace(chosen, tokens=width.MIN_WIDTH, reason="stepped down")
-    if (depth := own.get("num_speculative_tokens") or 0) > chosen.tokens:
+    depth = own.get("num_speculative_tokens") or 0
+    if depth > chosen.tokens:
         chosen = dataclasses.replace(chosen, tokens=depth, reason="the drafter's depth")
     merged |= chosen.arguments | {"speculative_config": speculation_at(chosen.tokens)}
     reasons["width"] = chosen.reason
-    if isinstance(additional := yours.get("additional_config") or {}, dict):
-        # Arguments that were merged before keep the reasons of that time.
+    additional = yours.get("additional_config") or {}
+    if isinstance(additional, dict):
+        # Arguments that are merged a second time keep the reasons from the first.
         merged["additional_config"] = additional | {REASONS_KEY: reasons | additional.get(REASONS_KEY, {})}
     return merged
 
 
 def _speculation(yours: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user has set of AgSpec's own speculative configuration. A drafter's goes inside it, unchanged."""
+    """Returns the user's part of AgSpec's speculative configuration. A drafter's is nested inside, unchanged."""
     given = yours.get("speculative_config") or {}
     if not isinstance(given, Mapping):
         raise UnsupportedSetupError(f"speculative_config must be a dict, not {type(given).__name__}")
@@ -80,7 +84,7 @@ def _speculation(yours: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sync_reason(arguments: Mapping[str, Any], version: str, mode: str) -> str:
-    """Empty: vLLM decides, and schedules asynchronously wherever it can."""
+    """Returns why the mode must be synchronous. If that is empty, vLLM schedules asynchronously wherever it can."""
     if mode == "sync" and arguments.get("async_scheduling"):
         raise UnsupportedSetupError("remove --async-scheduling, or the setting `mode`, which is sync")
     if mode == "sync":
@@ -91,7 +95,9 @@ def _sync_reason(arguments: Mapping[str, Any], version: str, mode: str) -> str:
 
 
 def _set_width(speculation: Mapping[str, Any], cap: int | None) -> width.Width | None:
-    if (tokens := speculation.get("num_speculative_tokens")) is not None:
+    """Returns the width that the user has set, if any."""
+    tokens = speculation.get("num_speculative_tokens")
+    if tokens is not None:
         if not isinstance(tokens, int) or not 1 <= tokens <= MAX_CAP:
             raise UnsupportedSetupError(f"num_speculative_tokens must be from 1 to {MAX_CAP}, not {tokens!r}")
         return width.Width(tokens, "set by num_speculative_tokens")

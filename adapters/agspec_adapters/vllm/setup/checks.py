@@ -17,7 +17,8 @@ DRAFTER_NEEDS_FAST_MODE = "AgSpec adds to a model drafter only in the fast mode"
 def check_config(config: Any, version: str) -> None:
     """`config` is a VllmConfig."""
     versions.check_version(version)
-    speculation, scheduling = config.speculative_config, config.scheduler_config
+    speculation = config.speculative_config
+    scheduling = config.scheduler_config
     if not is_ours(speculation):
         wanted = json.dumps(speculative_config(version, MAX_WIDTH))
         raise UnsupportedSetupError(f"on vLLM {version}, AgSpec needs --speculative-config '{wanted}'")
@@ -31,7 +32,7 @@ def check_config(config: Any, version: str) -> None:
         rejection_sample_method=speculation.rejection_sample_method,
     )
     if plugin_settings().mode == "sync" and scheduling.async_scheduling:
-        # vLLM has settled the mode by now, and the fast one works.
+        # A warning is enough: vLLM has settled the mode by now, and the fast mode works.
         logging.getLogger("vllm.agspec").warning(
             "AgSpec: the setting `mode` is sync, but it needs --no-async-scheduling"
         )
@@ -54,7 +55,8 @@ def check_choices(
         raise UnsupportedSetupError(f"AgSpec needs --scheduler-cls {SCHEDULER}, or a subclass of it")
     if versions.has_v2_runner(version) and not _derives_from(worker_cls, WORKER):
         raise UnsupportedSetupError(f"on vLLM {version}, AgSpec needs --worker-cls {WORKER}, or a subclass of it")
-    if async_scheduling and (obstacle := fast_mode_obstacle(version, scheduler_cls)):
+    obstacle = fast_mode_obstacle(version, scheduler_cls)
+    if async_scheduling and obstacle:
         raise UnsupportedSetupError(f"AgSpec needs --no-async-scheduling here: {obstacle}")
     if pipeline_parallel_size > 1:
         raise UnsupportedSetupError("AgSpec does not support pipeline parallelism; use tensor parallelism")
@@ -63,7 +65,7 @@ def check_choices(
 
 
 def fast_mode_obstacle(version: str, scheduler_cls: Any) -> str:
-    """Empty if there is none."""
+    """Returns why the fast mode cannot run, or an empty string if it can."""
     if not versions.has_v2_runner(version):
         return "the fast mode needs vLLM 0.35 or later"
     if _name(scheduler_cls) != SCHEDULER:
@@ -77,7 +79,7 @@ def _name(given: Any) -> Any:
 
 def _derives_from(given: Any, ours: str) -> bool:
     if given == ours:
-        return True  # Without importing a worker into the scheduler's process, or the reverse.
+        return True  # Comparing names avoids importing a worker into the scheduler's process, or the reverse.
     if isinstance(given, str):
         try:
             given = pkgutil.resolve_name(":".join(given.rsplit(".", 1)))

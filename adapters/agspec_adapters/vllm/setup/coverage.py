@@ -1,4 +1,4 @@
-"""Which layers the random-traffic test runs. Any other gets drafts only after the self-check has run it."""
+"""Lists the layers that the random-traffic test runs. Any other gets drafts only after the self-check has run it."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.crash_notes import UNCHECKED, noted, start_again_if_possible
 from agspec_adapters.vllm.settings import plugin_settings
 
-# By the layer's class, its attention back ends. On the CPU rig, a GPU's are stand-ins that assert their contracts.
+# Each layer class maps to its tested attention back ends. On the CPU rig, a GPU's back ends are stand-ins that assert
+# their contracts.
 _TESTED_ON_V1 = {"Attention": {"CPU_ATTN", "FLASH_ATTN"}}
 _TESTED_ON_V2 = _TESTED_ON_V1 | {
     "MLAAttention": {"CPU_MLA", "FLASH_ATTN_MLA", "FLASHMLA"},
@@ -17,9 +18,9 @@ _TESTED_ON_V2 = _TESTED_ON_V1 | {
 
 
 def reason_not_to_draft(config: Any, why_unchecked: str) -> str:
-    """For a loaded model that the self-check has not vouched for. Empty if it may have drafts all the same.
+    """Returns why a loaded model that the self-check has not vouched for gets no drafts, or "" if it may have them.
 
-    Under `agspec serve` it raises instead, so that vLLM starts again with the user's own arguments.
+    Under `agspec serve` a reason is raised instead, so that vLLM starts again with the user's own arguments.
     """
     settings = plugin_settings()
     untested = _untested_layers(config)
@@ -36,7 +37,7 @@ def reason_not_to_draft(config: Any, why_unchecked: str) -> str:
 
 
 def _untested_layers(config: Any) -> str:
-    """An encoder's layers do not count, because no draft passes through them."""
+    """Returns the untested layers as text. An encoder's do not count, because no draft passes through them."""
     from vllm.config import get_layers_from_vllm_config
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 

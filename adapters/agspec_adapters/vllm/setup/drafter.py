@@ -1,4 +1,4 @@
-"""The user's model drafter inside AgSpec's speculative configuration. Imports no vLLM.
+"""Keeps the user's model drafter inside AgSpec's speculative configuration. Imports no vLLM.
 
 vLLM has one number for both the drafter's depth and the verifier's width. The engine's configuration holds the
 width, and the drafter is built from a copy that holds its depth.
@@ -12,9 +12,9 @@ from typing import Any
 from agspec_adapters.vllm.settings import UnsupportedSetupError
 
 OPTION = "drafter"
-"""In `speculator_options`: the user's own speculative configuration."""
+"""This key of `speculator_options` holds the user's own speculative configuration."""
 OWN_FIELDS = "drafter_fields"
-"""Beside it, once vLLM has read that: its values of the fields that the engine's configuration replaces."""
+"""Once vLLM has read the user's configuration, this key holds the drafter's values of the fields that we replace."""
 _WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "[ngram]", "suffix", "custom_class", "extract_hidden_states")
 _WITH_THE_TARGET = ("single_forward", "double_forward")
 _ONLY_PREFILLS = ("prefill_context_kv_only", "prefill_skip_draft_verification")
@@ -40,10 +40,11 @@ def check(given: Mapping[str, Any]) -> None:
 
 
 def check_verifies(speculation: Mapping[str, Any]) -> None:
-    for option in filter(speculation.get, _ONLY_PREFILLS):
-        raise UnsupportedSetupError(
-            f"with {option} this engine only prefills, so AgSpec has nothing to add; run it with `vllm serve`"
-        )
+    for option in _ONLY_PREFILLS:
+        if speculation.get(option):
+            raise UnsupportedSetupError(
+                f"with {option} this engine only prefills, so AgSpec has nothing to add; run it with `vllm serve`"
+            )
 
 
 def for_own_head(model_config: Mapping[str, Any]) -> str:
@@ -54,8 +55,10 @@ def for_own_head(model_config: Mapping[str, Any]) -> str:
 
 
 def own_config(speculation: Any) -> Any:
-    """The SpeculativeConfig that the drafter would have without AgSpec, or None if there is no drafter."""
-    if not (fields := (getattr(speculation, "speculator_options", None) or {}).get(OWN_FIELDS)):
+    """Returns the SpeculativeConfig that the drafter would have without AgSpec, or None if there is no drafter."""
+    options = getattr(speculation, "speculator_options", None) or {}
+    fields = options.get(OWN_FIELDS)
+    if not fields:
         return None
     own = copy.copy(speculation)
     vars(own).update(fields)

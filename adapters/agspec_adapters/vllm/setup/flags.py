@@ -1,4 +1,4 @@
-"""What names AgSpec in vLLM's flags."""
+"""vLLM's flags refer to AgSpec by these names."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ PROPOSER = "agspec_adapters.vllm.v1.Proposer"
 MIDDLEWARE = "agspec_adapters.vllm.middleware.Middleware"
 WORKER = "agspec_adapters.vllm.v2.Worker"
 REASONS_KEY = "agspec_reasons"
-"""In vLLM's `additional_config`: why `engine_arguments` chose the mode and the width, for the engine to report."""
+"""This key of `additional_config` says why `engine_arguments` chose the mode and width, for the engine to report."""
 
 
 def speculative_config(version: str, width: int) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import importlib.util
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from vllm.config import CUDAGraphMode, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -16,9 +16,17 @@ class Plan:
     reason: str
 
 
+class _Support(NamedTuple):
+    replays_prompts: bool
+    """If true, every back end replays any step."""
+    obstacle: str
+    """This says why a back end cannot replay even ragged decode steps, and is empty if all can."""
+
+
 def choose(runner: Any, user_chose_ragged: bool) -> Plan:
-    """Sets the flags that the plan needs, so call it before the runner sets up its attention."""
-    compilation, speculation = runner.compilation_config, runner.speculative_config
+    """Returns the plan and sets its flags, so call this function before the runner sets up its attention."""
+    compilation = runner.compilation_config
+    speculation = runner.speculative_config
     if not compilation.cudagraph_mode.has_full_cudagraphs():
         return without_full_graphs(compilation.cudagraph_mode, "vLLM's flags or platform allow no more")
     # Back ends read this flag to learn that steps will be ragged. The rest of that feature stays off, as the
@@ -27,7 +35,8 @@ def choose(runner: Any, user_chose_ragged: bool) -> Plan:
     try:
         replays_prompts, obstacle = _support(runner)
     except Exception as error:  # vLLM has many back ends, and every one of them takes uniform drafts.
-        replays_prompts, obstacle = False, f"the attention back end did not say what it replays: {error!r}"
+        replays_prompts = False
+        obstacle = f"the attention back end did not say what it replays: {error!r}"
     if replays_prompts and runner.lora_config and compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE:
         compilation.cudagraph_mode = CUDAGraphMode.FULL
     if replays_prompts and compilation.cudagraph_mode == CUDAGraphMode.FULL:
@@ -56,30 +65,29 @@ def why_vllm_dropped_full_graphs(runner: Any) -> str:
     return reason
 
 
-def _support(runner: Any) -> tuple[bool, str]:
-    """Whether every back end replays any step, and why one cannot replay even ragged decode steps, if so."""
+def _support(runner: Any) -> _Support:
     config = runner.vllm_config
     layers = get_layers_from_vllm_config(config, AttentionLayerBase)
     support, name = runner.model_state.get_additional_cg_support()
     if support != AttentionCGSupport.ALWAYS:
-        return False, f"{name} replays only drafts of one length"
+        return _Support(False, f"{name} replays only drafts of one length")
     replays_prompts = True
     for layer, cache in runner.get_kv_cache_layer_configs().items():
         backend = layers[layer].get_attn_backend()
         builder = backend.get_builder_cls()
-        # A ragged graph is captured for the whole width. With one for each length, the timings choose among them.
+        # A ragged graph is captured for the whole width. With a graph for each length, the timings choose among them.
         if backend.get_name().startswith("TRITON_ATTN") and config.scheduler_config.async_scheduling:
-            return False, f"{backend.__name__} splits a long context only in graphs for short drafts"
+            return _Support(False, f"{backend.__name__} splits a long context only in graphs for short drafts")
         if builder.get_cudagraph_support(config, cache.spec) == AttentionCGSupport.ALWAYS:
             continue
         replays_prompts = False
         longest = builder.get_varlen_cudagraph_max_query_len(config, cache.spec) or 0
         if longest < runner.decode_query_len or not backend.supports_device_cpu_query_lens_mismatch():
-            return False, f"{backend.__name__} replays only drafts of one length"
-    return replays_prompts, ""
+            return _Support(False, f"{backend.__name__} replays only drafts of one length")
+    return _Support(replays_prompts, "")
 
 
 def _has_own_decode_kernels(model: Any) -> bool:
-    """Such a model settles, as it is built, whether steps may be ragged."""
+    """Returns whether the model has its own decode kernels, and so settles when built if steps may be ragged."""
     package = type(model).__module__.rpartition(".")[0]
     return package.startswith("vllm.models.") and bool(importlib.util.find_spec(f"{package}.specialized_decode"))

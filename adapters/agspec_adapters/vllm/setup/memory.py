@@ -11,12 +11,12 @@ from agspec_adapters.vllm.setup import recurrent, sparse
 
 _RUNNING_REQUESTS = 32
 _STEPS_IN_FLIGHT = 2
-_USUAL_DEVICE_BYTES = 80 << 30  # For a driver process that has no GPU of its own.
-_WORKING_FRACTION = 0.1  # Of vLLM's memory: activations and graphs.
+_USUAL_DEVICE_BYTES = 80 << 30  # A driver process that has no GPU of its own assumes this size.
+_WORKING_FRACTION = 0.1  # Activations and graphs take this fraction of vLLM's memory.
 _UNKNOWN_WEIGHTS_FRACTION = 0.6
 _HOPPER_AND_BLACKWELL = (9, 10)  # Every other GPU gets Triton MLA.
 _MOST_MULTIPROCESSORS = 188
-_VERIFIER_CHUNK_BYTES = 1 << 30  # Of its copy of the logits in float32.
+_VERIFIER_CHUNK_BYTES = 1 << 30  # The verifier's float32 copy of the logits is at most this large.
 
 
 def cache_bytes(config: Any) -> float:
@@ -38,36 +38,39 @@ def cache_bytes(config: Any) -> float:
 
 
 def width_costs(config: Any, widths: Sequence[int]) -> dict[int, float]:
-    """In bytes, with 32 requests running. `config` must speculate, and is of no use afterwards."""
-    model, parallel, max_num_seqs = config.model_config, config.parallel_config, config.scheduler_config.max_num_seqs
+    """Returns each width's bytes, with 32 requests running. `config` must speculate, and is of no use afterwards."""
+    model = config.model_config
+    parallel = config.parallel_config
+    max_num_seqs = config.scheduler_config.max_num_seqs
     heads = model.get_num_kv_heads(parallel) * (1 if model.use_mla else 2)
     layers = model.get_num_layers_by_block_type(parallel, "attention")
     position = _STEPS_IN_FLIGHT * layers * heads * model.get_head_size() * model.dtype.itemsize
-    # vLLM allocates them for every request slot, used or not.
-    grammar_masks = (
-        max_num_seqs * model.get_vocab_size() / 8 * versions.has_masks_on_device(versions.installed_version())
-    )
-    recurrent_layers, plain_state = model.get_num_layers(parallel) - layers, _state_bytes(config, 0)
+    grammar_masks = 0.0
+    if versions.has_masks_on_device(versions.installed_version()):
+        # vLLM allocates masks for every request slot, used or not.
+        grammar_masks = max_num_seqs * model.get_vocab_size() / 8
+    recurrent_layers = model.get_num_layers(parallel) - layers
+    plain_state = _state_bytes(config, 0)
     workspace = _triton_mla_bytes(config) + sparse.indexer_bytes(model) + recurrent_layers * _kimi_record_bytes(config)
     for_slots = grammar_masks + max_num_seqs * workspace
-    return {
-        # Few drafts a request fill the largest step. What they take, no narrower width gives back.
-        width: _logits_bytes(config, width)
-        - _logits_bytes(config, widths[0])
-        + width * for_slots
-        + min(max_num_seqs, _RUNNING_REQUESTS)
-        * (width * position + recurrent_layers * (_state_bytes(config, width) - plain_state))
-        for width in widths
-    }
+    running = min(max_num_seqs, _RUNNING_REQUESTS)
+    costs: dict[int, float] = {}
+    for width in widths:
+        # A few drafted tokens a request fill the largest step, so the narrowest width's logits cannot be saved.
+        logits = _logits_bytes(config, width) - _logits_bytes(config, widths[0])
+        states = recurrent_layers * (_state_bytes(config, width) - plain_state)
+        costs[width] = logits + width * for_slots + running * (width * position + states)
+    return costs
 
 
 def _logits_bytes(config: Any, width: int) -> int:
-    """Of the drafted tokens of the largest step, for which vLLM keeps memory free. Drafts end at the largest graph."""
+    """Returns what vLLM keeps free for the logits of the largest step's drafts, which end at the largest graph."""
     from vllm.platforms import current_platform
 
     if current_platform.is_cpu() and not versions.has_v2_runner(versions.installed_version()):
-        return 0  # It reserves nothing, and takes them from the host's memory.
-    model, scheduling = config.model_config, config.scheduler_config
+        return 0  # The V1 runner on a CPU reserves nothing, and takes logits from the host's memory.
+    model = config.model_config
+    scheduling = config.scheduler_config
     largest_graph = min(config.compilation_config.max_cudagraph_capture_size or 0, MAX_STEP_TOKENS)
     most = largest_graph or scheduling.max_num_batched_tokens
     entries = min(most, scheduling.max_num_seqs * width) * model.get_vocab_size()
@@ -75,7 +78,7 @@ def _logits_bytes(config: Any, width: int) -> int:
 
 
 def _state_bytes(config: Any, width: int) -> int:
-    """Of one request in one recurrent layer."""
+    """Returns the size of one request's state in one recurrent layer."""
     from vllm.model_executor.models import ModelRegistry
 
     model = config.model_config
@@ -90,14 +93,20 @@ def _state_bytes(config: Any, width: int) -> int:
 
 
 def _triton_mla_bytes(config: Any) -> int:
-    """Its workspace for one token of a step. Asking vLLM for the back end would start CUDA in this process."""
+    """Returns Triton MLA's workspace for one token. Asking vLLM for the back end would start CUDA in this process."""
     from vllm.platforms import current_platform
 
-    model, parallel, chosen = config.model_config, config.parallel_config, config.attention_config.backend
+    model = config.model_config
+    parallel = config.parallel_config
+    chosen = config.attention_config.backend
     if not model.use_mla:
         return 0
     capability = current_platform.is_cuda() and current_platform.get_device_capability()
-    if not (chosen.name == "TRITON_MLA" if chosen else capability and capability.major not in _HOPPER_AND_BLACKWELL):
+    if chosen:
+        uses_triton = chosen.name == "TRITON_MLA"
+    else:
+        uses_triton = capability and capability.major not in _HOPPER_AND_BLACKWELL
+    if not uses_triton:
         return 0
     splits = min(1 << (max(model.max_model_len // 512, 1) - 1).bit_length(), 2 * _MOST_MULTIPROCESSORS)
     heads = model.get_num_attention_heads(parallel) * parallel.decode_context_parallel_size
@@ -105,7 +114,7 @@ def _triton_mla_bytes(config: Any) -> int:
 
 
 def _kimi_record_bytes(config: Any) -> int:
-    """What Kimi K3 keeps of one token in one layer until its commit: a correction in float32, a key and a gate."""
+    """Returns what Kimi K3 keeps of a token in a layer until its commit: a float32 correction, a key and a gate."""
     if not (getattr(config.cache_config, "use_kda_recoverssm", False) and recurrent.replayssm_width(config)):
         return 0
     layer = config.model_config.hf_text_config.linear_attn_config
@@ -114,7 +123,7 @@ def _kimi_record_bytes(config: Any) -> int:
 
 
 def _weights_bytes(model: Any) -> int:
-    """Zero if the checkpoint does not say."""
+    """Returns the size of the weights, or zero if the checkpoint does not say."""
     from vllm.transformers_utils.config import get_safetensors_params_metadata
 
     with contextlib.suppress(Exception):

@@ -1,17 +1,17 @@
-"""The two ways in which a hybrid model can verify drafts without a recurrent state for each token."""
+"""A hybrid model verifies drafts without a recurrent state for each token if it uses ReplaySSM or a single state."""
 
 from typing import Any
 
 from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.settings import plugin_settings
 
-FUSED_WIDTH = 15  # The most that vLLM's fused GDN kernel takes.
-SINGLE_STATE_WIDTH = 29  # With three older inputs, it fills the conv kernel's tile of 32.
-KIMI_FAST_WIDTH = 7  # Its other kernel computes the whole width for every request.
+FUSED_WIDTH = 15  # vLLM's fused GDN kernel takes at most this many drafted tokens.
+SINGLE_STATE_WIDTH = 29  # With three older inputs, this width fills the conv kernel's tile of 32.
+KIMI_FAST_WIDTH = 7  # Beyond this width, Kimi uses a kernel that computes the whole width for every request.
 
 
 def runs_gpu_kernels(config: Any) -> bool:
-    """Other platforms have recurrent kernels of their own."""
+    """Returns whether the platform is CUDA. Other platforms have recurrent kernels of their own."""
     from vllm.platforms import current_platform
 
     return bool(current_platform.is_cuda())
@@ -26,14 +26,16 @@ def uses_replayssm(config: Any) -> bool:
 
 
 def shares_states(config: Any) -> bool:
-    """With other engines, as when prefill and decode are apart. A state's layout depends on the width."""
+    """Returns whether other engines get this one's recurrent states, as when prefill and decode are apart. A state's
+    layout depends on the width.
+    """
     connector = config.kv_transfer_config
     is_shared = connector and connector.kv_connector and "Offload" not in connector.kv_connector
     return bool(is_shared and (config.model_config.is_hybrid or config.model_config.is_attention_free))
 
 
 def uses_single_state(config: Any) -> bool:
-    """Whether the worker will, if its check passes."""
+    """Returns whether the worker will keep a single GDN state for each request, if its check passes."""
     settings = plugin_settings()
     return (
         settings.single_state
@@ -48,14 +50,16 @@ def uses_single_state(config: Any) -> bool:
 
 
 def saves_each_token(config: Any) -> bool:
-    """Whether a request has a whole recurrent state for each token that it may draft."""
+    """Returns whether a request has a whole recurrent state for each token that it may draft."""
     model = config.model_config
     replays = uses_single_state(config) or (uses_replayssm(config) and replayssm_width(config))
     return bool(model.is_hybrid or model.is_attention_free) and not replays
 
 
 def replayssm_width(config: Any) -> int:
-    """The most that it verifies well. `config` must speculate. vLLM finds some limits only as it builds the layers."""
+    """Returns the most drafted tokens that ReplaySSM verifies well. `config` must speculate. vLLM finds some of these
+    limits only as it builds the layers.
+    """
     if getattr(config.cache_config, "use_kda_recoverssm", False):
         # vLLM takes the flag for Kimi Linear too, whose layers ignore it.
         return 0 if config.model_config.architecture == "KimiLinearForCausalLM" else KIMI_FAST_WIDTH
@@ -66,5 +70,5 @@ def replayssm_width(config: Any) -> int:
 def gdn_refuses_replayssm(config: Any) -> bool:
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
-    beta_scale = 1 + getattr(config.model_config.hf_text_config, "linear_allow_neg_eigval", False)
+    beta_scale = 2 if getattr(config.model_config.hf_text_config, "linear_allow_neg_eigval", False) else 1
     return bool(QwenGatedDeltaNetAttention._replayssm_unsupported_reason(config, beta_scale))

@@ -12,6 +12,7 @@ from agspec_adapters.engine.governor import Governor
 from agspec_adapters.engine.link import Link
 from agspec_adapters.vllm import metrics
 from agspec_adapters.vllm.failures import PluginFailures
+from agspec_adapters.vllm.protocols import Request
 from agspec_adapters.vllm.settings import plugin_settings
 from agspec_adapters.vllm.setup import checks, drafter, recurrent, tokenizers, vllm_names
 from agspec_adapters.vllm.setup.flags import REASONS_KEY
@@ -26,27 +27,34 @@ _SALT_KEY = "agspec_cache_salt"
 
 
 def check_engine(config: Any) -> None:
-    """Called as the model runner is built, which is before it loads any weights."""
+    """Refuses an unsupported engine. The model runner calls this as it is built, before it loads any weights."""
     vllm_names.check(vllm.__version__)
     checks.check_config(config, vllm.__version__)
     tokenizers.check(cached_tokenizer_from_config(config.model_config))
 
 
 def connect(config: Any, found: EngineSetup) -> Link:
-    """`found` is what the worker found as it started. The rest of the set-up is read from `config`."""
-    model, is_fast = config.model_config, config.scheduler_config.async_scheduling
+    """Returns a link to the sidecar. `found` has the worker's start-up findings, which override `config`."""
+    model = config.model_config
     reasons = config.additional_config.get(REASONS_KEY, {}) if isinstance(config.additional_config, dict) else {}
+    if config.scheduler_config.async_scheduling:
+        mode = "fast"
+        mode_reason = "vLLM schedules asynchronously"
+    else:
+        mode = "sync"
+        mode_reason = (
+            reasons.get("mode") or "vLLM does not schedule asynchronously with these flags or on this platform"
+        )
     setup = EngineSetup(
-        mode="fast" if is_fast else "sync",
-        mode_reason="vLLM schedules asynchronously"
-        if is_fast
-        else reasons.get("mode") or "vLLM does not schedule asynchronously with these flags or on this platform",
+        mode=mode,
+        mode_reason=mode_reason,
         width=config.speculative_config.num_speculative_tokens,
         width_reason=reasons.get("width", "set by num_speculative_tokens"),
         runs_on_cpu=current_platform.is_cpu(),
     )
     if own := drafter.own_config(config.speculative_config):
-        setup.drafter, setup.drafter_depth = own.custom_method or own.method, own.num_speculative_tokens
+        setup.drafter = own.custom_method or own.method
+        setup.drafter_depth = own.num_speculative_tokens
     elif has_v2_runner(vllm.__version__):
         setup.unused_drafter = drafter.for_own_head(model.hf_config.to_dict())
     if setup.unused_drafter:
@@ -54,7 +62,8 @@ def connect(config: Any, found: EngineSetup) -> Link:
     setup.MergeFrom(found)
     if found.width_reason:
         setup.width = found.width  # Merging skips a zero.
-    (logger.warning if setup.stepped_down else logger.info)("AgSpec: %s", setups.describe(setup))
+    log = logger.warning if setup.stepped_down else logger.info
+    log("AgSpec: %s", setups.describe(setup))
     if is_newer(vllm.__version__):
         logger.warning("AgSpec: %s.", newer_warning(vllm.__version__))
     if recurrent.saves_each_token(config) and setup.width > recurrent.FUSED_WIDTH:
@@ -77,7 +86,7 @@ def connect(config: Any, found: EngineSetup) -> Link:
 
 
 def governor(link: Link, *, has_drafter: bool = False) -> Governor:
-    """Its comparisons go to the sidecar's `status`, and to vLLM's /metrics."""
+    """Returns a governor whose comparisons go to the sidecar's `status`, and to vLLM's /metrics."""
 
     def report(gain: lane.Gain) -> None:
         link.gains.append(gain)
@@ -94,7 +103,7 @@ def disconnect(link: Link) -> None:
 
 
 def tags_of(request: Any) -> Tags | None:
-    """None if it is to get no drafts. Embeddings have no tokens to match."""
+    """Returns the request's tags, or None if it is to get no drafts. Embeddings have no tokens to match."""
     if request.sampling_params is None or request.prompt_token_ids is None:
         return None
     arguments = request.sampling_params.extra_args or {}
@@ -102,9 +111,10 @@ def tags_of(request: Any) -> Tags | None:
     return None if is_off(arguments) else Tags.of(arguments)._replace(cache_salt=salt or "")
 
 
-def carry_salt(request: Any) -> None:
-    """To the worker, which gets a request's parameters but not its salt."""
+def carry_salt(request: Request) -> None:
+    """Copies the cache salt into the sampling parameters, since the worker gets those but not the salt."""
     params = request.sampling_params
     if params is not None and (request.cache_salt or _SALT_KEY in (params.extra_args or ())):
-        request.sampling_params = params = copy.copy(params)  # Other requests may share them.
+        params = copy.copy(params)  # Other requests may share the parameters.
+        request.sampling_params = params
         params.extra_args = (params.extra_args or {}) | {_SALT_KEY: request.cache_salt}

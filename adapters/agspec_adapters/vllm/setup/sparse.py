@@ -1,19 +1,19 @@
-"""Attention that reads only a part of a long context: the best `index_topk` entries, or the current chunk."""
+"""Sparse attention reads only a part of a long context: the best `index_topk` entries, or the current chunk."""
 
 from typing import Any
 
-_INDEXER_BYTES = 1.75 * 4  # For each entry that a token scores: a float32, and working copies of it.
+_INDEXER_BYTES = 1.75 * 4  # Each entry that a token scores takes a float32, and working copies of it.
 
 
 def full_context_len(model_config: Any) -> int:
-    """The longest context that such a model still reads whole. It is 0 for a model that always does."""
+    """Returns the longest context that a sparse model still reads whole, or 0 for a model that always does."""
     text = model_config.hf_text_config
     chosen_tokens = (getattr(text, "index_topk", None) or 0) * _tokens_per_entry(text)
     return max(chosen_tokens, getattr(text, "attention_chunk_size", None) or 0)
 
 
 def indexer_bytes(model_config: Any) -> float:
-    """What vLLM keeps free for each token that a decoding step may have, to score the longest context."""
+    """Returns what vLLM keeps free for each token that a decoding step may have, to score the longest context."""
     text = model_config.hf_text_config
     if not getattr(text, "index_topk", None):
         return 0

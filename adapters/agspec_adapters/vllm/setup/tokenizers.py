@@ -1,4 +1,4 @@
-"""Turns the tokenizer that vLLM loaded into a definition that the sidecar can load. It is None if vLLM has none."""
+"""Turns vLLM's tokenizer into a definition that the sidecar can load. `tokenizer` is None if vLLM has none."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def _is_fast(tokenizer: Any) -> bool:
 
 
 def _tiktoken_of(tokenizer: Any) -> Any:
-    """Such tokenizers are their models' own code, and each has its own name for the encoding. Kimi's is `model`."""
+    """Returns the tiktoken encoding, if any. Each model's own code names that attribute, such as Kimi's `model`."""
     import tiktoken
 
     return next((each for each in vars(tokenizer).values() if isinstance(each, tiktoken.Encoding)), None)
@@ -50,5 +50,5 @@ def _convert(encoding: Any) -> Any:
 
     specials = sorted(encoding._special_tokens, key=encoding._special_tokens.get)
     converter: Any = TikTokenConverter(pattern=encoding._pat_str, extra_special_tokens=specials)
-    converter.load_tiktoken_bpe = lambda path: encoding._mergeable_ranks  # They are in memory already.
+    converter.load_tiktoken_bpe = lambda path: encoding._mergeable_ranks  # The ranks are in memory already.
     return converter.converted()

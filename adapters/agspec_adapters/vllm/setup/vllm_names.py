@@ -1,6 +1,6 @@
-"""The names and signatures of vLLM's on which the plugin depends. vLLM calls them non-public, and may change any.
+"""Lists the names and signatures that the plugin needs from vLLM, which calls them non-public and may change any.
 
-Checked only on a release that is newer than any tested, and then before any weights load.
+They are checked only on a release that is newer than any tested, and then before any weights load.
 """
 
 import ast
@@ -14,8 +14,9 @@ from typing import Any
 from agspec_adapters.vllm import cpu_build, versions
 from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
 
-_GPU, _DRAFTERS = "vllm.v1.worker.gpu", "vllm.v1.worker.gpu.spec_decode"
-# `name(a b)`: its first parameters are those. `name(* a)`: it has that one somewhere.
+_GPU = "vllm.v1.worker.gpu"
+_DRAFTERS = "vllm.v1.worker.gpu.spec_decode"
+# `name(a b)` means that the first parameters are `a` and `b`. `name(* a)` means that `a` is a parameter anywhere.
 NAMES = {
     "vllm.config:VllmConfig": "_set_cudagraph_sizes max_concurrent_batches num_lookahead_tokens",
     "vllm.config:CompilationConfig": """cudagraph_capture_sizes decode_cudagraph_capture_request_sizes
@@ -72,7 +73,9 @@ NAMES = {
 
 
 def check(version: str) -> None:
-    if versions.is_newer(version) and not plugin_settings().allow_untested_vllm and (found := changes()):
+    if not versions.is_newer(version) or plugin_settings().allow_untested_vllm:
+        return
+    if found := changes():
         raise UnsupportedSetupError(
             f"vLLM {version} has changed what AgSpec depends on: {'; '.join(found)}. {versions.INSTALL_ADVICE}"
         )
@@ -95,13 +98,14 @@ def _changes_in(name: str, members: str) -> Iterator[str]:
             yield f"{name} has no {member}"
         elif wanted := listed.split():
             found = [each for each in inspect.signature(getattr(owner, member)).parameters if each != "self"]
-            if not (set(wanted[1:]) <= set(found) if wanted[0] == "*" else found[: len(wanted)] == wanted):
+            matches = set(wanted[1:]) <= set(found) if wanted[0] == "*" else found[: len(wanted)] == wanted
+            if not matches:
                 yield f"{name}.{member} takes ({', '.join(found)}), not ({', '.join(wanted)}, ...)"
 
 
 @functools.cache
 def _instance_attributes(owner: Any) -> set[str]:
-    """Those that vLLM's classes among its bases declare or assign."""
+    """Returns the attributes that vLLM's classes among the bases of `owner` declare or assign."""
     bases = [base for base in getattr(owner, "__mro__", ()) if base.__module__.startswith("vllm.")]
     nodes = (node for base in bases for node in ast.walk(ast.parse(inspect.getsource(base))))
     assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}

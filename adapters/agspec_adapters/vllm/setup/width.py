@@ -5,14 +5,15 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.settings import UnsupportedSetupError, plugin_settings
 from agspec_adapters.vllm.setup import memory, recurrent
 
-MIN_WIDTH, MAX_WIDTH = 4, 64
-_BLIND_WIDTH = 7  # It fits LoRA and ReplaySSM at vLLM's defaults.
+MIN_WIDTH = 4
+MAX_WIDTH = 64
+_BLIND_WIDTH = 7  # This width is for a model that cannot be inspected. It fits LoRA and ReplaySSM at vLLM's defaults.
 _CACHE_FRACTION = 0.1
 _TOKENS = operator.attrgetter("tokens")
 # `vllm.LLM` takes these in forms that EngineArgs does not, and none bears on the width.
@@ -27,7 +28,14 @@ class Width:
     tokens: int
     reason: str
     arguments: dict[str, int] = field(default_factory=dict)
-    """The engine's, which make room for it."""
+    """These engine arguments make room for the width."""
+
+
+class _LoraLimits(NamedTuple):
+    arguments: dict[str, int]
+    """These engine arguments make room for the least width."""
+    widths: list[Width]
+    """The chosen width may exceed none of these."""
 
 
 def choose(arguments: Mapping[str, Any], speculation_at: Callable[[int], Any], wanted: Width | None) -> Width:
@@ -53,18 +61,20 @@ def choose(arguments: Mapping[str, Any], speculation_at: Callable[[int], Any], w
             f"{recurrent.replayssm_width(config)} drafted tokens, not {least}"
         )
     chosen = wanted or min([*_preferences(config), *limits], key=_TOKENS)
-    if not wanted and (replaying := _with_replayssm({**arguments, **added}, plain, speculation_at(least))):
+    replaying = None if wanted else _with_replayssm({**arguments, **added}, plain, speculation_at(least))
+    if replaying:
         other = min([*_preferences(replaying), *limits], key=_TOKENS)
         if other.tokens > max(chosen.tokens, least - 1):
-            chosen, added = other, added | {"use_replayssm": True}
+            chosen = other
+            added = added | {"use_replayssm": True}
     return dataclasses.replace(chosen, arguments=added)
 
 
 def must_stay(arguments: Mapping[str, Any]) -> bool:
-    """Whether other engines count on it, so that no step down may change it."""
+    """Returns whether other engines count on the width, so that no step down may change it."""
     try:
         return bool(arguments.get("kv_transfer_config")) and recurrent.shares_states(_configure(arguments))
-    except Exception:  # As in `choose`.
+    except Exception:  # If the arguments are wrong, vLLM is about to say so itself.
         return False
 
 
@@ -72,8 +82,8 @@ def _preferences(config: Any) -> Iterator[Width]:
     yield Width(MAX_WIDTH, "the default")
     if recurrent.uses_single_state(config):
         yield Width(recurrent.SINGLE_STATE_WIDTH, "the default for GDN layers, with a single state for each request")
-    elif recurrent.uses_replayssm(config) and (most := recurrent.replayssm_width(config)):
-        yield Width(most, "the most for vLLM's ReplaySSM")
+    elif recurrent.uses_replayssm(config) and recurrent.replayssm_width(config):
+        yield Width(recurrent.replayssm_width(config), "the most for vLLM's ReplaySSM")
     elif config.model_config.is_hybrid:
         yield Width(recurrent.FUSED_WIDTH, "a hybrid model's fused kernels take no more")
     allowed = _CACHE_FRACTION * memory.cache_bytes(config)
@@ -86,9 +96,9 @@ def _preferences(config: Any) -> Iterator[Width]:
 
 
 def _with_replayssm(arguments: Mapping[str, Any], plain: Any, speculation: Any) -> Any:
-    """The configuration, or None unless the model, the user's flags and AgSpec's settings leave that to us.
+    """Returns the VllmConfig with ReplaySSM on, or None if the model, the user's flags or the settings forbid that.
 
-    AgSpec chooses it only for GDN layers on a tested release. No GPU has run its other kernels with our drafts.
+    AgSpec chooses ReplaySSM only for GDN layers on a tested release. No GPU has run its other kernels with our drafts.
     """
     if not (recurrent.is_gdn(plain) and recurrent.runs_gpu_kernels(plain)) or recurrent.uses_single_state(plain):
         return None
@@ -100,14 +110,14 @@ def _with_replayssm(arguments: Mapping[str, Any], plain: Any, speculation: Any) 
         config = _configure({**arguments, "use_replayssm": True}, speculation)
         works = recurrent.uses_replayssm(config) and recurrent.replayssm_width(config)
         return config if works and not recurrent.gdn_refuses_replayssm(config) else None
-    except Exception:  # vLLM has many reasons, such as a KV connector.
+    except Exception:  # vLLM has many reasons to refuse ReplaySSM, such as a KV connector.
         return None
 
 
-def _lora_limits(arguments: Mapping[str, Any], plain: Any, least: int) -> tuple[dict[str, int], list[Width]]:
+def _lora_limits(arguments: Mapping[str, Any], plain: Any, least: int) -> _LoraLimits:
     """With LoRA, vLLM wants a step to hold a full draft for every request."""
     if plain.lora_config is None:
-        return {}, []
+        return _LoraLimits({}, [])
     # The defaults differ between a server and `vllm.LLM`, and either may get these arguments.
     schedulers = plain.scheduler_config, _configure(arguments, context="LLM_CLASS").scheduler_config
     room = min(each.max_num_batched_tokens // each.max_num_seqs for each in schedulers) - 1
@@ -122,19 +132,21 @@ def _lora_limits(arguments: Mapping[str, Any], plain: Any, least: int) -> tuple[
                 f"with LoRA and drafts of {least} tokens, --max-num-batched-tokens must be at least "
                 f"{least + 1} times --max-num-seqs"
             )
-    return limits, [Width(max(room, least), "with LoRA, max_num_batched_tokens must hold max_num_seqs drafts")]
+    widest = Width(max(room, least), "with LoRA, max_num_batched_tokens must hold max_num_seqs drafts")
+    return _LoraLimits(limits, [widest])
 
 
 def _configure(arguments: Mapping[str, Any], speculation: Any = None, context: str = "OPENAI_API_SERVER") -> Any:
-    """vLLM's own reading of the arguments, with its defaults for this hardware."""
+    """Returns the VllmConfig that vLLM makes of the arguments, with its defaults for this hardware."""
     from vllm.config import KVTransferConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.usage.usage_lib import UsageContext
 
     known = {each.name for each in dataclasses.fields(EngineArgs)} - _NOT_INSPECTED
     given = {name: value for name, value in arguments.items() if name in known and value is not None}
-    if isinstance(connector := given.get("kv_transfer_config"), dict):
-        given["kv_transfer_config"] = KVTransferConfig(**connector)  # As `vllm.LLM` does.
+    connector = given.get("kv_transfer_config")
+    if isinstance(connector, dict):
+        given["kv_transfer_config"] = KVTransferConfig(**connector)  # `vllm.LLM` converts a dict in this way too.
     # vLLM writes into the values that it gets.
     parsed = EngineArgs(**copy.deepcopy(given), speculative_config=copy.deepcopy(speculation))
     return parsed.create_engine_config(UsageContext[context])

@@ -1,1 +1,1 @@
-"""The synchronous mode: the scheduler asks for drafts, and then plans the step."""
+"""In the synchronous mode, the scheduler asks for drafts, and then plans the step."""

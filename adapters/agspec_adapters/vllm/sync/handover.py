@@ -1,4 +1,6 @@
-"""In this mode the scheduler registers, and vLLM gives a worker no way to tell it what it found as it started."""
+"""Passes a worker's start-up findings in a file to the scheduler, which registers with the sidecar in the synchronous
+mode. vLLM has no channel for them.
+"""
 
 import contextlib
 import os
@@ -16,7 +18,9 @@ def leave_for_scheduler(config: Any, found: EngineSetup) -> None:
 
 
 def left_by_worker(config: Any) -> EngineSetup:
-    """Empty from a worker on another machine. On the V2 runner, that worker keeps to its findings all the same."""
+    """Returns the findings, which are empty if the worker is on another machine. On the V2 runner, such a worker still
+    keeps to its findings.
+    """
     with contextlib.suppress(OSError, KeyError):
         return EngineSetup.FromString(_left_at(config).read_bytes())
     return EngineSetup()

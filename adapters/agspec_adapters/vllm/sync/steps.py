@@ -1,5 +1,5 @@
-"""The scheduler's side of the synchronous mode: sends a step as soon as its tokens are known, and collects its drafts
-just before the next.
+"""In the synchronous mode, the scheduler sends a step as soon as its tokens are known, and collects the drafts just
+before the next step.
 """
 
 import sys
@@ -25,17 +25,18 @@ class SyncSteps:
         self.link = registration.connect(scheduler.vllm_config, found)
         self.synchronous = Synchronous(self.link, registration.governor(self.link))
         self.verified: Drafts = {}
-        """The drafts of the step that is being processed."""
-        self._scheduler, self._budget = scheduler, budget
+        """The scheduler keeps a step's drafts here while it processes that step's output."""
+        self._scheduler = scheduler
+        self._budget = budget
         width = found.width if found.width_reason else scheduler.num_spec_tokens
         self._limits = DraftLimits(width, max(found.graph_sizes, default=sys.maxsize), tuple(found.uniform_lens))
         self._has_v1_runner = not has_v2_runner(vllm.__version__)
         self._is_greedy_only = cpu_build.verifies_only_greedy()
         self._tokenizer = None
-        """Only where drafts must be searched for stop strings."""
+        """The tokenizer is loaded only on releases where drafts must be searched for stop strings."""
         if overruns_stop_strings(vllm.__version__):
             self._tokenizer = cached_tokenizer_from_config(scheduler.vllm_config.model_config)
-        self._forbidding: set[str] = set()  # Requests beside which no other may have a draft.
+        self._forbidding: set[str] = set()  # While any of these requests exists, no request may have a draft.
 
     def add(self, request: Request) -> None:
         params = request.sampling_params
@@ -47,8 +48,10 @@ class SyncSteps:
             self._forbidding.add(request.request_id)
             cpu_build.avoid_top_k_alone(params)
             self.link.failures.add("no drafts beside a sampled request", "this CPU build verifies them wrongly")
-        # Streaming input rewrites a request's tokens.
-        if not request.resumable and (tags := registration.tags_of(request)):
+        # Streaming input rewrites a request's tokens, and the link needs tokens that only grow.
+        if request.resumable:
+            return
+        if tags := registration.tags_of(request):
             self.link.add(request.request_id, tags, request.all_token_ids)
 
     def end(self, key: str) -> None:
@@ -56,7 +59,8 @@ class SyncSteps:
         self.link.end(key, len(self.verified.get(key, ())))
 
     def send(self, step: SchedulerOutput, output: Any) -> None:
-        requests, tokens = len(step.num_scheduled_tokens), sum(map(len, output.sampled_token_ids or ()))
+        requests = len(step.num_scheduled_tokens)
+        tokens = sum(map(len, output.sampled_token_ids or ()))
         draft_lens = list(map(len, self.verified.values()))
         is_timed = step.total_num_scheduled_tokens == requests + sum(draft_lens) and tokens >= requests
         draft_share = sum(draft_lens) / max(step.total_num_scheduled_tokens, 1)
@@ -67,7 +71,8 @@ class SyncSteps:
             return
         budget = self._draft_budget()
         longest = 0 if self._forbidding else min(self._limits.width, budget)
-        rows, context_tokens = [], 0
+        rows = []
+        context_tokens = 0
         for request in self._scheduler.running:
             key = request.request_id
             if key in step.num_scheduled_tokens and not request.is_prefill_chunk:
@@ -76,7 +81,7 @@ class SyncSteps:
         self.synchronous.ask(rows, budget, requests, draft_lens, context_tokens)
 
     def collect(self) -> Drafts:
-        """The drafts of requests that are still decoding: a cache reset may have preempted some."""
+        """Returns drafts only for requests that are still decoding, since a cache reset may have preempted some."""
         self.synchronous.governor.step_began()
         requests = self._scheduler.requests
         drafts = {
@@ -84,7 +89,7 @@ class SyncSteps:
             for key, draft in self.link.collect().items()
             if requests[key].num_computed_tokens == requests[key].num_tokens - 1
         }
-        # Requests may have come since the step was sent.
+        # A request that forbids drafts may have arrived since the step was sent.
         if not drafts or self._forbidding:
             return {}
         if self._tokenizer:
@@ -99,7 +104,8 @@ class SyncSteps:
         return self._limits.fit(drafts, room, self._draft_budget(), is_uniform=is_uniform, proposals={})
 
     def _draft_budget(self) -> int:
-        left, requests = self._budget.for_drafts(), len(self._scheduler.running)
+        left = self._budget.for_drafts()
+        requests = len(self._scheduler.running)
         prompt_tokens = max(0, self._scheduler.max_num_scheduled_tokens - left - requests)
         return min(left, self._limits.budget(requests, prompt_tokens=prompt_tokens))
 

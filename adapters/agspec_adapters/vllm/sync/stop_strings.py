@@ -8,10 +8,11 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 def cut(draft: list[int], written: Sequence[int], params: Any, tokenizer: Any) -> list[int]:
-    """The longest start of `draft` that completes no stop string. Only a step's last token can then complete one."""
+    """Returns the longest prefix of `draft` that completes no stop string, so only a step's last token can."""
     if not params.stop:
         return draft
-    tail = list(written[-_SPARE_TOKENS - max(len(stop.encode(errors="replace")) for stop in params.stop) :])
+    longest_stop_bytes = max(len(stop.encode(errors="replace")) for stop in params.stop)
+    tail = list(written[-_SPARE_TOKENS - longest_stop_bytes :])
 
     def text_with(length: int) -> str:
         return str(tokenizer.decode(tail + draft[:length], skip_special_tokens=params.skip_special_tokens))

@@ -7,13 +7,15 @@ from agspec_adapters.vllm.protocols import Request
 
 
 def needs_plain_steps(params: Any) -> bool:
-    """Its verifier ignores these, or draws other random numbers. The V2 runner honours all."""
+    """Returns whether the V1 verifier would ignore an option or draw other random numbers. V2 honours all options."""
     is_seeded = params.seed is not None and params.temperature > 0
     return bool(is_seeded or params.logit_bias or params.min_p)
 
 
 def longest_draft(request: Request) -> int:
-    """Before `min_tokens` are written, the verifier bans stop tokens after a draft, even where it goes past them."""
+    """Returns a length that stops short of `min_tokens`. Until those are written, the V1 verifier bans stop tokens
+    after a draft, even one that goes past them.
+    """
     params = request.sampling_params
     if needs_plain_steps(params):
         return 0
@@ -22,5 +24,7 @@ def longest_draft(request: Request) -> int:
 
 
 def needs_plain_batches(params: Any) -> bool:
-    """Its verifier drops these even for a request that has no draft itself."""
+    """Returns whether the request has `logprob_token_ids`, which the V1 verifier drops even if only other requests have
+    drafts.
+    """
     return bool(getattr(params, "logprob_token_ids", None))
