@@ -1,6 +1,6 @@
-"""aider 0.86: run it under `agspec wrap`, or call `install` before building a coder.
+"""The adapter for aider 0.86. Run aider under `agspec wrap`, or call `install` before building a coder.
 
-aider has no hooks, so this wraps its methods. The session is the process: coders come and go.
+aider has no hooks, so the adapter wraps its methods. The whole process is one session, since coders come and go.
 """
 
 import copy
@@ -23,7 +23,7 @@ _coder_role: ContextVar[str] = ContextVar("agspec_coder_role", default="main")
 
 @functools.cache
 def install() -> None:
-    """Give this process a session, from its first model call."""
+    """Gives this process a session, from its first model call."""
     patches.before(base_coder.Coder, "send", _send_files)
     patches.before(models.Model, "send_completion", _tag)
     patches.after(io.InputOutput, "write_text", _file_written)
@@ -45,16 +45,19 @@ def _send_files(coder: Any, *_: Any, **__: Any) -> None:
     if coder.edit_format in _DIFF_FORMATS:
         _run().use_diffs()
     for path in sorted({*coder.abs_fnames, *coder.abs_read_only_fnames}):
-        if not io.is_image_file(path) and (text := coder.io.read_text(path, silent=True)):
+        if io.is_image_file(path):
+            continue
+        if text := coder.io.read_text(path, silent=True):
             _run().whole_file(path, text)
 
 
-def _tag(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-    """The call gets a shallow copy of the model, since summaries use it from another thread."""
-    tagged, arguments = copy.copy(model), model.extra_params or {}
+def _tag(model: Any, *args: Any, **kwargs: Any) -> patches.Arguments:
+    """Returns arguments with a tagged copy of the model, since summaries use the original from another thread."""
+    tagged = copy.copy(model)
+    arguments = model.extra_params or {}
     role = patches.role.get() or _coder_role.get()
     tagged.extra_params = _run().tag_for(model.name, arguments, role)
-    return (tagged, *args), kwargs
+    return patches.Arguments((tagged, *args), kwargs)
 
 
 def _file_written(_: None, output: Any, filename: Any, content: str, *__: Any, **___: Any) -> None:
@@ -68,4 +71,6 @@ def _linted(errors: str | None, *_: Any, **__: Any) -> None:
 
 
 def _command_ran(result: tuple[int, str], command: str, *_: Any, **__: Any) -> None:
-    _run().command_ran(command, result[1] or "", succeeded=result[0] == 0)
+    exit_status = result[0]
+    output = result[1] or ""
+    _run().command_ran(command, output, succeeded=exit_status == 0)

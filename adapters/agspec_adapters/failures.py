@@ -1,4 +1,4 @@
-"""Where the client and the plugin put the errors that they must not raise."""
+"""Counts the errors that the client and the plugin must not raise."""
 
 import logging
 from collections import Counter
@@ -21,11 +21,12 @@ class Failures:
             self._logger.warning("AgSpec: %s (%s). This costs speed only.", reason, describe(cause))
 
     def guarded(self, reason: str) -> "_Guard":
+        """Returns a context manager that swallows any Exception, and counts it under `reason`."""
         return _Guard(self, reason)
 
 
 class _Guard(NamedTuple):
-    """An engine enters several at each step, and a generator takes longer to make."""
+    """This is a class because an engine enters several guards at each step, and a generator takes longer to make."""
 
     failures: Failures
     reason: str
@@ -40,7 +41,11 @@ class _Guard(NamedTuple):
 
 
 def describe(cause: BaseException | str) -> str:
-    if callable(details := getattr(cause, "details", None)):  # An error of grpcio, which an agent must not load.
+    """Returns a description of `cause` that is safe to log."""
+    # grpcio's errors are recognised by this method, since an agent must not load grpcio.
+    details = getattr(cause, "details", None)
+    if callable(details):
         return str(details())
-    # Other messages may quote the text that was being handled.
-    return str(cause) if isinstance(cause, str | OSError | SettingError | FileError) else type(cause).__name__
+    if isinstance(cause, str | OSError | SettingError | FileError):
+        return str(cause)
+    return type(cause).__name__  # Other errors' messages may quote the text that was being handled.

@@ -1,8 +1,8 @@
-"""mini-swe-agent 2: run it under `agspec wrap`, or pass `--model-class agspec_adapters.mini.Model`.
+"""The adapter for mini-swe-agent 2. Run it under `agspec wrap`, or pass `--model-class agspec_adapters.mini.Model`.
 
-The batch runners ignore the agent class, but build one model for each task. So a model class can hold
-the session, but it has no sandbox to read whole files from, and no end but being dropped. `install`
-hooks the agents' common base class, which has both.
+The batch runners ignore the agent class, but build one model for each task, so a model class can hold the session.
+However, a model has no sandbox to read whole files from, and its session ends only when the model is dropped.
+`install` hooks the agents' common base class, which has both a sandbox and an end.
 """
 
 import functools
@@ -18,13 +18,14 @@ from agspec_adapters.scaffolds.run import READ_TIMEOUT_S, Run
 
 __all__ = ["Model", "ResponseModel", "TextbasedModel", "install"]
 
-# These start a process for each command. In others, such as ConTree's, a command changes the state that the next sees.
+# These environments start a process for each command. In others, such as ConTree's, a command changes the state that
+# the next command sees.
 _THREAD_SAFE = {f"minisweagent.environments.{name}" for name in ("local", "docker", "singularity", "extra.bubblewrap")}
 
 
 @functools.cache
 def install() -> None:
-    """Give each run of every agent in this process a session."""
+    """Gives each run of every agent in this process a session."""
     patches.before(DefaultAgent, "run", _start)
     patches.at_end(DefaultAgent, "run", _end)
 
@@ -35,7 +36,7 @@ class _Adapter(LitellmModel):
         self._agspec = Run()
 
     def query(self, messages: list[dict[str, Any]], **arguments: Any) -> Any:
-        return super().query(messages, **_tag(self, **arguments)[1])
+        return super().query(messages, **_tag(self, **arguments).kwargs)
 
     def format_observation_messages(self, *args: Any, **kwargs: Any) -> Any:
         with patches.guarded("tool output not sent"):
@@ -44,15 +45,15 @@ class _Adapter(LitellmModel):
 
 
 class Model(_Adapter):
-    """In place of the default model class, `litellm`."""
+    """Use this class in place of the default model class, `litellm`."""
 
 
 class TextbasedModel(_Adapter, LitellmTextbasedModel):
-    """In place of `litellm_textbased`."""
+    """Use this class in place of `litellm_textbased`."""
 
 
 class ResponseModel(_Adapter, LitellmResponseModel):
-    """In place of `litellm_response`."""
+    """Use this class in place of `litellm_response`."""
 
 
 def _start(agent: Any, *_: Any, **__: Any) -> None:
@@ -76,9 +77,10 @@ def _end(agent: Any, *_: Any, **__: Any) -> None:
         run.close()
 
 
-def _tag(model: Any, *args: Any, **arguments: Any) -> tuple[Any, Any]:
-    """A call's arguments replace the configured ones of the same name, so this tags the merged set."""
-    return args, model._agspec.tag_for(model.config.model_name, model.config.model_kwargs | arguments, "main")
+def _tag(model: Any, *args: Any, **arguments: Any) -> patches.Arguments:
+    """Returns the configured arguments and the call's, merged and tagged, since a call's replace configured ones."""
+    merged = model.config.model_kwargs | arguments
+    return patches.Arguments(args, model._agspec.tag_for(model.config.model_name, merged, "main"))
 
 
 def _observe(model: Any, message: dict[str, Any], outputs: list[dict[str, Any]], *_: Any, **__: Any) -> None:

@@ -1,4 +1,6 @@
-"""The OpenHands SDK 1.58: run your program under `agspec wrap`, or call `install` before building a conversation.
+"""The adapter for the OpenHands SDK 1.58.
+
+Run your program under `agspec wrap`, or call `install` before building a conversation.
 
 Locally, each model call is tagged as it is made, by the conversation id that it carries. With a remote
 workspace the calls come from the sandbox, so the tags travel there in the agent's own settings.
@@ -23,14 +25,17 @@ __all__ = ["install"]
 
 
 class _Listener:
-    """A conversation's callback. The conversation keeps it alive, and it keeps the session alive."""
+    """A conversation keeps its listener alive as a callback, and the listener keeps the session alive."""
 
     def __init__(self, run: Run, role: str, folder: str) -> None:
-        self.run, self.role, self._folder = run, role, folder
+        self.run = run
+        self.role = role
+        self._folder = folder
 
     def __call__(self, event: Any) -> None:
         with patches.guarded("event not sent"):
-            if (observation := getattr(event, "observation", None)) is not None:
+            observation = getattr(event, "observation", None)
+            if observation is not None:
                 self._observe(event.tool_name, observation)
 
     def _observe(self, tool: str, observation: Any) -> None:
@@ -47,12 +52,13 @@ class _Listener:
                 self.run.whole_file(observation.path, observation.new_content)
 
 
-_listeners: weakref.WeakValueDictionary[str, _Listener] = weakref.WeakValueDictionary()  # By conversation id.
+# Each listener is kept under its conversation's id.
+_listeners: weakref.WeakValueDictionary[str, _Listener] = weakref.WeakValueDictionary()
 
 
 @functools.cache
 def install() -> None:
-    """Give every conversation in this process a session, which its sub-agents share."""
+    """Gives every conversation in this process a session, which its sub-agents share."""
     patches.before(LocalConversation, "__init__", _start_local)
     patches.before(RemoteConversation, "__init__", _start_remote)
     for conversation in (LocalConversation, RemoteConversation):
@@ -65,7 +71,7 @@ def install() -> None:
     patches.as_role(LocalConversation, "fork", "fork")  # A fork is a new attempt, not a sub-agent.
 
 
-def _start_local(conversation: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
+def _start_local(conversation: Any, *args: Any, **options: Any) -> patches.Arguments:
     options |= dict(zip(("agent", "workspace"), args, strict=False))
     folder = str(getattr(options["workspace"], "working_dir", options["workspace"]))
 
@@ -80,9 +86,10 @@ def _start_local(conversation: Any, *args: Any, **options: Any) -> tuple[Any, An
     return _listen(conversation, listener, args, options)
 
 
-def _start_remote(conversation: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
+def _start_remote(conversation: Any, *args: Any, **options: Any) -> patches.Arguments:
     options |= dict(zip(("agent", "workspace"), args, strict=False))
-    agent, workspace = options["agent"], options["workspace"]
+    agent = options["agent"]
+    workspace = options["workspace"]
     run = Run(lambda command: workspace.execute_command(command, timeout=READ_TIMEOUT_S).stdout)
     args, options = _listen(conversation, _Listener(run, "main", workspace.working_dir), args, options)
 
@@ -96,23 +103,25 @@ def _start_remote(conversation: Any, *args: Any, **options: Any) -> tuple[Any, A
     changes = {"llm": tagged(agent.llm, "main")}
     if isinstance(agent.condenser, LLMSummarizingCondenser):
         llm = tagged(agent.condenser.llm, "condenser")
-        if llm.usage_id == agent.llm.usage_id:  # The server would keep only one of the two.
+        if llm.usage_id == agent.llm.usage_id:  # The server would keep only one of the two LLMs.
             llm = llm.model_copy(update={"usage_id": f"{llm.usage_id}-condenser"})
         changes["condenser"] = agent.condenser.model_copy(update={"llm": llm})
-    return args, options | {"agent": agent.model_copy(update=changes)}
+    return patches.Arguments(args, options | {"agent": agent.model_copy(update=changes)})
 
 
-def _listen(conversation: Any, listener: _Listener, args: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+def _listen(conversation: Any, listener: _Listener, args: Any, options: dict[str, Any]) -> patches.Arguments:
     if len(args) > 2:
         raise TypeError("only the agent and the workspace may be positional")
     conversation._agspec = listener
     options["conversation_id"] = options.get("conversation_id") or uuid.uuid4()
     _listeners[str(options["conversation_id"])] = listener
-    return (conversation,), options | {"callbacks": [*(options.get("callbacks") or ()), listener]}
+    callbacks = [*(options.get("callbacks") or ()), listener]
+    return patches.Arguments((conversation,), options | {"callbacks": callbacks})
 
 
 def _end(conversation: Any) -> None:
-    if (listener := getattr(conversation, "_agspec", None)) and listener.role == "main":
+    listener = getattr(conversation, "_agspec", None)
+    if listener and listener.role == "main":
         listener.run.close()
 
 

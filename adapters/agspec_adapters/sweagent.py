@@ -1,7 +1,7 @@
-"""SWE-agent 1.1: run it under `agspec wrap`, or call `install` before building an agent.
+"""The adapter for SWE-agent 1.1. Run it under `agspec wrap`, or call `install` before building an agent.
 
 No flag loads a hook, the batch runner builds its agents itself, and retries skip `on_run_start`. So
-this wraps the agent's own methods. Each attempt runs on one thread, with its reviewer after it.
+the adapter wraps the agent's own methods. Each attempt runs on one thread, with its reviewer after it.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ _attempt: ContextVar[Run | None] = ContextVar("agspec_attempt", default=None)
 
 @functools.cache
 def install() -> None:
-    """Give every attempt in this process a session."""
+    """Gives every attempt in this process a session."""
     patches.after(agents.DefaultAgent, "setup", _start)
     patches.after(agents.DefaultAgent, "handle_action", _observe)
     patches.before(models.LiteLLMModel, "_single_query", _tag)
@@ -36,7 +36,7 @@ def install() -> None:
 
 def _start(_: None, agent: Any, *__: Any, **___: Any) -> None:
     def shell(command: str) -> str:
-        # Not the agent's own shell session, which may be busy.
+        # The command runs outside the agent's own shell session, which may be busy.
         running = agent._env.deployment.runtime.execute(Command(command=command, shell=True, timeout=READ_TIMEOUT_S))
         return str(asyncio.run(running).stdout)
 
@@ -50,20 +50,23 @@ def _end(*_: Any, **__: Any) -> None:
         _attempt.set(None)
 
 
-def _tag(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any] | None:
-    """The call gets a shallow copy of the model, so that no saved configuration holds the secret."""
-    if (run := _attempt.get()) is None:
+def _tag(model: Any, *args: Any, **kwargs: Any) -> patches.Arguments | None:
+    """Returns arguments with a tagged copy of the model, so that no saved configuration holds the secret."""
+    run = _attempt.get()
+    if run is None:
         return None
-    config, tagged = model.config, copy.copy(model)
+    config = model.config
+    tagged = copy.copy(model)
     role = patches.role.get() or "main"
     added = {"api_base": config.api_base, "api_key": config.choose_api_key(), "fallbacks": config.fallbacks}
     arguments = run.tag_for(config.name, config.completion_kwargs, role, **added)
     tagged.config = config.model_copy(update={"completion_kwargs": arguments})
-    return (tagged, *args), kwargs
+    return patches.Arguments((tagged, *args), kwargs)
 
 
 def _observe(step: Any, *_: Any, **__: Any) -> None:
-    if (run := _attempt.get()) is None or step.done:
+    run = _attempt.get()
+    if run is None or step.done:
         return
     state = step.state or {}
     run.command_ran(step.action, step.observation, succeeded=True, folder=state.get("working_dir", ""))
@@ -71,6 +74,6 @@ def _observe(step: Any, *_: Any, **__: Any) -> None:
         lexer = shlex.shlex(step.action, posix=True)
         lexer.whitespace_split = True
         path = [lexer.get_token() for _ in range(3)][2]
-        run.fetch(path or "", str.expandtabs)  # As this editor shows and matches text.
+        run.fetch(path or "", str.expandtabs)  # This editor expands tabs when it shows and matches text.
     elif state.get("open_file", "n/a") != "n/a" and "[File: " in step.observation:
         run.fetch(state["open_file"])

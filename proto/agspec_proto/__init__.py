@@ -1,1 +1,1 @@
-"""The gRPC API (`agspec_proto.v1`, public), and private conventions that both its ends share."""
+"""This package holds the gRPC API (`agspec_proto.v1`, public), and private conventions that both its ends share."""

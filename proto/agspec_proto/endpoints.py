@@ -1,4 +1,4 @@
-"""Where a sidecar listens, and how its clients connect."""
+"""Defines where a sidecar listens, and how its clients connect."""
 
 import hmac
 import ipaddress
@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     import grpc
 
 MAX_MESSAGE_BYTES = 64 << 20  # A tokenizer's definition can take 30 MB.
-MAX_EVENT_CHARS = 8 << 20  # Fits a message even at four bytes a character.
+MAX_EVENT_CHARS = 8 << 20  # An event of this size fits a message even at four bytes a character.
 HTTP_ROUTE = "/v1/agspec/"
-"""Before a method's name, on the model server's port."""
+"""On the model server's port, a call's path is this prefix and the method's name."""
 HTTP_GREETING = {"service": "agspec.v1"}
-"""The answer to a GET of `hello` there."""
+"""A server with AgSpec answers a GET of `hello`, under `HTTP_ROUTE`, with this body."""
 KEY_PROOF_FIELD = "agspec_key_proof"
-KEEPALIVE_S, KEEPALIVE_TIMEOUT_S = 60, 20  # A peer that vanishes sends nothing, and a NAT forgets a quiet connection.
+KEEPALIVE_S = 60  # A peer that vanishes sends nothing, and a NAT forgets a quiet connection.
+KEEPALIVE_TIMEOUT_S = 20
 MESSAGE_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -57,7 +58,7 @@ class Remote:
 
 @dataclass(frozen=True)
 class ModelServer:
-    """A base URL as agents are given it, with or without /v1. Its middleware passes calls on to its sidecar."""
+    """A base URL as agents are given it, with or without /v1. The server's middleware relays calls to its sidecar."""
 
     url: str = field(repr=False)
     api_key: str = field(default="", repr=False)
@@ -91,11 +92,11 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def _user_id() -> int:
-    return int(os.getuid()) if hasattr(os, "getuid") else 0  # Windows has neither that nor a sidecar.
+    return int(os.getuid()) if hasattr(os, "getuid") else 0  # Windows has neither `getuid` nor a sidecar.
 
 
 def default_folder() -> Path:
-    """Independent of the environment, so that a shell, a service and a cron job all agree."""
+    """Returns a folder that does not depend on the environment, so that a shell, a service and a cron job all agree."""
     return Path(f"/tmp/agspec-{_user_id()}")
 
 
@@ -108,24 +109,32 @@ def is_loopback(address: str) -> bool:
 
 
 def metadata(address: Address, routing_id: str = "") -> dict[str, str]:
-    """For each call. A router sends it to the replica that gets the model requests with the same id."""
-    token = "" if isinstance(address, Path) else address.token if isinstance(address, Remote) else address.api_key
+    """Returns each call's headers. A router sends the call to the replica that gets model requests with the same id."""
+    if isinstance(address, Path):
+        token = ""
+    elif isinstance(address, Remote):
+        token = address.token
+    else:
+        token = address.api_key
     pairs = {"authorization": token and f"Bearer {token}", "x-session-id": routing_id}
     return {name: value for name, value in pairs.items() if value}
 
 
 def key_proof(api_key: str) -> str:
-    """Stands for the key in a call's body, as vLLM's router drops the headers of a path that it does not know."""
+    """Returns what stands for the key in a call's body, since vLLM's router drops the headers of an unknown path."""
     return hmac.new(api_key.encode(errors="replace"), b"agspec", "sha256").hexdigest()
 
 
 def engine_socket(socket: Path) -> Path:
-    """Its default place, beside the adapters' socket."""
+    """Returns the default path of the engine's socket, beside the adapters' socket."""
     return socket.with_name(f"{socket.stem}.engine{socket.suffix}")
 
 
 def check_folder(socket: Path) -> None:
-    """Anyone can create the default folder first, and would then get the text sent to it."""
+    """Raises PermissionError if the socket is in the default folder, and others can write to that folder.
+
+    Anyone can create the default folder first, and would then get the text that is sent to the socket.
+    """
     if socket.parent != default_folder():
         return
     status = socket.parent.lstat()
@@ -138,7 +147,7 @@ def grpc_target(socket: Path) -> str:
 
 
 def connect(socket: Path) -> "grpc.Channel":
-    """For the server's side: an agent must not load grpcio. The channel connects on first use."""
+    """Returns a channel that connects on first use. Only servers call this, since an agent must not load grpcio."""
     import grpc
 
     check_folder(socket)

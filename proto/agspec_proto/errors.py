@@ -2,4 +2,4 @@
 
 
 class UserError(Exception):
-    """Its message names the cause. A command prints it in place of a traceback."""
+    """The error's message names the cause. A command prints the message in place of a traceback."""

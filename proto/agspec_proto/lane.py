@@ -7,7 +7,7 @@ in the host's byte order. A frame starts with the number of words that follow.
             seven columns of StepRequest, its tokens, then its proposals
     drafts: step, rows, lost, then the four columns of StepResponse, its lost ids, then its tokens
 
-The sidecar closes the connection on a malformed frame. Its end is `sidecar/native/lane.cpp`.
+The sidecar closes the connection on a malformed frame. The sidecar's end of the lane is `sidecar/native/lane.cpp`.
 """
 
 import struct
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 VERSION = 4
-"""Of this framing, and of all else that only the plugin and the sidecar agree on."""
+"""The version covers this framing, and all else that only the plugin and the sidecar agree on."""
 MISMATCH = "the plugin and the sidecar are from different releases of AgSpec; install one for both, and restart both"
 GREETING = struct.Struct("=Q")
 MAX_FRAME_WORDS = 1 << 24
@@ -24,7 +24,7 @@ _WORD = struct.Struct("=I")
 
 
 class Timing(NamedTuple):
-    """The fields of StepTiming."""
+    """This tuple has the fields of the message StepTiming."""
 
     micros: int = 0
     requests: int = 0
@@ -34,7 +34,7 @@ class Timing(NamedTuple):
 
 
 class Gain(NamedTuple):
-    """The fields of MeasuredGain."""
+    """This tuple has the fields of the message MeasuredGain."""
 
     micros: int = 0
     micros_alone: int = 0
@@ -43,16 +43,17 @@ class Gain(NamedTuple):
 
     @classmethod
     def of(cls, *seconds: float) -> "Gain":
-        scale = min(1e6, (2**32 - 1) / max(*seconds, 1))  # Beyond 71 minutes, only their ratio is kept.
+        scale = min(1e6, (2**32 - 1) / max(*seconds, 1))  # Beyond 71 minutes, only the times' ratios are kept.
         return cls(*(int(each * scale) for each in seconds))
 
 
-NO_TIMING, NO_GAIN = Timing(), Gain()
+NO_TIMING = Timing()
+NO_GAIN = Gain()
 
 
 @dataclass
 class Step:
-    """The fields of StepRequest."""
+    """This class has the fields of the message StepRequest."""
 
     step: int
     request_ids: list[int] = field(default_factory=list)
@@ -73,7 +74,7 @@ class Step:
 
 @dataclass(slots=True)
 class Drafts:
-    """The fields of StepResponse, but for `chances`."""
+    """This class has the fields of the message StepResponse, except `chances`."""
 
     step: int
     draft_lens: list[int]
@@ -109,7 +110,7 @@ def encode_step(step: Step) -> bytes:
 
 
 def take_drafts(buffer: bytearray) -> Drafts | None:
-    """Remove and decode the first frame, or return None if it is incomplete. ValueError: malformed."""
+    """Removes and returns the first frame, or returns None if it is incomplete. A malformed frame raises ValueError."""
     if len(buffer) < _WORD.size:
         return None
     (count,) = _WORD.unpack_from(buffer)
@@ -120,7 +121,8 @@ def take_drafts(buffer: bytearray) -> Drafts | None:
         return None
     words = array("I", buffer[:size])
     del buffer[:size]
-    (_, step, rows, lost), body = words[:4], words[4:]
+    _, step, rows, lost = words[:4]
+    body = words[4:]
     if 4 * rows + lost > len(body):
         raise ValueError(f"a drafts frame of {count} words cannot hold {rows} rows and {lost} lost ids")
     return Drafts(

@@ -1,10 +1,10 @@
-"""An engine's set-up in words, the same for its log, `status` and `doctor`."""
+"""Puts an engine's set-up into the same words for the engine's log, `status` and `doctor`."""
 
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
 
 def shown_fields(setup: EngineSetup) -> dict[str, str | int]:
-    """The lists are for the cost model."""
+    """Returns the fields that people are shown. The lists are left out, since they are for the cost model."""
     values = {field.name: getattr(setup, field.name) for field in setup.DESCRIPTOR.fields}
     return {name: value for name, value in values.items() if isinstance(value, str | int)}
 
@@ -18,11 +18,15 @@ def describe(setup: EngineSetup) -> str:
         ("self-check", setup.self_check, ""),
         ("stepped down:", setup.stepped_down, ""),
     )
-    return ", ".join(f"{name} {value}" + (f" ({reason})" if reason else "") for name, value, reason in parts if value)
+    phrases = []
+    for name, value, reason in parts:
+        if value:
+            phrases.append(f"{name} {value} ({reason})" if reason else f"{name} {value}")
+    return ", ".join(phrases)
 
 
 def drafter_advice(setup: EngineSetup) -> str:
-    """Says how to add a model drafter, which alone helps with prose and new code. Empty if the engine has one."""
+    """Returns advice to add a model drafter, which alone helps with prose and new code, or "" if none applies."""
     if setup.unused_drafter:
         return f"this model has an MTP head for prose and new code; add --speculative-config '{setup.unused_drafter}'"
     if setup.mode == "fast" and not setup.drafter:

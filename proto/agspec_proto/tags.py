@@ -1,4 +1,4 @@
-"""How a model request names its session."""
+"""Defines how a model request names its session."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,17 +10,17 @@ GROUP_KEY = "agspec_group"
 OFF_KEY = "agspec_off"
 _FIRST_CALL_KEY = "agspec_first_call"
 CONVERSATION_KEY = "agspec_conversation"
-"""OpenHands' id for the main conversation. A request with another is a sub-agent's."""
+"""This key holds OpenHands' id for the main conversation. A request with another id is a sub-agent's."""
 
-# The middleware reads these, for clients that can set headers but not the body.
+# The middleware reads these headers, for clients that can set headers but not the body.
 SECRET_HEADER = "x-agspec-secret"
 ROLE_HEADER = "x-agspec-role"
 GROUP_HEADER = "x-agspec-group"
 OFF_HEADER = "x-agspec-off"
 OFF_CACHE_KEY = "agspec-off"
-"""As a `prompt_cache_key`, which gateways pass on every route, and vLLM ignores."""
+"""A request opts out with this `prompt_cache_key`, a field that gateways pass on every route and vLLM ignores."""
 DOCTOR_ROLE = "doctor"
-"""That of `agspec doctor`'s requests, which are neither recorded nor counted."""
+"""The requests of `agspec doctor` have this role, and are neither recorded nor counted."""
 
 
 class Tags(NamedTuple):
@@ -28,13 +28,13 @@ class Tags(NamedTuple):
     role: str = ""
     group: str = ""
     is_first_call: bool = False
-    """The middleware makes a secret only once a conversation goes on."""
+    """A first call has no secret, since the middleware makes one only once a conversation goes on."""
     cache_salt: str = ""
-    """vLLM's, so it is not among the arguments."""
+    """The salt is vLLM's own field, so `as_arguments` leaves it out."""
 
     @classmethod
     def of(cls, arguments: Mapping[str, object]) -> "Tags":
-        """`arguments` is a request's `vllm_xargs`."""
+        """Returns the tags in `arguments`, which is a request's `vllm_xargs`."""
         secret, role, group = (str(arguments.get(key) or "") for key in (SECRET_KEY, ROLE_KEY, GROUP_KEY))
         return cls(secret, role, group, bool(arguments.get(_FIRST_CALL_KEY)))
 
@@ -52,5 +52,5 @@ def is_secret(secret: str) -> bool:
 
 
 def session_id(secret: str) -> str:
-    """A name for the session that is safe to log and to route by."""
+    """Returns a name for the session that is safe to log and to route by."""
     return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()[:32]

@@ -1,1 +1,1 @@
-"""`Session`, and the queue that carries its events to the sidecar."""
+"""This package holds `Session`, and the queue that carries its events to the sidecar."""

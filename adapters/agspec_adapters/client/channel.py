@@ -1,4 +1,4 @@
-"""What a sender needs of a way to the sidecar's SessionService."""
+"""The interface through which a sender reaches, over gRPC or HTTP, the sidecar's SessionService."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -15,21 +15,21 @@ class TextLostError(ConnectionError):
 
 
 class Channel(Protocol):
-    """Any method may raise. `call` and `interrupt` are for any thread, and the rest for one."""
+    """Any method may raise. Any thread may use `call` and `interrupt`, but only one thread may use the others."""
 
     idle_s: float | None
-    """How long it may go without `send`."""
+    """The sender must call `send` at least this often, even with no events. None means that there is no such limit."""
 
     def call(self, method: str, request: Any, timeout_s: float) -> Any: ...
 
     def listen(self, secret: str, on_end: Callable[[], None]) -> None:
-        """Before `send`. After `on_end`, `send` raises."""
+        """Must be called before `send`. Once the channel has called `on_end`, `send` raises."""
 
     def send(self, events: Sequence[pb.StreamEventsRequest]) -> list[str]:
-        """Returns why any were refused. With none, it only checks that the session still has its text."""
+        """Returns the reason for each refusal. With no events, it only checks that the session still has its text."""
 
     def interrupt(self) -> None:
-        """Ends a `send` that waits, if it can."""
+        """Ends a waiting `send`, if the channel is able to."""
 
     def close(self) -> None: ...
 

@@ -1,4 +1,7 @@
-"""gRPC in pure Python. grpcio's threads and fork handlers can crash an agent's commands, in old releases and new."""
+"""A gRPC channel in pure Python.
+
+grpcio is not used, since its threads and fork handlers can crash an agent's commands, in old releases and new.
+"""
 
 import asyncio
 import functools
@@ -22,7 +25,7 @@ from agspec_proto.v1 import sessions_pb2 as pb
 
 
 class GrpcChannel:
-    """See `Channel`."""
+    """A `Channel` to the sidecar's socket or TCP address."""
 
     idle_s: float | None = None  # The sidecar ends the stream when it wants the text again.
 
@@ -60,7 +63,10 @@ class GrpcChannel:
         for event in events:
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
         refusals: list[str] = []
-        while len(refusals) < len(events) and (answer := self._answers.get()) is not None:
+        while len(refusals) < len(events):
+            answer = self._answers.get()
+            if answer is None:  # The stream has ended.
+                break
             refusals.append(answer.refusal)
         if len(refusals) < len(events) or (not events and self._streaming.done()):
             raise self._streaming.exception() or TextLostError
@@ -90,7 +96,8 @@ class GrpcChannel:
                 await asyncio.gather(writing, return_exceptions=True)
 
     def _request(self, method: str, cardinality: Cardinality, request_type: Any) -> client.Stream[Any, Any]:
-        path, answer_type = f"/{self._service.full_name}/{method}", response_type(method, self._service)
+        path = f"/{self._service.full_name}/{method}"
+        answer_type = response_type(method, self._service)
         return self._channel.request(path, cardinality, request_type, answer_type, metadata=self._metadata)
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
@@ -110,7 +117,10 @@ class GrpcChannel:
 
 @functools.cache
 def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
-    """A forked child gets its own. It keeps its parent's too, since closing that would disturb the parent."""
+    """Returns the process's event loop.
+
+    A forked child gets its own loop. It keeps its parent's too, since closing that loop would disturb the parent.
+    """
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(lambda *_: None)  # The senders report failures.
     threading.Thread(target=loop.run_forever, name="agspec-grpc", daemon=True).start()
@@ -120,7 +130,7 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
 def _options(address: Path | endpoints.Remote) -> dict[str, Any]:
     if isinstance(address, Path):
         endpoints.check_folder(address)
-        address.stat()  # Without a socket, nothing is asked of a system that may have none.
+        address.stat()  # A missing socket fails here, before a system without Unix sockets is asked for one.
         return {"path": str(address)}
     host, port = endpoints.split_address(address.address)
     keepalive = Configuration(

@@ -1,4 +1,4 @@
-"""The same calls through the model server's own port. docs/api.md has their form."""
+"""Makes the sidecar's calls through the model server's own port. docs/api.md describes the calls."""
 
 import contextlib
 import functools
@@ -20,7 +20,8 @@ _CHECK_S = 2.0
 _SEND_TIMEOUT_S = 60.0
 _LEAST_TIMEOUT_S = 5.0  # A laptop may be far from its server.
 _NOT_AGSPEC = "it runs without AgSpec's middleware, or a router does not pass that path on"
-_ADVICE = dict.fromkeys([401, 403], "the API key is missing or wrong") | dict.fromkeys([404, 405], _NOT_AGSPEC)
+_BAD_KEY = "the API key is missing or wrong"
+_ADVICE = {401: _BAD_KEY, 403: _BAD_KEY, 404: _NOT_AGSPEC, 405: _NOT_AGSPEC}
 _tls = functools.cache(ssl.create_default_context)
 
 
@@ -33,18 +34,18 @@ def http_client(server: endpoints.ModelServer, routing_id: str = "") -> httpx.Cl
     try:
         url = httpx.URL(server.root)
         trusted = _tls(cafile=server.tls_ca)
-    except httpx.InvalidURL:  # Its message may show a part of the password.
+    except httpx.InvalidURL:  # httpx's message may show a part of the password.
         raise ConnectionError("the URL is not valid") from None
     except OSError as error:
         raise ConnectionError(f"{server.tls_ca} is not a readable PEM certificate") from error
-    # httpx logs the URL of each request, so a password is given to it apart from the URL.
+    # httpx logs the URL of each request, so a password is passed apart from the URL.
     login = (url.username, url.password) if url.userinfo else None
     headers = endpoints.metadata(server, routing_id)
     return httpx.Client(base_url=url.copy_with(userinfo=b""), auth=login, headers=headers, verify=trusted)
 
 
 class HttpChannel:
-    """See `Channel`."""
+    """A `Channel` that polls the session's epoch, since HTTP has no stream whose end would tell of lost text."""
 
     idle_s: float | None = 15.0
 
@@ -52,7 +53,9 @@ class HttpChannel:
         self._client = http_client(server, routing_id)
         self._proof = {endpoints.KEY_PROOF_FIELD: endpoints.key_proof(server.api_key)}
         self._is_agspec = False
-        self._secret, self._epoch, self._checked = "", 0, -math.inf
+        self._secret = ""
+        self._epoch = 0
+        self._checked = -math.inf
 
     def call(self, method: str, request: Any, timeout_s: float) -> Any:
         answer = self.post(method, json_format.MessageToDict(request), timeout_s)
@@ -73,7 +76,9 @@ class HttpChannel:
         try:
             answer = self.post("StreamEvents", {"messages": messages}, _SEND_TIMEOUT_S)
         except TooLargeError as error:
-            return [str(error)] if len(events) == 1 else [each for event in events for each in self.send([event])]
+            if len(events) == 1:
+                return [str(error)]
+            return [refusal for event in events for refusal in self.send([event])]
         return [each["refusal"] for each in answer["messages"] if each.get("refusal")]
 
     def interrupt(self) -> None:
@@ -83,7 +88,7 @@ class HttpChannel:
         self._client.close()
 
     def post(self, method: str, body: dict[str, Any], timeout_s: float) -> Any:
-        # Any other server gets nothing that it could log, or take for a model request.
+        # A server must greet as AgSpec before it gets anything that it could log, or take for a model request.
         if not self._is_agspec and self._request("GET", "hello", None, timeout_s) != endpoints.HTTP_GREETING:
             raise ConnectionError(_NOT_AGSPEC)
         self._is_agspec = True
@@ -95,14 +100,15 @@ class HttpChannel:
             response = self._client.request(verb, route, json=body, timeout=max(timeout_s, _LEAST_TIMEOUT_S))
         except httpx.TimeoutException:
             raise TimeoutError("no answer in time") from None
-        except httpx.LocalProtocolError:  # Its message would show the key.
+        except httpx.LocalProtocolError:  # httpx's message would show the key.
             raise ConnectionError("the API key cannot go in a header") from None
         except httpx.HTTPError as error:
             raise ConnectionError(str(error) or type(error).__name__) from None
         if response.is_success:
             with contextlib.suppress(ValueError):
                 return response.json()
-        status, cause = response.status_code, _ADVICE.get(response.status_code, response.reason_phrase)
+        status = response.status_code
+        cause = _ADVICE.get(status, response.reason_phrase)
         with contextlib.suppress(ValueError, LookupError, TypeError):
             cause = response.json()["agspec_error"]
         kind = {410: TextLostError, 413: TooLargeError}.get(status, ConnectionError)
@@ -114,7 +120,7 @@ class HttpChannel:
 
 
 def _screened(event: pb.StreamEventsRequest) -> dict[str, Any]:
-    """The sidecar would leave a secret file out, but a gateway on the way may log it."""
+    """Returns the event as JSON, without a secret file's text, which a gateway on the way to the sidecar may log."""
     message = json_format.MessageToDict(event)
     for file in filter(None, map(message.get, ("fileOpened", "fileEdited"))):
         if reason_to_skip(file.get("path", ""), file.get("text", "")):

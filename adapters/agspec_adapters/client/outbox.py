@@ -1,6 +1,5 @@
 """The client's bounded queue of events, which also keeps sent ones for a restarted sidecar."""
 
-import itertools
 from collections import deque
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +14,7 @@ MAX_EVENTS = 4096
 class Event:
     kind: Literal["file_opened", "file_edited", "file_deleted", "tool_output"]
     origin: str
-    """A file's path, or the command behind an output."""
+    """The origin is a file's path, or the command behind an output."""
     text: str
 
     @property
@@ -24,7 +23,7 @@ class Event:
 
 
 class Outbox:
-    """When it is full, the oldest events go first, and sent ones before unsent. Not thread-safe."""
+    """A full outbox drops its oldest events first, and sent events before unsent ones. It is not thread-safe."""
 
     def __init__(self) -> None:
         self.unsent: deque[Event] = deque()
@@ -32,26 +31,34 @@ class Outbox:
         self._chars = 0
 
     def put(self, event: Event) -> int:
-        """Return how many unsent events had to make room."""
+        """Returns how many unsent events were dropped, either to make room or for being too large."""
         if event.chars > MAX_EVENT_CHARS:
             return 1
         self.unsent.append(event)
         self._chars += event.chars
         dropped = 0
         while self._chars > MAX_CHARS or len(self.unsent) + len(self._sent) > MAX_EVENTS:
-            dropped += not self._sent
-            self._chars -= (self._sent or self.unsent).popleft().chars
+            if self._sent:
+                self._chars -= self._sent.popleft().chars
+            else:
+                self._chars -= self.unsent.popleft().chars
+                dropped += 1
         return dropped
 
     def oldest(self, chars: int) -> list[Event]:
-        """The unsent events that fit in `chars`, and always the first."""
-        totals = enumerate(itertools.accumulate(event.chars for event in self.unsent))
-        count = next((max(number, 1) for number, total in totals if total > chars), len(self.unsent))
-        return list(itertools.islice(self.unsent, count))
+        """Returns the oldest unsent events that fit in `chars`. The first is included even if it does not fit."""
+        events: list[Event] = []
+        total = 0
+        for event in self.unsent:
+            total += event.chars
+            if events and total > chars:
+                break
+            events.append(event)
+        return events
 
     def mark_sent(self, event: Event) -> None:
         if not self.unsent or self.unsent[0] is not event:
-            return  # It made room while it was on its way.
+            return  # The event was dropped to make room while it was being sent.
         self.unsent.popleft()
         replaces = event.kind in ("file_edited", "file_deleted")
         outdated = [old for old in self._sent if old == event or (replaces and old.origin == event.origin)]

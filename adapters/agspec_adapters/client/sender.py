@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from agspec_adapters.client.channel import Channel, TextLostError
 from agspec_adapters.client.grpc_channel import GrpcChannel
@@ -27,8 +28,9 @@ _EXIT_WAIT_S = 1.0
 _BATCH_CHARS = 200_000  # Proxies often take a megabyte.
 
 _senders: weakref.WeakSet["Sender"] = weakref.WeakSet()
-# A child that is forked while a thread imports a module can never import it. Making a channel imports some, and
-# waits for no network, so a fork waits for that. What connecting would import is imported above.
+# A child that is forked while a thread imports a module can never import that module. Making a channel imports modules
+# but waits for no network, so a fork waits on this lock until the channel is made. The modules that connecting would
+# import are imported above.
 _no_fork = threading.RLock()
 
 
@@ -39,8 +41,14 @@ def open_channel(address: Address, routing_id: str) -> Channel:
         return GrpcChannel(address, routing_id)
 
 
+class _Batch(NamedTuple):
+    events: list[Event]
+    """An idle session has no events, and sends the empty batch to notice a restart before the next model call."""
+    is_closed: bool = False
+
+
 class Sender:
-    """Takes the first of `addresses` that answers."""
+    """Sends a session's events to the first of `addresses` that answers."""
 
     def __init__(
         self,
@@ -53,12 +61,12 @@ class Sender:
         self._opening = opening
         self._failures = failures
         self._is_inherited = False
-        self._changed = threading.Condition()  # Guards the fields below.
-        self._causes = dict.fromkeys(addresses, "")  # Why each failed.
+        self._changed = threading.Condition()  # This lock guards the fields below.
+        self._causes = dict.fromkeys(addresses, "")  # Each address has the cause of its last failure.
         self._expects_server = expects_server
         self._failed_rounds = 0
         self._outbox = Outbox()
-        self._channel: Channel | None = None  # Set while the session is open at the sidecar.
+        self._channel: Channel | None = None  # There is a channel while the session is open at the sidecar.
         self._closed = False
         self._thread: threading.Thread | None = None
 
@@ -73,13 +81,18 @@ class Sender:
         atexit.register(_close_all)
 
     def inherit(self) -> None:
-        """In a forked child, which starts its own thread on first use. The parent closes the session."""
-        self._changed, self._outbox = threading.Condition(), Outbox()
-        self._thread = self._channel = None
+        """Resets the sender in a forked child, which starts its thread on first use. The parent closes the session."""
+        self._changed = threading.Condition()
+        self._outbox = Outbox()
+        self._thread = None
+        self._channel = None
         self._is_inherited = True
 
     def add_server(self, server: ModelServer | None) -> None:
-        """Where a model call went. Until the first, a sender that `expects_server` reports no outage."""
+        """Notes where a model call went, with None for a server that is not the user's.
+
+        Until the first model call, a sender that `expects_server` reports no outage.
+        """
         with self._changed:
             self._expects_server = False
             if server and server not in self._causes:
@@ -97,7 +110,7 @@ class Sender:
             self._failures.add("event dropped", "it is too large, or the queue is full")
 
     def use_diffs(self) -> bool:
-        """Returns whether that is news. It reaches the sidecar before the next event."""
+        """Sets the edit format to diffs, and returns whether it changed. The sidecar learns before the next event."""
         is_news = self._opening.edit_format != pb.EDIT_FORMAT_DIFF
         self._opening.edit_format = pb.EDIT_FORMAT_DIFF
         return is_news
@@ -129,7 +142,8 @@ class Sender:
         while True:
             # A model server without AgSpec is asked ever more rarely.
             rounds = self._failed_rounds
-            is_due = rounds & (rounds - 1) == 0 or rounds % _MOST_ROUNDS_APART == 0
+            is_power_of_two = rounds & (rounds - 1) == 0
+            is_due = is_power_of_two or rounds % _MOST_ROUNDS_APART == 0
             known = list(self._causes)
             answered = any(self._try(each) for each in known if is_due or not isinstance(each, ModelServer))
             with self._changed:
@@ -149,7 +163,7 @@ class Sender:
                     return
 
     def _try(self, address: Address) -> bool:
-        """Returns whether a sidecar was there to the end."""
+        """Serves the session through `address`. Returns False if that ended in an outage."""
         try:
             routing_id = session_id(self._opening.group or self._opening.secret)
             with contextlib.closing(open_channel(address, routing_id)) as channel:
@@ -165,7 +179,8 @@ class Sender:
             return "; ".join(f"{address}: {cause or 'no answer yet'}" for address, cause in self._causes.items())
 
     def _serve(self, channel: Channel) -> None:
-        secret, edit_format = self._opening.secret, self._opening.edit_format
+        secret = self._opening.secret
+        edit_format = self._opening.edit_format
         channel.call("OpenSession", self._opening, _CALL_TIMEOUT_S)
         ended = threading.Event()
 
@@ -176,7 +191,10 @@ class Sender:
 
         try:
             channel.listen(secret, on_end)
-            while (events := self._next_events(channel, ended)) is not None:
+            while True:
+                events, is_closed = self._next_batch(channel, ended)
+                if is_closed:
+                    break
                 if edit_format != self._opening.edit_format:
                     edit_format = self._opening.edit_format
                     channel.call("OpenSession", self._opening, _CALL_TIMEOUT_S)
@@ -190,15 +208,16 @@ class Sender:
             if self._closed and not self._is_inherited:
                 channel.call("CloseSession", pb.CloseSessionRequest(secret=secret), _CALL_TIMEOUT_S)
 
-    def _next_events(self, channel: Channel, ended: threading.Event) -> list[Event] | None:
-        """None once the session is closed. An idle one must notice a restart too, to be ready for the next call."""
+    def _next_batch(self, channel: Channel, ended: threading.Event) -> _Batch:
         with self._changed:
             self._channel = channel
             if not self._outbox.unsent:
                 self._failed_rounds = 0
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._closed or ended.is_set() or self._outbox.unsent, channel.idle_s)
-            return None if self._closed else self._outbox.oldest(_BATCH_CHARS)
+            if self._closed:
+                return _Batch([], is_closed=True)
+            return _Batch(self._outbox.oldest(_BATCH_CHARS))
 
     def _request(self, event: Event) -> pb.StreamEventsRequest:
         if event.kind == "tool_output" and shows_secret(event.origin, event.text):
@@ -212,7 +231,7 @@ class Sender:
 
 
 def valid_unicode(text: str) -> str:
-    """Output that was decoded with `surrogateescape` cannot go into a protobuf string."""
+    """Returns text that a protobuf string can hold, which output decoded with `surrogateescape` is not."""
     return text.encode(errors="replace").decode()
 
 

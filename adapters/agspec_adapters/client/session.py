@@ -1,9 +1,9 @@
-"""The fail-open client."""
+"""The client that an agent uses. Its failures cost speed, and never stop the agent."""
 
 import logging
 
-# Exit hooks run last first. If our finalizer came before this module's hook, that would wait for ever for a child
-# that a finalizer stops, as vLLM's engine is.
+# Exit hooks run in reverse order, so multiprocessing's hook is registered before our finalizer. Otherwise that hook
+# would wait for ever for a child that a finalizer stops, such as vLLM's engine.
 import multiprocessing.util  # noqa: F401
 import os
 import secrets
@@ -33,7 +33,7 @@ class Session:
     """One agent run. Tell it what the agent reads, and tag the agent's model calls with it.
 
     No method raises, and only `wait_indexed` blocks. With no sidecar, the run goes on at its usual
-    speed, and what the agent has read is sent once there is one. Thread-safe.
+    speed, and what the agent has read is sent once there is one. A session is thread-safe.
 
     Args:
         socket: The sidecar's `--socket`. By default `$AGSPEC_SOCKET`, or the sidecar's own default.
@@ -93,37 +93,37 @@ class Session:
 
     @property
     def id(self) -> str:
-        """The session's name in the sidecar's logs. Safe to show."""
+        """Returns the session's name in the sidecar's logs, which is safe to show."""
         return tags.session_id(self._secret)
 
     @property
     def secret(self) -> str:
-        """Whoever knows this can draft from the session's text."""
+        """Returns the session's secret. Whoever knows the secret can draft from the session's text."""
         return self._secret
 
     @property
     def failures(self) -> dict[str, int]:
-        """How often each thing went wrong. The first of each is logged to the logger `agspec`."""
+        """Returns the number of failures for each reason. The first of each is logged to the logger `agspec`."""
         return dict(self._failures.counts)
 
     def open_file(self, path: str | os.PathLike[str], text: str) -> None:
-        """The agent opened `path`. `text` is all or part of it, without line numbers."""
+        """Reports that the agent opened `path`. `text` is all or part of the file, without line numbers."""
         self._put("file_opened", path, text)
 
     def edit_file(self, path: str | os.PathLike[str], text: str) -> None:
-        """`text` is the whole of `path` after an edit."""
+        """Reports an edit. `text` is the whole of `path` after the edit."""
         self._put("file_edited", path, text)
 
     def delete_file(self, path: str | os.PathLike[str]) -> None:
-        """Nothing more is drafted from `path`."""
+        """Reports a deletion. Nothing more is drafted from `path`."""
         self._put("file_deleted", path, "")
 
     def tool_output(self, text: str, *, command: str = "") -> None:
-        """If a shell command succeeded, pass it too: the output of `cat` and the like counts as a file."""
+        """Reports a tool's output. Pass `command` if it succeeded: output of `cat` and the like counts as a file."""
         self._put("tool_output", command, text)
 
     def tag(self, arguments: Mapping[str, Any] | None = None, *, role: str = "main") -> dict[str, Any]:
-        """Return keyword arguments for an OpenAI or LiteLLM call: a copy of `arguments`, with the tags.
+        """Returns keyword arguments for an OpenAI or LiteLLM call: a copy of `arguments`, with the tags.
 
         Your own `extra_body` and `extra_headers` are kept, including an `X-Session-ID`.
         """
@@ -139,7 +139,10 @@ class Session:
         return tagged
 
     def wait_indexed(self, timeout_s: float = 5.0) -> bool:
-        """Wait until everything sent so far can be drafted from. For tests; agents need not wait."""
+        """Returns True once everything sent so far can be drafted from, or False after `timeout_s`.
+
+        This method is for tests. Agents need not wait.
+        """
         try:
             return self._sender is not None and self._sender.wait_indexed(timeout_s)
         except Exception as error:
@@ -147,7 +150,7 @@ class Session:
             return False
 
     def close(self) -> None:
-        """Free the session at the sidecar, in the background. Also happens when the process exits."""
+        """Frees the session at the sidecar, in the background. The process's exit closes the session too."""
         if self._sender:
             self._sender.close()
 

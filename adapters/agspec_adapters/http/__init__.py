@@ -1,1 +1,1 @@
-"""Finds sessions and tool results in model requests, with no adapter and no vLLM in it. Private."""
+"""This private package finds sessions and tool results in model requests. It needs no adapter and imports no vLLM."""

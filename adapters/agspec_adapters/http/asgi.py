@@ -1,4 +1,4 @@
-"""The little of ASGI that the middleware needs."""
+"""The few ASGI types and helpers that the middleware needs."""
 
 import json
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -11,12 +11,12 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 
 def headers_of(scope: Message) -> dict[str, str]:
-    """Of a header that is sent twice, vLLM takes the first."""
+    """Returns the headers by name. A repeated header has its first value, as in vLLM."""
     return {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
 
 
 async def read_body(receive: Receive, limit: int) -> bytes | None:
-    """None: it is longer. If the client has left, it is cut short."""
+    """Returns the body, or None if it exceeds `limit` bytes. The body is cut short if the client has left."""
     body = bytearray()
     while len(body) <= limit:
         message = await receive()

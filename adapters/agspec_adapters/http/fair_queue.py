@@ -1,4 +1,4 @@
-"""Serves many sessions' work so that one's backlog does not hold up the others."""
+"""Serves many sessions' work so that one session's backlog does not hold up the others."""
 
 import heapq
 import itertools
@@ -7,16 +7,24 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-_JOB_OVERHEAD = 1024  # Counted for every job, so that empty ones cannot pile up without limit.
-_BACKLOG_SHARE = 0.75  # Of the queue. The rest is kept for sessions that have nothing waiting.
+_JOB_OVERHEAD = 1024  # Every job counts as this much larger, so that empty jobs cannot pile up without limit.
+_BACKLOG_SHARE = 0.75  # A backlog may fill this share of the queue. The rest is for sessions with nothing waiting.
 
 
 class Job(NamedTuple):
     run: Callable[[], None]
     size: int
-    """The characters that it keeps in memory while it waits."""
+    """The job keeps this many characters in memory while it waits."""
     work: int
-    """The characters that it sends, by which sessions take turns."""
+    """The job sends this many characters. Sessions take turns by this amount."""
+
+
+class _Ready(NamedTuple):
+    """A session with a job to run. The session whose next job would end first, on a fair clock, goes first."""
+
+    end: int
+    order: int
+    session: str
 
 
 class FairQueue:
@@ -24,10 +32,11 @@ class FairQueue:
 
     def __init__(self, threads: int, max_size: int, name: str) -> None:
         self._max_size = max_size
-        self._changed = threading.Condition()  # Guards the fields below.
+        self._changed = threading.Condition()  # This lock guards the fields below.
         self._jobs: dict[str, deque[Job]] = {}  # A job stays here while it runs.
-        self._ready: list[tuple[int, int, str]] = []  # By when each session's next job would end, on a fair clock.
-        self._clock = self._size = 0
+        self._ready: list[_Ready] = []
+        self._clock = 0
+        self._size = 0
         self._order = itertools.count()
         for _ in range(threads):
             threading.Thread(target=self._run, name=name, daemon=True).start()
@@ -35,7 +44,8 @@ class FairQueue:
     def put(self, session: str, job: Job) -> bool:
         """Returns False if the queue has no room for the job."""
         with self._changed:
-            room = self._max_size * (_BACKLOG_SHARE if session in self._jobs else 1) - self._size
+            share = _BACKLOG_SHARE if session in self._jobs else 1
+            room = self._max_size * share - self._size
             if job.size + _JOB_OVERHEAD > room:
                 return False
             self._size += job.size + _JOB_OVERHEAD
@@ -45,7 +55,8 @@ class FairQueue:
         return True
 
     def _schedule(self, session: str) -> None:
-        heapq.heappush(self._ready, (self._clock + self._jobs[session][0].work, next(self._order), session))
+        end = self._clock + self._jobs[session][0].work
+        heapq.heappush(self._ready, _Ready(end, next(self._order), session))
         self._changed.notify()
 
     def _run(self) -> None:

@@ -1,6 +1,7 @@
 """Sends requests' tool results to the sidecar, from threads of its own.
 
-Every request repeats its earlier turns, so nothing is kept for a restart but which results were sent.
+Every request repeats its earlier turns, so the feeder keeps no text for a restarted sidecar. It only remembers which
+results it has sent.
 """
 
 import functools
@@ -26,6 +27,7 @@ _THREADS = 4
 _MAX_QUEUED_CHARS = 128 << 20
 _MAX_SESSIONS = 10_000
 _TIMEOUT_S = 60.0
+_SESSION_ENDED = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND)
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,11 @@ class Feeder:
         self._failures = failures
         self._queue = FairQueue(_THREADS, _MAX_QUEUED_CHARS, "agspec-feeder")
         self._lock = threading.Lock()
-        self._feeds: OrderedDict[tuple[str, str], _Feed] = OrderedDict()  # By secret and salt.
+        self._feeds: OrderedDict[tuple[str, str], _Feed] = OrderedDict()  # The key is a secret and a cache salt.
         self._stub: SessionServiceStub | None = None
 
     def put(self, tags: Tags, request: Request, size: int) -> None:
-        """`size` is that of the request's body, which stays in memory until the request has been read."""
+        """Queues the request's text. `size` is the length of its body, which stays in memory until it has been read."""
         key = tags.secret, tags.cache_salt
         with self._lock:
             feed = self._feeds.setdefault(key, _Feed(tags))
@@ -62,7 +64,7 @@ class Feeder:
         self._enqueue(feed, functools.partial(self._read, feed, tags, request), size, len(request.prediction))
 
     def close(self, tags: Tags) -> None:
-        """Once all that was put has been read."""
+        """Closes the session, once every request that was queued for it has been read."""
         with self._lock:
             feed = self._feeds.pop((tags.secret, tags.cache_salt), _Feed(tags))
         closing = pb.CloseSessionRequest(secret=tags.secret)
@@ -73,9 +75,9 @@ class Feeder:
             try:
                 call()
             except Exception as error:
-                feed.results = NewResults()  # The next request sends them all again.
+                feed.results = NewResults()  # The next request sends all results again.
                 code = error.code() if isinstance(error, grpc.Call) else None
-                if code not in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.NOT_FOUND):  # It has ended.
+                if code not in _SESSION_ENDED:
                     self._failures.add("tool results not sent", error)
                     self._stub = None  # A new channel has no back-off.
 
@@ -83,23 +85,25 @@ class Feeder:
             self._failures.add("tool results not sent", "the sidecar is not keeping up")
 
     def _read(self, feed: _Feed, tags: Tags, request: Request) -> None:
-        if self._connected().OpenSession(self._opening(tags, request), timeout=_TIMEOUT_S).needs_text:
+        opened = self._connected().OpenSession(self._opening(tags, request), timeout=_TIMEOUT_S)
+        if opened.needs_text:
             feed.results = NewResults()
-        if request.prediction:  # As an edited file, it takes the last one's place, and overrules the prompt's quotes.
-            edit = pb.FileEdited(
-                path=PREDICTION_PATH, text=request.prediction[: MAX_EVENT_CHARS - len(PREDICTION_PATH)]
-            )
-            self._send(pb.StreamEventsRequest(**_named(tags), file_edited=edit))
-        for result in (result for turns in request.conversations for result in feed.results.take(turns)):
+        if request.prediction:
+            # As an edited file, a prediction replaces the previous one, and overrules the prompt's quotes.
+            text = request.prediction[: MAX_EVENT_CHARS - len(PREDICTION_PATH)]
+            edit = pb.FileEdited(path=PREDICTION_PATH, text=text)
+            self._send(pb.StreamEventsRequest(**_session_fields(tags), file_edited=edit))
+        new_results = (result for turns in request.conversations for result in feed.results.take(turns))
+        for result in new_results:
             if len(result.text) > MAX_EVENT_CHARS:
                 self._failures.add("tool result too large", f"the limit is {MAX_EVENT_CHARS} characters")
             else:
-                event = pb.StreamEventsRequest(**_named(tags), tool_output=pb.ToolOutput(**vars(result)))
+                event = pb.StreamEventsRequest(**_session_fields(tags), tool_output=pb.ToolOutput(**vars(result)))
                 self._enqueue(feed, functools.partial(self._send, event), len(result.text), len(result.text))
 
     def _opening(self, tags: Tags, request: Request) -> pb.OpenSessionRequest:
         return pb.OpenSessionRequest(
-            **_named(tags),
+            **_session_fields(tags),
             group=tags.group if is_secret(tags.group) else "",
             edit_format=self._formats.edit,
             tool_call_format=self._formats.tool_call,
@@ -112,9 +116,11 @@ class Feeder:
                 self._failures.add("tool result refused", answer.refusal)
 
     def _connected(self) -> SessionServiceStub:
-        stub = self._stub = self._stub or SessionServiceStub(connect(self._socket))
+        # Another thread may clear `_stub` at any time.
+        stub = self._stub or SessionServiceStub(connect(self._socket))
+        self._stub = stub
         return stub
 
 
-def _named(tags: Tags) -> dict[str, Any]:
+def _session_fields(tags: Tags) -> dict[str, Any]:
     return {"secret": tags.secret, "cache_salt": tags.cache_salt}

@@ -1,4 +1,4 @@
-"""Who sent a request, and which session it names, from the keys and ids that clients already send."""
+"""Finds who sent a request, and which session it names, from the keys and ids that clients already send."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from agspec_proto.lineage.joining import DEFAULT_RULE, Rule
 from agspec_proto.tags import Tags
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
-# Each of these is defined as naming one conversation. Fields that only steer a router or a cache are left out,
+# Each of these headers is defined as naming one conversation. Fields that only steer a router or a cache are left out,
 # as apps share their values among customers. A parent's id comes first, so that sub-agents join their parent.
 _ID_HEADERS = ("x-claude-code-session-id", "x-parent-session-id", "x-session-id", "session-id")
 _SUB_AGENT_HEADERS = ("x-claude-code-agent-id", "x-parent-session-id", "x-openai-subagent")
@@ -25,11 +25,11 @@ def digest(*parts: object) -> str:
 
 
 def has_key(headers: Mapping[str, str], keys: Sequence[str]) -> bool:
-    """As vLLM decides on the routes that it guards. A server without keys takes everyone."""
+    """Returns whether the headers carry one of `keys`, by vLLM's own rule. A server without keys takes everyone."""
+    if not keys:
+        return True
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    return not keys or (
-        scheme.lower() == "bearer" and any(secrets.compare_digest(digest(given), digest(key)) for key in keys)
-    )
+    return scheme.lower() == "bearer" and any(secrets.compare_digest(digest(given), digest(key)) for key in keys)
 
 
 def opts_out(headers: Mapping[str, str], body: dict[str, Any]) -> bool:
@@ -38,7 +38,7 @@ def opts_out(headers: Mapping[str, str], body: dict[str, Any]) -> bool:
 
 
 def caller(headers: Mapping[str, str], body: dict[str, Any]) -> str:
-    """An id or a hash of inputs counts only together with the API key and the cache's salt."""
+    """Returns a hash of the API key and the cache salt. An id or a hash of inputs joins a session only with both."""
     keys = {headers.get("authorization", "").split(" ", 1)[-1], headers.get("x-api-key", "")}
     return digest(sorted(filter(None, keys)), body.get("cache_salt") or "")
 
@@ -49,12 +49,13 @@ def _given_secret(headers: Mapping[str, str], body: dict[str, Any]) -> str:
 
 
 def identify(headers: Mapping[str, str], body: dict[str, Any], rule: Rule = DEFAULT_RULE) -> Tags:
-    """The secret is empty if the request has neither one nor an id that the rule admits."""
+    """Returns the request's tags. Their secret is empty if the request has no secret, and no id that `rule` admits."""
     arguments = body.get("vllm_xargs") or {}
     given = Tags.of(arguments)
     conversation = headers.get("x-litellm-session-id", "")
 
-    if not (secret := _given_secret(headers, body)):
+    secret = _given_secret(headers, body)
+    if not secret:
         ids = (
             *map(headers.get, _ID_HEADERS),
             headers.get("session_id"),
@@ -69,8 +70,9 @@ def identify(headers: Mapping[str, str], body: dict[str, Any], rule: Rule = DEFA
     is_other_conversation = conversation and arguments.get(tags.CONVERSATION_KEY, conversation) != conversation
     is_child = is_other_conversation or any(map(headers.get, _SUB_AGENT_HEADERS))
     role = given.role or headers.get(tags.ROLE_HEADER) or "main"
+    if is_child and role == "main":
+        role = "sub-agent"
     group = given.group or headers.get(tags.GROUP_HEADER, "")
-    role = "sub-agent" if is_child and role == "main" else role
     return Tags(secret, role, group, cache_salt=string_at(body, "cache_salt"))
 
 
@@ -79,8 +81,10 @@ def _uuid(value: object) -> str:
 
 
 def _claude_session(body: dict[str, Any]) -> object:
-    """`metadata.user_id` alone names a person, not a session."""
+    """Returns the session id inside Claude's `metadata.user_id`. That field alone names a person, not a session."""
     with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
         user = body["metadata"]["user_id"]
-        return json.loads(user)["session_id"] if user.startswith("{") else _uuid(user.partition("_session_")[2])
+        if user.startswith("{"):
+            return json.loads(user)["session_id"]
+        return _uuid(user.partition("_session_")[2])
     return None

@@ -1,6 +1,7 @@
 """Lets a request without an id continue a session whose every input it contains.
 
-The offers are kept in the sidecar, since a conversation's next request may reach another API server process.
+A request *claims* a session while it runs, and *offers* the session again when its response ends. The sidecar keeps
+the offers, since a conversation's next request may reach another API server process.
 """
 
 import secrets
@@ -20,7 +21,7 @@ from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
 _TIMEOUT_S = 0.5
-_REST_S = 10.0  # After a time-out, so that a frozen sidecar delays few requests.
+_PAUSE_S = 10.0  # After a time-out, no call is made for this long, so that a frozen sidecar delays few requests.
 
 
 class Claim(NamedTuple):
@@ -33,15 +34,16 @@ class Claim(NamedTuple):
 
 
 class Lineage:
-    """Thread-safe. Its calls wait for the sidecar, so they belong off the event loop."""
+    """This class is thread-safe. Its methods wait for the sidecar, so they belong off the event loop."""
 
     def __init__(self, engine_socket: Path, failures: Failures) -> None:
         self._socket = engine_socket
         self._failures = failures
         self._stub: EngineServiceStub | None = None
-        self._rests_until = 0.0
+        self._paused_until = 0.0
 
     def claim(self, scope: str, request: Request) -> Claim:
+        """Returns a claim on the session that the request continues, or else on a new session."""
         listed = self._call("ListPromptEnds", pb.ListPromptEndsRequest()) if request.prompts else None
         hashes = inputs.hashes(request, scope, listed.prompt_ends if listed else ())
         answer = self._call("ClaimSession", pb.ClaimSessionRequest(proofs=hashes.earlier)) if hashes.earlier else None
@@ -56,15 +58,17 @@ class Lineage:
         self._call("OfferSession", offer)
 
     def _call(self, method: str, message: Any) -> Any:
-        """Returns None if the sidecar has not answered."""
-        if time.monotonic() < self._rests_until:
+        """Returns the sidecar's response, or None if the sidecar has not answered."""
+        if time.monotonic() < self._paused_until:
             return None
         try:
-            stub = self._stub = self._stub or EngineServiceStub(connect(self._socket))
+            # Another thread may clear `_stub` at any time.
+            stub = self._stub or EngineServiceStub(connect(self._socket))
+            self._stub = stub
             return getattr(stub, method)(message, timeout=_TIMEOUT_S)
         except (OSError, grpc.RpcError) as error:
             self._failures.add("conversation not followed", error)
             self._stub = None  # A new channel has no back-off.
             if isinstance(error, grpc.Call) and error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                self._rests_until = time.monotonic() + _REST_S
+                self._paused_until = time.monotonic() + _PAUSE_S
             return None

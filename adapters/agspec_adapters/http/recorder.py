@@ -17,19 +17,21 @@ from agspec_proto.chat import record
 from agspec_proto.chat.replies import ReplyReader
 from agspec_proto.tags import Tags, session_id
 
-_FILES = 16  # In a full folder.
+_FILES = 16  # A full folder has about this many files.
 _MAX_QUEUED = 256
 _PREFIX = "agspec-record-"
 
 
 class Recorder:
-    """Making one creates the folder. OSError: it cannot be written."""
+    """The constructor creates the folder, and raises OSError if the folder cannot be written."""
 
     def __init__(self, folder: Path, max_bytes: int, failures: Failures) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError(f"{folder} cannot be written")
-        self._folder, self._max_bytes, self._failures = folder.absolute(), max_bytes, failures
+        self._folder = folder.absolute()
+        self._max_bytes = max_bytes
+        self._failures = failures
         self._queue: queue.Queue[dict[str, Any]] = queue.Queue(_MAX_QUEUED)
         self._file: Path | None = None
         threading.Thread(target=self._run, name="agspec-recorder", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Whether a call goes to a server of the user's own. A vendor must not get a secret, and may refuse the tags."""
+"""Finds whether a call goes to the user's own server. A vendor must not get a secret, and may refuse the tags."""
 
 import ipaddress
 import os
@@ -15,12 +15,19 @@ _COMPATIBLE_PROVIDERS = {*_OPENAI_PROVIDERS, "openai_like", "hosted_vllm", "lite
 
 
 def is_own(url: str, settings: Settings) -> bool:
-    """Its host cannot be a public one, or the settings name it. DNS is not asked: private links resolve vendors too."""
+    """Returns whether the URL's host cannot be a public one, or is named in the settings.
+
+    DNS is not asked, since a private link resolves a vendor's name to a private address too.
+    """
     host = (urlsplit(url).hostname or "").rstrip(".")
     named = {each.strip().lower() for each in settings.servers.split(",")}
-    named |= {urlsplit(settings.url).hostname or "", split_address(settings.tcp)[0].lower() if settings.tcp else ""}
-    if not host or host in named:
-        return bool(host)
+    named.add(urlsplit(settings.url).hostname or "")
+    if settings.tcp:
+        named.add(split_address(settings.tcp)[0].lower())
+    if not host:
+        return False
+    if host in named:
+        return True
     try:
         return not ipaddress.ip_address(host).is_global
     except ValueError:
@@ -28,8 +35,8 @@ def is_own(url: str, settings: Settings) -> bool:
 
 
 def servers_of(model: str, arguments: Mapping[str, Any]) -> list[ModelServer]:
-    """Where LiteLLM may send a call with these arguments. An empty URL stands for a vendor's own API."""
-    import litellm  # Every scaffold that has an adapter has loaded it.
+    """Returns where LiteLLM may send a call with these arguments. An empty URL stands for a vendor's own API."""
+    import litellm  # Every scaffold that has an adapter has already loaded LiteLLM.
 
     given = arguments.get("base_url") or arguments.get("api_base")
     _, provider, found_key, url = litellm.get_llm_provider(model, arguments.get("custom_llm_provider"), given)

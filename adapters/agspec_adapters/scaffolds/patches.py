@@ -1,4 +1,4 @@
-"""Wraps a scaffold's methods. An error in our hook is counted, and the scaffold's own pass through."""
+"""Wraps a scaffold's methods. An error in our hook is counted, and the scaffold's own errors pass through."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from agspec_adapters.failures import Failures
 
@@ -15,11 +15,16 @@ Hook = Callable[..., Any]
 failures = Failures(logging.getLogger("agspec"))
 guarded = failures.guarded
 role: ContextVar[str] = ContextVar("agspec_role", default="")
-"""Set while a helper of the scaffold, such as its condenser, is at work on this thread or task."""
+"""The role is set while a helper of the scaffold, such as its condenser, is at work on this thread or task."""
+
+
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def before(owner: Any, name: str, hook: Hook) -> None:
-    """`hook` gets the call's arguments. It may return others, as a pair of positional and keyword ones."""
+    """Runs `hook` with each call's arguments, before the call. The hook may return `Arguments` to replace them."""
 
     def call(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
         with guarded(f"hook before {name} failed"):
@@ -30,12 +35,13 @@ def before(owner: Any, name: str, hook: Hook) -> None:
 
 
 def after(owner: Any, name: str, hook: Hook) -> None:
-    """`hook` gets the result, then the call's arguments. It may return another result."""
+    """Runs `hook` with each call's result, followed by its arguments. The hook may return another result."""
 
     def call(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         with guarded(f"hook after {name} failed"):
-            if (changed := hook(result, *args, **kwargs)) is not None:
+            changed = hook(result, *args, **kwargs)
+            if changed is not None:
                 return changed
         return result
 
@@ -43,7 +49,7 @@ def after(owner: Any, name: str, hook: Hook) -> None:
 
 
 def at_end(owner: Any, name: str, hook: Hook) -> None:
-    """`hook` gets the call's arguments, however the call ends."""
+    """Runs `hook` with each call's arguments once the call has returned or raised."""
 
     def call(original: Hook, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -56,6 +62,8 @@ def at_end(owner: Any, name: str, hook: Hook) -> None:
 
 
 def as_role(owner: Any, name: str, name_of_role: str) -> None:
+    """Sets `role` for the duration of each call, so that the model calls inside carry `name_of_role`."""
+
     @contextlib.contextmanager
     def acting() -> Iterator[None]:
         token = role.set(name_of_role)

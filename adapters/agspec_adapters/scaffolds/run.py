@@ -1,4 +1,4 @@
-"""One attempt of an agent: a session that can also fetch files from the agent's sandbox."""
+"""A run is one attempt of an agent: a session that can also fetch files from the agent's sandbox."""
 
 import base64
 import contextlib
@@ -19,12 +19,12 @@ from agspec_proto.files.text import decode
 
 READ_TIMEOUT_S = 10
 _MAX_FILE_BYTES = 1 << 20
-_MAX_READS = 4  # For one command.
+_MAX_READS = 4  # One command causes at most this many files to be fetched.
 _CUT_CHARS = 15_000  # Scaffolds cut longer output.
 _PATH = re.compile(r"(?![-+]|[\d,$;p ]+$)[^*?<>$`]+")
 
 Shell = Callable[[str], str]
-"""Runs a command in the agent's sandbox, beside the agent's own, and returns what it printed."""
+"""A shell runs a command in the agent's sandbox, beside the agent's own commands, and returns the output."""
 
 
 class Run(Session):
@@ -33,11 +33,14 @@ class Run(Session):
     def __init__(self, shell: Shell | None = None, **options: Any) -> None:
         super().__init__(**options)
         self.shell = shell
-        self._sent: dict[str, int] = {}  # By path, the hash of its last text.
+        self._sent: dict[str, int] = {}  # Each path has the hash of the text that was last sent.
         self._reading = threading.Lock()
 
     def tag_for(self, model: str, arguments: Mapping[str, Any], role: str, **more: Any) -> dict[str, Any]:
-        """Tags a LiteLLM call if it goes to the user's own server. `more` are arguments that the scaffold will add."""
+        """Returns a LiteLLM call's arguments, tagged only if the call goes to the user's own server.
+
+        `more` holds the arguments that the scaffold will add later.
+        """
         with guarded("call not tagged"):
             added = {key: value for key, value in more.items() if value}
             servers = destination.servers_of(model, {**arguments, **added})
@@ -51,41 +54,44 @@ class Run(Session):
         return dict(arguments)
 
     def whole_file(self, path: str, text: str) -> None:
-        """Scaffolds show CRLF as LF."""
+        """Sends a file's text if it has changed. CRLF becomes LF, since scaffolds show files that way."""
         text = text.replace("\r\n", "\n")
         if self._sent.get(path) != hash(text):
             self._sent[path] = hash(text)
             self.edit_file(path, text)
 
     def use_diffs(self) -> None:
-        """The model writes diffs from now on. Files that are sent again get the forms for that."""
+        """Notes that the model writes diffs from now on. Files that are sent again are also indexed in diff form."""
         if self._sender and self._sender.use_diffs():
             self._sent.clear()
 
     def command_ran(self, command: str, output: str, *, succeeded: bool, folder: str = "") -> None:
         self.tool_output(output, command=command if succeeded else failing(command))
-        for path in partly_shown(command, was_cut=len(output) > _CUT_CHARS)[:_MAX_READS] if succeeded else ():
+        if not succeeded:
+            return
+        for path in partly_shown(command, was_cut=len(output) > _CUT_CHARS)[:_MAX_READS]:
             self.fetch(posixpath.join(folder, path))
 
     def fetch(self, path: str, shown_as: Callable[[str], str] = str) -> None:
-        """Send the whole of a file, without holding up the agent."""
+        """Sends the whole of a file, without holding up the agent."""
         if self.shell:
             threading.Thread(target=self._fetch, args=(self.shell, path, shown_as), daemon=True).start()
 
     def _fetch(self, shell: Shell, path: str, shown_as: Callable[[str], str]) -> None:
-        # Encoded, because mini-swe-agent takes output that starts with a marker as the agent's submission.
+        # The file is encoded, because mini-swe-agent takes output that starts with a marker as the agent's submission.
         quoted = shlex.quote(path)
         command = f"echo file: && [ -f {quoted} ] && head -c {_MAX_FILE_BYTES + 1} < {quoted} | base64; echo :end"
         with self._reading, guarded("file not read"):
-            data = base64.b64decode(shell(command).rpartition("file:")[2].partition(":end")[0])
+            encoded = shell(command).rpartition("file:")[2].partition(":end")[0]
+            data = base64.b64decode(encoded)
             if 0 < len(data) <= _MAX_FILE_BYTES:
                 self.whole_file(path, shown_as(decode(data).text))
 
 
 def partly_shown(command: str, *, was_cut: bool) -> list[str]:
-    """The files of which a shell command shows some lines, as `cd src && nl a.py | sed -n 1,9p` does."""
+    """Returns the files of which a shell command shows some lines, as `cd src && nl a.py | sed -n 1,9p` does."""
     if "\n" in command.strip() or len(command) > 1000:
-        return []  # A script, which may hold a whole document.
+        return []  # Such a command is a script, which may hold a whole document.
     lexer = shlex.shlex(re.sub(r"2>(&1|/dev/null)", "", command), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     pipelines: list[list[list[str]]] = [[[]]]
@@ -97,7 +103,8 @@ def partly_shown(command: str, *, was_cut: bool) -> list[str]:
                 pipelines[-1].append([])
             else:
                 pipelines[-1][-1].append(word)
-    folder, paths = "", []
+    folder = ""
+    paths = []
     for first, *later in pipelines:
         selects = any(stage[:1] in (["head"], ["tail"]) or stage[:2] == ["sed", "-n"] for stage in [first, *later])
         if len(first) < 2 or {">", ">>", "<<"} & set(first) or not _PATH.fullmatch(first[-1]):

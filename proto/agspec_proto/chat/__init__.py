@@ -1,1 +1,1 @@
-"""The model APIs' messages and replies. The middleware and replay both read them with this code."""
+"""Reads the model APIs' messages and replies, for both the middleware and replay."""

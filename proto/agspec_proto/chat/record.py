@@ -1,15 +1,19 @@
-"""One line of the log that the setting `record` writes. It is a request log like a gateway's, without secrets."""
+"""Defines a line of the log that the setting `record` writes: a request log like a gateway's, without secrets."""
 
 from typing import Any
 
 from agspec_proto.chat.replies import ReplyReader
 
-FORMAT, VERSION = "agspec-record", 1
+FORMAT = "agspec-record"
+VERSION = 1
 _KEPT = ("model", "messages", "input", "prompt", "system", "instructions", "n", "previous_response_id", "prediction")
 
 
 def exchange(session: str, role: str, served_model: str, body: dict[str, Any], response: ReplyReader) -> dict[str, Any]:
-    """`served_model` is the name or path that the server loaded. A request may know it by another name."""
+    """Returns the log's entry for one request and its response.
+
+    `served_model` is the name or path that the server loaded. A request may know the model by another name.
+    """
     choices = [
         {
             "index": index,

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from agspec_proto.chat.turns import Turn, call_of, list_at, reply_in, string_at, text_of
 
@@ -11,38 +11,46 @@ _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 
 
 @dataclass
+class _PartialCall:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+
+@dataclass
 class _Choice:
-    """In pieces, which are joined only once."""
+    """One reply, kept in pieces so that they are joined only once."""
 
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    calls: dict[object, tuple[str, str, list[str]]] = field(default_factory=dict)
+    calls: dict[object, _PartialCall] = field(default_factory=dict)
 
     def add(self, turn: Turn) -> None:
         self.text.append(turn.text)
         self.reasoning.append(turn.reasoning)
         for call in turn.calls:
-            self.calls[object()] = call.id, call.name, [call.arguments]
+            self.calls[object()] = _PartialCall(call.id, call.name, [call.arguments])
 
     def add_to_call(self, key: object, id: str, name: str, arguments: str) -> None:
-        known_id, known_name, pieces = self.calls.get(key, ("", "", []))
-        pieces.append(arguments)
-        self.calls[key] = known_id or id, known_name or name, pieces
+        call = self.calls.setdefault(key, _PartialCall())
+        call.id = call.id or id
+        call.name = call.name or name
+        call.arguments.append(arguments)
 
     def turn(self) -> Turn:
-        calls = [call_of(id, name, "".join(pieces)) for id, name, pieces in self.calls.values()]
+        calls = [call_of(call.id, call.name, "".join(call.arguments)) for call in self.calls.values()]
         return Turn("assistant", "".join(self.text), calls, "".join(self.reasoning))
 
 
 class ReplyReader:
-    """Each piece costs time only for itself, so a long stream never needs one long pause."""
+    """Reads a response piece by piece. No piece is parsed twice, so a long stream never needs one long pause."""
 
     def __init__(self) -> None:
         self.id = ""
         self.is_done = False
-        """Whether a stream has given its last event."""
+        """This flag is set once a stream has given its last event."""
         self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
-        self._is_stream: bool | None = None
+        self._framing: Literal["unknown", "whole", "stream"] = "unknown"
         self._unread = bytearray()
 
     @property
@@ -51,10 +59,14 @@ class ReplyReader:
 
     def feed(self, data: bytes, *, is_last: bool = False) -> None:
         self._unread += data
-        if self._is_stream is None and (start := self._unread[:64].lstrip()):
-            self._is_stream = not start.startswith(b"{")
-        if self._is_stream and (is_last or b"\n" in data):
-            *lines, self._unread = (self._unread + b"\n" * is_last).split(b"\n")
+        if self._framing == "unknown":
+            start = self._unread[:64].lstrip()
+            if start:
+                self._framing = "whole" if start.startswith(b"{") else "stream"
+        if self._framing == "stream" and (is_last or b"\n" in data):
+            if is_last:
+                self._unread += b"\n"
+            *lines, self._unread = self._unread.split(b"\n")
             for event in (line[5:].strip() for line in lines if line.startswith(b"data:")):
                 if event.startswith(b"{"):
                     self.add(json.loads(event))
@@ -63,37 +75,42 @@ class ReplyReader:
             self.add(json.loads(self._unread))
 
     def add(self, event: dict[str, Any]) -> None:
-        """A whole response, or one event of a stream."""
+        """Reads a whole response, or one event of a stream."""
         kind = string_at(event, "type")
         self.is_done |= kind in _LAST_EVENTS
         if kind in _LAST_EVENTS and isinstance(event.get("response"), dict):
             event = event["response"]
         self.id = self.id or string_at(event, "id") or string_at(event, "message", "id")
         if kind == "content_block_start" and string_at(event, "content_block", "type") == "tool_use":
-            names = (string_at(event, "content_block", key) for key in ("id", "name"))
-            self._choices[0].add_to_call(str(event.get("index")), next(names), next(names), "")
+            call_id = string_at(event, "content_block", "id")
+            name = string_at(event, "content_block", "name")
+            self._choices[0].add_to_call(str(event.get("index")), call_id, name, "")
         elif kind == "content_block_delta" and string_at(event, "delta", "type") == "input_json_delta":
             self._choices[0].add_to_call(str(event.get("index")), "", "", string_at(event, "delta", "partial_json"))
         elif kind in ("content_block_start", "content_block_delta"):
             block = event.get("content_block") or event.get("delta")
             self._choices[0].add(Turn("assistant", string_at(block, "text"), reasoning=string_at(block, "thinking")))
-        elif items := list_at(event, "output") or [event] * (event.get("role") == "assistant"):
+        elif items := list_at(event, "output"):
             self._choices[0].add(reply_in(items))
+        elif event.get("role") == "assistant":
+            self._choices[0].add(reply_in([event]))
         for number, choice in enumerate(list_at(event, "choices")):
             if isinstance(choice, dict):
                 index = choice.get("index")
                 self._add_choice(self._choices[index if isinstance(index, int) else number], choice)
 
     def replies(self) -> dict[int, Turn]:
-        """By the choice's index."""
+        """Returns each choice's reply so far, by the choice's index."""
         return {index: choice.turn() for index, choice in sorted(self._choices.items())}
 
     def _add_choice(self, into: _Choice, choice: dict[str, Any]) -> None:
-        if isinstance(delta := choice.get("delta"), dict):
+        delta = choice.get("delta")
+        if isinstance(delta, dict):
             into.text.append(text_of(delta.get("content")))
             into.reasoning.append(text_of(delta.get("reasoning_content") or delta.get("reasoning")))
             for call in list_at(delta, "tool_calls"):
-                name, arguments = (string_at(call, "function", key) for key in ("name", "arguments"))
+                name = string_at(call, "function", "name")
+                arguments = string_at(call, "function", "arguments")
                 key = str(call.get("index")) if isinstance(call, dict) else ""
                 into.add_to_call(key, string_at(call, "id"), name, arguments)
         else:

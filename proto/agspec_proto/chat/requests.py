@@ -1,4 +1,4 @@
-"""One model request, whatever its API."""
+"""Gives one view of a model request, whatever its API."""
 
 from array import array
 from dataclasses import dataclass
@@ -17,21 +17,21 @@ _BOOKKEEPING_KEYS = {"kv_transfer_params", "metadata", "prompt_cache_key", "requ
 class Request:
     conversations: list[list[Turn]]
     prompts: list[bytes]
-    """In place of conversations: text as UTF-8, or token ids as 32-bit words."""
+    """A request without conversations has plain prompts: text as UTF-8, or token ids as 32-bit words."""
     has_token_ids: bool
     tools: list[str]
     samples: int
     previous_response: str
     items: list[Any]
-    """The messages or the prompts, as they were sent."""
+    """These are the messages or the prompts, as they were sent."""
     options: dict[str, Any]
-    """Every other field that could bring text to the model or to a session, such as the tools and the prediction."""
+    """These are all other fields that could bring text to the model or a session, such as tools and the prediction."""
     prediction: str = ""
-    """OpenAI's Predicted Output."""
+    """The prediction is the text of OpenAI's Predicted Output."""
 
     @classmethod
     def of(cls, body: dict[str, Any]) -> "Request":
-        """MessageError, TypeError or OverflowError: it is no valid request."""
+        """Returns the request in `body`. Raises MessageError, TypeError or OverflowError if the body is not valid."""
         # In the Responses API, `prompt` is an object that names a template.
         content_key = next((key for key in _CONTENT_KEYS if isinstance(body.get(key) or None, str | list)), "")
         content = body[content_key] if content_key else []
@@ -43,37 +43,43 @@ class Request:
         options = _inputs_among(body, content_key, "sampling_params")
         if sampling:
             options["sampling_params"] = _inputs_among(sampling)
+        prediction = body.get("prediction")
         return cls(
-            [] if prompts else conversations_of(body),
-            [
-                each.encode(errors="replace") if isinstance(each, str) else array("I", each).tobytes()
-                for each in prompts
-            ],
-            bool(prompts) and not isinstance(prompts[0], str),
-            tool_names(body),
-            samples if isinstance(samples, int) and samples > 0 else 1,
-            string_at(body, "previous_response_id"),
-            items,
-            options,
-            text_of(prediction.get("content")) if isinstance(prediction := body.get("prediction"), dict) else "",
+            conversations=[] if prompts else conversations_of(body),
+            prompts=[_as_bytes(prompt) for prompt in prompts],
+            has_token_ids=bool(prompts) and not isinstance(prompts[0], str),
+            tools=tool_names(body),
+            samples=samples if isinstance(samples, int) and samples > 0 else 1,
+            previous_response=string_at(body, "previous_response_id"),
+            items=items,
+            options=options,
+            prediction=text_of(prediction.get("content")) if isinstance(prediction, dict) else "",
         )
 
     @property
     def has_files(self) -> bool:
-        """Whether a user's turn shows a file with line numbers, which the sidecar can take off before it is copied."""
+        """Returns whether a user's turn shows a file with line numbers, which the sidecar can strip for copying."""
         turns = (turn for turns in self.conversations for turn in turns)
         return any(turn.role == "user" and has_numbered_lines(turn.text) for turn in turns)
 
     @property
     def is_single_first_call(self) -> bool:
+        """Returns whether the request follows no earlier reply, and asks for exactly one."""
         has_replies = any(turn.role == "assistant" for turns in self.conversations for turn in turns)
-        return (
-            not (has_replies or self.previous_response) and self.samples * len(self.conversations or self.prompts) == 1
-        )
+        if has_replies or self.previous_response:
+            return False
+        return self.samples * len(self.conversations or self.prompts) == 1
+
+
+def _as_bytes(prompt: Any) -> bytes:
+    return prompt.encode(errors="replace") if isinstance(prompt, str) else array("I", prompt).tobytes()
 
 
 def _inputs_among(fields: dict[str, Any], *left_out: str) -> dict[str, Any]:
-    """A field that we do not know counts as an input. A number holds no text, and often changes between calls."""
+    """Returns the fields that count as inputs, which include every field that we do not know.
+
+    Numbers are left out, since they hold no text and often change between calls.
+    """
     return {
         key: value
         for key, value in fields.items()

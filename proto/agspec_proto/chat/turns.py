@@ -1,14 +1,15 @@
-"""One view of the messages of the chat, Responses and Messages APIs, and of those that are made of `parts`."""
+"""Gives one view of the messages of the chat, Responses and Messages APIs, and of messages that are made of `parts`."""
 
 import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool", "toolResult": "tool", "model": "assistant"}
-# Kinds of part, in any of their spellings: tool_call, toolCall, tool-call. The last have no text that a model writes.
+# Each group matches one kind of part in any of its spellings, such as tool_call, toolCall and tool-call. The parts in
+# the group `nothing` have no text that a model writes.
 _PART = re.compile(
     r"(?P<text>((in|out)put_|summary_|reasoning_)?text|content|refusal)"
     r"|(?P<thought>thinking|reasoning)"
@@ -27,26 +28,33 @@ class MessageError(ValueError):
     pass
 
 
+class _PartKind(NamedTuple):
+    name: str
+    """The name is spelled as in the message."""
+    meaning: str
+    """The meaning is the name of a group in `_PART`, or empty if the part is not understood."""
+
+
 @dataclass(frozen=True)
 class Call:
     id: str
     name: str
     arguments: str
-    """JSON as a rule, but a model can write anything, and a custom tool takes free text."""
+    """The arguments are JSON as a rule, but a model can write anything, and a custom tool takes free text."""
 
 
 @dataclass
 class Turn:
     role: str
-    """system, user, assistant or tool, if the message was a valid one. Empty if the turn only carries `unread`."""
+    """A valid message's role is system, user, assistant or tool. A turn that only carries `unread` has no role."""
     text: str = ""
     calls: list[Call] = field(default_factory=list)
     reasoning: str = ""
     answers: str = ""
-    """For a tool's result, the id of its call."""
+    """A tool's result has the id of its call here."""
     failed: bool = False
     unread: list[str] = field(default_factory=list)
-    """The kind of each part that was not understood. Only its plain text, if it had any, is in `text`."""
+    """These are the kinds of the parts that were not understood. Only those parts' plain text is in `text`."""
 
     def join(self, *parts: "Turn") -> "Turn":
         self.text += "".join(part.text for part in parts)
@@ -57,22 +65,23 @@ class Turn:
 
 
 def conversations_of(body: dict[str, Any]) -> list[list[Turn]]:
-    """One for each conversation in a request. Only batched chat has several."""
+    """Returns the turns of each conversation in a request. Only batched chat has several conversations."""
     system = [Turn("system", text_of(body[key])) for key in ("system", "instructions") if body.get(key)]
     items = body.get("messages") or body.get("input") or []
     if isinstance(items, str):
         return [[*system, Turn("user", text_of(items))]]
     if not isinstance(items, list):
         raise MessageError("the messages must be a list")
-    return [system + turns_of(each) for each in (items if items and isinstance(items[0], list) else [items])]
+    conversations = items if items and isinstance(items[0], list) else [items]
+    return [system + turns_of(each) for each in conversations]
 
 
 def turns_of(items: Iterable[Any]) -> list[Turn]:
-    turns: list[list[Turn]] = []  # The parts of each.
+    turns: list[list[Turn]] = []  # Each turn is a list of its parts until they are joined.
     for number, item in enumerate(items, 1):
         try:
             for turn in turns_in(item):
-                # Responses spreads one reply over several items, which only it gives a type and no usage.
+                # The Responses API spreads one reply over several items. Only such items have a type and no usage.
                 is_part = item.get("type") and "usage" not in item and "output" not in item
                 if turns and (not turn.role or (is_part and turn.role == turns[-1][0].role == "assistant")):
                     turns[-1].append(turn)
@@ -85,7 +94,10 @@ def turns_of(items: Iterable[Any]) -> list[Turn]:
 
 
 def turns_in(item: Any, default_role: str = "") -> Iterator[Turn]:
-    """A message of the Messages API holds tool results too. Items that no model reads or writes give nothing."""
+    """Yields the turns in one item, or none if no model reads or writes the item.
+
+    There may be several, since a message of the Messages API holds tool results too.
+    """
     if not isinstance(item, dict):
         raise MessageError("it is not an object")
     kind = string_at(item, "type") or "message"
@@ -98,7 +110,8 @@ def turns_in(item: Any, default_role: str = "") -> Iterator[Turn]:
         # Each built-in tool keeps what the model wrote under keys of its own.
         written = {key: value for key, value in item.items() if key not in _NOT_WRITTEN and value is not None}
         named = next(filter(None, map(written.get, ("arguments", "input", "action", "operation"))), None)
-        arguments = named or ({} if "arguments" in item else written)
+        unnamed = {} if "arguments" in item else written
+        arguments = named or unnamed
         yield Turn("assistant", calls=[call_of(item.get("call_id"), item.get("name") or kind, arguments)])
     elif kind == "reasoning":
         yield Turn("assistant", reasoning=text_of(item.get("content")) or text_of(item.get("summary")))
@@ -114,7 +127,7 @@ def reply_in(items: Iterable[Any]) -> Turn:
 
 
 def tool_names(body: dict[str, Any]) -> list[str]:
-    """Codex may put its tools in an `additional_tools` item, and inside namespaces."""
+    """Returns the names of a request's tools. Codex may put them in an `additional_tools` item, and in namespaces."""
     pending = [*list_at(body, "tools"), *list_at(body, "functions")]
     pending += [item for item in list_at(body, "input") if string_at(item, "type") == "additional_tools"]
     names = []
@@ -134,22 +147,23 @@ def call_of(id: object, name: object, arguments: object) -> Call:
 
 
 def text_of(content: Any) -> str:
-    """Of a string, or a list of parts. Images count for nothing."""
+    """Returns the text of a string, a part or a list of parts. Images count for nothing."""
     if isinstance(content, str):
-        return content if content.isascii() else content.encode(errors="replace").decode()  # Half a surrogate pair.
+        # Encoding replaces any half of a surrogate pair.
+        return content if content.isascii() else content.encode(errors="replace").decode()
     if isinstance(content, list):
         return "".join(map(text_of, content))
     return text_of(content.get("text", content.get("content"))) if isinstance(content, dict) else ""
 
 
 def unread_in(content: Any) -> list[str]:
-    """The kinds of the parts that `text_of` does not do justice to."""
+    """Returns the kinds of the parts that may hold more than `text_of` reads."""
     kinds = map(_kind_of, content) if isinstance(content, list) else ()
     return [kind for kind, meaning in kinds if meaning not in ("text", "nothing")]
 
 
 def string_at(entry: Any, *keys: str) -> str:
-    """An optional string some levels down."""
+    """Returns the string that `keys` lead to in nested objects, or an empty string if there is none."""
     for key in keys:
         entry = entry.get(key) if isinstance(entry, dict) else None
     return text_of(entry) if isinstance(entry, str) else ""
@@ -161,7 +175,7 @@ def list_at(entry: Any, key: str) -> list[Any]:
 
 
 def decoded(value: Any) -> Any:
-    """What a string holds, if that is a JSON object or list. Anything else stays as it is."""
+    """Returns the JSON object or list that a string holds. Any other value is returned as it is."""
     if isinstance(value, str) and value[:64].lstrip().startswith(("{", "[")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -175,31 +189,39 @@ def _message(item: dict[str, Any], role: str) -> Iterator[Turn]:
     turn.failed = bool(item.get("isError"))
     turn.reasoning = text_of(item.get("reasoning_content") or item.get("reasoning"))
     for call in [*list_at(item, "tool_calls"), *filter(None, [item.get("function_call")])]:
-        if not isinstance(call, dict) or not isinstance(
-            inner := call.get("function") or call.get("custom") or call, dict
-        ):
+        inner = (call.get("function") or call.get("custom") or call) if isinstance(call, dict) else None
+        if not isinstance(inner, dict):
             raise MessageError("a tool call is not an object")
         turn.calls.append(call_of(call.get("id"), inner.get("name"), inner.get("arguments", inner.get("input"))))
     content: Any = item.get("content") or item.get("parts")
-    texts, thoughts, has_results = [], [], False
+    texts = []
+    thoughts = []
+    has_results = False
     for part in content if isinstance(content, list) else [content]:
         kind, meaning = _kind_of(part)
         body = part[kind] if meaning in ("call", "result") and isinstance(part.get(kind), dict) else part
         if meaning == "call":
-            id, name = _first(body, "id", "toolCallId", "toolUseId", "call_id"), _first(body, "name", "toolName")
-            turn.calls.append(call_of(id, name, _first(body, "input", "arguments", "args")))
-            turn.unread += [kind] * (name is None)
+            call_id = _first(body, "id", "toolCallId", "toolUseId", "call_id")
+            name = _first(body, "name", "toolName")
+            turn.calls.append(call_of(call_id, name, _first(body, "input", "arguments", "args")))
+            if name is None:
+                turn.unread.append(kind)
         elif meaning == "result":
             has_results = True
             yield _result(body)
         elif meaning == "thought" or (isinstance(part, dict) and part.get("thought") is True):
             thoughts.append(text_of(part.get(kind) or part))
         elif meaning != "nothing":  # A blob's content is its bytes.
-            texts.append(text_of(part) or (string_at(part, kind) if meaning == "text" else ""))
-            turn.unread += [kind] * (not meaning)
-    # Gateways give the same thinking in both places.
-    turn.text, turn.reasoning = "".join(texts), "".join(thoughts) or turn.reasoning
-    if turn.role == "assistant" and not turn.calls:  # What it wrote may be under a key that we do not know.
+            text = text_of(part)
+            if not text and meaning == "text":
+                text = string_at(part, kind)
+            texts.append(text)
+            if not meaning:
+                turn.unread.append(kind)
+    turn.text = "".join(texts)
+    # Gateways give the same thinking both in the parts and in a field of the message.
+    turn.reasoning = "".join(thoughts) or turn.reasoning
+    if turn.role == "assistant" and not turn.calls:  # What the model wrote may be under a key that we do not know.
         is_empty = _first(item, "content", "parts") is None and not turn.reasoning
         lists = (key for key, value in item.items() if value and isinstance(value, list))
         turn.unread += [key for key in lists if is_empty or _CALLS_KEY.search(key)]
@@ -209,21 +231,28 @@ def _message(item: dict[str, Any], role: str) -> Iterator[Turn]:
         yield Turn("", unread=turn.unread)
 
 
-def _kind_of(part: Any) -> tuple[str, str]:
-    """With its group in `_PART`, or none. Gemini's and Bedrock's parts have no type, but a key that tells it."""
+def _kind_of(part: Any) -> _PartKind:
+    """Returns the part's kind. Gemini's and Bedrock's parts have no type, so one of their keys gives the kind."""
+    if isinstance(part, list):
+        return _PartKind("list", "")
     if not isinstance(part, dict):
-        return ("list", "") if isinstance(part, list) else ("text", "text")
-    kinds = [kind] if (kind := string_at(part, "type")) else [key for key, value in part.items() if value is not None]
-    known = [(kind, match.lastgroup or "") for kind in kinds if (match := _PART.fullmatch(kind))]
-    if kinds and not known:
-        return text_of(kinds[0]), ""
-    kind, meaning = min(known, key=lambda each: each[1] == "nothing", default=("", "nothing"))
-    is_misshapen = meaning in ("text", "thought") and not isinstance(_first(part, kind, "text", "content"), str | list)
-    return kind, "" if is_misshapen else meaning
+        return _PartKind("text", "text")
+    part_type = string_at(part, "type")
+    names = [part_type] if part_type else [key for key, value in part.items() if value is not None]
+    known = []
+    for name in names:
+        if match := _PART.fullmatch(name):
+            known.append(_PartKind(name, match.lastgroup or ""))
+    if not known:
+        return _PartKind(text_of(names[0]), "") if names else _PartKind("", "nothing")
+    kind = next((each for each in known if each.meaning != "nothing"), known[0])
+    if kind.meaning in ("text", "thought") and not isinstance(_first(part, kind.name, "text", "content"), str | list):
+        return _PartKind(kind.name, "")
+    return kind
 
 
 def _result(part: dict[str, Any]) -> Turn:
-    """A tool may answer with text, with parts, with text in a wrapper, or with any JSON."""
+    """Returns the turn for a tool's result, which may be text, parts, text in a wrapper, or any JSON."""
     value = _first(part, "content", "response", "result", "output")
     failed = part.get("is_error") or part.get("isError") or string_at(value, "error")
     if isinstance(value, dict):
@@ -237,7 +266,7 @@ def _result(part: dict[str, Any]) -> Turn:
 
 
 def _is_part(value: Any) -> bool:
-    return isinstance(value, dict) and ("type" in value or bool(_kind_of(value)[1]))
+    return isinstance(value, dict) and ("type" in value or bool(_kind_of(value).meaning))
 
 
 def _first(entry: dict[str, Any], *keys: str) -> Any:

@@ -1,1 +1,1 @@
-"""Reading text and JSON as people save them, and writing stored formats safely."""
+"""Reads text and JSON as people save them, and writes stored formats safely."""

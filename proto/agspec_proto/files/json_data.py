@@ -22,14 +22,16 @@ _SPACE = re.compile(r"\s*")
 
 
 class SchemaError(ValueError):
-    """Valid JSON that is not what its format requires."""
+    """The JSON is valid, but is not what its format requires."""
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each top-level value with its first line: one for a JSON file, many for JSON Lines."""
+    """Yields each top-level value with its first line's number: one value for a JSON file, many for JSON Lines."""
     decoder = json.JSONDecoder()
-    line, counted, position = 1, 0, 0
-    while (position := _skip_space(text, position)) < len(text):
+    line = 1
+    counted = 0
+    position = _skip_space(text, 0)
+    while position < len(text):
         line += text.count("\n", counted, position)
         counted = position
         try:
@@ -41,10 +43,11 @@ def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         except RecursionError as error:
             raise FileError(path, "the JSON is nested too deeply", line) from error
         yield line, value
+        position = _skip_space(text, position)
 
 
 def field(entry: Any, key: str, kind: type[T], default: T | None = None) -> T:
-    """`record[key]`, checked. Null counts as absent, which is an error unless there is a default."""
+    """Returns `entry[key]`, which must be a `kind`. Null counts as absent, which is an error without a default."""
     if not isinstance(entry, dict):
         raise SchemaError(f"expected an object with {key!r}, but found {_json_name(entry)}")
     value = entry.get(key)

@@ -1,4 +1,4 @@
-"""Which files and outputs must not be indexed, or leave the agent's machine."""
+"""Decides which files and outputs must not be indexed, or leave the agent's machine."""
 
 import re
 
@@ -9,7 +9,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 # Escapes, quotes or line numbers may stand between a key's header and its Base64. Code that only names the header
-# has no such run after it.
+# has no run of Base64 after the header.
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s+[\w+/:-]{9}|.{0,300}?[A-Za-z0-9+/]{32})", re.DOTALL
 )
@@ -25,7 +25,7 @@ def reason_to_skip(path: str, text: str) -> str | None:
 
 
 def shows_secret(command: str, output: str) -> bool:
-    """Whether the command or its output names a secret file, or holds a private key."""
+    """Returns whether the command or its output names a secret file, or holds a private key."""
     naming = "\n".join([command, *_FILE_LABEL.findall(output)])
     has_key = _PRIVATE_KEY.search(command) or _PRIVATE_KEY.search(output)
     return bool(has_key) or any(map(_is_secret_path, set(_WORD.findall(naming))))

@@ -1,4 +1,4 @@
-"""What the stored formats share: atomic writes, and a name and version at the top."""
+"""Provides what the stored formats share: atomic writes, and a name and version at the top."""
 
 import contextlib
 import glob
@@ -15,7 +15,7 @@ from agspec_proto.files.text import FileError, read_text
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
-    """Write a file that appears whole or not at all. Readers of the old one are undisturbed."""
+    """Yields a file that replaces `path` whole or not at all. Readers of the old file are undisturbed."""
     temporary = path.parent / f".{path.name}.{secrets.token_hex(4)}.tmp"
     try:
         with open(temporary, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -31,10 +31,11 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
 
 
 def prepare(path: Path) -> None:
-    """For a process that will save there later, and is the only one to. FileError: it could not."""
+    """Makes `path` ready for saving later, or raises FileError. No other process may save there."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for unfinished in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):  # Left by a kill.
+        # A process that was killed inside `replacing` leaves its temporary file.
+        for unfinished in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
             unfinished.unlink()
     except OSError as error:
         raise FileError(path, f"cannot be written: {error.strerror}") from error
@@ -57,7 +58,7 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 
 def check_version(path: Path, kind: str, found: object, known: int) -> None:
-    """Earlier versions pass, for their reader to upgrade."""
+    """Raises FileError for an unknown version. Earlier versions pass, for the caller to upgrade."""
     if found not in range(1, known + 1):
         advice = "upgrade AgSpec" if isinstance(found, int) and found > known else "the file is damaged"
         raise FileError(path, f"{kind} format version {found!r}, but this release reads version {known}; {advice}")

@@ -17,21 +17,22 @@ _ZSTD_START = b"\x28\xb5\x2f\xfd"
 
 
 class FileError(UserError, ValueError):
-    """A file that cannot be used. Its message has the file, the line if there is one, and the cause."""
+    """A file cannot be used. The message has the file, the line if there is one, and the cause."""
 
     def __init__(self, path: Path, cause: object, line: int | None = None) -> None:
-        super().__init__(f"{path}{f':{line}' if line else ''}: {cause}")
+        place = f"{path}:{line}" if line else f"{path}"
+        super().__init__(f"{place}: {cause}")
 
 
 class Decoded(NamedTuple):
     text: str
-    """With CRLF as LF."""
+    """The text has LF in place of CRLF."""
     is_unicode: bool
-    """False: its encoding is a guess."""
+    """If this flag is false, the encoding is a guess."""
 
 
 def decode(data: bytes) -> Decoded:
-    """By its BOM, or else as UTF-8 if it is valid as that."""
+    """Returns the text, decoded by its BOM, or else as UTF-8 if the data is valid UTF-8."""
     from bs4.dammit import UnicodeDammit  # Most runs read no file.
 
     found = UnicodeDammit(data, user_encodings=["utf-8"])
@@ -41,7 +42,7 @@ def decode(data: bytes) -> Decoded:
 
 
 def read_text(path: Path) -> str:
-    """Plain or packed, in UTF-8 or as Windows saves it, with LF line ends."""
+    """Returns a file's text with LF line ends. The file may be packed, and in UTF-8 or as Windows saves it."""
     return text_of(path, read_unpacked(path))
 
 
@@ -53,7 +54,7 @@ def text_of(path: Path, data: bytes) -> str:
 
 
 def read_unpacked(path: Path) -> bytes:
-    """Gzip and Zstandard are told by their first bytes."""
+    """Returns a file's bytes, unpacked if its first bytes are those of gzip or Zstandard."""
     try:
         data = path.read_bytes()
     except OSError as error:

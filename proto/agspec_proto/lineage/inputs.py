@@ -14,7 +14,7 @@ from typing import NamedTuple
 from agspec_proto.chat.requests import Request
 
 PromptEnd = int
-"""Where a plain prompt ended: its length in bytes, above a 32-bit checksum of its last bytes."""
+"""A plain prompt's end is stored as the prompt's length in bytes, above a 32-bit checksum of the last bytes."""
 
 _HASH_BYTES = 16
 _TAIL_BYTES = 32
@@ -24,11 +24,14 @@ _MAX_PREFIXES = 256
 class Hashes(NamedTuple):
     whole: bytes
     earlier: list[bytes]
-    """One for each shorter request that this one could go on from, the longest first."""
+    """There is one hash for each shorter request that the request could continue, the longest first."""
 
 
 def hashes(request: Request, scope: str, prompt_ends: Iterable[PromptEnd] = ()) -> Hashes:
-    """A conversation can end after any message. A plain prompt has none, so it can end at any of `prompt_ends`."""
+    """Returns the hash of the whole request, and of each point at which an earlier request could have ended.
+
+    A conversation can end after any message. A plain prompt has no messages, so it can end at any of `prompt_ends`.
+    """
     start = json.dumps([scope, len(request.prompts) == 1, request.has_token_ids, request.options], sort_keys=True)
     running = hashlib.blake2b(start.encode(), digest_size=_HASH_BYTES)
     prefixes = []
@@ -42,7 +45,7 @@ def hashes(request: Request, scope: str, prompt_ends: Iterable[PromptEnd] = ()) 
 
 
 def response_hash(scope: str, response_id: str) -> bytes:
-    """A stored response's id stands for the inputs of that response."""
+    """Returns the hash of a stored response's id, which stands for the inputs of that response."""
     return hashlib.blake2b(json.dumps([scope, response_id]).encode(), digest_size=_HASH_BYTES).digest()
 
 
@@ -56,7 +59,11 @@ def ends_of(request: Request) -> list[PromptEnd]:
 def _pieces(request: Request, prompt_ends: Iterable[PromptEnd]) -> Iterator[bytes]:
     if len(request.prompts) == 1:
         prompt = request.prompts[0]
-        lengths = {end >> 32 for end in prompt_ends if end >> 32 < len(prompt) and _end(prompt, end >> 32) == end}
+        lengths = set()
+        for end in prompt_ends:
+            length = end >> 32
+            if length < len(prompt) and _end(prompt, length) == end:
+                lengths.add(length)
         for start, stop in itertools.pairwise([0, *sorted(lengths), len(prompt)]):
             yield prompt[start:stop]
     else:

@@ -1,6 +1,6 @@
 """The one rule for joining a session: a request gets drafts only from text that its sender has shown it may see.
 
-An API key does not show that, as a gateway gives everyone the same. A secret does, and so does an id too random to
+An API key is no such proof, as a gateway gives everyone the same key. A secret is, and so is an id too random to
 guess. Without either, the request must contain all of the session's inputs. docs/security.md has the whole rule.
 """
 
@@ -31,6 +31,6 @@ DEFAULT_RULE = Rule()
 
 
 def salt_hash(cache_salt: str) -> int:
-    """No text passes between requests whose numbers differ, whatever else they show. Zero: no salt."""
+    """Returns a number for the salt, or zero for no salt. No text passes between requests whose numbers differ."""
     digest = hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "little") if cache_salt else 0

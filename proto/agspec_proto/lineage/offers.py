@@ -1,4 +1,4 @@
-"""The sessions without an id that no request is running in, by the hash of all that they were given."""
+"""Keeps the idle sessions that have no id, each under the hash of all its inputs, for a later request to claim."""
 
 import threading
 from collections import OrderedDict
@@ -18,7 +18,7 @@ class _Offer:
 
 
 class Offers:
-    """A claim withdraws the offer, so a session has at most one request at a time. Thread-safe."""
+    """A claim withdraws the offer, so a session has at most one request at a time. This class is thread-safe."""
 
     def __init__(self, limit: float = 20_000) -> None:
         self._limit = limit

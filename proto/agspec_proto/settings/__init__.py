@@ -1,4 +1,4 @@
-"""Every setting, once. The flags, the variables, the file's keys and docs/settings.md all come from here."""
+"""Declares every setting once. The flags, the variables, the file's keys and docs/settings.md all come from here."""
 
 import os
 from pathlib import Path
@@ -162,15 +162,20 @@ class Settings(Sources):
 
     @property
     def share_bytes(self) -> int:
-        """Zero: sessions are isolated."""
-        return (self.share_memory or min(256 << 20, self.memory_bytes // 8)) if self.share else 0
+        """Returns the memory for shared replies, which is zero if sessions are isolated."""
+        if not self.share:
+            return 0
+        return self.share_memory or min(256 << 20, self.memory_bytes // 8)
 
     @property
     def engine_address(self) -> Path:
         return self.engine_socket or endpoints.engine_socket(self.socket)
 
     def model_server(self, url: str | None = None, api_key: str | None = None) -> endpoints.ModelServer | None:
-        """Without `api_key`, the server gets a key only if that key was given together with its URL."""
+        """Returns the model server, or None if there is no URL.
+
+        Without `api_key`, the server gets a key only if that key was given together with the server's URL.
+        """
         url = str(url or self.url)
         if not url:
             return None
@@ -181,7 +186,8 @@ class Settings(Sources):
         return endpoints.ModelServer(url, next(keys, "").strip(), self.tls_ca)
 
     def client_address(self, tcp: str | None = None) -> Path | endpoints.Remote:
-        if not (tcp := tcp or self.tcp):
+        tcp = tcp or self.tcp
+        if not tcp:
             return self.socket
         token = read_text(self.token_file) if self.token_file else self.token
         return endpoints.Remote(tcp, token.strip(), self.tls_ca)

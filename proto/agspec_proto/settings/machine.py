@@ -1,4 +1,4 @@
-"""What the machine allows this process."""
+"""Finds how much memory the machine allows this process."""
 
 import contextlib
 import os
@@ -7,21 +7,18 @@ from pathlib import Path
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """The machine's, or the lowest limit of this process's control group and those above it, in either version."""
+    """Returns the machine's memory, or the lowest limit of this process's cgroup and its ancestors, in v1 or v2."""
     if sys.platform == "win32":
         raise NotImplementedError  # Only a sidecar asks.
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError):
-        for _, controllers, name in (
-            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()
-        ):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
             group = Path(name.lstrip("/"))
             # A container may see its own group at the top, under whatever name.
-            for folder in (root / "sys/fs/cgroup" / controllers / each for each in (group, *group.parents)):
-                texts = (
-                    file.read_text().strip()
-                    for file in (folder / "memory.max", folder / "memory.limit_in_bytes")
-                    if file.exists()
-                )
+            for ancestor in (group, *group.parents):
+                folder = root / "sys/fs/cgroup" / controllers / ancestor
+                files = (folder / "memory.max", folder / "memory.limit_in_bytes")
+                texts = [file.read_text().strip() for file in files if file.exists()]
                 limits += [int(text) for text in texts if text.isdecimal()]
     return min(limits)

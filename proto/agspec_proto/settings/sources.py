@@ -1,4 +1,4 @@
-"""Where a setting's value comes from: a flag, an AGSPEC_* variable or a key in a TOML file, which win in that order."""
+"""Reads a setting's value from a flag, an AGSPEC_* variable or a key in a TOML file, which win in that order."""
 
 import difflib
 import enum
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from agspec_proto.endpoints import without_password
 from agspec_proto.errors import UserError
@@ -35,9 +35,15 @@ class Reader(enum.Flag):
     CLIENT = enum.auto()
 
 
+class Given(NamedTuple):
+    text: str
+    origin: str
+    """The origin names the flag, variable or key that gave the text, for error messages."""
+
+
 @dataclass
 class Setting(Generic[T]):
-    """Parsed as it is read, so a mistake in one of the sidecar's settings cannot stop a client."""
+    """A setting is parsed only when it is read, so a mistake in one of the sidecar's settings cannot stop a client."""
 
     kind: Kind[T]
     default: T
@@ -45,7 +51,7 @@ class Setting(Generic[T]):
     meaning: str
     shown_default: str = ""
     is_key: bool = True
-    """False if it has no place in the file."""
+    """A setting that is not a key cannot stand in the TOML file."""
     name: str = field(init=False)
 
     def __set_name__(self, owner: type, attribute: str) -> None:
@@ -65,22 +71,23 @@ class Setting(Generic[T]):
 
 
 class Sources:
-    """A subclass declares its settings as class attributes. SettingError: the file cannot be used.
+    """A subclass declares its settings as class attributes. A file that cannot be used raises SettingError.
 
-    `flags` has text by setting name. A flag that is None or empty was not given, and nor was such a variable.
+    `flags` has text by setting name. A flag or variable that is None or empty counts as not given.
     """
 
     def __init__(self, flags: Mapping[str, str | None] | None = None, *, use_file: bool = True) -> None:
-        self.given: dict[str, tuple[str, str]] = {}
-        """By name: the text, and where it stands."""
+        self.given: dict[str, Given] = {}
         for name, text in (flags or {}).items():
             if text:
-                self.given[self.named(name).name] = text, f"--{name}"
+                self.given[self.named(name).name] = Given(text, f"--{name}")
         for setting in self.declared():
-            if text := os.environ.get(name := variable(setting.name)):
-                self.given.setdefault(setting.name, (text, name))
-        if (file := self.given.pop("config", None)) and use_file:
-            self._read_file(Path(file[0]))
+            name = variable(setting.name)
+            if text := os.environ.get(name):
+                self.given.setdefault(setting.name, Given(text, name))
+        file = self.given.pop("config", None)
+        if file and use_file:
+            self._read_file(Path(file.text))
 
     @classmethod
     def declared(cls, reader: Reader | None = None) -> list[Setting[object]]:
@@ -90,14 +97,18 @@ class Sources:
     @classmethod
     def named(cls, name: str) -> Setting[object]:
         known = {setting.name: setting for setting in cls.declared()}
-        if (found := known.get(name.replace("_", "-"))) is None:
+        found = known.get(name.replace("_", "-"))
+        if found is None:
             close = difflib.get_close_matches(name.replace("_", "-"), known, 1)
             raise SettingError(f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         return found
 
     @classmethod
     def misspelt_variables(cls) -> list[str]:
-        """A message for each. Only near misses count, since Kubernetes and users make AGSPEC_* names of their own."""
+        """Returns a message for each AGSPEC_* variable that is close to a setting's name.
+
+        Only near misses count, since Kubernetes and users make AGSPEC_* names of their own.
+        """
         names = ["secret", "route", *(setting.name for setting in cls.declared())]
         known = [variable(name).removeprefix("AGSPEC_") for name in names]
         given = (name.removeprefix("AGSPEC_") for name in os.environ if name.startswith("AGSPEC_"))
@@ -109,12 +120,12 @@ class Sources:
         ]
 
     def check(self, reader: Reader) -> None:
-        """At start-up, so that no mistake shows only later."""
+        """Parses all of `reader`'s settings, so that a mistake shows at start-up and not later."""
         for setting in self.declared(reader):
             setting.read(self)
 
     def child_environment(self) -> dict[str, str]:
-        """Ours, with every given setting as a variable. The child need not find the file."""
+        """Returns our environment with every given setting as a variable, so that a child need not find the file."""
         inherited = {name: value for name, value in os.environ.items() if name != variable("config")}
         return inherited | {variable(name): text for name, (text, _) in self.given.items()}
 
@@ -128,7 +139,7 @@ class Sources:
             for key, value in document.items():
                 setting = self.named(key)
                 if text := _as_text(setting, value):
-                    self.given.setdefault(setting.name, (text, f"{key!r} in {path}"))
+                    self.given.setdefault(setting.name, Given(text, f"{key!r} in {path}"))
         except (ValueError, RecursionError) as error:
             raise SettingError(error if isinstance(error, FileError) else f"{path}: {error}") from error
 
@@ -146,4 +157,6 @@ def _as_text(setting: Setting[object], value: object) -> str:
         raise SettingError(f"{setting.name!r} must be a string, a number, or true or false")
     if "\0" in str(value):
         raise SettingError(f"{setting.name!r} has a character that this system's environment cannot hold")
-    return str(int(value) if isinstance(value, bool) else value)
+    if isinstance(value, bool):
+        return "1" if value else "0"
+    return str(value)

@@ -12,19 +12,20 @@ from urllib.parse import urlsplit
 T = TypeVar("T", covariant=True)
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
-SWITCH_WORDS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fromkeys(
-    ("0", "false", "f", "no", "n", "off"), False
-)
+SWITCH_WORDS = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
+    **dict.fromkeys(("0", "false", "f", "no", "n", "off"), False),
+}
 
 
 @dataclass(frozen=True)
 class Kind(Generic[T]):
     name: str
-    """As `--help` and the manual show it."""
+    """`--help` and the manual show this name in place of a value."""
     parse: Callable[[str], T]
-    """Raises ValueError or KeyError."""
+    """The parser raises ValueError or KeyError for text that is not valid."""
     expected: str = ""
-    """Completes "it must be"."""
+    """This phrase follows "must be" in an error message."""
 
 
 def choice(*words: str) -> Kind[str]:
@@ -64,7 +65,8 @@ def _cost(text: str) -> str:
 
 
 def _url(text: str) -> str:
-    if (parts := urlsplit(text.strip())).scheme not in ("http", "https") or not parts.hostname:
+    parts = urlsplit(text.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError
     return text.strip()
 

@@ -1,4 +1,4 @@
-"""Installs a scaffold's adapter as the scaffold is imported. It may run in a Python that does not have AgSpec."""
+"""Installs a scaffold's adapter as the scaffold is imported. This module may run in a Python without AgSpec."""
 
 import importlib
 import importlib.util
@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-# Each adapter is installed after a module that has already imported all that it needs.
+# Each adapter is installed after a module that has already imported all that the adapter needs.
 _ADAPTERS = {
     "minisweagent.agents.default": "mini",
     "sweagent.agent.agents": "sweagent",
@@ -17,7 +17,10 @@ _ADAPTERS = {
 
 
 def _install_command() -> str:
-    """Environments of `uv tool` and pipx have no pip of their own, and each has a file that tells its maker."""
+    """Returns the command that installs AgSpec's client in this Python.
+
+    Environments of `uv tool` and pipx have no pip of their own, and each has a file that tells its maker.
+    """
     environment = Path(sys.prefix)
     name = shlex.quote(environment.name)
     client = "path/to/agspec/client"
@@ -42,7 +45,7 @@ class _Finder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in _ADAPTERS:
             return None
-        # The name leaves the table while the other finders are asked, or this one would be asked again.
+        # The name leaves the table while the other finders are asked, or this finder would be asked again.
         adapter = _ADAPTERS.pop(name)
         spec: Any = importlib.util.find_spec(name)
         _ADAPTERS[name] = adapter

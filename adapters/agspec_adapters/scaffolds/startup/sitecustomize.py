@@ -1,7 +1,7 @@
 """`agspec wrap` puts this folder on PYTHONPATH, so that importing a scaffold installs its adapter.
 
-Every Python that the command starts runs this file, so it must stay valid and silent even in Python 2. It leaves no
-trace in the environment of that Python's children.
+Every Python that the command starts runs this file, so it must stay valid and silent even in Python 2. The file
+leaves no trace in the environment of that Python's children.
 """
 
 import os
