@@ -1,9 +1,9 @@
 """Keeps every decoding request ahead of the prompts in a batch.
 
-Attention back ends run the first prompt in a batch, and all rows after it, with their kernels for prompts. Those read a
-context's length on the host, where a decoding request's includes the room that its last draft left unused, and they do
-not roll a recurrent state back. vLLM expects a decoding request to have a draft of the whole width, so it would sort a
-prompt chunk of that length before the requests that have no draft.
+Attention back ends run the first prompt in a batch, and all rows after it, with kernels for prompts. Those kernels
+do not roll a recurrent state back. They also read a context's length on the host, where the length of a decoding
+request includes the room that its last draft left unused. vLLM expects a decoding request to have a draft of the whole
+width, so it would sort a prompt chunk of that length before the requests that have no draft.
 
 Replaces:
     vllm.v1.worker.gpu.model_runner:sort_batch_req_ids

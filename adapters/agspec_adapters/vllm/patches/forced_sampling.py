@@ -15,7 +15,7 @@ from torch import Tensor
 
 @contextlib.contextmanager
 def replaced_logits(runner: Any, replace: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Iterator[None]:
-    """`replace` gets the logits, and each row's request slot and position. The sampler gets what it returns."""
+    """Has the sampler use `replace(logits, row_slots, positions)`, with each row's request slot and position."""
     sampler = runner.sampler
     apply = sampler.apply_sampling_params
     sharder = runner.batch_sharder

@@ -1,6 +1,7 @@
 """Keeps full CUDA graphs for decode steps whose drafts differ in length, and for those without drafts.
 
-Left alone, vLLM captures them only for steps in which every request has a draft of the whole width.
+By itself, vLLM captures full graphs only for steps in which every request has a draft of the whole width.
+A uniform graph needs all requests to have one query length. A ragged graph lets the lengths differ, up to a bound.
 
 Replaces:
     vllm.v1.worker.gpu.model_runner:GPUModelRunner.initialize_kv_cache
@@ -16,12 +17,13 @@ import enum
 import functools
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens, varlen_decode_cudagraph_capture_grid
 from vllm.distributed.parallel_state import get_world_group
 from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModuleMTPSpeculator
@@ -33,38 +35,53 @@ from agspec_adapters.vllm.setup.graph_plan import Plan
 
 logger = init_logger("vllm.agspec")
 
-FREE_TOKENS = 64  # Padding a step up to here costs a GPU next to nothing, so few graphs will do.
+FREE_TOKENS = 64  # Padding a step up to this size costs a GPU next to nothing, so few graphs will do.
+
+_Table = dict[Any, list[BatchExecutionDescriptor]]
+"""A CudaGraphManager keeps its graphs' descriptors in several such tables, each with its own kind of key."""
 
 
 class Level(enum.IntEnum):
-    """Which graphs are used, the most first."""
+    """Says which graphs are in use. Each level gives up more of them than the one before."""
 
     ALL = 0
     UNDRAFTED = 1
-    """Of the full ones, only those for steps without drafts."""
+    """Only steps without drafts replay full graphs."""
     PIECEWISE = 2
     NONE = 3
 
 
+class _Listed(NamedTuple):
+    """A CudaGraphManager's dispatch tables with all of its graphs, from which each level takes its part."""
+
+    undrafted_len: int
+    candidates: _Table
+    decode_descs: _Table
+
+
 class Graphs:
-    """Steps in each time that the runner sets up its attention, which is when it decides what to capture."""
+    """Decides which graphs a model runner captures, each time it sets up attention, and which ones it replays."""
 
     def __init__(self, runner: Any, level: Level, short_width: int | None = None) -> None:
-        """`short_width`: steps with no longer draft than this have faster kernels, and so graphs of their own."""
-        self.level, self._short_width = level, short_width
+        """Steps with no draft longer than `short_width` have faster kernels, and so get graphs of their own."""
+        self.level = level
         self.capture_error = ""
         self.last_mode = CUDAGraphMode.NONE
-        """In which the last step ran."""
+        """The graph mode in which the last step ran."""
         self._runner = runner
+        self._short_width = short_width
         self._planned = Plan("none", "")
         self._depth = drafter.depth_of(runner.speculative_config)
         width = runner.num_speculative_steps
         self._uniform_lens = sorted({self._depth, width, *(2**power - 1 for power in range(width.bit_length()))})
         self._user_chose_ragged = runner.speculative_config.enable_adaptive_verification
-        self._tables: dict[Any, tuple[int, dict[Any, Any], dict[Any, Any]]] = {}
-        self._initialize, runner.initialize_kv_cache = runner.initialize_kv_cache, self._initialize_for_drafts
-        self._capture, runner.capture_model = runner.capture_model, self._capture_or_step_down
-        self._prepare, runner.prepare_inputs = runner.prepare_inputs, self._prepare_for_graph
+        self._listed: dict[CudaGraphManager, _Listed] = {}
+        self._initialize = runner.initialize_kv_cache
+        self._capture = runner.capture_model
+        self._prepare = runner.prepare_inputs
+        runner.initialize_kv_cache = self._initialize_for_drafts
+        runner.capture_model = self._capture_or_step_down
+        runner.prepare_inputs = self._prepare_for_graph
 
     @property
     def plan(self) -> Plan:
@@ -75,66 +92,76 @@ class Graphs:
 
     @property
     def needs_exact_counts(self) -> bool:
-        """Of each request's context, on the host. A back end that runs drafts as it does prompts reads them there."""
+        """Whether the host must know each context's exact length, as a back end that runs drafts as prompts does."""
         return self._planned.kind != "ragged" and any(
             builder.reorder_batch_threshold is not None and not _decodes_ragged(builder) for builder in self._builders()
         )
 
     @property
     def longest_decoded_draft(self) -> int:
-        """An MLA back end runs a request with a longer one as a prompt, which expands its whole context."""
+        """An MLA back end runs any draft longer than this as a prompt, which expands the request's whole context."""
         builders = [each for each in self._builders() if hasattr(each, "query_len_support")]
         return min((each.reorder_batch_threshold - 1 for each in builders), default=sys.maxsize)
 
     def limits(self, width: int) -> DraftLimits:
+        """Returns the limits that the graphs in use and the attention back ends put on drafts of up to `width`."""
         runner = self._runner
-        # Such a back end runs ragged drafts as prompts, which expands the whole context.
+        # Such an MLA back end would run ragged drafts as prompts, which expands the whole context.
         pads_always = runner.model_config.use_mla and self.needs_exact_counts
         pads = pads_always or (runner.scheduler_config.async_scheduling and self.plan.kind == "uniform")
         largest = decode_cudagraph_capture_max_tokens(runner.compilation_config)
-        lens = tuple(length for length in self._uniform_lens if pads and length <= width)
+        lens = tuple(length for length in self._uniform_lens if length <= width) if pads else ()
         return DraftLimits(width, largest or sys.maxsize, lens, pads_always)
 
-    def captured(self) -> list[Any]:
-        """The descriptors of the model's graphs that are in use."""
+    def captured(self) -> list[BatchExecutionDescriptor]:
+        """Returns the descriptors of the model's graphs that are in use."""
         manager = self._runner.cudagraph_manager
-        return list({each for table in (manager._candidates, manager._decode_descs) for each in _flat(table)})
+        lists = [*manager._candidates.values(), *manager._decode_descs.values()]
+        return list({desc for descs in lists for desc in descs})
 
     def draft_sizes(self) -> list[int]:
-        """The token counts to which a step with drafts is padded."""
+        """Returns the token counts to which a step with drafts is padded."""
         descs = [each for each in self.captured() if each.uniform_token_count != 1]
         full = [each for each in descs if each.cg_mode == CUDAGraphMode.FULL]
         return sorted({each.num_tokens for each in full or descs})
 
     def use(self, level: Level) -> None:
-        """A lower level needs no new capture, and nor does a way back to the level that was captured."""
+        """Switches to the level that was captured, or to any with fewer graphs. Neither needs a new capture."""
         self.level = level
-        for manager, (undrafted_len, *tables) in self._tables.items():
-            manager._candidates, manager._decode_descs = (_kept(table, level, undrafted_len) for table in tables)
+        for manager, listed in self._listed.items():
+            manager._candidates = _at_level(listed.candidates, level, listed.undrafted_len)
+            manager._decode_descs = _at_level(listed.decode_descs, level, listed.undrafted_len)
         for manager in self._drafter_managers():
-            manager._graphs_captured = bool(manager.graphs or manager in self._tables) and level < Level.NONE
+            has_graphs = bool(manager.graphs) or manager in self._listed
+            manager._graphs_captured = has_graphs and level < Level.NONE
 
     def drop_drafters(self) -> None:
+        """Makes the model drafter run without graphs."""
         for manager in self._drafter_managers():
             manager._graphs_captured = False
 
-    def _drafter_managers(self) -> list[Any]:
+    def _drafter_managers(self) -> list[CudaGraphManager]:
         return [each for each in vars(self._runner.speculator).values() if isinstance(each, CudaGraphManager)]
 
     def _builders(self) -> list[Any]:
         return [group.get_metadata_builder(0) for groups in self._runner.attn_groups for group in groups]
 
     def _initialize_for_drafts(self, *args: Any, **kwargs: Any) -> None:
-        runner, compilation = self._runner, self._runner.compilation_config
+        runner = self._runner
+        compilation = runner.compilation_config
         with set_current_vllm_config(runner.vllm_config):
             plan = graph_plan.choose(runner, self._user_chose_ragged)
         if compilation.cudagraph_mode.has_full_cudagraphs() and compilation.decode_cudagraph_capture_request_sizes:
             _cover_short_drafts(compilation, runner.max_num_reqs)
-        # A model drafter keeps its own graphs. One with a model of its own reads one token more than the verifier.
-        most_tokens = max(MAX_STEP_TOKENS, runner.max_num_reqs * (2 + self._depth) if self._depth else 0)
+        most_tokens = MAX_STEP_TOKENS
+        if self._depth:
+            # A model drafter keeps its graphs. A separate draft model reads one token more than the verifier.
+            most_tokens = max(most_tokens, runner.max_num_reqs * (2 + self._depth))
         if decode_cudagraph_capture_max_tokens(compilation) > most_tokens:
             compilation.max_decode_cudagraph_capture_tokens = most_tokens
+
         self._initialize(*args, **kwargs)
+
         for builder in self._builders():
             capture = type(builder).build_for_cudagraph_capture
             if capture is BaseMambaAttentionMetadataBuilder.build_for_cudagraph_capture:
@@ -145,35 +172,37 @@ class Graphs:
             logger.warning_once("AgSpec: no step will replay a full CUDA graph: %s", plan.reason)
         elif plan.kind == "uniform" and not runner.scheduler_config.async_scheduling:
             plan = graph_plan.without_full_graphs(mode, "the synchronous mode does not bring drafts to one length")
-        self._planned, self._tables = plan, {}
-        self._list(runner.cudagraph_manager, 1)
+        self._planned = plan
+        self._listed = {}
+        self._list_graphs(runner.cudagraph_manager, undrafted_len=1)
         # A model drafter's first pass reads the whole verified draft, in the layout of the verifier's graph.
         is_modular = isinstance(runner.speculator, MultiModuleMTPSpeculator)
         name = "cudagraph_manager" if is_modular else "prefill_cudagraph_manager"
         if manager := getattr(runner.speculator, name, None):
-            self._list(manager, manager.decode_query_len - self._depth)
+            self._list_graphs(manager, undrafted_len=manager.decode_query_len - self._depth)
 
-    def _list(self, manager: Any, undrafted_len: int) -> None:
-        """`undrafted_len`: the length of this manager's queries in a step without drafts."""
+    def _list_graphs(self, manager: CudaGraphManager, undrafted_len: int) -> None:
+        """Has `manager` list the planned graphs. `undrafted_len` is its query length in a step without drafts."""
         if manager.cudagraph_mode.has_full_cudagraphs():
             usual_counts = manager.compilation_config.decode_cudagraph_capture_request_sizes or []
             # Steps that the engine would run without AgSpec are padded no more than they would be there.
             counts = {undrafted_len: usual_counts}
-            for length in self._uniform_lens[1:] if self._planned.kind == "uniform" else ():
-                query_len = undrafted_len + length
-                sizes = usual_counts if length == self._depth else _coarse_sizes(manager.compilation_config)
-                counts[query_len] = _request_counts(sizes, query_len, manager.max_num_reqs)
+            if self._planned.kind == "uniform":
+                for length in self._uniform_lens[1:]:
+                    query_len = undrafted_len + length
+                    sizes = usual_counts if length == self._depth else _coarse_sizes(manager.compilation_config)
+                    counts[query_len] = _request_counts(sizes, query_len, manager.max_num_reqs)
             manager.decode_query_len = undrafted_len + self._runner.num_speculative_steps
-            _list_anew(manager, self._planned.kind == "ragged", counts)
+            _rebuild_tables(manager, self._planned.kind == "ragged", counts)
             if self._short_width:
-                _list_short_twins(manager, undrafted_len + self._short_width)
-        self._tables[manager] = undrafted_len, manager._candidates, manager._decode_descs
+                _add_short_graphs(manager, undrafted_len + self._short_width)
+        self._listed[manager] = _Listed(undrafted_len, manager._candidates, manager._decode_descs)
 
     def _capture_or_step_down(self, *args: Any, **kwargs: Any) -> Any:
         while True:
             self.use(self.level)
-            for manager, (undrafted_len, *_) in self._tables.items():
-                manager._capture_descs = _kept(manager._capture_descs, self.level, undrafted_len)
+            for manager, listed in self._listed.items():
+                manager._capture_descs = _at_level(manager._capture_descs, self.level, listed.undrafted_len)
             for manager in [self._runner.cudagraph_manager, *self._drafter_managers()]:
                 manager._graphs_captured = False
             try:
@@ -183,92 +212,103 @@ class Graphs:
                 if self.level >= Level.PIECEWISE or get_world_group().world_size > 1:
                     raise
                 logger.exception("AgSpec: a capture failed, and is tried again with simpler graphs")
-                self.level, self.capture_error = Level(self.level + 1), f"{type(error).__name__}: {error}"
+                self.level = Level(self.level + 1)
+                self.capture_error = f"{type(error).__name__}: {error}"
             for manager in [self._runner.cudagraph_manager, *self._drafter_managers()]:
                 manager.release_graphs()
 
     def _prepare_for_graph(
         self, step: SchedulerOutput, states: Any, desc: BatchExecutionDescriptor, *args: Any, **kwargs: Any
     ) -> Any:
-        """FlashAttention 3 plans for the longest query, and the plan must suit the kernel that was captured."""
-        batch, self.last_mode = self._prepare(step, states, desc, *args, **kwargs), desc.cg_mode
+        batch = self._prepare(step, states, desc, *args, **kwargs)
+        self.last_mode = desc.cg_mode
         if desc.cg_mode == CUDAGraphMode.FULL:
+            # FlashAttention 3 plans for the longest query, and its plan must suit the kernel that was captured.
             batch.max_query_len = longest_query(desc)
         return batch
 
 
 def longest_query(desc: BatchExecutionDescriptor) -> int:
-    """For which a full graph was captured."""
+    """Returns the longest query for which a full graph was captured."""
     return int(desc.max_query_len or desc.uniform_token_count or desc.num_tokens)
 
 
 def _build_for_any_query_len(builder: Any, metadata: Any) -> Any:
-    """vLLM's own method for Mamba 2 and short convolutions asserts that every draft has the whole width."""
+    """Replaces vLLM's method for Mamba 2 and short convolutions, which asserts that drafts have the whole width."""
     return builder.build(0, metadata, num_accepted_tokens=metadata.query_start_loc.diff())
 
 
-def _list_anew(manager: Any, is_ragged: bool, request_counts: Mapping[int, list[int]]) -> None:
-    """Has a CudaGraphManager list its graphs, with uniform ones for these counts by query length."""
-    manager._candidates, manager._decode_descs, manager._capture_descs = {}, {}, {}
-    manager.decode_max_reqs, manager.varlen_decode = {}, is_ragged
+def _rebuild_tables(manager: CudaGraphManager, is_ragged: bool, request_counts: Mapping[int, list[int]]) -> None:
+    """Has `manager` list its graphs again, with a uniform one for each query length and each of its request counts."""
+    manager._candidates = {}
+    manager._decode_descs = {}
+    manager._capture_descs = {}
+    manager.decode_max_reqs = {}
+    manager.varlen_decode = is_ragged
     manager._init_candidates()
-    # vLLM lists either ragged or uniform graphs, with one list of counts. Its dispatch prefers a uniform one.
-    mode, full = manager.cudagraph_mode, manager._capture_descs.pop(CUDAGraphMode.FULL, [])
-    manager.cudagraph_mode, manager.varlen_decode = CUDAGraphMode.FULL_DECODE_ONLY, False
+    full = manager._capture_descs.pop(CUDAGraphMode.FULL, [])
+
+    # In one call, vLLM lists either ragged or uniform graphs, for one list of counts. Dispatch prefers uniform ones.
+    mode = manager.cudagraph_mode
+    manager.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    manager.varlen_decode = False
     for query_len, counts in request_counts.items():
-        manager.decode_max_reqs, manager.decode_request_sizes = {query_len: manager.max_num_reqs}, counts
+        manager.decode_max_reqs = {query_len: manager.max_num_reqs}
+        manager.decode_request_sizes = counts
         manager._init_candidates()
         full += manager._capture_descs.pop(CUDAGraphMode.FULL, [])
     manager.cudagraph_mode = mode
     manager._capture_descs[CUDAGraphMode.FULL] = sorted(full, key=lambda desc: -desc.num_tokens)
 
 
-def _list_short_twins(manager: Any, query_len: int) -> None:
-    """Each goes before its ragged graph, as vLLM takes the first that fits."""
+def _add_short_graphs(manager: CudaGraphManager, query_len: int) -> None:
+    """Puts a copy for queries of up to `query_len` before each ragged graph, as vLLM takes the first that fits."""
 
-    def with_twin(desc: Any) -> list[Any]:
+    def with_short(desc: Any) -> list[Any]:
         if (desc.max_query_len or 0) <= query_len or desc.num_tokens > desc.num_reqs * query_len:
             return [desc]
-        twin = dataclasses.replace(desc, max_query_len=query_len)
-        return [twin, desc] if desc.num_tokens > query_len else [twin]
+        short = dataclasses.replace(desc, max_query_len=query_len)
+        return [short, desc] if desc.num_tokens > query_len else [short]
 
     for table in (manager._candidates, manager._capture_descs):
-        table.update({key: [each for desc in descs for each in with_twin(desc)] for key, descs in table.items()})
+        for key, descs in table.items():
+            table[key] = [each for desc in descs for each in with_short(desc)]
 
 
-def _kept(table: Mapping[Any, list[Any]], level: Level, undrafted_len: int) -> dict[Any, list[Any]]:
+def _at_level(table: _Table, level: Level, undrafted_len: int) -> _Table:
+    """Returns a copy of the table with only the graphs that `level` uses."""
+
     def last_level(desc: BatchExecutionDescriptor) -> Level:
         if desc.cg_mode == CUDAGraphMode.PIECEWISE:
             return Level.PIECEWISE
         return Level.UNDRAFTED if desc.uniform_token_count == undrafted_len else Level.ALL
 
-    return {
-        key: kept for key, descs in table.items() if (kept := [each for each in descs if level <= last_level(each)])
-    }
-
-
-def _flat(table: Mapping[Any, list[Any]]) -> Iterable[Any]:
-    return (desc for descs in table.values() for desc in descs)
+    kept = {key: [each for each in descs if level <= last_level(each)] for key, descs in table.items()}
+    return {key: descs for key, descs in kept.items() if descs}
 
 
 def _coarse_sizes(compilation: Any) -> list[int]:
-    """Above `FREE_TOKENS`, a step is padded by at most a quarter."""
+    """Returns graph sizes in tokens: powers of two up to `FREE_TOKENS`, then sizes that pad by at most a quarter."""
     sizes = varlen_decode_cudagraph_capture_grid(decode_cudagraph_capture_max_tokens(compilation))
     return [size for size in sizes if size > FREE_TOKENS or size.bit_count() == 1 or size == sizes[-1]]
 
 
-def _request_counts(sizes: Iterable[int], query_len: int, most: int) -> list[int]:
-    return sorted({most, *(-(-size // query_len) for size in sizes)})
+def _request_counts(sizes: Iterable[int], query_len: int, max_requests: int) -> list[int]:
+    """Returns how many queries of `query_len` tokens reach each size, and also `max_requests`."""
+    return sorted({max_requests, *(cdiv(size, query_len) for size in sizes)})
 
 
 def _cover_short_drafts(compilation: Any, max_requests: int) -> None:
-    """vLLM chose its request counts for drafts of the whole width. Shorter ones fit more into the same buffers."""
-    compilation.max_decode_cudagraph_capture_tokens = max_tokens = decode_cudagraph_capture_max_tokens(compilation)
-    if compilation.max_decode_cudagraph_capture_requests < (most := min(max_requests, max_tokens)):
-        counts = {size for size in compilation.cudagraph_capture_sizes if size < most}
-        compilation.decode_cudagraph_capture_request_sizes = sorted({1, most, *counts})
-        compilation.max_decode_cudagraph_capture_requests = most
+    """Raises the request counts that vLLM chose for drafts of the whole width, as more short ones fit its buffers."""
+    max_tokens = decode_cudagraph_capture_max_tokens(compilation)
+    compilation.max_decode_cudagraph_capture_tokens = max_tokens
+    most_requests = min(max_requests, max_tokens)
+    if compilation.max_decode_cudagraph_capture_requests < most_requests:
+        counts = {size for size in compilation.cudagraph_capture_sizes if size < most_requests}
+        compilation.decode_cudagraph_capture_request_sizes = sorted({1, most_requests, *counts})
+        compilation.max_decode_cudagraph_capture_requests = most_requests
 
 
 def _decodes_ragged(builder: Any) -> bool:
-    return getattr(getattr(builder, "query_len_support", None), "name", "") == "VARLEN"
+    support = getattr(builder, "query_len_support", None)
+    return getattr(support, "name", "") == "VARLEN"

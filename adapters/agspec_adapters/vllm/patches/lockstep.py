@@ -16,25 +16,32 @@ from agspec_adapters.vllm.protocols import SchedulerOutput
 
 
 class Lockstep:
+    """Keeps such ranks at one draft length, without which none of them replays a uniform full graph."""
+
     def __init__(self, runner: Any, *, is_uniform: bool) -> None:
         self._runner = runner
-        # Ranks that join later could not be relied on to take part.
+        # With elastic expert parallelism, ranks that join later could not be relied on to vote.
         self._votes = is_uniform and not runner.parallel_config.enable_elastic_ep
-        self._execute, runner.execute_model = runner.execute_model, self._execute_or_idle
+        self._execute = runner.execute_model
+        runner.execute_model = self._execute_or_idle
 
     def agree(self, wanted: int = 0, most: int = sys.maxsize) -> int:
-        """On one length for all drafts, without which no rank replays a full graph. Each must call once a step."""
+        """Returns the longest `wanted` of any rank, cut to the least `most`. Every rank must call this once a step."""
         if not self._votes:
             return wanted
         group = get_dp_group()
         votes = torch.zeros(2, group.world_size, dtype=torch.int64)
-        votes[:, group.rank_in_group] = torch.tensor([wanted, most - sys.maxsize])  # A dead rank's stay zero.
+        # A dead rank's votes stay zero, so `most` is sent in a form in which zero means no limit.
+        votes[:, group.rank_in_group] = torch.tensor([wanted, most - sys.maxsize])
         group.cpu_all_reduce_(votes)
-        return min(int(votes[0].max()), sys.maxsize + int(votes[1].min()))
+        longest_wanted = int(votes[0].max())
+        least_most = sys.maxsize + int(votes[1].min())
+        return min(longest_wanted, least_most)
 
     def _execute_or_idle(self, step: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        """An idle rank's made-up request would have a draft of the whole width."""
+        """Gives an idle rank's dummy request the agreed draft length, where vLLM would give it the whole width."""
         if kwargs.get("dummy_run") and list(step.num_scheduled_tokens.values()) == [self._runner.decode_query_len]:
-            step.total_num_scheduled_tokens = tokens = 1 + self.agree()
+            tokens = 1 + self.agree()
+            step.total_num_scheduled_tokens = tokens
             step.num_scheduled_tokens = dict.fromkeys(step.num_scheduled_tokens, tokens)
         return self._execute(step, *args, **kwargs)

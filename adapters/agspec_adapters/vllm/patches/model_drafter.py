@@ -29,21 +29,22 @@ NO_TOKEN = -1
 
 
 def build(vllm_config: Any, own: Any, device: Any, req_states: Any) -> Any:
-    """`own` is the SpeculativeConfig that it would have without AgSpec."""
+    """Returns the user's speculator, with proposals padded to the width. `own` is its config without AgSpec."""
     _keep_graph_sizes(vllm_config)
     narrow = copy.copy(vllm_config)
     narrow.speculative_config = own
     drafter = init_speculator(narrow, device, req_states)
     drafter.load_model = noted("loading the model drafter")(drafter.load_model)
-    width, depth = vllm_config.num_speculative_tokens, own.num_speculative_tokens
+    width = vllm_config.num_speculative_tokens
+    depth = own.num_speculative_tokens
     if isinstance(drafter, StandaloneARSpeculator):
         _replay_ragged_first_passes(drafter)
     if isinstance(drafter, DFlashSpeculator):
         _capture_more_context(drafter, width)
     propose = drafter.propose
 
-    def propose_padded(*args: Any, num_speculative_tokens: int | None = None, **kwargs: Any) -> Any:
-        # Warm-up and dummy runs ask for the width, which is beyond the end of its buffers.
+    def propose_padded(*args: Any, num_speculative_tokens: int | None = None, **kwargs: Any) -> torch.Tensor:
+        # Warm-up and dummy runs ask for the width, which is more than the drafter's buffers hold.
         wanted = depth if num_speculative_tokens is None else min(depth, num_speculative_tokens)
         tokens = propose(*args, num_speculative_tokens=wanted, **kwargs)
         return torch.nn.functional.pad(tokens, (0, width - tokens.shape[1]), value=NO_TOKEN)
@@ -53,8 +54,9 @@ def build(vllm_config: Any, own: Any, device: Any, req_states: Any) -> Any:
 
 
 def _keep_graph_sizes(vllm_config: Any) -> None:
-    """Many drafters rebuild the configuration. vLLM would then size the graphs again, for the depth, and fail."""
-    size_graphs, sized = type(vllm_config)._set_cudagraph_sizes, vllm_config.compilation_config
+    """Stops vLLM from sizing the graphs again when a drafter rebuilds the config, which would fail for the depth."""
+    size_graphs = type(vllm_config)._set_cudagraph_sizes
+    sized = vllm_config.compilation_config
 
     def size_others(config: Any) -> None:
         if config.compilation_config is not sized:
@@ -64,14 +66,18 @@ def _keep_graph_sizes(vllm_config: Any) -> None:
 
 
 def _replay_ragged_first_passes(drafter: Any) -> None:
-    """`draft_model` does not tell its graphs how long its queries are, so no ragged one would ever match."""
-    propose, build_metadata, build_all = drafter.propose, drafter._build_attn_metadata, speculator.build_attn_metadata
+    """Tells the graphs of the method `draft_model` how long its queries are, or no ragged graph would ever match."""
+    propose = drafter.propose
+    build_metadata = drafter._build_attn_metadata
+    build_all = speculator.build_attn_metadata
 
     def propose_with_bound(batch: Any = None, *args: Any, **kwargs: Any) -> Any:
         batch = batch or kwargs.pop("input_batch")
-        if not ((manager := getattr(drafter, "prefill_cudagraph_manager", None)) and batch.decode_graph_eligible):
+        manager = getattr(drafter, "prefill_cudagraph_manager", None)
+        if not (manager and batch.decode_graph_eligible):
             return propose(batch, *args, **kwargs)
-        dispatch, longest = type(manager).dispatch, int(batch.num_scheduled_tokens.max()) + 1
+        dispatch = type(manager).dispatch
+        longest = int(batch.num_scheduled_tokens.max()) + 1
         manager.dispatch = lambda *sizes, **rest: dispatch(manager, *sizes, **rest | {"max_query_len": longest})
         try:
             return propose(batch, *args, **kwargs)
@@ -79,7 +85,7 @@ def _replay_ragged_first_passes(drafter: Any) -> None:
             del manager.dispatch
 
     def build_for_graph(*args: Any, batch_desc: BatchExecutionDescriptor, **kwargs: Any) -> Any:
-        """As `Graphs` does for the model: the plan must suit the kernel that was captured."""
+        """FlashAttention 3 plans for the longest query, and its plan must suit the kernel that was captured."""
         if batch_desc.cg_mode.name == "FULL":
             bound = {"max_query_len": longest_query(batch_desc)}
             speculator.build_attn_metadata = lambda **metadata: build_all(**metadata | bound)
@@ -88,20 +94,23 @@ def _replay_ragged_first_passes(drafter: Any) -> None:
         finally:
             speculator.build_attn_metadata = build_all
 
-    drafter.propose, drafter._build_attn_metadata = propose_with_bound, build_for_graph
+    drafter.propose = propose_with_bound
+    drafter._build_attn_metadata = build_for_graph
 
 
 def _capture_more_context(drafter: Any, width: int) -> None:
-    """DFlash's graph takes in depth + 1 verified tokens a request, and the rest run eagerly before it.
+    """Lets DFlash's graph take in more than its depth + 1 verified tokens a request. The rest run eagerly before it.
 
-    Every step pays for all of the graph's rows, so it gets only those that are as good as free.
+    Every step pays for all of the graph's rows, so the graph grows only by rows that are as good as free.
     """
     own_rows = drafter._num_graph_context_tokens
 
     @functools.cache
     def rows(requests: int) -> int:
-        return int(max(own_rows(requests), min(requests * (width + 1), 2 * FREE_TOKENS, drafter.max_num_tokens)))
+        cheap_rows = min(requests * (width + 1), 2 * FREE_TOKENS, drafter.max_num_tokens)
+        return int(max(own_rows(requests), cheap_rows))
 
     drafter._num_graph_context_tokens = rows
-    if (staging := drafter._aux_staging) is not None:
+    staging = drafter._aux_staging
+    if staging is not None:
         drafter._aux_staging = staging.new_zeros(rows(drafter.max_num_reqs), staging.shape[1])

@@ -25,9 +25,9 @@ def accept_all() -> None:
 
     @functools.wraps(verify)
     def verify_as_plain(params: Any, model_config: Any, speculative_config: Any, *args: Any, **kwargs: Any) -> Any:
-        return verify(
-            params, model_config, None if is_ours(speculative_config) else speculative_config, *args, **kwargs
-        )
+        if is_ours(speculative_config):
+            speculative_config = None
+        return verify(params, model_config, speculative_config, *args, **kwargs)
 
     sampling_params.SamplingParams.verify = verify_as_plain
     if configure := getattr(sampling_params.BeamSearchParams, "configure_logprobs", None):
@@ -41,7 +41,7 @@ def accept_all() -> None:
 
 
 def without_speculation(config: Any) -> Any:
-    """A VllmConfig, or if it is one of ours a copy."""
+    """Returns a copy of an AgSpec engine's VllmConfig that has no speculation, and any other config as it is."""
     if is_ours(config.speculative_config):
         config = copy.copy(config)
         config.speculative_config = None

@@ -15,6 +15,7 @@ Edit = Callable[[argparse.Namespace], None]
 
 
 def around_validation(before: Edit, after: Edit) -> None:
+    """Has `vllm serve` pass its parsed arguments to `before`, validate them, and then pass them to `after`."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
     validate = ServeSubcommand.validate

@@ -20,34 +20,40 @@ from agspec_adapters.vllm.versions import verifies_every_step
 
 @functools.cache
 def keep_logits_processors() -> None:
-    """Beside speculation the runner builds none for `min_p` and `logit_bias`, though they work where no draft is."""
+    """Keeps the logits processors for `min_p` and `logit_bias`.
+
+    Beside speculation the runner would build neither, though both work for requests without a draft.
+    """
     from vllm.v1.worker import gpu_model_runner
 
     build = gpu_model_runner.build_logitsprocs
 
     def build_as_plain(config: Any, device: Any, pins: bool, pools: bool, custom: Any = ()) -> Any:
-        # vLLM still refuses the user's own, which would apply to every request.
+        # vLLM still refuses a user's own logits processors, which would apply to every request.
         return build(config if custom else without_speculation(config), device, pins, pools, custom)
 
     gpu_model_runner.build_logitsprocs = build_as_plain
 
 
 class _NoDrafts(NamedTuple):
+    """Stands in for the SpecDecodeMetadata of a step without drafts."""
+
     logits_indices: Any
 
 
 @functools.cache
 def skip_verifier_without_drafts() -> None:
-    """Have steps without a draft use the plain sampler, as they would with no speculation.
+    """Has steps without a draft use the plain sampler, as they would with no speculation.
 
-    0.32 runs its verifier at every step, which copies the logits twice: 5% of a small model's step.
-    It has no hook for this, so two methods are wrapped, and only on the release where that is tested.
+    vLLM 0.32 runs its verifier at every step, which copies the logits twice and takes 5% of a small model's step.
+    vLLM has no hook for this, so two methods are wrapped, and only on the release where that is tested.
     """
     if not verifies_every_step(vllm.__version__):
         return
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    describe, sample = GPUModelRunner._calc_spec_decode_metadata, GPUModelRunner._sample
+    describe = GPUModelRunner._calc_spec_decode_metadata
+    sample = GPUModelRunner._sample
 
     def describe_drafts(runner: Any, draft_lens: Any, token_ends: Any) -> Any:
         if draft_lens.any():
@@ -57,7 +63,8 @@ def skip_verifier_without_drafts() -> None:
     def sample_or_verify(runner: Any, logits: Any, drafts: Any) -> Any:
         return sample(runner, logits, None if isinstance(drafts, _NoDrafts) else drafts)
 
-    GPUModelRunner._calc_spec_decode_metadata, GPUModelRunner._sample = describe_drafts, sample_or_verify
+    GPUModelRunner._calc_spec_decode_metadata = describe_drafts
+    GPUModelRunner._sample = sample_or_verify
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""Inside the V2 runner's worker, in both modes: graphs, the model drafter, seeds, and the self-check."""
+"""What runs inside the V2 runner's worker in both modes: its start-up, the self-check, and the copying of drafts."""

@@ -9,20 +9,21 @@ from agspec_adapters.vllm.patches.model_drafter import NO_TOKEN
 
 
 class Staging:
-    """Serves one step. Make it before waiting for the drafts, so that the device does not idle while it allocates."""
+    """Buffers for one step. Make them before waiting for drafts, so that the device does not idle meanwhile."""
 
     def __init__(self, request_states: Any, planned: Collection[str]) -> None:
-        self._buffer = buffer = request_states.draft_tokens
+        buffer = request_states.draft_tokens
+        self._buffer = buffer
         self._slots = request_states.req_id_to_index
         # A copy from pinned memory does not wait for the device.
         self._slots_on_host = torch.empty(len(planned), dtype=torch.int64, pin_memory=buffer.is_cuda)
-        shape = len(planned), buffer.shape[1]
+        shape = (len(planned), buffer.shape[1])
         self._tokens_on_host = torch.full(shape, NO_TOKEN, dtype=buffer.dtype, pin_memory=buffer.is_cuda)
         self._slot_array = self._slots_on_host.numpy()
         self._token_array = self._tokens_on_host.numpy()
 
     def copy_to_device(self, drafts: Mapping[str, list[int]]) -> None:
-        """Leaves out a model drafter's tokens, which are on the device already."""
+        """Copies all drafts but a model drafter's, whose tokens are on the device already."""
         rows = 0
         for key, draft in drafts.items():
             if draft and draft[0] != NO_TOKEN and key in self._slots:

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-decorators
 """The commit's Triton kernels. Each covers all layers, and finds a layer's tensors by a row of `offsets`.
 
-After a step, a request's conv state holds the `TAPS - 2` inputs before it and then all of the step's. So token `t`
-was convolved from row `t - 1` on, and the state that follows it starts at row `t`.
+After a step, a request's conv state holds the last `TAPS - 2` inputs before the step, and then all of the step's. So
+token `t` was convolved from row `t - 1` on, and the conv state after that token starts at row `t`.
 
 With prefix caching, a state belongs in the block of its last token. vLLM ran the step in the block of the draft's
 last token, and the accepted ones may end before that block, or complete the one before it.
@@ -10,7 +10,7 @@ last token, and the accepted ones may end before that block, or complete the one
 
 from vllm.triton_utils import tl, triton
 
-# The columns of `offsets`. Each counts elements from the first layer's tensor.
+# These are the columns of `offsets`. An offset counts elements from the first layer's tensor.
 CONV, STATE, WEIGHT, A_LOG, DT_BIAS, GATES, TABLE, TABLE_STRIDE, COLUMNS = map(tl.constexpr, range(9))
 
 
@@ -18,7 +18,7 @@ CONV, STATE, WEIGHT, A_LOG, DT_BIAS, GATES, TABLE, TABLE_STRIDE, COLUMNS = map(t
 def _accepted(
     row: tl.tensor, requests: tl.tensor, sampled: tl.tensor, computed: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The position of the step's first token, and how many of its tokens stay."""
+    """Returns the position of the step's first token, and how many of its tokens stay."""
     count = tl.maximum(tl.load(sampled + row), 1)
     return tl.load(computed + tl.load(requests + row)) - count, count
 
@@ -32,7 +32,7 @@ def _slot(offsets: tl.tensor, tables: tl.tensor, row: tl.tensor, column: tl.tens
 def _convolved(
     inputs: tl.tensor, weights: tl.tensor, mask: tl.tensor, ROW_STRIDE: tl.constexpr, TAPS: tl.constexpr
 ) -> tl.tensor:
-    """Rounded as vLLM's kernel rounds it."""
+    """Returns one token's convolution after SiLU, rounded as vLLM's kernel rounds it."""
     total = tl.zeros(mask.shape, tl.float32)
     for tap in tl.static_range(TAPS):
         total += tl.load(inputs + tap * ROW_STRIDE, mask, 0.0) * tl.load(weights + tap, mask, 0.0)
@@ -70,7 +70,7 @@ def advance_states(
     TILE_K: tl.constexpr,
     TILE_V: tl.constexpr,
 ) -> None:
-    """The gated delta rule, for a tile of one head's state. The grid is (tiles of all heads, layers, rows)."""
+    """Applies the gated delta rule to a tile of one head's state. The grid is (tiles of all heads, layers, rows)."""
     head, tile, row = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS, first_row + tl.program_id(2)
     first, count = _accepted(row, requests, sampled, computed)
     source = (tl.load(seq_lens + row) - 1) // block_size
@@ -86,7 +86,7 @@ def advance_states(
     gates += tl.load(offsets + GATES) + tl.load(query_starts + row) * 2 * HEADS + head
     rate = tl.exp(tl.load(a_logs + tl.load(offsets + A_LOG) + head).to(tl.float32))
     dt_bias = tl.load(dt_biases + tl.load(offsets + DT_BIAS) + head).to(tl.float32)
-    states += tl.multiple_of(tl.load(offsets + STATE), STATE_ALIGNMENT)  # Knowing it halves the registers.
+    states += tl.multiple_of(tl.load(offsets + STATE), STATE_ALIGNMENT)  # This hint halves the registers.
     cells = states + (head * V + vs[:, None]) * K + ks[None, :]
     mask = (vs < V)[:, None] & (ks < K)[None, :]
     state = tl.load(cells + slot * STATE_STRIDE, mask, 0.0).to(tl.float32)
@@ -113,7 +113,7 @@ def advance_states(
 def _copy_rows(
     source: tl.tensor, target: tl.tensor, mask: tl.tensor, ROW_STRIDE: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
-    """In this order, `source` may overlap the end of `target`."""
+    """Copies rows in rising order, so `source` may overlap the end of `target`."""
     for row in tl.static_range(ROWS):
         inputs = tl.load(source + row * ROW_STRIDE, mask)
         tl.debug_barrier()

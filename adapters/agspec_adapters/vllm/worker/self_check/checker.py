@@ -7,9 +7,9 @@ from typing import Any
 from vllm.config import CUDAGraphMode
 from vllm.distributed.parallel_state import get_world_group
 from vllm.logger import init_logger
-from vllm.v1.worker.gpu_worker import _min_across_ranks
 
 from agspec_adapters.vllm.patches.graphs import Graphs, Level
+from agspec_adapters.vllm.worker.ranks import holds_on_all_ranks
 from agspec_adapters.vllm.worker.self_check import trials
 from agspec_adapters.vllm.worker.self_check.dummy_requests import CannotCheckError, DummyRequests
 from agspec_adapters.vllm.worker.self_check.dummy_runner import DummyRunner
@@ -18,12 +18,12 @@ from agspec_adapters.vllm.worker.self_check.trials import Trial, Trials
 
 logger = init_logger("vllm.agspec")
 
-_LEAST_SAME_PROPOSALS = 0.5  # Rounding changes a few, and a broken graph nearly all.
+_LEAST_SAME_PROPOSALS = 0.5  # Rounding changes a few proposed tokens, and a broken graph nearly all.
 _UNGRAPHED_SIZES = [2**power for power in range(1, 10)]
 
 
 class SelfCheckError(RuntimeError):
-    """This engine must not serve."""
+    """Steps are wrong even without drafts or graphs, so the engine must not serve."""
 
 
 @dataclass
@@ -36,9 +36,10 @@ class Attempt:
     fault_has_drafts: bool = False
     steps: int = 0
     full_steps: int = 0
-    """Those that replayed a full graph."""
+    """Counts the steps that replayed a full graph."""
     proposals: int = 0
     same_proposals: int = 0
+    """Counts the tokens that the model drafter proposed just as it does without graphs."""
 
     @property
     def has_broken_drafter(self) -> bool:
@@ -47,16 +48,19 @@ class Attempt:
 
 class Checker:
     def __init__(self, runner: Any, graphs: Graphs, dummy_runner: DummyRunner, requests: DummyRequests) -> None:
-        self._runner, self._graphs, self._dummy_runner, self._requests = runner, graphs, dummy_runner, requests
-        self._captured = graphs.level
+        self._runner = runner
+        self._graphs = graphs
+        self._dummy_runner = dummy_runner
+        self._requests = requests
+        self._captured_level = graphs.level
         graphs.use(Level.NONE)
         try:
             self.reference = Reference(dummy_runner, requests)
         finally:
-            graphs.use(self._captured)
+            graphs.use(self._captured_level)
 
     def step_down_until_right(self, width: int, narrow_width: int) -> Attempt:
-        """Returns the attempt that passed, with the fault of the first attempt. Leaves the graphs at its level."""
+        """Returns the attempt that passed, with the first attempt's fault. The graphs stay at the level that passed."""
         graphs = self._graphs
         attempt = self._attempt(width)
         first_fault = attempt.fault
@@ -70,24 +74,26 @@ class Checker:
             elif self.reference.is_conclusive:
                 raise SelfCheckError(f"AgSpec's self-check failed even without drafts or graphs: {attempt.fault}")
             else:
-                graphs.use(self._captured)
+                graphs.use(self._captured_level)
                 raise CannotCheckError("rounding is too coarse to tell right steps from wrong ones")
             attempt = self._attempt(width)
         return dataclasses.replace(attempt, fault=first_fault)
 
-    def trials(self, width: int) -> tuple[Trials, list[int]]:
-        """Also the sizes of the steps with drafts that are worth trying."""
-        runner, limits = self._runner, self._graphs.limits(width)
-        extra = runner.speculative_config.max_num_new_slots_for_drafting * self._requests.most_at_once
-        max_tokens = max(runner.max_num_tokens - extra, 1 + self._requests.longest_draft)
-        return Trials(self._requests, limits, max_tokens), self._graphs.draft_sizes() or _UNGRAPHED_SIZES
+    def trials(self, width: int) -> Trials:
+        runner = self._runner
+        drafter_slots = runner.speculative_config.max_num_new_slots_for_drafting * self._requests.most_at_once
+        max_tokens = max(runner.max_num_tokens - drafter_slots, 1 + self._requests.longest_draft)
+        return Trials(self._requests, self._graphs.limits(width), max_tokens)
+
+    def draft_sizes(self) -> list[int]:
+        """Returns the token counts at which steps with drafts are worth trying."""
+        return self._graphs.draft_sizes() or _UNGRAPHED_SIZES
 
     def _attempt(self, width: int) -> Attempt:
         attempt = Attempt(width)
         counts = sorted({each.num_reqs for each in self._graphs.captured() if each.uniform_token_count == 1})
-        planned, sizes = self.trials(width)
-        for trial in planned.to_check(counts, sizes):
-            fault = self._agreed(self._try(trial, attempt))
+        for trial in self.trials(width).to_check(counts, self.draft_sizes()):
+            fault = _fault_on_any_rank(self._try(trial, attempt))
             if fault:
                 length = trials.longest(trial)
                 drafts = f"drafts of up to {length} tokens" if length else "no drafts"
@@ -99,20 +105,23 @@ class Checker:
         return attempt
 
     def _try(self, trial: Trial, attempt: Attempt) -> str:
-        """A step without drafts follows, which shows a state that was rolled back wrongly."""
+        """Runs a trial and counts it in `attempt`. Returns the first fault, or "" if there is none."""
         fault = ""
         try:
             self._dummy_runner.prepare({request: 2 + draft.length for request, draft in trial.items()})
-            for step in [trial, trials.undrafted(trial)] if trials.longest(trial) else [trial]:
+            steps = [trial]
+            if trials.longest(trial):
+                steps.append(trials.undrafted(trial))  # This step shows a state that was rolled back wrongly.
+            for step in steps:
                 for row in self._dummy_runner.step(step):
                     fault = fault or self.reference.fault(row)
                     if expected := self.reference.proposal(row):
+                        pairs = zip(expected, self._dummy_runner.proposal(row.request), strict=False)
                         attempt.proposals += len(expected)
-                        attempt.same_proposals += sum(
-                            map(int.__eq__, expected, self._dummy_runner.proposal(row.request))
-                        )
+                        attempt.same_proposals += sum(1 for wanted, found in pairs if wanted == found)
                 attempt.steps += 1
-                attempt.full_steps += self._graphs.last_mode == CUDAGraphMode.FULL
+                if self._graphs.last_mode == CUDAGraphMode.FULL:
+                    attempt.full_steps += 1
         except Exception as error:
             if get_world_group().world_size > 1:
                 raise  # Other ranks may be waiting in a collective.
@@ -120,5 +129,8 @@ class Checker:
             return f"the step raised {type(error).__name__}: {error}"
         return fault
 
-    def _agreed(self, fault: str) -> str:
-        return "" if _min_across_ranks(not fault) else fault or "another rank found a fault"
+
+def _fault_on_any_rank(own_fault: str) -> str:
+    if holds_on_all_ranks(not own_fault):
+        return ""
+    return own_fault or "another rank found a fault"

@@ -13,14 +13,15 @@ from agspec_adapters.vllm.setup import sparse
 
 _MAX_REQUESTS = 64
 # Attention kernels split a long context, and some go wrong only on one that they do not split.
-_SHORT_CONTEXT, _LONG_CONTEXT = 16, 2000
+_SHORT_CONTEXT = 16
+_LONG_CONTEXT = 2000
 _LONGEST_BLOCK = 8192
-_STAGGER = 8  # Requests start at that many positions, so that a step's tokens vary and load many experts.
+_STAGGER = 8  # Requests start at this many positions, so that a step's tokens vary and load many experts.
 _SPARE = _STAGGER + 4
 
 
 class CannotCheckError(Exception):
-    """All ranks raise it alike."""
+    """The self-check cannot run on this engine. All ranks raise this error together."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class Text:
     tokens: tuple[int, ...]
     start: int
     end: int
-    """The tokens from `start` up to here are decoded."""
+    """The tokens before `start` are the prompt, and those from `start` up to `end` are decoded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,14 +45,14 @@ class DummyRequest:
 class DummyRequests:
     short: list[DummyRequest]
     long: list[DummyRequest]
-    """One, or none if the cache or `max_model_len` is too small for it."""
+    """Holds one request with a long context, or none if the cache or `max_model_len` is too small."""
     sampled: list[DummyRequest]
-    """Likewise. Its request has a temperature and a seed, and so is verified in another way."""
+    """Holds one request with a temperature and a seed, which is verified in another way, or none if it does not fit."""
     most_at_once: int
     longest_draft: int
     used_blocks: int
     misses_sparse_attention: bool
-    """Whether the model leaves parts of a context unread, and only of one that is longer than any here."""
+    """Whether the model has sparse attention that sets in only beyond the longest of these contexts."""
 
     @property
     def all(self) -> list[DummyRequest]:
@@ -59,48 +60,59 @@ class DummyRequests:
 
 
 def lay_out(runner: Any) -> DummyRequests:
-    """All ranks that step together get the same."""
-    groups, count = runner.kv_cache_config.kv_cache_groups, _warmup_block_counter(runner)
-    capacity, ids = _min_across_ranks(runner.kv_cache_config.num_blocks) - 1, itertools.count(1)  # 0 is the null block.
-    extra = runner.speculative_config.max_num_new_slots_for_drafting
+    """Returns as many dummy requests as the cache has room for. All ranks that step together get equal ones."""
+    groups = runner.kv_cache_config.kv_cache_groups
+    count_blocks = _warmup_block_counter(runner)
+    capacity = _min_across_ranks(runner.kv_cache_config.num_blocks) - 1
+    block_ids = itertools.count(1)  # Block 0 is the null block.
+    drafter_slots = runner.speculative_config.max_num_new_slots_for_drafting
     max_len = runner.max_model_len - runner.vllm_config.num_lookahead_tokens - 2
     width = runner.num_speculative_steps
-    longest = min(width, max_len - _SHORT_CONTEXT - _SPARE, runner.max_num_tokens - extra - 1)
+    longest = min(width, max_len - _SHORT_CONTEXT - _SPARE, runner.max_num_tokens - drafter_slots - 1)
     if longest < 1:
         raise CannotCheckError("max_model_len or max_num_batched_tokens leaves no room for a draft")
-    span, source = longest + _SPARE, _source(runner)
+    span = longest + _SPARE
+    source = _source(runner)
 
     def text(start: int, offset: int) -> Text:
         tokens = itertools.islice(itertools.cycle(source), offset, offset + start + span + 1)
         return Text(tuple(tokens), start, start + span)
 
     def block_counts(start: int) -> list[int]:
-        return [count(min(start + span + width, runner.max_model_len), group) for group in groups]
+        return [count_blocks(min(start + span + width, runner.max_model_len), group) for group in groups]
 
     def request(name: object, text: Text, offset: int = 0, *, samples: bool = False) -> DummyRequest:
-        blocks = tuple(list(itertools.islice(ids, each)) for each in block_counts(text.start))
+        blocks = tuple(list(itertools.islice(block_ids, each)) for each in block_counts(text.start))
         return DummyRequest(f"_agspec_check_{name}", text, text.start + offset, blocks, samples)
 
-    for_short = sum(block_counts(_SHORT_CONTEXT))
-    read_whole = sparse.full_context_len(runner.model_config)
-    wanted_context = max(_LONG_CONTEXT, 2 * read_whole)
+    short_blocks = sum(block_counts(_SHORT_CONTEXT))
+    dense_len = sparse.full_context_len(runner.model_config)
+    wanted_context = max(_LONG_CONTEXT, 2 * dense_len)
     starts = _long_starts([group.block_size for group in groups], wanted_context, max_len - span)
-    long_start = next((start for start in starts if for_short + sum(block_counts(start)) <= capacity), None)
-    long = [request("long", text(long_start, 0))] if long_start else []
-    most_at_once = min(_MAX_REQUESTS, runner.max_num_reqs, runner.max_num_tokens // (1 + extra))
-    fitting = (capacity - (sum(block_counts(long_start)) if long_start else 0)) // max(for_short, 1)
+    long = []
+    longest_context = _SHORT_CONTEXT
+    for start in starts:
+        long_blocks = sum(block_counts(start))
+        if short_blocks + long_blocks <= capacity:
+            long.append(request("long", text(start, 0)))
+            longest_context = start
+            capacity -= long_blocks
+            break
+
+    most_at_once = min(_MAX_REQUESTS, runner.max_num_reqs, runner.max_num_tokens // (1 + drafter_slots))
+    fitting = capacity // max(short_blocks, 1)
     if fitting < 1:
         raise CannotCheckError("the cache is too small for it")
     texts = [text(_SHORT_CONTEXT, offset) for offset in (len(source) // 3, len(source) // 2)]
     sampled = [request("sampled", texts[0], samples=True)] if fitting > 2 else []
     numbers = range(min(most_at_once, fitting - len(sampled)))
     short = [request(number, texts[number % 2], number // 2 % _STAGGER) for number in numbers]
-    misses_sparse_attention = (long_start or _SHORT_CONTEXT) + span <= read_whole < runner.max_model_len
-    return DummyRequests(short, long, sampled, most_at_once, longest, next(ids), misses_sparse_attention)
+    misses_sparse_attention = longest_context + span <= dense_len < runner.max_model_len
+    return DummyRequests(short, long, sampled, most_at_once, longest, next(block_ids), misses_sparse_attention)
 
 
 def _long_starts(block_sizes: list[int], wanted: int, most: int) -> list[int]:
-    """The best first. Each is just before a block's end, which a recurrent state must then be carried across."""
+    """Returns context lengths, the best first. Each ends just before a block does, so a recurrent state must cross."""
     # Without prefix caching, a state's one block is as long as the longest sequence.
     size = max((each for each in block_sizes if each <= min(most, _LONGEST_BLOCK)), default=_SHORT_CONTEXT)
     ends = range(size, min(most, max(wanted, size)) + 1, size)
@@ -108,7 +120,7 @@ def _long_starts(block_sizes: list[int], wanted: int, most: int) -> list[int]:
 
 
 def _source(runner: Any) -> list[int]:
-    """Real code. On random tokens a model is unstable, so that rounding alone would move its predictions far."""
+    """Returns this file as tokens. On random tokens a model is so unstable that rounding moves its predictions far."""
     code = Path(__file__).read_text(encoding="utf-8")
     tokenizer = cached_tokenizer_from_config(runner.model_config)
     tokens = tokenizer.encode(code, add_special_tokens=False) if tokenizer else code.encode()

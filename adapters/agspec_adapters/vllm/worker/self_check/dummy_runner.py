@@ -1,12 +1,12 @@
-"""Runs made-up requests through a worker, with no scheduler, and forces them along fixed texts."""
+"""Runs dummy requests through a worker, with no scheduler, and forces them along fixed texts."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
@@ -20,10 +20,12 @@ _FORCED_LOGIT = 1e4
 
 @dataclass(frozen=True)
 class Draft:
+    """Describes a draft that follows the request's text, except for a wrong token at the index `wrong_at`."""
+
     length: int = 0
     wrong_at: int | None = None
     is_prompt: bool = False
-    """Whether the request starts anew instead, with a prompt as long as this draft and the token before it."""
+    """If set, the request gets no draft, but starts anew with a prompt of `1 + length` tokens."""
 
     @property
     def accepted(self) -> int:
@@ -37,36 +39,38 @@ class Row:
     request: DummyRequest
     draft: Draft
     position: int
-    """In its text, of the step's first token."""
-    logits: Any
-    """The model's own, after that token and each accepted one."""
+    """The index of the step's first token in the request's text."""
+    logits: Tensor
+    """The model's own logits, after the step's first token and after each accepted one."""
     written: list[int]
 
 
 class DummyRunner:
     def __init__(
-        self, worker: Any, requests: Sequence[DummyRequest], blocks: Sequence[Any], *, exact_counts: bool
+        self, worker: Any, requests: Sequence[DummyRequest], blocks: Sequence[Tensor], *, exact_counts: bool
     ) -> None:
-        """`blocks`: the tensors that hold the requests' part of the cache."""
+        """`blocks` holds the requests' part of the cache. For `exact_counts`, see `Graphs.needs_exact_counts`."""
         self.steps = 0
         self._blocks = blocks
-        self._worker, self._runner = worker, worker.model_runner
+        self._worker = worker
+        self._runner = worker.model_runner
         self._exact_counts = exact_counts
         self._depth = drafter.depth_of(self._runner.speculative_config)
-        self._positions: dict[
-            DummyRequest, int
-        ] = {}  # Of each running request: how many of its tokens have been computed.
-        self._rejected: dict[DummyRequest, int] = {}  # Of the room that it had in its last step.
+        self._positions: dict[DummyRequest, int] = {}
+        """How many tokens of each running request have been computed."""
+        self._unused_room: dict[DummyRequest, int] = {}
+        """How many tokens the fast mode's scheduler would have reserved in vain in each request's last step."""
         self._texts = list(dict.fromkeys(request.text for request in requests))
-        longest, device = max(len(text.tokens) for text in self._texts), self._runner.device
-        self._script = torch.tensor([text.tokens + (0,) * (longest - len(text.tokens)) for text in self._texts]).to(
-            device
-        )
+        device = self._runner.device
+        longest = max(len(text.tokens) for text in self._texts)
+        padded = [text.tokens + (0,) * (longest - len(text.tokens)) for text in self._texts]
+        self._text_tokens = torch.tensor(padded).to(device)
         self._text_of_slot = torch.zeros(self._runner.max_num_reqs, dtype=torch.int64, device=device)
-        self._logits: list[Any] = []
+        self._logits: list[Tensor] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Takes the worker over for dummy steps, and leaves it with no request and with their blocks zeroed."""
         runner = self._runner
         runner.kv_connector.set_disabled(True)
         try:
@@ -81,53 +85,59 @@ class DummyRunner:
             runner.speculator.reset_state()
 
     def prepare(self, needs: Mapping[DummyRequest, int]) -> None:
-        """Has a request run on each of these requests, with that many tokens of its text left."""
+        """Starts or restarts requests, so that each is running and has `needs[request]` tokens of its text left."""
         starting = [
             request
             for request, need in needs.items()
             if self._positions.get(request, request.text.end) + need > request.text.end
         ]
         is_crowded = len(self._positions.keys() | needs.keys()) > self._runner.max_num_reqs
-        self.finish(
+        self._finish(
             [request for request in self._positions if request in starting or (is_crowded and request not in needs)]
         )
         self._prefill({request: request.start for request in starting})
 
-    def logits_as_a_prompt(self, request: DummyRequest) -> Any:
-        """After each token that the request's text would be decoded from. It ends every request."""
-        self.finish()
+    def logits_as_a_prompt(self, request: DummyRequest) -> Tensor:
+        """Returns the logits for the decoded part of the request's text, read as a prompt. Finishes every request."""
+        self._finish_all()
         hidden = self._prefill({request: request.text.end}, keep_hidden=True)
-        self.finish()
+        self._finish_all()
         return self._runner.model_state.compute_sample_logits(torch.cat(hidden)[request.text.start :])
 
     def launch(self, drafts: Mapping[DummyRequest, Draft]) -> Any:
-        """Returns the step's output, which may still be on its way."""
-        step, width = self._empty_step(), self._runner.num_speculative_steps
+        """Starts a step and returns its output, which the device may still be computing."""
+        step = self._empty_step()
+        width = self._runner.num_speculative_steps
+        is_exact = self._exact_counts and any(each.length and not each.is_prompt for each in drafts.values())
         for request, draft in drafts.items():
             if draft.is_prompt:
                 _schedule(step, request, 0, 1 + draft.length, prompt_len=1 + draft.length)
-                self._positions[request] = (
-                    request.text.end
-                )  # Its text counts as used up, so its next trial starts it again.
+                # The text counts as used up, so that the request's next trial restarts it.
+                self._positions[request] = request.text.end
                 continue
             position = self._positions[request]
             if tokens := list(request.text.tokens[position + 1 : position + 1 + draft.length]):
                 if draft.wrong_at is not None:
                     tokens[draft.wrong_at] = (tokens[draft.wrong_at] + 1) % self._runner.vocab_size
                 step.scheduled_spec_decode_tokens[request.key] = tokens
-            # In the fast mode the scheduler takes it that the last step's room was filled and accepted.
-            is_exact = self._exact_counts and any(each.length and not each.is_prompt for each in drafts.values())
-            _schedule(step, request, position + (0 if is_exact else self._rejected.get(request, 0)), 1 + draft.length)
+            # The fast mode's scheduler assumes that the last step's room was filled and accepted.
+            overcount = 0 if is_exact else self._unused_room.get(request, 0)
+            _schedule(step, request, position + overcount, 1 + draft.length)
             self._positions[request] += 1 + draft.accepted
-            self._rejected[request] = (width - draft.accepted) * self._runner.scheduler_config.async_scheduling
+            if self._runner.scheduler_config.async_scheduling:
+                self._unused_room[request] = width - draft.accepted
         return self._run(step)
 
     def step(self, drafts: Mapping[DummyRequest, Draft]) -> list[Row]:
-        positions, requests = dict(self._positions), {request.key: request for request in drafts}
+        """Runs a step to its end, and returns a row for each request that is not a prompt."""
+        positions = dict(self._positions)
+        requests = {request.key: request for request in drafts}
         output = versions.sampled_output(self.launch(drafts)).get_output()
-        logits, rows = self._logits[0] if len(self._logits) == 1 else torch.cat(self._logits), []
+        logits = self._logits[0] if len(self._logits) == 1 else torch.cat(self._logits)
+        rows = []
         for key, written in zip(output.req_ids, output.sampled_token_ids, strict=True):
-            request, draft = requests[key], drafts[requests[key]]
+            request = requests[key]
+            draft = drafts[request]
             if draft.is_prompt:
                 logits = logits[1:]
                 continue
@@ -136,71 +146,85 @@ class DummyRunner:
         return rows
 
     def proposal(self, request: DummyRequest) -> list[int]:
-        """The model drafter's, after the last step."""
+        """Returns what the model drafter proposed for the request after the last step."""
         states = self._runner.req_states
         return list(states.draft_tokens[states.req_id_to_index[request.key], : self._depth].tolist())
 
     def start_afresh(self) -> None:
-        """Warm-up or a fault may have left numbers in the cache that spoil even the positions that attention masks."""
-        self.finish()
+        """Finishes every request and zeroes their blocks.
+
+        Warm-up or a fault may have left numbers in the cache that spoil even the positions that attention masks.
+        """
+        self._finish_all()
         for blocks in self._blocks:
             blocks.zero_()
         torch.accelerator.synchronize()
 
-    def finish(self, requests: Sequence[DummyRequest] | None = None) -> None:
+    def _finish_all(self) -> None:
+        self._finish(list(self._positions))
+
+    def _finish(self, requests: Sequence[DummyRequest]) -> None:
         step = SchedulerOutput.make_empty()
-        for request in list(self._positions) if requests is None else requests:
+        for request in requests:
             step.finished_req_ids.add(request.key)
             del self._positions[request]
-            self._rejected.pop(request, None)
+            self._unused_room.pop(request, None)
         if step.finished_req_ids:
             self._worker.execute_model(step)
 
-    def _keep_and_force(self, logits: Any, row_slots: Any, positions: Any) -> Any:
+    def _keep_and_force(self, logits: Tensor, row_slots: Tensor, positions: Tensor) -> Tensor:
         """Keeps the model's own logits, and returns logits that favour the next token of each request's text."""
         self._logits.append(logits)
-        tokens = self._script[self._text_of_slot[row_slots], positions + 1]
+        tokens = self._text_tokens[self._text_of_slot[row_slots], positions + 1]
         return torch.zeros_like(logits).scatter_(1, tokens[:, None], _FORCED_LOGIT)
 
-    def _prefill(self, ends: Mapping[DummyRequest, int], *, keep_hidden: bool = False) -> list[Any]:
+    def _prefill(self, ends: Mapping[DummyRequest, int], *, keep_hidden: bool = False) -> list[Tensor]:
+        """Reads each request's text up to its end as a prompt. Returns each step's hidden states, if asked to."""
         runner = self._runner
-        hidden: list[Any] = []
-        extra = runner.speculative_config.max_num_new_slots_for_drafting
+        hidden: list[Tensor] = []
+        drafter_slots = runner.speculative_config.max_num_new_slots_for_drafting
         while waiting := [request for request, end in ends.items() if self._positions.get(request, 0) < end]:
-            step, left = self._empty_step(), runner.max_num_tokens
-            for request in itertools.takewhile(lambda _: left > extra, waiting):  # noqa: B023
+            step = self._empty_step()
+            budget = runner.max_num_tokens
+            for request in waiting:
+                if budget <= drafter_slots:
+                    break
                 position = self._positions.get(request, 0)
-                count = min(ends[request] - position, left - extra)
+                count = min(ends[request] - position, budget - drafter_slots)
                 _schedule(step, request, position, count, prompt_len=0 if position else ends[request])
-                self._positions[request], left = position + count, left - count - extra
+                self._positions[request] = position + count
+                budget -= count + drafter_slots
             self._run(step, hidden if keep_hidden else None)
             torch.accelerator.synchronize()  # The next step reuses this one's staging buffers.
         return hidden
 
-    def _empty_step(self) -> Any:
+    def _empty_step(self) -> SchedulerOutput:
         step = SchedulerOutput.make_empty()
         step.num_spec_tokens_to_schedule = self._depth or self._runner.num_speculative_steps
         return step
 
-    def _run(self, step: SchedulerOutput, hidden: list[Any] | None = None) -> Any:
+    def _run(self, step: SchedulerOutput, hidden: list[Tensor] | None = None) -> Any:
         self.steps += 1
         self._logits.clear()
         self._worker.execute_model(step)
-        for request in self._positions if step.scheduled_new_reqs else ():
-            self._text_of_slot[self._runner.req_states.req_id_to_index[request.key]] = self._texts.index(request.text)
+        if step.scheduled_new_reqs:
+            for request in self._positions:
+                slot = self._runner.req_states.req_id_to_index[request.key]
+                self._text_of_slot[slot] = self._texts.index(request.text)
         if hidden is not None:
             hidden.append(self._runner.execute_model_state.hidden_states[: step.total_num_scheduled_tokens].clone())
         return self._worker.sample_tokens(None)
 
 
 def _schedule(step: SchedulerOutput, request: DummyRequest, computed: int, count: int, prompt_len: int = 0) -> None:
-    """With a `prompt_len`, as a new request."""
+    """Adds `count` tokens of the request to the step. With a `prompt_len`, the request is added as a new one."""
     step.num_scheduled_tokens[request.key] = count
     step.total_num_scheduled_tokens += count
     if prompt_len:
         prompt = list(request.text.tokens[:prompt_len])
-        # With a seed, it draws nothing from the engine's own random numbers.
-        params = SamplingParams(temperature=float(request.samples), seed=0, max_tokens=len(request.text.tokens))
+        temperature = 1.0 if request.samples else 0.0
+        # The seed keeps the request from drawing on the engine's own random numbers.
+        params = SamplingParams(temperature=temperature, seed=0, max_tokens=len(request.text.tokens))
         step.scheduled_new_reqs.append(
             NewRequestData(request.key, prompt, [], params, None, request.blocks, 0, None, prefill_token_ids=prompt)
         )

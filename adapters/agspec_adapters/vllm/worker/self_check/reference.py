@@ -3,53 +3,49 @@
 Log-probabilities are compared, as in 16 bits a near-tie flips a token without any fault.
 """
 
-from typing import Any
-
 import torch
-from vllm.v1.worker.gpu_worker import _min_across_ranks
+from torch import Tensor
 
-from agspec_adapters.vllm.worker.self_check.dummy_requests import CannotCheckError, DummyRequests, Text
+from agspec_adapters.vllm.worker.ranks import holds_on_all_ranks
+from agspec_adapters.vllm.worker.self_check.dummy_requests import CannotCheckError, DummyRequest, DummyRequests, Text
 from agspec_adapters.vllm.worker.self_check.dummy_runner import Draft, DummyRunner, Row
 
 _TIMES_ROUNDING = 4
-# Of the gap between neighbouring positions, which is what a wrong context would give.
-_LEAST_FRACTION, _MOST_FRACTION = 0.05, 0.75
-_LEAST_LOGPROB = -1e5  # So that tokens that a model rules out agree.
+# The tolerance stays within these fractions of the gap between neighbouring positions, which a wrong context gives.
+_LEAST_FRACTION = 0.05
+_MOST_FRACTION = 0.75
+_LEAST_LOGPROB = -1e5  # With this floor, two results agree on the tokens that a model rules out.
 
 
 class Reference:
     def __init__(self, dummy_runner: DummyRunner, requests: DummyRequests) -> None:
-        """Decodes each text token by token. Have the graphs off meanwhile."""
-        self._logprobs: dict[Text, Any] = {}
+        """Decodes each text token by token. The caller must have switched the graphs off."""
+        self._logprobs: dict[Text, Tensor] = {}
         self._proposals: dict[tuple[Text, int], list[int]] = {}
-        firsts = [request for request in requests.all if request.start == request.text.start]
-        waiting = list({request.text: request for request in reversed(firsts)}.values())
-        rounding, neighbours = [], []
-        while group := waiting[: requests.most_at_once]:
-            del waiting[: len(group)]
-            span = group[0].text.end - group[0].text.start
-            dummy_runner.prepare(dict.fromkeys(group, span))
-            decoded: dict[Text, list[Any]] = {request.text: [] for request in group}
-            for _ in range(span):
-                for row in dummy_runner.step(dict.fromkeys(group, Draft())):
-                    decoded[row.request.text].append(_logprobs(row.logits))
-                    self._proposals[row.request.text, row.position] = dummy_runner.proposal(row.request)
-            for request in group:
-                self._logprobs[request.text] = logprobs = torch.cat(decoded.pop(request.text))
-                # The same text as a prompt takes other kernels, and so shows what rounding does on this hardware.
+        from_the_start = [request for request in requests.all if request.start == request.text.start]
+        one_per_text = list({request.text: request for request in reversed(from_the_start)}.values())
+        rounding = []
+        neighbours = []
+        while batch := one_per_text[: requests.most_at_once]:
+            del one_per_text[: len(batch)]
+            self._decode(dummy_runner, batch)
+            for request in batch:
+                logprobs = self._logprobs[request.text]
+                # Read as a prompt, the text takes other kernels, and so shows what rounding does on this hardware.
                 rounding.append(_gaps(_logprobs(dummy_runner.logits_as_a_prompt(request)), logprobs))
                 neighbours.append(_gaps(logprobs[1:], logprobs[:-1]))
-        if not _min_across_ranks(int(torch.cat(rounding).isfinite().all())):
+        if not holds_on_all_ranks(bool(torch.cat(rounding).isfinite().all())):
             raise CannotCheckError("the model's logits are not finite, even without drafts or graphs")
-        apart = float(torch.cat(neighbours).median())
+        neighbour_gap = float(torch.cat(neighbours).median())
         for_rounding = _TIMES_ROUNDING * float(torch.cat(rounding).max())
-        self.tolerance = min(max(for_rounding, _LEAST_FRACTION * apart), _MOST_FRACTION * apart)
-        self.is_conclusive = bool(_min_across_ranks(for_rounding <= self.tolerance))
-        """False where rounding is so coarse, as with 4-bit activations, that it may pass for a fault or hide one."""
+        self.tolerance = min(max(for_rounding, _LEAST_FRACTION * neighbour_gap), _MOST_FRACTION * neighbour_gap)
+        self.is_conclusive = holds_on_all_ranks(for_rounding <= self.tolerance)
+        """This is false if rounding, as with 4-bit activations, is coarse enough to pass for a fault or hide one."""
 
     def fault(self, row: Row) -> str:
-        """Empty if there is none."""
-        text, count = row.request.text, 1 + row.draft.accepted
+        """Returns how the row differs from plain decoding, or "" if it is right."""
+        text = row.request.text
+        count = 1 + row.draft.accepted
         first = row.position - text.start
         gap = float(_gaps(_logprobs(row.logits), self._logprobs[text][first : first + count]).max())
         if not gap <= self.tolerance:
@@ -59,14 +55,28 @@ class Reference:
         return ""
 
     def proposal(self, row: Row) -> list[int]:
-        """The model drafter's after that step."""
+        """Returns what the model drafter proposed, without graphs, at the position that the row has reached."""
         return self._proposals[row.request.text, row.position + row.draft.accepted]
 
+    def _decode(self, dummy_runner: DummyRunner, batch: list[DummyRequest]) -> None:
+        span = batch[0].text.end - batch[0].text.start
+        dummy_runner.prepare(dict.fromkeys(batch, span))
+        decoded: dict[Text, list[Tensor]] = {request.text: [] for request in batch}
+        for _ in range(span):
+            for row in dummy_runner.step(dict.fromkeys(batch, Draft())):
+                decoded[row.request.text].append(_logprobs(row.logits))
+                self._proposals[row.request.text, row.position] = dummy_runner.proposal(row.request)
+        for request in batch:
+            self._logprobs[request.text] = torch.cat(decoded.pop(request.text))
 
-def _logprobs(logits: Any) -> Any:
+
+def _logprobs(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1, dtype=torch.float32).clamp_(min=_LEAST_LOGPROB)
 
 
-def _gaps(first: Any, second: Any) -> Any:
-    """For each row. The largest difference would follow a few unlikely tokens, which rounding moves the most."""
+def _gaps(first: Tensor, second: Tensor) -> Tensor:
+    """Returns the standard deviation of each row's differences.
+
+    The largest difference would follow a few unlikely tokens, which rounding moves the most.
+    """
     return (first - second).std(-1)
