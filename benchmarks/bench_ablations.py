@@ -1,4 +1,9 @@
-"""The published method's ablations, by replay. Figures are modelled, as geometric means over the workloads."""
+"""The published AgSpec method's ablations, by replay. Figures are modelled, as geometric means over the workloads.
+
+They vary which text is indexed (the global corpus is other sessions' replies), whether files are also indexed in the
+forms of diffs and JSON, and the draft's length: the match's length times a learned scale, up to a measured cap.
+LIGHT and LOADED are the costs of verifying at batch 1 and about 32.
+"""
 
 import argparse
 import json
@@ -86,6 +91,7 @@ def measure(folder: Path) -> Figures:
 
 
 def constructed_diffs() -> dict[str, float]:
+    """No logged workload writes unified diffs, so this replays the diff between two releases of a package."""
     tokenizer = workloads.tokenizer()
     lab = Lab(Player(tokenizer), [tokenize(each, tokenizer) for each in diff_workload.trajectories()])
     longest = (

@@ -24,7 +24,7 @@ from agspec_adapters.engine.pipeline import Pipeline
 from agspec_adapters.engine.synchronous import Synchronous
 from agspec_core.offline.replay.score import verify
 from agspec_proto.tags import Tags
-from bench_step import library
+from bench_step import stdlib_sources
 from steppers import Sidecar
 
 WIDTH = 31
@@ -61,7 +61,9 @@ MACHINES = {
 
 @functools.cache
 def text() -> list[int]:
-    return [token for each in itertools.islice(library("*.py"), 40) for token in workloads.tokenizer().encode(each)]
+    return [
+        token for each in itertools.islice(stdlib_sources("*.py"), 40) for token in workloads.tokenizer().encode(each)
+    ]
 
 
 class Engine:

@@ -13,7 +13,7 @@ import steppers
 import workloads
 from agspec_adapters.http.asgi import Message, Receive, Send
 from agspec_adapters.vllm.middleware import Middleware
-from bench_step import library
+from bench_step import stdlib_sources
 
 CONVERSATION_TOKENS = 128_000
 RESULT_CHARS = 4000
@@ -23,7 +23,7 @@ REPEATS = 5
 
 def conversation() -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = [{"role": "user", "content": "Read the library."}]
-    texts = iter(library("*.py"))
+    texts = iter(stdlib_sources("*.py"))
     tokens = 0
     while tokens < CONVERSATION_TOKENS:
         text = next(texts)[:RESULT_CHARS]

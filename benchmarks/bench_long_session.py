@@ -16,7 +16,7 @@ from agspec_proto import endpoints
 from agspec_proto.tags import Tags
 from agspec_proto.v1 import sessions_pb2 as pb
 from agspec_proto.v1.sessions_pb2_grpc import SessionServiceStub
-from bench_step import library, resident_bytes
+from bench_step import resident_bytes, stdlib_sources
 
 SECRET = steppers.secret_of(0)
 BLOCK_LINES = 20
@@ -82,19 +82,19 @@ class Agent:
         key = str(len(self._conversation))
         self._conversation += workloads.tokenizer().encode(f"\nStep {key} is done. Go on.\n")
         tokens = self._conversation[-WINDOW_TOKENS:]
-        link.add(key, Tags(SECRET), tokens)
+        link.add(key, Tags(SECRET), tokens)  # The link keeps this list, and each step sends what was appended.
         self._sidecar.wait_started(key)
         steps = 1
         position = 1
         last = NO_DRAFT
         tokens += reply[:1]
         while position < len(reply):
-            link.send([Row(key, last.drafted, steppers.MAX_DRAFT_LEN)])
+            link.send([Row(key, verified_len=last.drafted, max_draft_len=steppers.MAX_DRAFT_LEN)])
             last = verify(link.collect().get(key, []), reply, position)
             tokens += reply[position : position + last.accepted + 1]
             steps += 1
             position += last.accepted + 1
-        link.end(key, last.drafted)
+        link.end(key, verified_len=last.drafted)
         self._conversation += reply
         return steps
 
@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--edits", type=int, default=5000)
     parser.add_argument("--files", type=int, default=200)
     options = parser.parse_args()
-    texts = [text for text in (*library("*.py"), *library("[a-s]*/*.py")) if 4000 < len(text) < 40_000]
+    texts = [text for text in (*stdlib_sources("*.py"), *stdlib_sources("[a-s]*/*.py")) if 4000 < len(text) < 40_000]
     files = {f"{number}.py": text.splitlines(keepends=True) for number, text in enumerate(texts[: options.files])}
     project = Project(files | {"server.log": []})
     tenth = options.calls // 10

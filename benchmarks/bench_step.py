@@ -40,7 +40,7 @@ MEMORY_SESSION_TOKENS = 30_000
 SPAWN = multiprocessing.get_context("spawn")
 
 
-def library(pattern: str) -> Iterable[str]:
+def stdlib_sources(pattern: str) -> Iterable[str]:
     """Returns the texts of the matching files in Python's standard library, which every machine has."""
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob(pattern))
     return (path.read_text(errors="replace") for path in paths if "site-packages" not in path.parts)
@@ -55,7 +55,7 @@ def resident_bytes(pid: int) -> int:
 
 
 def send_file(socket: Path, secret: str) -> None:
-    text = "".join(library("*/*.py"))[:FILE_CHARS].ljust(FILE_CHARS)
+    text = "".join(stdlib_sources("*/*.py"))[:FILE_CHARS].ljust(FILE_CHARS)
     with endpoints.connect(socket) as channel:
         stub = SessionServiceStub(channel)
         stub.OpenSession(sessions_pb2.OpenSessionRequest(secret=secret))
@@ -77,7 +77,7 @@ class Bench:
     def __init__(self, steps: int, gap_s: float) -> None:
         self.steps = steps
         self.gap_s = gap_s
-        self.text = 3 * [token for text in library("*.py") for token in workloads.tokenizer().encode(text)]
+        self.text = 3 * [token for text in stdlib_sources("*.py") for token in workloads.tokenizer().encode(text)]
 
     def requests(self, count: int, prompt_len: int = PROMPT_TOKENS, stride: int = PROMPT_TOKENS) -> list[Request]:
         """Returns requests whose replies do not depend on `prompt_len`, since a longer prompt reaches further back."""
@@ -113,7 +113,7 @@ class Bench:
 
     @functools.cached_property
     def other_text(self) -> list[int]:
-        return [token for text in library("*/**/*.py") for token in workloads.tokenizer().encode(text)]
+        return [token for text in stdlib_sources("*/**/*.py") for token in workloads.tokenizer().encode(text)]
 
     def p99_while_indexing(self) -> dict[str, float]:
         """Returns the p99 step time in alternating idle and indexing periods.

@@ -23,7 +23,7 @@ from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.bench.engine import Engine
 from agspec_cli.bench import stand_in
 from agspec_cli.processes import start_sidecar, stop
-from bench_step import library
+from bench_step import stdlib_sources
 
 BATCHES = (1, 16)
 VOCAB_SIZE = 2048
@@ -88,7 +88,7 @@ def _before(owner: Any, name: str, note: Callable[[], None]) -> None:
 def write_model(folder: Path) -> tokenizers.Tokenizer:
     """Writes a model, and returns its tokenizer. Triton's interpreter samples slowly, so the vocabulary is small."""
     tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(library("[a-c]*.py"), VOCAB_SIZE, show_progress=False, special_tokens=["</s>"])
+    tokenizer.train_from_iterator(stdlib_sources("[a-c]*.py"), VOCAB_SIZE, show_progress=False, special_tokens=["</s>"])
     sizes = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 4096}
     stand_in.write_model(folder, vocab_size=VOCAB_SIZE, eos_token_id=0, **sizes)
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -99,7 +99,7 @@ def write_model(folder: Path) -> tokenizers.Tokenizer:
 def measure(folder: Path, steps: int) -> dict[int, Wait]:
     """Returns the median wait, by batch size."""
     tokenizer = write_model(folder)
-    text = [token for each in library("[d-h]*.py") for token in tokenizer.encode(each).ids]
+    text = [token for each in stdlib_sources("[d-h]*.py") for token in tokenizer.encode(each).ids]
     arguments = {
         "model": str(folder),
         "load_format": "dummy",

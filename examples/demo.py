@@ -108,7 +108,7 @@ def decode(with_agspec: bool, log: Path) -> Run:
 
     with Session() as session:
         session.open_file(PATH, FILE)
-        params.extra_args = session.tag(role="coder")["extra_body"]["vllm_xargs"]
+        params.extra_args = session.tag()["extra_body"]["vllm_xargs"]
         return timed(llm, params, watch_drafts(llm))
 
 
@@ -126,7 +126,8 @@ def watch_drafts(llm: Any) -> dict[int, Draft]:
 
     def collect_and_note() -> dict[str, list[int]]:
         drafts: dict[str, list[int]] = collect()
-        for key, tokens in drafts.items():  # There is one request, so its row is the first.
+        for key, tokens in drafts.items():
+            # The sidecar's last answer says where each request's draft was copied from, and there is one request.
             corpus = Corpus(scheduler._sync.link.last_answer.corpora[0])
             seen[scheduler.requests[key].num_output_tokens] = Draft(tokens, corpus)
         return drafts

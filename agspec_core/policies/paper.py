@@ -1,4 +1,8 @@
-"""Settings of the published policy, `paper`. Its rules are in `native/policy/paper_policy.cpp`."""
+"""Settings of the policy `paper`, which is the published AgSpec method.
+
+A draft is as long as its match times a scale, up to a cap. Each role, meaning one of a run's agents, learns its own
+scale. A profile, which `agspec profile` measures on logs, gives each role its own cap too.
+"""
 
 from dataclasses import asdict, dataclass, replace
 
@@ -8,7 +12,7 @@ from agspec_core.policies.cost import LIGHT, LOADED, Cost
 
 @dataclass(frozen=True)
 class PaperSettings:
-    """In the paper, `cap` is K_max, `scale` is alpha, `rate` is eta, `break_even` is lambda, `margin` is delta."""
+    """In the paper, `cap` is K_max, the scale is alpha, `rate` is eta, `break_even` is lambda, `margin` is delta."""
 
     cap: int = 24
     """No draft is longer than the cap."""

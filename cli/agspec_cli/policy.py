@@ -1,4 +1,8 @@
-"""Reads the settings that choose a policy."""
+"""Reads the settings that choose between the two drafting policies, `adaptive` and `paper`.
+
+Only `adaptive` can share replies between sessions. Only `paper` takes a profile, which holds draft lengths that were
+measured on logs, or a choice of index: `sam` is a suffix automaton, and `suffix` a suffix tree.
+"""
 
 from dataclasses import replace
 
@@ -12,6 +16,7 @@ from agspec_proto.settings import Settings
 
 
 def cost_of(settings: Settings) -> Cost | None:
+    """Returns the time that verifying a drafted token takes, if the user has fixed it. LOADED is a busy engine's."""
     return parse_cost(settings.cost) if settings.cost else None
 
 

@@ -74,7 +74,7 @@ def start_sidecar(
     stale = _identity(socket)
     process = spawn([*python_module("agspec_cli.sidecar"), "run", "--socket", str(socket), *flags], environment, log)
     deadline = time.monotonic() + _SIDECAR_START_S
-    # The sidecar binds the adapters' socket last. A socket file from before its start does not count.
+    # The sidecar binds this socket last, so it is ready by then. A socket file from before its start does not count.
     while _identity(socket) in (None, stale):
         if process.poll() is not None or time.monotonic() > deadline:
             stop(process)

@@ -65,10 +65,7 @@ def proposals_by_text(found):
 @pytest.mark.parametrize(
     ("method", "kind", "ranks"),
     [
-        *(
-            pytest.param(*each, 1, marks=[pytest.mark.short] * (each == ("dflash", "ragged")))
-            for each in itertools.product(DRAFTERS, KINDS)
-        ),
+        *itertools.product(DRAFTERS, KINDS, [1]),
         ("mtp", "ragged", 2),
     ],
 )

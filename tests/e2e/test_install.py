@@ -64,7 +64,7 @@ def test_the_client_has_the_bounds_of_the_whole():
     assert set(client["dependencies"]) < set(whole["dependencies"])
 
 
-@pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.short), "git"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_drafts(folder, source):
     # A repository of the working tree, so that uncommitted changes are tested too.
     repository = folder / "repository"
@@ -100,7 +100,7 @@ def test_an_installed_copy_drafts(folder, source):
     assert "Wrote" in run("env/bin/agspec", "corpus", "build", "log.jsonl", "--tokenizer", SMOL, cwd=folder)
     # This environment has the newest tokenizers library, and ours has the one that vLLM allows.
     CorpusFile(folder / "agspec.corpus").check_tokenizer(load_tokenizer(SMOL))
-    assert "by corpus" in run("env/bin/agspec", "replay", "log.jsonl", cwd=folder)
+    assert "by corpus" in run("env/bin/agspec", "replay", "log.jsonl", "--details", cwd=folder)
     assert run("env/bin/agspec-sidecar", "--version", cwd=folder) == run("env/bin/agspec", "--version", cwd=folder)
     refused = subprocess.run(["env/bin/agspec", "serve", "model"], cwd=folder, capture_output=True, text=True)
     assert (refused.returncode, "vLLM is not installed" in refused.stderr) == (1, True)

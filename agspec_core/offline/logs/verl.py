@@ -23,6 +23,7 @@ _CALL_TAG = re.compile(r"\n?<tool_call>")
 
 
 def takes(entry: dict[str, Any]) -> bool:
+    """Other data sets have `input` and `output` too, but with an `instruction`, or with messages as JSON text."""
     has_texts = all(isinstance(entry.get(key), str) for key in ("input", "output")) and "instruction" not in entry
     is_scored = has_texts and entry.keys() & {"gts", "score", "step"} and isinstance(decoded(entry["input"]), str)
     return bool(is_scored) or entry.keys() >= {"gts", "step"}
@@ -44,6 +45,7 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
                 conversation.add(Turn("tool", result))
             if turn[2]:
                 conversation.add(Turn("user", turn[2]))
+    # The log shows the model's own text, so its tool calls must not be spelled anew for some other model.
     return [replace(conversation.finish(), is_style_stated=True)]
 
 
@@ -53,4 +55,6 @@ def _reply(text: str) -> Turn:
     calls = [decoded(each.rstrip().removesuffix("</tool_call>")) for each in tagged]
     if not all(string_at(call, "name") for call in calls):
         return Turn("assistant", text)
-    return Turn("assistant", said, [call_of("", call["name"], call.get("arguments")) for call in calls])
+    return Turn(
+        "assistant", said, [call_of(id="", name=call["name"], arguments=call.get("arguments")) for call in calls]
+    )

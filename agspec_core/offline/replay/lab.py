@@ -1,4 +1,8 @@
-"""Runs each policy over the same episodes."""
+"""Runs each drafting policy over the same episodes, which are logged sessions as tokens.
+
+`adaptive` is the default policy, with learned weights, and `paper` the published AgSpec method. The other methods are
+imitated with `paper`'s settings. A `Cost` is the time to verify a token, and the longest draft, at some load.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,7 +32,10 @@ class _Baseline(NamedTuple):
 
 
 class Lab:
-    """A lab measures policies on `episodes`. The global corpus and the draft caps come from `history`."""
+    """A lab measures policies on `episodes`. Every session may also draft from the replies in `history`.
+
+    Those replies are the global corpus. The history also gives `paper` its profile: the longest draft for each role.
+    """
 
     def __init__(
         self,
@@ -39,7 +46,7 @@ class Lab:
         share_bytes: int = 0,
     ) -> None:
         self.share_bytes = share_bytes
-        """This bounds the shared corpus of the policy `adaptive`. With zero, sessions are isolated."""
+        """`adaptive` drafts from this much of the earlier episodes' replies. With zero, sessions are isolated."""
         self.player = player
         self.episodes = episodes
         self.history = history
@@ -124,6 +131,7 @@ def _baseline(policy: str, cost: Cost) -> _Baseline:
         draft_len = min(16 if cost.is_light else 5, longest)
         return _Baseline(fixed_length(lookup, draft_len), OWN_CALL, uses_history=False)
     if policy == "sam-decoding":
+        # A draft is always 4 times its match, copies the first occurrence, and prefers history that matches 5 more.
         settings = PaperSettings(cap=min(60, longest), first_scale=4, rate=0, margin=5, vote=False)
         return _Baseline(settings, OWN_CALL, uses_history=True)
     datastore = fixed_length(PaperSettings(min_match=2, max_match=16, margin=1), min(10, longest))

@@ -17,6 +17,7 @@ class Verification(NamedTuple):
     drafted: int
     accepted: int
     corpus: int
+    """This id says which body of text the draft was copied from, such as opened files. It is 0 if unknown."""
 
 
 NO_DRAFT = Verification(0, 0, 0)
@@ -39,7 +40,7 @@ class CallScore:
     session: str
     model: str
     turn: int
-    """The turn counts the role's calls in the session, from 1."""
+    """The turn counts the calls of one role, which is one of the run's agents, such as `main` or `editor`."""
     call: TokenizedCall
     steps: list[Verification]
 

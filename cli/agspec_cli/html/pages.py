@@ -5,6 +5,7 @@ import importlib.metadata
 from collections.abc import Sequence
 from html import escape
 
+# The classes from `.session` on colour drafted text by where it was copied from.
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">

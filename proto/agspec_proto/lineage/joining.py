@@ -1,7 +1,8 @@
 """The one rule for joining a session: a request gets drafts only from text that its sender has shown it may see.
 
-An API key is no such proof, as a gateway gives everyone the same key. A secret is, and so is an id too random to
-guess. Without either, the request must contain all of the session's inputs. docs/security.md has the whole rule.
+An API key is no such proof, as a gateway gives everyone the same key. A secret, which a client makes for this
+purpose, is proof if it is long enough. An id that a client sends for its own purposes must also look random. Without
+either, the request must contain all of the session's inputs. Sessions that name the same group share all their text.
 """
 
 import hashlib

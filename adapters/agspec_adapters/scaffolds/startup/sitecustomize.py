@@ -1,4 +1,4 @@
-"""`agspec wrap` puts this folder on PYTHONPATH, so that importing a scaffold installs its adapter.
+"""`agspec wrap` puts this folder on PYTHONPATH, so that a known agent program sends AgSpec the files it reads.
 
 Every Python that the command starts runs this file, so it must stay valid and silent even in Python 2. The file
 leaves no trace in the environment of that Python's children.

@@ -106,7 +106,8 @@ class Graphs:
     def limits(self, width: int) -> DraftLimits:
         """Returns the limits that the graphs in use and the attention back ends put on drafts of up to `width`."""
         runner = self._runner
-        # Such an MLA back end would run ragged drafts as prompts, which expands the whole context.
+        # Uniform graphs need drafts of one length only in steps without a prompt. An MLA back end without ragged
+        # decoding needs them always, as it would run the other drafts as prompts, which expands the whole context.
         pads_always = runner.model_config.use_mla and self.needs_exact_counts
         pads = pads_always or (runner.scheduler_config.async_scheduling and self.plan.kind == "uniform")
         largest = decode_cudagraph_capture_max_tokens(runner.compilation_config)

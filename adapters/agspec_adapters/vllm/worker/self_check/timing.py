@@ -21,12 +21,15 @@ _WAIT_STEPS = 5
 def time_steps(
     dummy_runner: DummyRunner, requests: DummyRequests, planned: trials.Trials, sizes: Sequence[int]
 ) -> list[StepTiming]:
-    """Returns the timings of steps without drafts, and of one step with drafts for each of the graphs' `sizes`."""
+    """Returns the timings of steps without drafts, and of one step with drafts for each of the graphs' `sizes`.
+
+    The dummy requests are forced along a fixed text, and `planned` divides a step's tokens among them.
+    """
     undrafted = [
         requests.short[:1],
         requests.short[: (len(requests.short) + 1) // 2],
         requests.short,
-        requests.all[-1:],
+        requests.all[-1:],  # The last request has the longest context.
     ]
     steps = [dict.fromkeys(group, Draft()) for group in undrafted * 2]
     for number, (smaller_size, size) in enumerate(itertools.pairwise([1, *sizes])):
@@ -56,7 +59,7 @@ def time_steps(
 
 
 def wait_cost(dummy_runner: DummyRunner, requests: DummyRequests) -> float:
-    """Returns the fraction by which one request's step is longer when it is waited for, as in asking for a draft."""
+    """Returns the fraction by which one request's step is longer when it is waited for, as it is for a draft."""
     group = requests.short[:1]
     ahead_s = []
     waiting_s = []
@@ -77,7 +80,7 @@ def _step_s(dummy_runner: DummyRunner, group: Sequence[DummyRequest], *, waits: 
         for output in awaited:
             output.copy_event.synchronize()
         if waits:
-            dummy_runner.proposal(group[0])
+            dummy_runner.proposal(group[0])  # A wait for drafts also copies the model drafter's tokens to the host.
         ends.append(time.perf_counter())
     torch.accelerator.synchronize()
     return float(np.median(np.diff(ends[1:])))
