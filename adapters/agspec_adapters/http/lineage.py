@@ -1,4 +1,4 @@
-"""Lets a request without an id continue a session whose every input it contains.
+"""Lets a request without a session id continue a session whose every input it contains.
 
 A request *claims* a session while it runs, and *offers* the session again when its response ends. The sidecar keeps
 the offers, since a conversation's next request may reach another API server process.
@@ -43,7 +43,11 @@ class Lineage:
         self._paused_until = 0.0
 
     def claim(self, scope: str, request: Request) -> Claim:
-        """Returns a claim on the session that the request continues, or else on a new session."""
+        """Returns a claim on the session that the request continues, or else on a new session.
+
+        Requests match only within one `scope`, which stands for the caller's API key and cache salt.
+        """
+        # A plain prompt has no turns, so it is hashed up to each place at which an earlier prompt ended.
         listed = self._call("ListPromptEnds", pb.ListPromptEndsRequest()) if request.prompts else None
         hashes = inputs.hashes(request, scope, listed.prompt_ends if listed else ())
         answer = self._call("ClaimSession", pb.ClaimSessionRequest(proofs=hashes.earlier)) if hashes.earlier else None

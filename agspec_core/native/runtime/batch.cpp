@@ -7,6 +7,7 @@ namespace agspec {
 namespace {
 
 constexpr float kScarcityRate = 0.1f;
+// A price is the time that verifying one drafted token takes, as a fraction of a step.
 constexpr float kHopelessPrice = 0.7f;
 // A short context takes at most this fraction off the price, as no token is free.
 constexpr float kMostDiscount = 0.9f;
@@ -15,11 +16,11 @@ constexpr uint32_t kStoppedLateSteps = 3;
 constexpr uint32_t kStoppedStarts = 3;
 constexpr uint32_t kMaxPaddedRequests = 4096;  // This limit bounds the work that a wrong request count can cause.
 constexpr std::chrono::seconds kLongestPrefill(60);
-// A vote takes about a microsecond. With more tokens than this in a step, votes on each would make it late.
+// Choosing a token takes about a microsecond. A step that drafts more than this follows long matches without choosing.
 constexpr size_t kUnhurriedTokens = 1024;
 constexpr size_t kLongCopy = 16;  // A hurried step does not index an accepted draft of this length or more.
-// A copy is respelled with this many of its source's tokens before and after the copied place. Most copies are short,
-// so the first respelling is short too.
+// When a request copies text in another spelling, such as JSON's, this many of the source's tokens around the copied
+// place are indexed again in that spelling. Most copies are short, so the first such piece is short too.
 constexpr size_t kSourceBefore = 96;
 constexpr size_t kFirstSourceAfter = 160;
 constexpr size_t kSourceAfter = 384;
@@ -107,7 +108,7 @@ Batch::Batch(std::shared_ptr<Policy> policy, Setup setup, std::shared_ptr<CopyQu
 void Batch::start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const std::string& role, Tokens prompt,
                   Members member, std::shared_ptr<Usage> usage) {
   policy_->check(index->text());
-  auto ticket = index->ticket;
+  auto ticket = index->ticket;  // The index counts its running requests by the copies of this pointer.
   uint32_t document = index->add_prompt(prompt);
   Tokens tail = last(prompt, kMaxMatch);
   Request request{std::move(index), std::move(ticket),          &policy_->role(role), member,
@@ -184,7 +185,7 @@ void Batch::draft_rows(std::span<const Row> rows, float price) {
     }
   });
   for (const Row& row : rows) {
-    policy_->settle(row.request->draft);
+    policy_->settle(row.request->draft);  // What sessions share is updated in order, after the parallel part.
     if (row.finished) finish(*row.request);
   }
 }
@@ -238,6 +239,7 @@ void Batch::run_deferred() {
   policy_->run_deferred();
 }
 
+// Lets the policy learn from what the request wrote, and queues any text that it is copying in another spelling.
 void Batch::study(Request& request) {
   auto index_lock = request.index->lock_for_step();
   auto [written, text, end, is_confirmed] = policy_->study(request.index->text(), request.draft, request.document);
@@ -259,6 +261,7 @@ void Batch::propose(Request& request, const Row& row, float price) {
                    price + surcharge, row.proposal,     is_hurried_};
   query.member = request.member;
   policy_->propose(request.index->text(), query, draft);
+  // `savings[len]` is the time, in steps, that a draft of `len` tokens is expected to save.
   for (size_t len = 1; len < draft.savings.size(); ++len) draft.savings[len] -= surcharge * len;
   draft.proposed_len = common_prefix(draft.tokens, row.proposal);
   // Without chances, a draft cannot be weighed against the proposal, so the draft may only extend the proposal.
@@ -266,7 +269,8 @@ void Batch::propose(Request& request, const Row& row, float price) {
 }
 
 void Batch::cut_drafts(std::span<Draft* const> drafts, const StepInput& step) {
-  // The engine would verify the proposals anyway, so they do not count against the limit of trusted tokens.
+  // The cost model is trusted only for steps near the sizes that it has timed. The engine would verify the proposals
+  // anyway, so they do not count against that limit.
   size_t trusted = size_t{cost_.trusted_tokens()} + step.proposals.size();
   if (!uniform_lens_.empty()) return cut_uniformly(drafts, step, trusted);
   auto budget = static_cast<uint32_t>(std::min<size_t>(step.draft_budget ? step.draft_budget : kNone, trusted));

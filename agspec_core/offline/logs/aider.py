@@ -1,4 +1,4 @@
-"""Reads aider's `.aider.chat.history.md`. That log holds no file contents, so its replay understates the gain."""
+"""Reads aider's `.aider.chat.history.md`. It holds no files, so the speed-up estimated from it is too low."""
 
 import bisect
 import itertools

@@ -33,6 +33,7 @@ def chats(trajectory: Trajectory, *, with_tools: bool) -> Iterator[list[Message]
     threads: dict[str, list[Message]] = {}
     ids = (f"{number:09}" for number in itertools.count())  # Mistral's templates want nine characters.
     for call in trajectory.calls:
+        # A call's role names the agent that made it, and each agent has its own conversation.
         earlier = [] if call.fresh else threads.get(call.role, [])
         messages = [*earlier, *_inputs(call, earlier[-1].get("tool_calls", []) if earlier else [])]
         yield messages

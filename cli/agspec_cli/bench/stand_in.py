@@ -1,4 +1,4 @@
-"""Models with random weights and Devstral's vocabulary, for replies that are forced.
+"""Models with random weights and Devstral's vocabulary, whose logits are forced to write logged replies.
 
 `stand-in` has two layers. On two CPU cores it takes about as long per token as a large model does on a GPU. Unlike a
 GPU, it pays noticeably for each drafted token. The others have the shapes of real models, and need a GPU.

@@ -17,13 +17,14 @@ _PREAMBLE = re.compile(
 _EXIT_CODE = re.compile(r"(?:Exit code:|exited with code|<returncode>) ?(-?\d)")
 _ATTACHMENT = re.compile(r"^ {0,3}```|<\w{0,20}(?:file|path|attach|document)", re.MULTILINE)
 _NUMBERED_LINES = re.compile(r"(?:^ {0,8}L?\d.{0,400}\n){8}", re.MULTILINE)
-_PASTED = ":"  # This command does nothing, so that a diff in a user's turn is not taken for an edit.
+# The sidecar applies a diff to its copy of a file unless the command shows that no edit was made, as this no-op does.
+_PASTED = ":"
 _OUTPUT_KEYS = ("output", "output_head", "output_tail")
 
 
 @dataclass(frozen=True)
 class Result:
-    """A tool's result, with the fields of the message ToolOutput."""
+    """A tool's result, with the command that printed it or the path that it was read from, if that is known."""
 
     text: str
     command: str = ""

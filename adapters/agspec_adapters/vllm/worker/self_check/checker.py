@@ -60,7 +60,11 @@ class Checker:
             graphs.use(self._captured_level)
 
     def step_down_until_right(self, width: int, narrow_width: int) -> Attempt:
-        """Returns the attempt that passed, with the first attempt's fault. The graphs stay at the level that passed."""
+        """Returns the attempt that passed, with the first attempt's fault. The graphs stay at the level that passed.
+
+        A width is the longest draft. Each level of graphs gives up more: first the full graphs for steps with drafts,
+        then all full graphs, and then the piecewise ones.
+        """
         graphs = self._graphs
         attempt = self._attempt(width)
         first_fault = attempt.fault
@@ -108,6 +112,7 @@ class Checker:
         """Runs a trial and counts it in `attempt`. Returns the first fault, or "" if there is none."""
         fault = ""
         try:
+            # Each request needs enough of its text for the draft, the token before it, and the step that follows.
             self._dummy_runner.prepare({request: 2 + draft.length for request, draft in trial.items()})
             steps = [trial]
             if trials.longest(trial):
