@@ -99,8 +99,9 @@ class SyncSteps:
                 )
                 for key, draft in drafts.items()
             }
-        room = {each.request_id: self._room(each) for each in self._scheduler.running if not each.is_prefill_chunk}
         is_uniform = bool(self._limits.uniform_lens)
+        padded_requests = self._scheduler.running if is_uniform else ()
+        room = {each.request_id: self._room(each) for each in padded_requests if not each.is_prefill_chunk}
         return self._limits.fit(drafts, room, self._draft_budget(), is_uniform=is_uniform, proposals={})
 
     def _draft_budget(self) -> int:
