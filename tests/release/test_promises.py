@@ -69,16 +69,24 @@ def test_a_profile_and_a_state_open_whole(release):
     assert scales["coder"] != PaperSettings().first_scale
 
 
-def test_a_share_file_of_version_1_opens_whole_and_is_saved_whole(folder):
-    path = Path(shutil.copy(ROOT / "tests/release/61343f1/replies.share", folder))
+@pytest.mark.parametrize(("release", "salt_hashes"), [("61343f1", [0]), ("0523b13", [0, 7])])
+def test_a_share_file_opens_whole_and_is_saved_whole(folder, release, salt_hashes):
+    path = Path(shutil.copy(ROOT / "tests/release" / release / "replies.share", folder))
     with zipfile.ZipFile(path) as archive:
         tokens, weights = archive.read("tokens"), json.loads(archive.read("info.json"))["weights"]
     for _ in range(2):
         (policy := adaptive.policy(None)).share(1 << 20)
         ShareFile(path, policy, 1 << 20, frozen=False).save()
-        assert policy.shared_replies() == [(tokens, 0)]
+        replies, hashes = zip(*policy.shared_replies(), strict=True)
+        assert (b"".join(replies), list(hashes)) == (tokens, salt_hashes)
         opened = adaptive.named_weights(policy.weights())
         assert {name: opened[name] for name in weights} == weights
+
+
+def test_drafting_that_a_release_switched_off_stays_off(folder):
+    shutil.copy(ROOT / "tests/release/0523b13/sidecar.drafting.json", folder)
+    with processes.running(folder) as sidecar:
+        assert not sidecar.status().drafting
 
 
 def test_a_record_of_version_1_opens_whole():
