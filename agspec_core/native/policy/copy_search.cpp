@@ -51,7 +51,10 @@ void each_occurrence(const LiveText& live_text, uint32_t own_document, Tokens co
       Occurrence at = files.at(entry);
       visit(files.text(at.document), at.offset, files.file(at.document).form);
     }
-    entry = session.chains().latest(hashes[level]);
+  }
+  // Files come first and so win ties, since the prompt may show the same lines behind line numbers or colour codes.
+  for (size_t level = levels; level-- > 1;) {
+    uint32_t entry = session.chains().latest(hashes[level]);
     for (size_t count = 0; entry != kNone && count < kOccurrences; ++count) {
       Occurrence at = session.chains().at(entry);
       Tokens text = session.document(at.document).tokens;
