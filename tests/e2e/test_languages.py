@@ -43,4 +43,5 @@ def test_grpcurl_can_list_the_services_and_check_health(run, folder):
     target = f"unix://{Stubs(folder).socket}"
     assert run("grpcurl", "-plaintext", target, "list").split() == ["agspec.v1.SessionService", "grpc.health.v1.Health"]
     assert '"SERVING"' in run("grpcurl", "-plaintext", target, "grpc.health.v1.Health/Check")
-    assert "agspec.v1.SessionService" in run("grpcurl", "-plaintext", target, "grpc.health.v1.Health/List")
+    asked = ("-d", '{"service": "agspec.v1.SessionService"}')
+    assert '"SERVING"' in run("grpcurl", "-plaintext", *asked, target, "grpc.health.v1.Health/Check")

@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 
 from agspec_adapters.vllm.metrics import FOLDER_VARIABLE
-from agspec_proto.v1 import engine_pb2
-from harness import BIN, SOURCE, engines, eventually, processes, scaffolds, servers
-from harness.processes import children, is_running, sidecar_pid
+from harness import BIN, SOURCE, engines, eventually, free_port, processes, scaffolds, servers
+from harness.processes import accepted_from_files, children, is_running, sidecar_pid
 
 pytestmark = pytest.mark.vllm
 scripted = pytest.mark.skipif(engines.uses_v2_runner(), reason="replies can be scripted only on the V1 runner")
@@ -32,8 +31,10 @@ MODEL_CLASS = "--model-class", "agspec_adapters.mini.Model"
 @pytest.fixture(scope="module")
 def server():
     with tempfile.TemporaryDirectory(prefix="agspec-") as name:
-        inherited = {FOLDER_VARIABLE: f"{name}/the launcher's"}
+        port = free_port()
+        inherited = {FOLDER_VARIABLE: f"{name}/the launcher's", "AGSPEC_METRICS": f"127.0.0.1:{port}"}
         with servers.serving(Path(name), "--enable-scale-out", **inherited) as running:
+            running.metrics_port = port
             yield running
 
 
@@ -59,17 +60,17 @@ def run_mini(server, folder, socket_path, commands=COMMANDS, *, wrapped=False):
 def test_mini_swe_agent_gets_accepted_drafts_from_the_file_it_opened(server, folder):
     run_mini(server, folder, server.sidecar.socket)
     assert {tally.role for tally in server.sidecar.status().tallies} == {"main"}
-    assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= 20
+    assert accepted_from_files(server.metrics_port) >= 20
     eventually(lambda: server.sidecar.status().sessions == 0)
 
 
 @scripted
 def test_with_only_the_models_url_the_client_gets_drafts_from_lines_that_it_never_saw(server, folder):
-    before = server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE)
+    before = accepted_from_files(server.metrics_port)
     said = run_mini(
         server, folder, folder / "nobody.sock", ["head -1 headers.py", "sleep 1", *COMMANDS[1:]], wrapped=True
     )
-    assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= before + 20
+    assert accepted_from_files(server.metrics_port) >= before + 20
     assert "no sidecar answers" not in said
     command = [scaffolds.environment_of("mini") / "bin/agspec", "doctor", "--url", f"{server.url}/v1"]
     assert scaffolds.run(command, folder, folder / "nobody.sock", wrapped=False).stdout.count("ok  ") == 10
@@ -121,12 +122,12 @@ def messages_api(reply):
 def test_a_client_without_an_adapter_gets_drafts_from_its_tool_results(server, route, api, header, has_id):
     server.script([servers.tool_call("bash", {"command": command}) for command in COMMANDS])
     headers = {header: secrets.token_hex(16)} if has_id else {}
-    before = server.sidecar.status().sessions, server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE)
+    before = server.sidecar.status().sessions, accepted_from_files(server.metrics_port)
     first = json.loads(server.post(f"/v1/{route}", api(None), headers))
     streamed = server.post(f"/v1/{route}", api(first) | {"stream": True}, headers)
     assert b"after" in streamed
     assert b"agspec" not in streamed
-    eventually(lambda: server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= before[1] + 20)
+    eventually(lambda: accepted_from_files(server.metrics_port) >= before[1] + 20)
     assert server.sidecar.status().sessions == before[0] + 1
 
 

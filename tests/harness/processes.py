@@ -47,6 +47,13 @@ def scrape(port):
     return LOOPBACK.open(f"http://127.0.0.1:{port}/metrics", timeout=10).read().decode()
 
 
+def accepted_from_files(port):
+    """Counts the accepted tokens of drafts from files, and from text that was respelled, as a JSON tool call needs."""
+    families = text_string_to_metric_families(scrape(port))
+    counts = next(family.samples for family in families if family.name == "agspec_accepted_tokens")
+    return sum(each.value for each in counts if {"workspace", "respelled"} & set(each.labels.values()))
+
+
 def samples(text):
     """By name, with the sorted values of its labels if it has any."""
     found = (sample for family in text_string_to_metric_families(text) for sample in family.samples)

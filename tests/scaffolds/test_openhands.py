@@ -6,9 +6,9 @@ import pytest
 
 from agspec_adapters.http.identity import identify
 from agspec_cli.processes import spawn, stop
-from agspec_proto.v1 import engine_pb2
 from harness import ROOT, SOURCE, eventually, free_port, model_server, servers
 from harness.model_server import Line
+from harness.processes import accepted_from_files
 from harness.scaffolds import BIG_FILE, EDITED, QUIET, START, check_draft, check_tags, environment_of, run
 
 pytestmark = pytest.mark.scaffolds
@@ -93,10 +93,12 @@ def test_without_an_adapter_real_vllm_sees_one_session(folder, project):
     (project / "big.py").write_text(SOURCE)
     replies = [*(servers.tool_call(line.tool, line.arguments) for line in view_and_edit(project / "big.py")), "Done."]
     # OpenHands sends no temperature, and this build of vLLM gets no drafts for sampled requests.
-    with servers.serving(folder / "server", "--override-generation-config", '{"temperature": 0}') as server:
+    greedy = "--override-generation-config", '{"temperature": 0}'
+    port = free_port()
+    with servers.serving(folder / "server", *greedy, AGSPEC_METRICS=f"127.0.0.1:{port}") as server:
         server.script(replies)
         run([python(), PROGRAM, "openai/stand-in", f"{server.url}/v1", project], folder, "none", wrapped=False)
         status = server.sidecar.status()
-        assert server.sidecar.accepted(engine_pb2.CORPUS_WORKSPACE) >= 20
+        assert accepted_from_files(port) >= 20
     assert (project / "big.py").read_text() == EDITED
     assert [session.requests for session in status.recent_sessions] == [3]

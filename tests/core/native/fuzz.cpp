@@ -149,7 +149,7 @@ void lane(Dice& dice) {
   Words stream;
   for (uint32_t offset = 0; offset < 10; ++offset) {
     uint32_t proposed = offset % 3;
-    Words header = {offset, 1, 0, 0, 90, 1, 900, 1, 1, 1, 9, 0, 0}, frame = {0};
+    Words header = {offset, 1, 0, 0, 90, 1, 900, 1, 1, 1, 9, 0, 0, 0}, frame = {0};
     Words row = {0, offset, 1, 0, 9, 0, proposed}, tokens = {offset % 2}, proposal(proposed, 1);
     for (const Words& part : {header, row, tokens, proposal}) frame.insert(frame.end(), part.begin(), part.end());
     frame[0] = frame.size() - 1;
