@@ -71,7 +71,7 @@ def measure(folder: Path) -> tuple[int, Speedups]:
     """Returns the workload's number of written tokens, and its speed-ups."""
     lab = workloads.lab(folder)
     on_tree = Lab(replace(lab.player, index_kind=_native.IndexKind.suffix), lab.episodes, lab.history)
-    settings = [setting.within(cost) for cost in COSTS for setting in peer.CANDIDATES]
+    settings = [setting.capped_for(cost) for cost in COSTS for setting in peer.CANDIDATES]
     peers = peer.replay(lab.episodes, lab.history, settings, lambda tokens: None)
     fresh = Lab(lab.player, lab.episodes)
     fresh_peers = peer.replay(lab.episodes, (), settings, lambda tokens: None)
@@ -80,11 +80,13 @@ def measure(folder: Path) -> tuple[int, Speedups]:
         return {
             "prompt lookup": lab.run("pld", cost),
             "peer, default": peers[peer.DEFAULT],
-            "peer, tuned": best([peers[setting.within(cost)] for setting in peer.CANDIDATES], cost),
+            "peer, tuned": best([peers[setting.capped_for(cost)] for setting in peer.CANDIDATES], cost),
             "paper, sam": lab.run("paper", cost),
             "paper, suffix": on_tree.run("paper", cost),
             "adaptive": lab.run("adaptive", cost),
-            "no history: peer, tuned": best([fresh_peers[setting.within(cost)] for setting in peer.CANDIDATES], cost),
+            "no history: peer, tuned": best(
+                [fresh_peers[setting.capped_for(cost)] for setting in peer.CANDIDATES], cost
+            ),
             "no history: adaptive": fresh.run("adaptive", cost),
             "no history, shared": sharing(fresh).run("adaptive", cost),
             "shared": sharing(lab).run("adaptive", cost),

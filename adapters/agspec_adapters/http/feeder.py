@@ -71,6 +71,8 @@ class Feeder:
         self._enqueue(feed, lambda: self._connected().CloseSession(closing, timeout=_TIMEOUT_S), 0, 0)
 
     def _enqueue(self, feed: _Feed, call: Callable[[], object], size: int, work: int) -> None:
+        """The call holds `size` characters while it waits, and sends `work`, by which sessions take turns."""
+
         def run() -> None:
             try:
                 call()
@@ -89,7 +91,7 @@ class Feeder:
         if opened.needs_text:
             feed.results = NewResults()
         if request.prediction:
-            # As an edited file, a prediction replaces the previous one, and overrules the prompt's quotes.
+            # Sent as an edited file, a prediction replaces the previous one, and ranks above older copies of its lines.
             text = request.prediction[: MAX_EVENT_CHARS - len(PREDICTION_PATH)]
             edit = pb.FileEdited(path=PREDICTION_PATH, text=text)
             self._send(pb.StreamEventsRequest(**_session_fields(tags), file_edited=edit))

@@ -36,6 +36,7 @@ class SuffixTree final : public SuffixIndex {
 
   Descent descend(const Documents& documents, Tokens context) const;
   Tokens path(const Documents& documents, uint32_t node) const;
+  // Adds the occurrences under `node` to `found`. Returns false if it stopped because `found` reached `limit`.
   bool collect(uint32_t node, size_t limit, std::vector<Occurrence>& found) const;
 
   FlatArray<Node> nodes_;

@@ -22,7 +22,9 @@ struct LiveText {
   const IndexKind index_kind;
   LiveCorpus session_corpus;
   Workspace workspace;
-  const std::unique_ptr<TokenStats> token_stats;  // This is null unless the index is hash chains.
+  // These statistics of the session's written tokens are null unless the index is hash chains, since only the
+  // adaptive policy, which has that index, reads them.
+  const std::unique_ptr<TokenStats> token_stats;
 };
 
 }  // namespace agspec

@@ -29,13 +29,16 @@ class VoteModel {
     float log_odds;  // The vote alone gives the token these log-odds.
   };
 
+  // Each constant but the last is where a block starts in the array of weights, after the voters' block. A direct
+  // weight adds to a candidate's log-odds, and an odds weight carries the vote's log-odds into a hidden unit.
   static constexpr size_t kDirectWeights = (kVoterFeatureCount + kCountFeatureCount) * kVoterBuckets;
   static constexpr size_t kOddsWeights = kDirectWeights + kCandidateFeatureCount * kCandidateBuckets;
   static constexpr size_t kOutputWeights = kOddsWeights + kHidden;
   static constexpr size_t kHiddenWeights = kOutputWeights + kHidden;
   static constexpr size_t kWeightCount = kHiddenWeights + kCandidateFeatureCount * kCandidateBuckets * kHidden;
 
-  // Serving freezes the hidden layer and takes small first steps. Learning that layer gains 0.3%, for twice the work.
+  // Serving freezes the hidden layer and takes small first steps. Learning that layer too would take twice the work,
+  // and add only 0.3% to the modelled speed-up.
   enum class Learning { kNone, kServing, kTraining };
   // Returns the name and size of each block of weights, in order.
   static std::vector<std::pair<std::string, size_t>> layout();

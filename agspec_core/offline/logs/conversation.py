@@ -1,4 +1,8 @@
-"""Builds a session's calls from a log's turns. Tool results are found as the middleware finds them."""
+"""Builds a session's calls from a log's turns.
+
+A result is a tool's output with the command or path that caused it, which some agents send as a user's turn. The
+server's own code extracts the results here, so that a replay indexes what the sidecar would have.
+"""
 
 import contextlib
 import json
@@ -48,8 +52,9 @@ class Conversation:
         agent = self._agents[role]
         self.unread += turn.unread
         agent.last_reply = replace(turn, calls=turn.calls[:], unread=[])
-        agent.results.read(agent.last_reply)
+        agent.results.read(agent.last_reply)  # The reader notes the reply's calls, to match later results with them.
         calls = tuple(map(spellable, turn.calls))
+        # An id's random part, if it has one, identifies the reply wherever a resumed session logs it again.
         name = random_part(id) or _name_of(turn)
         self._calls.append(Call(role, tuple(agent.inputs), turn.reasoning + turn.text, calls, files, agent.fresh, name))
         agent.inputs = []
@@ -80,7 +85,7 @@ class Conversation:
         )
 
     def restart(self, prompt: Iterable[Turn] = (), role: str = "main") -> None:
-        """The role's next prompt begins anew, with turns whose results have been sent already."""
+        """The role's next prompt begins anew, with turns whose results an earlier call has indexed already."""
         agent = self._agents[role]
         agent.fresh = True
         agent.inputs = list(map(_as_input, prompt))
@@ -97,7 +102,7 @@ class Conversation:
     def finish(self) -> Trajectory:
         unread = (*self.unread, *self._resent_unread.elements())
         trajectory = Trajectory(self.name, self.model, "json", tuple(self._calls), unread)
-        return trajectory.respelled("xml", None) if style_by_name(self.model) == "xml" else trajectory
+        return trajectory.respelled("xml", template=None) if style_by_name(self.model) == "xml" else trajectory
 
 
 def without_copies(trajectories: Iterable[Trajectory]) -> list[Trajectory]:

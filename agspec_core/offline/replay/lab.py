@@ -78,6 +78,7 @@ class Lab:
 
     def adaptive(self, cost: Cost) -> _native.AdaptivePolicy:
         policy = adaptive.policy(cost, self.corpus)
+        # The traits tell the policy each token's length and class of characters.
         policy.set_traits(*token_traits(self.player.tokenizer))
         policy.share(self.share_bytes)
         return policy
@@ -107,7 +108,7 @@ class Lab:
             self._peer_scores |= peer.replay(self.episodes, self.history, missing, self.player.progress)
 
     def _suffix_decoding(self, cost: Cost, candidates: Sequence[peer.Setting]) -> Score:
-        settings = [setting.within(cost) for setting in candidates]
+        settings = [setting.capped_for(cost) for setting in candidates]
         self.replay_peer(settings)
         return best([self._peer_scores[setting] for setting in settings], cost)
 
@@ -123,7 +124,8 @@ def best(scores: Sequence[Score], cost: Cost) -> Score:
 def _baseline(policy: str, cost: Cost) -> _Baseline:
     """Returns another method's corpus and length rules.
 
-    Every baseline drafts one sequence, which is what vLLM verifies, although some of the papers draft trees.
+    Every baseline drafts one sequence, which is what vLLM verifies, although some of the papers draft trees. With
+    `vote=False` it copies the first occurrence of a match, and not the continuation that most occurrences agree on.
     """
     longest = cost.max_draft_len
     if policy == "pld":

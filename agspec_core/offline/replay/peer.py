@@ -26,7 +26,7 @@ class Setting(NamedTuple):
     factor: float
     min_probability: float
 
-    def within(self, cost: Cost) -> "Setting":
+    def capped_for(self, cost: Cost) -> "Setting":
         return self._replace(max_draft_len=min(self.max_draft_len, cost.max_draft_len))
 
 

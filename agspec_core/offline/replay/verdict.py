@@ -42,7 +42,9 @@ def too_short(tokens: int) -> str:
 
 def loads(lab: Lab, policy: str, width: int) -> list[Load]:
     if peer.is_installed():
-        lab.replay_peer([setting.within(cost.within(width)) for cost in (LIGHT, LOADED) for setting in peer.CANDIDATES])
+        lab.replay_peer(
+            [setting.capped_for(cost.within(width)) for cost in (LIGHT, LOADED) for setting in peer.CANDIDATES]
+        )
     names = {name: label for name, label in _FREE.items() if name == "pld" or peer.is_installed()}
     found = []
     for batch, widest in COSTS.items():

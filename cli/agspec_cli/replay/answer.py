@@ -40,7 +40,7 @@ class Answer:
     def of(cls, lab: Lab, share_bytes: int, width: int, model: str) -> "Answer":
         costs = LIGHT.within(width), LOADED.within(width)
         if peer.is_installed():
-            lab.replay_peer([setting.within(cost) for cost in costs for setting in peer.CANDIDATES])
+            lab.replay_peer([setting.capped_for(cost) for cost in costs for setting in peer.CANDIDATES])
 
         def speedups(lab: Lab, policy: str) -> ByLoad:
             return ByLoad(*(_speedup(lab, policy, cost) for cost in costs))

@@ -24,6 +24,9 @@ _LABELS = {
 
 
 def as_json(status: pb.GetStatusResponse) -> dict[str, Any]:
+    """Returns every field of the status. The three maps count events by their reason, such as requests whose group name
+    was malformed. A session's `forms` are the spellings in which its files are indexed, such as raw and escaped.
+    """
     return _fields(status) | {
         "skipped_files": dict(status.skipped_files),
         "evictions": dict(status.evictions),
@@ -44,7 +47,7 @@ def as_json(status: pb.GetStatusResponse) -> dict[str, Any]:
 
 
 def details(status: pb.GetStatusResponse) -> list[RenderableType]:
-    """Returns the `--verbose` output. It omits zero and empty fields, such as those that a URL does not give."""
+    """Returns the `--verbose` output. It omits empty fields, such as the sessions, which `--url` never shows."""
     figures = as_json(status)
     lines = [
         f"{_LABELS.get(name) or name.replace('_', ' ')}: {_shown(name, value)}"

@@ -49,7 +49,7 @@ class Settings(Sources):
         PATH,
         None,
         SIDECAR | PLUGIN,
-        "Its socket for the engine. The fast lane is this path plus `.lane`.",
+        "Its socket for the engine. Each step's drafts use a second socket, at this path plus `.lane`.",
         shown_default="NAME.engine.sock, beside the socket",
     )
     tcp = Setting(ADDRESS, None, SIDECAR | CLIENT, "Serves adapters too. Clients use it in place of the socket.")
@@ -62,17 +62,29 @@ class Settings(Sources):
     token = Setting(
         TEXT, "", CLIENT, "That token itself, if there is no `token-file`. Only as a variable.", is_key=False
     )
-    url = Setting(URL, "", CLIENT, "The model's base URL. Files go there if gRPC is out of reach.", "the agent's")
+    url = Setting(
+        URL,
+        "",
+        CLIENT,
+        "The model server's base URL. If gRPC is out of reach, the client posts opened files to it.",
+        "the agent's",
+    )
     api_key = Setting(
         TEXT, "", CLIENT, "The key for `url`. Only as a variable.", "the agent's, for that URL", is_key=False
     )
     metrics = Setting(ADDRESS, None, SIDECAR, "Serves Prometheus metrics.")
     group = Setting(TEXT, "", CLIENT, "A random secret. Sessions with the same one share their text.")
     servers = Setting(
-        TEXT, "", CLIENT, "Your model servers' public host names, between commas. Only your servers get a secret."
+        TEXT,
+        "",
+        CLIENT,
+        "Your model servers' public host names, between commas. No other public host is sent a session's secret.",
     )
     one_team = Setting(
-        SWITCH, False, SIDECAR | PLUGIN, "All callers may read each other's text, so typed ids and group names join."
+        SWITCH,
+        False,
+        SIDECAR | PLUGIN,
+        "All callers may read each other's text, so a session's id or a group's name need not be random.",
     )
 
     watch = Setting(PATHS, (), SIDECAR, "A folder in which opened files are followed. May be repeated.")
@@ -100,7 +112,7 @@ class Settings(Sources):
         "The longest draft. It also sets the engine's width, up to 64.",
         shown_default="64; 24 with a fixed cost from 0.03",
     )
-    freeze_weights = Setting(SWITCH, False, SIDECAR, "Learn nothing that sessions share.")
+    freeze_weights = Setting(SWITCH, False, SIDECAR, "Stop training the policy's weights, which all sessions share.")
     profile = Setting(PATH, None, SIDECAR, "For `paper`: caps for each model and role, from `agspec profile`.")
     index = Setting(choice("sam", "suffix"), None, SIDECAR, "For `paper`: a suffix automaton or a suffix tree.", "sam")
     state = Setting(PATH, None, SIDECAR, "For `paper`: keeps what it learned.", "NAME.state.json, beside the socket")
@@ -147,7 +159,10 @@ class Settings(Sources):
         SWITCH, True, PLUGIN, "In GDN layers, keep one state for a request, not one a token.", shown_default="on"
     )
     step_down = Setting(
-        choice(*STEPS_DOWN), None, PLUGIN, "Start with simpler graphs, with a narrow width too, or without retrieval."
+        choice(*STEPS_DOWN),
+        None,
+        PLUGIN,
+        "Start as after a failed self-check: with fewer CUDA graphs, with short drafts too, or with no drafts.",
     )
     allow_unchecked = Setting(
         SWITCH, False, PLUGIN, "Draft also for layers that neither our tests nor the self-check have run."

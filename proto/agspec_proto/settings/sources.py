@@ -109,6 +109,7 @@ class Sources:
 
         Only near misses count, since Kubernetes and users make AGSPEC_* names of their own.
         """
+        # `agspec wrap` sets the first two for an agent: its session's secret, and the id that a router steers by.
         names = ["secret", "route", *(setting.name for setting in cls.declared())]
         known = [variable(name).removeprefix("AGSPEC_") for name in names]
         given = (name.removeprefix("AGSPEC_") for name in os.environ if name.startswith("AGSPEC_"))
@@ -134,7 +135,7 @@ class Sources:
         try:
             document = tomllib.loads(read_text(path))
             check_version(path, "settings", document.pop("version", FILE_VERSION), FILE_VERSION)
-            if "engine" in document:  # Stored files may have the name that `index` had at 963ddc5.
+            if "engine" in document:  # Files from the first release call the setting `index` by this name.
                 document.setdefault("index", document.pop("engine"))
             for key, value in document.items():
                 setting = self.named(key)
