@@ -1,4 +1,4 @@
-"""An engine's work for one step, with a real sidecar, with the peer in process, or with a bare socket."""
+"""Times the drafting of one step: with a real sidecar, with vLLM's suffix drafter (the peer), or as a socket echo."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
 MAX_DRAFT_LEN = 64
 WARM_UP_STEPS = 20
-_BARE_BYTES = 250
+_BARE_BYTES = 250  # The echo sends a message of this size in place of a step.
 
 Stepper = Callable[[], float]
 """A stepper does one step, and returns the seconds that drafting took."""
@@ -52,6 +52,7 @@ class Request:
 
 
 def secret_of(number: int) -> str:
+    """Returns the string that names this request's session, padded to a length that the sidecar accepts."""
     return f"{number:032}"
 
 
@@ -107,7 +108,7 @@ class Sidecar:
         return seconds
 
     def _wait_until_idle(self) -> None:
-        """Waits until the sidecar stops using the CPU, since it studies its tokenizer in the background."""
+        """Waits until the sidecar's user CPU time stops growing, since it classifies its tokens in the background."""
         before = None
         while True:
             ticks = Path(f"/proc/{self.process.pid}/stat").read_text().split()[13]

@@ -1,4 +1,7 @@
-"""Tracks the text that a session holds of each file. An edit costs what it changed, and outdated text is freed."""
+"""Tracks the text that a session holds of each file. An edit costs what it changed, and outdated text is freed.
+
+Sessions that share one index are the members of a group. A form is a spelling of a text, such as raw or JSON-escaped.
+"""
 
 import itertools
 from array import array
@@ -38,7 +41,7 @@ class View:
 
     path: str
     text: str
-    is_edited: bool
+    is_edited: bool  # The agent's edit made this text, so drafts prefer it to older copies in prompts.
     member: int
     documents: list[_Document] = field(default_factory=list)
 
@@ -71,7 +74,7 @@ def member_bit(member: int) -> int:
 
 
 class Workspace:
-    """A group's members each have their own files, and share equal text. Only one thread at a time may call it."""
+    """A group's members each have their own files, and share equal text. Only one thread at a time may use this."""
 
     def __init__(self, index: _native.LiveIndex, tokenizer: Tokenizer) -> None:
         self.index = index
@@ -94,6 +97,7 @@ class Workspace:
         return self._trees[self.member].files
 
     def add(self, path: str, text: str, *, replaces: bool) -> None:
+        """Indexes a view. With `replaces` it is the whole file after an edit. `path` is empty if it is unknown."""
         version = next(self._clock)
         key = digest(text)
         if path not in self._files:

@@ -1,4 +1,4 @@
-"""What verifying a drafted token costs."""
+"""Describes what verifying a drafted token costs an engine, under light or heavy load."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Finds the diffs in a tool's output, and applies them to the files that we hold."""
+"""Finds the diffs in a tool's output, and applies them to the sidecar's copies of the files."""
 
 import bisect
 import codecs
@@ -19,7 +19,7 @@ _BODY = rf"(?:(?!{_HEADER})(?:[ +-].*|\\ No newline at end of file|)\n)*"
 _HUNK = re.compile(rf"@@(?: -(\d{{1,9}}))?.*\n({_BODY})")
 _FILE = re.compile(rf"^({_HEADER})((?:@@.*\n{_BODY})+)", re.MULTILINE)
 _CODEX_FILE = re.compile(r"^\*\*\* (Add|Update|Delete) File: (.+)\n(?:\*\*\* Move to: (.+)\n)?", re.MULTILINE)
-_MAX_TRIES = 32
+_MAX_TRIES = 32  # A hunk is tried at this many places on each side of the line that it names.
 
 
 @dataclass(frozen=True)

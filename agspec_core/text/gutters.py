@@ -1,7 +1,7 @@
-"""Finds runs of lines with a regular decoration, and takes it off. No tool's format is known here.
+"""Recovers file text from a tool's output by removing gutters, as of `cat -n` or grep. No tool's format is known here.
 
-A gutter is a number that counts the lines, with anything before it, or else a tag. Its separator is whatever
-all the lines have next in common.
+A gutter is a number that counts the lines, with anything before it, or else a tag, such as a path or a hash. Its
+separator is whatever all the lines have next in common. A `rest` is a line after its number or tag.
 """
 
 import itertools
@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _NUMBER = re.compile(r"\d+")
-_MAX_GUTTER_CHARS, _MAX_NUMBERS = 240, 16
-_MIN_NUMBERED, _MIN_TAGGED = 3, 5
+_MAX_GUTTER_CHARS, _MAX_NUMBERS = 240, 16  # These bound the search for numbers in each line.
+_MIN_NUMBERED, _MIN_TAGGED = 3, 5  # A gutter needs this many lines.
 _BARS = "|│┃║¦§→▶»>"  # Nothing but spaces belongs to a gutter after one of these.
 
 _HASH = re.compile(rf"\w{{1,12}}(?= ?[{_BARS}:\]\t]|$)")
@@ -26,6 +26,8 @@ _TAG = re.compile(r" *(?! )[\[<(]?([\w./-]{0,200}(?:#\w{1,8})?) *(?=([^\w ]))")
 
 @dataclass(frozen=True)
 class View:
+    """A view is the part of a file that a tool showed, without its gutter."""
+
     text: str
     shown_chars: int
     """The tool printed this many characters for the view, gutter included."""
@@ -216,6 +218,7 @@ def _next_column(rests: list[str]) -> dict[str, int]:
 
 
 def _without_closing(lines: list[str]) -> list[str]:
+    """Removes an ending that all the lines share, if it is a closing tag, a `$` or a table's border."""
     shared = _shared_start([line[:-40:-1] for line in lines])[::-1]
     closing = _CLOSING.search(shared)
     return [line[: -len(closing[0])] for line in lines] if closing else lines

@@ -7,7 +7,8 @@ Each batch size is in one of three states:
     PAUSED    Drafts have lost time, or gained nothing for a while, so many steps run without them. The sidecar is
               still asked now and then, with no wait, and the pause ends early if its answers would have paid.
 
-A name with `alone` in it says what the engine would have needed without retrieval.
+Retrieval is AgSpec's drafting, as opposed to that of a model drafter such as EAGLE. A name with `alone` in it says what
+the engine would have needed without retrieval. A step is held if it runs without retrieval by plan, as in a pause too.
 """
 
 import enum
@@ -30,13 +31,13 @@ _MOST_UNTIMED_STEPS = 8  # Steps beside prompts cannot be timed. After this many
 # The spacing is the tokens between two holds, divided by one hold's. It grows until holds cost little of the gain.
 _FIRST_SPACING = 8.0
 _SPACING_GROWTH = 1.4
-_SETTLED_COST = 0.008
-_GAIN_RATE = 0.2
+_SETTLED_COST = 0.008  # At the widest spacing, holds cost about this fraction of the gain.
+_GAIN_RATE = 0.2  # The newest comparison has this weight in the moving average of the speed-up.
 
-# Credit is counted in steps gained. Prose between two copies loses a little, and must not use the credit up.
+# Credit is counted in steps gained, and drafts pause at zero. Prose between two copied passages must not use it up.
 _FIRST_CREDIT = 16.0
 _MOST_CREDIT = 32.0
-_TRIAL_CREDIT = 3.0
+_TRIAL_CREDIT = 3.0  # After a pause, drafts get a trial with at least this much credit.
 # A loss of this fraction of a step is free. With a trial after each longest pause, the whole loss stays under 1%.
 _TOLERATED_LOSS = 0.005
 _MOST_LOSS = 2.0  # One step can lose no more credit than this, so a single hiccup starts no pause.
@@ -46,10 +47,10 @@ _MOST_STEPS_WITHOUT_GAIN = 192  # Asking in vain costs less than the clock's noi
 _FIRST_PAUSE = 16
 _LONGEST_PAUSE = 1024
 _WATCHES_PER_PAUSE = 32
-_LONGEST_WATCH_PERIOD = 8
+_LONGEST_WATCH_PERIOD = 8  # A pause asks the sidecar at least once in this many steps.
 _TRIAL_STEPS = 10  # A pause ends when the answers that it watched would have paid for this many steps with drafts.
 _LEAST_COMPARED_STEPS = 256  # Pauses bring no new baseline, so short ones wait for the next hold to be compared.
-_COST_RATE = 0.2
+_COST_RATE = 0.2  # The newest step has this weight in the moving average `drafted_cost`.
 
 
 class Plan(enum.Enum):
@@ -111,7 +112,7 @@ class _Load:
     step_s: float = 0
     """`step_s` and `token_s` are times without retrieval. Both are zero until the first hold has ended."""
     token_s: float = 0
-    gain: float = 1
+    gain: float = 1  # This is the recent speed-up, as a ratio.
     credit: float = _FIRST_CREDIT
     steps_without_gain: int = 0
     drafted_cost: float = 1

@@ -16,8 +16,8 @@ from agspec_proto import lane
 from agspec_proto.tags import Tags
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
-_MAX_REST_STEPS = 256
-_MAX_GAINS = 256  # At most this many comparisons are kept while the sidecar is away.
+_MAX_REST_STEPS = 256  # After late answers, the link rests: it sends nothing for up to this many steps.
+_MAX_GAINS = 256  # At most this many measurements of the speed-up are kept while the sidecar is away.
 _FLUSH_S = 0.25
 _ROWS_PER_TIMEOUT = 128  # A larger batch gets a longer time-out, as its forward pass takes longer too.
 
@@ -37,11 +37,11 @@ class Row(NamedTuple):
 class _Request:
     tags: Tags
     tokens: Sequence[int]
-    start: Start | None = None
+    start: Start | None = None  # This tracks the prompt's upload. With None, the next row sends the prompt again.
     prompt_len: int = 0
     sent_len: int = 0  # The sidecar has this many of `tokens`.
     has_draft: bool = False  # This is true if the engine got the sidecar's latest draft.
-    unused_draft: Sequence[int] = ()  # This latest draft was only watched, not run. It starts at `sent_len`.
+    unused_draft: Sequence[int] = ()  # This draft answered `watch`, so it was not run. It starts at `sent_len`.
 
 
 @dataclass(slots=True)
@@ -60,7 +60,7 @@ class _Flight:
 
 
 class Link:
-    """Call a link from one thread: the scheduler's in the synchronous mode, and the first worker's in the fast mode.
+    """Call a link from one thread: the scheduler's, or with asynchronous scheduling the first worker's.
 
     The constructor connects, and waits for the sidecar's answer. After that only `collect` waits, for a bounded time.
     At most one step is in flight, so a frozen sidecar costs one time-out. Prompts, and the last rows of requests that
@@ -82,7 +82,7 @@ class Link:
         self.drafter_accepted_tokens = 0
         """The engine adds to this count, and the next step reports it to the sidecar."""
         self.gains: deque[lane.Gain] = deque(maxlen=_MAX_GAINS)
-        """The governor appends its comparisons here, and each step reports one to the sidecar."""
+        """The engine appends its timings with and without drafts here, and each step reports one to the sidecar."""
         self._vocab_size = vocab_size
         self._timeout_s = timeout_s
         self._connector = Connector(socket, registration, self.failures)
@@ -112,7 +112,7 @@ class Link:
             return bool(self._connection) and not self._flight and not self._rest_steps
 
     def add(self, key: str, tags: Tags, tokens: Sequence[int]) -> None:
-        """`tokens` is the engine's own list of prompt and output, which may only grow."""
+        """`tags` name the request's session. `tokens` is the engine's own prompt and output, which may only grow."""
         with self._lock:
             self._follow_connector()
             request = _Request(tags, tokens)
@@ -127,6 +127,7 @@ class Link:
                 self._ended.append(_EndedRequest(request, verified_len))
 
     def send(self, rows: Sequence[Row], draft_budget: int = 0, timing: lane.Timing = lane.NO_TIMING) -> None:
+        """Asks for drafts of `draft_budget` tokens in all, or any number if 0. `timing` describes the last step."""
         with self._lock:
             self._catch_up()
             self._send_if_clear(rows, draft_budget, timing)

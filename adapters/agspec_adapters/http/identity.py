@@ -1,4 +1,7 @@
-"""Finds who sent a request, and which session it names, from the keys and ids that clients already send."""
+"""Finds who sent a request, and which session it names, from the keys and ids that clients already send.
+
+A session is one agent run. Its secret is the string that names it, and whoever has that string drafts from its text.
+"""
 
 import contextlib
 import hashlib
@@ -38,7 +41,7 @@ def opts_out(headers: Mapping[str, str], body: dict[str, Any]) -> bool:
 
 
 def caller(headers: Mapping[str, str], body: dict[str, Any]) -> str:
-    """Returns a hash of the API key and the cache salt. An id or a hash of inputs joins a session only with both."""
+    """Returns a hash of the API key and the cache salt. Only requests that agree on both share a session by an id."""
     keys = {headers.get("authorization", "").split(" ", 1)[-1], headers.get("x-api-key", "")}
     return digest(sorted(filter(None, keys)), body.get("cache_salt") or "")
 
@@ -49,7 +52,7 @@ def _given_secret(headers: Mapping[str, str], body: dict[str, Any]) -> str:
 
 
 def identify(headers: Mapping[str, str], body: dict[str, Any], rule: Rule = DEFAULT_RULE) -> Tags:
-    """Returns the request's tags. Their secret is empty if the request has no secret, and no id that `rule` admits."""
+    """Returns the request's session and role. The secret is empty if none was sent, nor an id that `rule` trusts."""
     arguments = body.get("vllm_xargs") or {}
     given = Tags.of(arguments)
     conversation = headers.get("x-litellm-session-id", "")

@@ -8,10 +8,11 @@
 namespace agspec {
 namespace {
 
-constexpr float kFinalistFraction = 0.05f;  // A finalist needs this fraction of the leading token's weight.
-constexpr uint32_t kMaxMatchForCounts = 7;  // Longer matches gain nothing from the counts.
+constexpr float kFinalistFraction = 0.05f;  // Only tokens with this fraction of the top weight get a probability.
+constexpr uint32_t kMaxMatchForCounts = 7;  // Beside a longer match, the session's token counts add nothing.
 
 uint8_t small(size_t value) { return static_cast<uint8_t>(value); }
+// Returns one bucket for two features. `sixteen` must be below 16.
 uint8_t pair(uint32_t group, uint8_t sixteen) { return small(group * 16 + sixteen); }
 // Returns `bucket`, which is below `count`, or its twin in a second set of `count` buckets if the flag is set.
 uint8_t flagged(size_t bucket, size_t count, bool flag) { return small(flag ? count + bucket : bucket); }
@@ -40,7 +41,7 @@ uint8_t near_agreement(const Voter& voter) {
   return voter.match_len < 24 ? voter.agreement >> (voter.match_len + 1) & 7 : 0;
 }
 
-// Returns a bit for each of the three tokens before a short match that is of the same kind as the context's.
+// Returns a bit for each of the three tokens before a short match that has the context's class of characters.
 uint8_t kind_agreement(const Voter& voter, Tokens context, const TokenTraits& traits) {
   if (voter.match_len >= 8) return 0;
   Tokens before = voter.text.first(voter.place.offset);
@@ -50,7 +51,7 @@ uint8_t kind_agreement(const Voter& voter, Tokens context, const TokenTraits& tr
   return bits;
 }
 
-// Returns where the voter lies from the cursor's anchor: 0 is unrelated, 1 is in step, 2 and 3 are a little and far
+// Returns where the voter lies from the place being copied: 0 is unrelated, 1 is in step, 2 and 3 are a little and far
 // before, and 4 to 6 are a little, some way and far after.
 uint8_t cursor_distance(const Voter& voter, const CopyCursor& cursor) {
   if (voter.place.corpus != cursor.anchor.corpus || voter.place.document != cursor.anchor.document) return 0;
@@ -75,7 +76,7 @@ uint8_t reply_place(const Voter& voter, uint32_t written) {
   return 2 + flagged(log_bucket(apart, 6), 7, written < 24);
 }
 
-// This voter stands in for the leader of a token that has none. No real voter has its route.
+// This stands in for a token's heaviest voter if there is none. No real voter has its `route` (how it was found), 15.
 constexpr Voter kNoVoter = {{}, {}, 0, 0, 0, 0, 0, 15, kShared, false, false};
 
 // Sums up the votes for one token.
@@ -85,7 +86,7 @@ struct Support {
   const Voter* leader;  // The leader is the heaviest voter, or null if only a rename or the counts vote for the token.
   float leader_weight;
   uint32_t voters, sources, longest, renamed;
-  // Side 0 is live text, and side 1 the global and shared corpora.
+  // Side 0 is the session's own text, and side 1 the global and shared corpora, which all sessions read.
   std::array<uint32_t, 2> voters_by_side, longest_by_side;
   std::array<uint8_t, Contexts::kCount> counts;  // Each context has seen the token this often.
   uint16_t is_latest;                            // A context's bit is set if the token was its latest.
@@ -127,6 +128,7 @@ class VoteCount {
     }
   }
 
+  // Fills in `prediction`, after the last `add`.
   void close(Prediction& prediction, const Contexts* contexts) {
     supports_[size_] = {};  // This empty entry is the majority if there was no voter.
     Support majority = *std::ranges::max_element(supports_.data(), supports_.data() + size_, {}, &Support::weight);
@@ -190,6 +192,7 @@ class VoteCount {
     return weight;
   }
 
+  // `crowd` is how many voters on this voter's side have already voted for its token.
   VoteModel::VoterInputs features_of(const Voter& voter, uint32_t crowd) const {
     uint8_t affinity = scorer_.state.affinities.bucket(voter.place, cursor_.written);
     uint8_t len = len_bucket(voter.match_len);
@@ -213,7 +216,8 @@ class VoteCount {
     });
   }
 
-  // A rename has no occurrence, so its vote uses buckets of the two source features that no real source has.
+  // Votes for the token that the model lately wrote in place of the majority's. Such a rename has no occurrence, so its
+  // vote uses buckets of the two source features that no real source has.
   void add_rename(const Support& majority) {
     const Rename& rename = scorer_.state.rename_of(majority.token);
     if (rename.from != majority.token) return;
@@ -257,6 +261,7 @@ class VoteCount {
     }
   }
 
+  // `rest` is the weight of the votes for tokens that are too light to get a probability.
   VoteModel::CandidateInputs describe(size_t rank, const Voter& leader, float rest) const {
     const Support& support = supports_[rank];
     const Support& rival = supports_[rank == 0 ? 1 : 0];

@@ -5,15 +5,16 @@
 
 namespace agspec {
 
-// Predicts one token: computes the voters' features, counts their votes, and gives the leading tokens their chances.
+// Predicts one token. Each voter, an earlier occurrence of the context's end, votes for the token that followed it.
+// `model` weighs the votes, and gives the leading tokens their probabilities.
 struct CandidateScorer {
   const VoteModel& model;
-  const TokenTraits& traits;
+  const TokenTraits& traits;  // The traits give each token's length and class of characters.
   const TokenStats& token_stats;
   RequestState& state;
 
   // Appends a prediction to the state. The prediction is empty if no token has a vote. `context` must not be empty.
-  // With `contexts`, the session's counts vote too where the voters' matches are short.
+  // Where matches are short, tokens written earlier in the same `contexts`, such as a bracket, get votes too.
   Prediction& score(std::span<const Voter> voters, Tokens context, const CopyCursor& cursor,
                     const Contexts* contexts = nullptr) const;
 };

@@ -38,6 +38,7 @@ namespace {
 
 using Ints = const std::vector<uint32_t>&;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+// Python passes a Gain and a Timing as tuples, in the order of the structs' fields.
 using GainFields = std::array<uint32_t, 4>;
 using TimingFields = std::array<uint32_t, 5>;
 
@@ -264,7 +265,7 @@ void bind_batch(nb::module_& module) {
 }  // namespace
 
 NB_MODULE(_native, module) {
-  // Daemon threads may still hold sessions at exit, which is no leak.
+  // Daemon threads may still hold native objects at exit, which is no leak.
   nb::set_leak_warnings(false);
   module.attr("MAX_MATCH") = kMaxMatch;
   module.attr("MAX_OCCURRENCES") = kMaxOccurrences;

@@ -8,7 +8,7 @@ namespace agspec {
 namespace {
 
 constexpr size_t kIndexSlice = 128;  // One hold of the lock indexes this many tokens, in some tens of microseconds.
-constexpr size_t kScanSlice = 2048;
+constexpr size_t kScanSlice = 2048;  // One hold of the lock fingerprints this many tokens.
 // Known text shorter than this is indexed again with the new text before it: cutting a document
 // there would end drafts early and save little.
 constexpr size_t kMinSkip = 256;
@@ -51,8 +51,8 @@ void LiveIndex::add_tool_output(Tokens tokens, uint32_t form) {
   for (Range range : new_ranges(tokens)) add_range(tokens, range, form);
 }
 
-// A token is new if the run that ends with it is. Once these ranges are indexed, each behind its
-// lead, every run of `tokens` is known, so sending them again adds nothing.
+// A token is new if the n-gram of SeenGrams::kLength tokens that ends with it is. Once each range is indexed with the
+// tokens just before it, every n-gram of `tokens` is known, so sending them again adds nothing.
 std::vector<LiveIndex::Range> LiveIndex::new_ranges(Tokens tokens) {
   check_tokens(tokens);
   if (tokens.size() < SeenGrams::kLength) return {{0, tokens.size()}};
@@ -84,7 +84,7 @@ uint32_t LiveIndex::add_range(Tokens tokens, Range range, uint32_t form) {
   return document;
 }
 
-// Steps leave this work to the next prompt, which is off the engine's loop.
+// Fingerprints the text added since the last call. Steps leave that to the next prompt, which is off the engine's loop.
 void LiveIndex::update_seen() {
   for (uint32_t document = 0;;) {
     auto lock = lock_for_ingest();

@@ -8,13 +8,14 @@
 
 namespace agspec {
 
-// Owns the live text of one agent run, or of a group of runs: the session corpus and the workspace.
+// Owns the text that is private to one agent run, or to a group of runs: the session corpus (prompts, tool outputs and
+// replies) and the workspace (opened files). A `form` is a spelling of a text, such as raw or JSON-escaped.
 //
-// The add_* methods are thread-safe. They index in short slices and give way to steps between
+// The add_* methods are thread-safe. They index in short slices and give way to engine steps between
 // slices, so a draft uses what is indexed so far and never waits for a whole document.
 class LiveIndex : public std::enable_shared_from_this<LiveIndex> {
  public:
-  // A large session is freed on a thread of its own, whoever lets go of it last.
+  // A large index is freed on a thread of its own, whoever lets go of it last.
   static std::shared_ptr<LiveIndex> create(IndexKind kind);
 
   // Indexes the parts of a prompt that the session corpus lacks. Returns the document that ends as
@@ -26,14 +27,15 @@ class LiveIndex : public std::enable_shared_from_this<LiveIndex> {
   // document `replaced`, only those of its pieces that differ are indexed. A piece starts at each of `cuts`.
   uint32_t add_file(Tokens tokens, uint32_t form, uint32_t file, uint32_t version, std::span<const uint32_t> cuts = {},
                     uint32_t replaced = kNone);
-  // Sets a file's rank and who has it. For its editors, the file overrules older copies in prompts.
+  // Ranks a document for ties, where the lowest `file` and then the highest `version` wins. `holders` are the group's
+  // runs that have this version. For the runs in `editors`, it also overrules older copies in prompts.
   void set_version(uint32_t document, uint32_t file, uint32_t version, Members holders, Members editors);
   void remove_file(uint32_t document);
   // Frees what replaced and removed files have left in the index. Compaction also runs unasked once such text is a
   // third of the index.
   void compact();
 
-  // Returns a session with this one's workspace, and the latest `token_count` tokens of its session corpus. Running
+  // Returns a new index with this one's workspace, and the latest `token_count` tokens of its session corpus. Running
   // requests go on here, without the workspace.
   std::shared_ptr<LiveIndex> shed(size_t token_count);
 

@@ -7,7 +7,7 @@
 namespace agspec {
 namespace {
 
-constexpr size_t kItemsPerThread = 4;  // Waking a thread takes about as long as two requests do.
+constexpr size_t kItemsPerThread = 4;  // Waking a thread takes about as long as drafting for two requests.
 constexpr size_t kMostThreads = 8;     // The rest of the machine is vLLM's.
 
 size_t core_count() {

@@ -24,7 +24,7 @@ class _RowEnd(NamedTuple):
 
 
 class Rows:
-    """A row that only extends an earlier row continues that row's session, as the requests of one conversation do."""
+    """Reads log entries that each hold a conversation. A row that only extends an earlier one joins its session."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -32,6 +32,7 @@ class Rows:
         self._by_end: dict[int, _RowEnd] = {}  # The key is the hash that `_ends` gives for a row's last reply.
 
     def takes(self, entry: Any) -> bool:
+        """Returns whether `add` can read this entry."""
         return isinstance(entry, dict) and _messages_of(request_in(entry) or entry) is not None
 
     def add(self, entry: Any) -> None:
@@ -127,7 +128,7 @@ def _malformed(message: Any) -> list[Any]:
     for choice in list_at(response, "choices")[:1]:
         if isinstance(choice, dict) and isinstance(choice.get("message"), dict):
             return [choice["message"] | {"role": "assistant"}]
-    # Failing JSON, mini-swe-agent keeps the response's repr. The call still counts, with a part that is not understood.
+    # Failing JSON, mini-swe-agent keeps the response's repr. The reply still counts, and is listed as not understood.
     content = extra.get("model_response") or (response and [{"type": "extra.response"}])
     return [{"role": "assistant", "content": content}] if content else []
 

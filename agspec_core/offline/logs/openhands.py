@@ -40,6 +40,7 @@ def is_event(entry: Any) -> bool:
 
 
 def takes(entry: dict[str, Any]) -> bool:
+    """Returns whether `entry` holds a whole run's list of events, which `parse` can read."""
     return any(map(is_event, _events_of(entry)[:1]))
 
 
@@ -61,6 +62,8 @@ def _events_of(entry: dict[str, Any]) -> list[Any]:
 
 
 class Events:
+    """Builds one trajectory from events that are added one at a time."""
+
     def __init__(self, name: str, model: str = "") -> None:
         self._conversation = Conversation(name, model)
         self._response_id = ""
@@ -78,7 +81,7 @@ class Events:
         return [self._conversation.finish()]
 
     def _add_sdk_event(self, event: Any) -> None:
-        """The kinds of event that are not matched here are bookkeeping, which no model sees."""
+        """Notes in `unread` the parts that it cannot read. Unmatched kinds are bookkeeping, which no model sees."""
         add = self._conversation.add
         call_id = string_at(event, "tool_call_id")
         for holder in (event.get("llm_message"), event.get("observation")):

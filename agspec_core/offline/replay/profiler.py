@@ -1,4 +1,7 @@
-"""Measures how far retrieved text agrees with what a model went on to write."""
+"""Measures how far drafts agree with what a model went on to write, to cap their length for each model and agent role.
+
+An episode is a logged session as tokens. A curve gives, for each length, the fraction of drafts that agreed that far.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,7 +41,7 @@ def measure(player: Player, episodes: Sequence[Episode], cost: Cost, settings: P
 
 
 def curves(calls: Iterable[CallScore], max_len: int, break_even: float) -> dict[str, dict[str, Curve]]:
-    """Returns the curves by model and then role. A model with one role has only the curve for all roles."""
+    """Returns the curves by model and then role. A cap is the last length that a fraction `break_even` reached."""
     lengths: dict[str, dict[str, Counter[int]]] = defaultdict(lambda: defaultdict(Counter))
     for call in calls:
         agreed = Counter(step.accepted for step in call.steps if step.drafted)

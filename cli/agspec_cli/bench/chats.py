@@ -29,11 +29,11 @@ def tools(trajectory: Trajectory) -> list[dict[str, Any]]:
 
 
 def chats(trajectory: Trajectory, *, with_tools: bool) -> Iterator[list[Message]]:
-    """Yields each call's messages. Without tools, replies spell out their tool calls, and results are user turns."""
+    """Yields each request's messages. Without tools, replies spell out their tool calls, and results are user turns."""
     threads: dict[str, list[Message]] = {}
     ids = (f"{number:09}" for number in itertools.count())  # Mistral's templates want nine characters.
     for call in trajectory.calls:
-        # A call's role names the agent that made it, and each agent has its own conversation.
+        # Each agent, named by `role`, has its own conversation. A `fresh` call starts that conversation anew.
         earlier = [] if call.fresh else threads.get(call.role, [])
         messages = [*earlier, *_inputs(call, earlier[-1].get("tool_calls", []) if earlier else [])]
         yield messages

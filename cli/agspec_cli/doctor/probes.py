@@ -1,4 +1,7 @@
-"""Sends tiny requests as an agent would, to see what becomes of their tags and opt-outs on the way."""
+"""Sends tiny requests as an agent would, to see whether gateways and routers pass on their tags and opt-outs.
+
+Tags name a request's session, by a random secret. An opt-out asks AgSpec to leave the request alone.
+"""
 
 import contextlib
 import secrets
@@ -24,7 +27,7 @@ _MESSAGES = [{"role": "user", "content": "ok"}]
 _BODIES: dict[str, dict[str, Any]] = {
     _COMPLETIONS: {"prompt": "ok", "max_tokens": 1},
     "/v1/chat/completions": {"messages": _MESSAGES, "max_tokens": 1},
-    "/v1/responses": {"input": "ok", "max_output_tokens": 16},  # Gateways hold clients to OpenAI's least value.
+    "/v1/responses": {"input": "ok", "max_output_tokens": 16},  # Gateways enforce OpenAI's minimum of 16.
     "/v1/messages": {"messages": _MESSAGES, "max_tokens": 1},
 }
 

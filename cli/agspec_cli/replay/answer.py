@@ -1,4 +1,4 @@
-"""`agspec replay` starts with this answer: what AgSpec would gain, and with which command."""
+"""Builds the summary that `agspec replay` prints first: what AgSpec would gain, and with which command."""
 
 import shlex
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from agspec_core.offline.replay.labels import DEFAULT_POLICY
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
 
 PASSES = 5
-"""An answer replays the episodes this many times."""
-_WORTH_SHARING = 1.03
+"""The progress bar allows for this many replays of the logs for one answer."""
+_WORTH_SHARING = 1.03  # --share is suggested only if it multiplies the speed at light load by at least this.
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,11 @@ class Answer:
     """The rival is vLLM's suffix drafter, or its ngram drafter if the suffix drafter's package is missing."""
     model: str
     history_sessions: int
+    """This many other sessions were not replayed, but gave their replies to draft from."""
 
     @classmethod
     def of(cls, lab: Lab, share_bytes: int, width: int, model: str) -> "Answer":
+        """Replays the lab's logs with drafts of up to `width` tokens. `peer` is vLLM's suffix drafter."""
         costs = LIGHT.within(width), LOADED.within(width)
         if peer.is_installed():
             lab.replay_peer([setting.capped_for(cost) for cost in costs for setting in peer.CANDIDATES])
@@ -48,7 +50,7 @@ class Answer:
         return cls(
             speedups(lab.sharing(0), DEFAULT_POLICY),
             speedups(lab.sharing(share_bytes), DEFAULT_POLICY),
-            speedups(lab, "suffix-decoding-tuned" if peer.is_installed() else "pld"),
+            speedups(lab, "suffix-decoding-tuned" if peer.is_installed() else "pld"),  # "pld" is the ngram drafter.
             model,
             len(lab.history),
         )

@@ -1,4 +1,4 @@
-"""Implements SessionService. Each call is documented in sessions.proto."""
+"""Serves agents, which name their session by a random secret. Each call is documented in sessions.proto."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +30,7 @@ class SessionService(SessionServiceServicer):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a secret must have 16 to 256 characters")
         if request.group and not is_secret(request.group):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a group is a secret, and must have 16 to 256 characters")
+        # Forms are the spellings in which files are indexed, to match how the model will write them.
         forms = forms_for(
             diffs=request.edit_format == pb.EDIT_FORMAT_DIFF,
             json_tool_calls=request.tool_call_format == pb.TOOL_CALL_FORMAT_JSON,
@@ -85,7 +86,7 @@ class SessionService(SessionServiceServicer):
     ) -> pb.StreamEventsResponse:
         session = self._open_session(_key(request), context)
         names.add(session.name)
-        self._sessions.add_sender(session, context.cancel)
+        self._sessions.add_sender(session, context.cancel)  # The stream is cancelled if the session loses its text.
         kind: Any = request.WhichOneof("event")
         if kind is None:
             return pb.StreamEventsResponse(refusal="the message holds no event that this sidecar knows")

@@ -1,8 +1,8 @@
-"""Keeps the shared replies and the learned weights across restarts. The file holds text, so it is owner-only.
+"""Keeps across restarts the replies that all sessions draft from with --share, and the draft policy's learned weights.
 
-The file is a ZIP archive. `info.json` has the format, its version, the tokenizer's fingerprint, each reply's length
-and the hash of its `cache_salt` (under `reply_walls`), and the weights by feature. `tokens` has the replies, the oldest
-first, as little-endian 32-bit words. Version 1 has no hashes of salts.
+The file holds text, so it is owner-only. It is a ZIP archive. `info.json` has the format, its version, the tokenizer's
+fingerprint, each reply's length and the hash of its `cache_salt` (under `reply_walls`), and the weights by feature.
+`tokens` has the replies, the oldest first, as little-endian 32-bit words. Version 1 has no hashes of salts.
 """
 
 import json
@@ -39,7 +39,7 @@ class ShareFile:
         self._max_bytes = max_bytes
         self._fingerprint = ""
         self._frozen = frozen
-        self._weights: dict[str, float] = {}  # A frozen policy saves the loaded weights again unchanged.
+        self._weights: dict[str, float] = {}  # A frozen policy does not learn, so these are saved again as loaded.
         prepare(path)
         try:
             if path.exists():
@@ -110,4 +110,4 @@ class ShareFile:
     def _leave_alone(self, reason: str) -> None:
         log.error("share_file_not_used", reason=reason, advice="it stays as it is; move it away to save again")
         self._may_save = False
-        self._policy.share(self._max_bytes)
+        self._policy.share(self._max_bytes)  # Sharing starts afresh, without any replies that were loaded.

@@ -1,4 +1,7 @@
-"""Keeps the learned scales across restarts. The file holds role names and numbers, never text."""
+"""Keeps the learned scales across restarts. The file holds role names and numbers, never text.
+
+A role is one of an agent program's agents, such as `editor`. Its scale is the tokens drafted for each matched token.
+"""
 
 import math
 from pathlib import Path

@@ -61,7 +61,7 @@ class AgSpecWorker(_Crowded, forcing.AgSpecWorker):
         """Does nothing, since serving begins in `time_steps`."""
 
     def time_steps(self) -> None:
-        """Runs the self-check, for its timings alone."""
+        """Runs the start-up self-check only to time steps. Its comparisons are off, as the logits are nonsense."""
         from agspec_adapters.vllm.worker.self_check.reference import Reference
 
         Reference.fault = lambda *_: ""  # type: ignore[method-assign]

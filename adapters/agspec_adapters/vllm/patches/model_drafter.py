@@ -1,4 +1,6 @@
-"""Runs the user's model drafter at its own depth, inside an engine whose graphs and buffers have AgSpec's width.
+"""Runs the user's speculator, such as EAGLE, inside an engine that is sized for AgSpec's longer drafts.
+
+The depth is the user's `num_speculative_tokens`, and the width is the engine's.
 
 Replaces:
     vllm.config.vllm:VllmConfig._set_cudagraph_sizes
@@ -66,7 +68,7 @@ def _keep_graph_sizes(vllm_config: Any) -> None:
 
 
 def _replay_ragged_first_passes(drafter: Any) -> None:
-    """Tells the graphs of the method `draft_model` how long its queries are, or no ragged graph would ever match."""
+    """Tells the method `draft_model` its longest query, or no graph for queries of mixed lengths would ever match."""
     propose = drafter.propose
     build_metadata = drafter._build_attn_metadata
     build_all = speculator.build_attn_metadata
@@ -101,7 +103,7 @@ def _replay_ragged_first_passes(drafter: Any) -> None:
 def _capture_more_context(drafter: Any, width: int) -> None:
     """Lets DFlash's graph take in more than its depth + 1 verified tokens a request. The rest run eagerly before it.
 
-    Every step pays for all of the graph's rows, so the graph grows only by rows that are as good as free.
+    Every step pays for all of the graph's rows, so the graph grows only while a GPU's time barely depends on them.
     """
     own_rows = drafter._num_graph_context_tokens
 

@@ -5,7 +5,7 @@ from typing import Any
 from agspec_adapters.vllm.settings import UnsupportedSetupError
 from agspec_proto.v1.engine_pb2 import RegisterEngineRequest
 
-# Tokenizers differ most on indentation, digits, escapes and scripts.
+# The sidecar must encode this text as vLLM does. Tokenizers differ most on indentation, digits, escapes and scripts.
 _PROBE = 'def größe(x_1):\n\tif x_1 >= 12345:  # 数 🙂\r\n        return {"a": "b\\n"}\n-    pass\n\n'
 
 

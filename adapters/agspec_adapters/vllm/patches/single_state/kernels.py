@@ -1,6 +1,7 @@
 # mypy: allow-untyped-decorators
-"""The commit's Triton kernels. Each covers all layers, and finds a layer's tensors by a row of `offsets`.
+"""These Triton kernels advance the GDN layers' states from a step's first token to its last accepted one.
 
+Each kernel covers all layers, and finds a layer's tensors by a row of `offsets`. `TAPS` is the conv kernel's size.
 After a step, a request's conv state holds the last `TAPS - 2` inputs before the step, and then all of the step's. So
 token `t` was convolved from row `t - 1` on, and the conv state after that token starts at row `t`.
 
@@ -18,7 +19,7 @@ CONV, STATE, WEIGHT, A_LOG, DT_BIAS, GATES, TABLE, TABLE_STRIDE, COLUMNS = map(t
 def _accepted(
     row: tl.tensor, requests: tl.tensor, sampled: tl.tensor, computed: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the position of the step's first token, and how many of its tokens stay."""
+    """Returns the position of the step's first token, and how many of the step's tokens were accepted."""
     count = tl.maximum(tl.load(sampled + row), 1)
     return tl.load(computed + tl.load(requests + row)) - count, count
 
@@ -139,7 +140,7 @@ def shift_convs(
     CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Moves the last accepted inputs to the front. The grid is (tiles of channels, layers, rows)."""
+    """Moves the last accepted inputs to the conv state's front. The grid is (tiles of channels, layers, rows)."""
     row = first_row + tl.program_id(2)
     first, count = _accepted(row, requests, sampled, computed)
     source, last = (tl.load(seq_lens + row) - 1) // block_size, (first + count - 1) // block_size

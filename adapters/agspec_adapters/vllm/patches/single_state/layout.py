@@ -1,4 +1,6 @@
-"""Has a model runner keep fewer states than the width, and commit after sampling. Every hook here is private.
+"""Has a model runner keep one recurrent state for each request, instead of one for each drafted token.
+
+After sampling, a commit advances that state over the accepted tokens. Every hook here is private to vLLM.
 
 Replaces:
     vllm.v1.worker.gpu.model_runner:GPUModelRunner.initialize_kv_cache
@@ -31,7 +33,7 @@ _ENDLESS = 1 << 30  # This block size stands for a state that never leaves its b
 
 
 def table_columns(width: int) -> list[int]:
-    """Returns the widths of the tables of state slots.
+    """Returns the column counts of the tables of state slots, for drafts of up to `width` tokens.
 
     A step gets the first table that holds its longest query, since the conv kernel's tile grows with the table.
     """
@@ -46,7 +48,7 @@ def gdn_layers(runner: Any) -> list[Any]:
 
 class Layout:
     def __init__(self, runner: Any, layers: Sequence[Any], spare_states: int = 0) -> None:
-        """With `spare_states`, drafts up to that long are verified as vLLM does it, and nothing is committed."""
+        """Patches `runner`. With `spare_states`, that many drafted tokens keep a state each, and no commit runs."""
         self._runner = runner
         self._layers = layers
         self._spare = spare_states
@@ -153,7 +155,7 @@ class Layout:
 
 
 def _keeping_gates(forward: Callable[..., None], name: str, gates: Tensor) -> Callable[..., None]:
-    """Returns a `forward` that also saves the gates for the commit. The conv state holds the step's other inputs."""
+    """Returns a `forward` that also saves the gates `a` and `b` for the commit. The conv state has its other inputs."""
 
     def keep_and_forward(mixed_qkv: Tensor, b: Tensor, a: Tensor, *args: Any, **kwargs: Any) -> None:
         metadata = (get_forward_context().attn_metadata or {}).get(name)
