@@ -1,4 +1,7 @@
-"""Counts the long requests of Qwen3.6-27B that fit one H100, by vLLM's accounting on the CPU rig. No step runs."""
+"""Counts the long requests of Qwen3.6-27B that fit one H100, by vLLM's accounting. No step runs.
+
+This needs the CPU rig (tests/rig), which runs vLLM's GPU code path on a CPU.
+"""
 
 import json
 import multiprocessing
@@ -16,7 +19,7 @@ from agspec_adapters.vllm import engine_arguments
 _REQUEST_TOKENS = 32_000
 _CACHE_BYTES = 13 << 30  # This is AgSpec's estimate of what 52 GiB of weights leave of an H100.
 _BATCH_TOKENS = 8192
-_GATE_BYTES = 48 * 2 * 48 * 2  # The single state keeps a token's gates, for all layers, outside the cache.
+_GATE_BYTES = 48 * 2 * 48 * 2  # AGSPEC_SINGLE_STATE keeps these per token: layers * gates * heads * bytes.
 _MTP = {"method": "mtp", "num_speculative_tokens": 3}
 # The configuration is the model's own, except for the widths that bear only on its weights.
 _CONFIG = {

@@ -27,10 +27,11 @@ from agspec_proto.tags import Tags
 from bench_step import stdlib_sources
 from steppers import Sidecar
 
-WIDTH = 31
+WIDTH = 31  # No draft has more tokens than this.
 REPLY_LEN = 400
-NOISE = 0.02
+NOISE = 0.02  # A step's time has this relative standard deviation.
 PREPARE_S = 0.001  # The device's work hides this time, unless the engine waits for the last step.
+# Each value is a `--cost` to compare with: a drafted token's price, as a fraction of a step.
 FIXED_COSTS = ("0.01", "0.03", "0.06", "0.1", "0.15", "0.2", "0.3", "0.5")
 # Each key says how much there is to copy, and its value is the fraction of a reply that differs from the prompt.
 CHANGED = {"much": 0.05, "little": 0.5}
@@ -42,6 +43,7 @@ class Machine:
     device_s: Callable[[Sequence[int]], float]
     """This function gives a step's time on the device, from each request's draft length."""
     answer_s: float = 0.0002
+    """The sidecar takes this long to answer a step."""
 
 
 def tokens_in(lens: Sequence[int]) -> int:
@@ -95,6 +97,7 @@ class Engine:
             yield
 
     def synchronous(self, *, is_governed: bool = True) -> None:
+        """Runs without async scheduling. The governor, if on, pauses drafting when its timings show no gain."""
         link = self._link
         batch = len(self._keys)
         turns = Synchronous(link, Governor(link.gains.append, is_on=is_governed))
@@ -111,6 +114,7 @@ class Engine:
                 turns.ask(rows, 0, batch, list(map(len, drafts.values())), batch * REPLY_LEN)
 
     def pipelined(self) -> None:
+        """Runs in the fast mode, which is vLLM's async scheduling."""
         free_at = self.now
         pipeline = Pipeline(self._link)
 

@@ -48,6 +48,7 @@ class Agent:
     """The result is the current call's output once that call has started, or None once the session has ended."""
     position: int = 0
     last: Verification = NO_DRAFT
+    """This says how many tokens of the agent's last draft were verified and accepted."""
 
 
 @dataclass
@@ -105,7 +106,7 @@ class Soak:
         secret = agent.opening.secret
         call = next(agent.calls, None)
         if call is None:
-            if agent.number % 2:
+            if agent.number % 2:  # Half of the sessions are left open, as by an agent that crashed.
                 self._sessions.CloseSession(pb.CloseSessionRequest(secret=secret))
             return None
         events = [pb.StreamEventsRequest(file_opened=pb.FileOpened(path=f.path, text=f.text)) for f in call.call.files]

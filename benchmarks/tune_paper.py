@@ -27,7 +27,7 @@ GRID: dict[str, tuple[Any, ...]] = {
     "first_scale": (0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0),
     "margin": (0, 1, 2, 3, 4),
 }
-MIN_GAIN = 1.001
+MIN_GAIN = 1.001  # A change is kept only if it multiplies the mean speed-up by at least this.
 
 
 class History:
@@ -42,6 +42,7 @@ class History:
         return self._play(settings, profile).totals().speedup(cost)
 
     def _retrieve(self, cost: Cost) -> Score:
+        """Replays with drafts of the greatest length, whose acceptance by position gives a profile its caps."""
         return self._play(fixed_length(PaperSettings(), cost.max_draft_len), None)
 
     def _play(self, settings: PaperSettings, profile: Profile | None) -> Score:

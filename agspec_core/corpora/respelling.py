@@ -1,4 +1,7 @@
-"""Indexes the next part of a text that a model is copying, in the spelling that the copy has shown so far."""
+"""Indexes the next part of a text that a model is copying, in the spelling that the copy has shown so far.
+
+A spelling is how a copy differs from its source between the words: in line prefixes, indentation and escapes.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -9,7 +12,7 @@ from agspec_core.text.forms import Form, render
 from agspec_core.text.spelling import PLAIN, Spelling, infer
 from agspec_core.text.tokenizer import Tokenizer
 
-_SPELLINGS_PER_INDEX = 4  # A diff needs three.
+_SPELLINGS_PER_INDEX = 4  # A diff needs three: for its kept, removed and added lines.
 _MAX_INDEXES = 4096
 # Both distances are in tokens, from the last copied word.
 _COMPARED_AHEAD = 24

@@ -30,7 +30,7 @@ class PaperSettings:
     max_match: int = _native.MAX_MATCH
     use_session: bool = True
     vote: bool = True
-    """With a vote, the largest group of agreeing occurrences wins. Without one, the first occurrence does."""
+    """If set, a draft follows what most of the match's occurrences go on with, and otherwise the first of them."""
 
     def __post_init__(self) -> None:
         if self.cap < 1:
@@ -43,7 +43,7 @@ class PaperSettings:
 
 
 def settings_for(cost: Cost, *, profiled: bool) -> PaperSettings:
-    """Returns the defaults that `make tune` chose for a light or a loaded engine."""
+    """Returns the defaults that `make tune` chose for an engine with small (light) or large (loaded) batches."""
     return replace(_TUNED[LIGHT if cost.is_light else LOADED, profiled], cap=cost.max_draft_len)
 
 

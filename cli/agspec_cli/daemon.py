@@ -1,4 +1,4 @@
-"""`agspec-sidecar run`."""
+"""Implements `agspec-sidecar run`, which serves drafts until a signal stops it."""
 
 import signal
 import threading

@@ -1,4 +1,4 @@
-"""The `agspec` command. It adds the server's and the offline subcommands to those of `client`."""
+"""The `agspec` command. It adds the server's and the offline subcommands to those of `agspec_cli.client`."""
 
 from pathlib import Path
 from typing import Annotated

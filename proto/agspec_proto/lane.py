@@ -1,4 +1,4 @@
-"""The fast lane's framing: the Step stream of engine.proto, without gRPC.
+"""Frames the fast lane, which carries the Step stream of engine.proto over a plain Unix socket instead of gRPC.
 
 The engine connects and sends its id as 8 bytes. After that, both sides send frames of 32-bit words
 in the host's byte order. A frame starts with the number of words that follow.
@@ -7,6 +7,7 @@ in the host's byte order. A frame starts with the number of words that follow.
             seven columns of StepRequest, its tokens, then its proposals
     drafts: step, rows, lost, then the four columns of StepResponse, its lost ids, then its tokens
 
+`rows` and `lost` count the requests and the `lost_request_ids`, and a column has one word for each row.
 The sidecar closes the connection on a malformed frame. The sidecar's end of the lane is `sidecar/native/lane.cpp`.
 """
 

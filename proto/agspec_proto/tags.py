@@ -1,4 +1,4 @@
-"""Defines how a model request names its session."""
+"""Defines how a model request names its session, which is one agent run whose text the request may be drafted from."""
 
 import hashlib
 from collections.abc import Mapping
@@ -25,10 +25,13 @@ DOCTOR_ROLE = "doctor"
 
 class Tags(NamedTuple):
     secret: str = ""
+    """This random string both names the session and grants access to its text."""
     role: str = ""
+    """The role says which of a run's agents makes the request, such as `main` or `editor`."""
     group: str = ""
+    """Sessions that name the same group share all their text."""
     is_first_call: bool = False
-    """A first call has no secret, since the middleware makes one only once a conversation goes on."""
+    """A conversation's first request has no secret, since AgSpec's HTTP middleware makes one only for the second."""
     cache_salt: str = ""
     """The salt is vLLM's own field, so `as_arguments` leaves it out."""
 

@@ -51,9 +51,12 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Sharing:
+    """Lets sessions draft from all finished replies. `file` keeps them and the policy's weights over a restart."""
+
     max_bytes: int
     file: Path | None = None
     frozen: bool = False
+    """If set, the policy does not take its weights from `file`, and the weights there are saved again unchanged."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Config:
     tcp: Tcp | None = None
     """The adapters' API is served on this address as well as on `socket`."""
     metrics: str | None = None
+    """Prometheus metrics are served on this HOST:PORT."""
     tokenizer: Tokenizer | None = None
     index_kind: _native.IndexKind = adaptive.INDEX
     corpus: CorpusFile | None = None
@@ -70,10 +74,11 @@ class Config:
     policy: _native.Policy = field(default_factory=lambda: adaptive.policy(None))
     """The policy must suit `index_kind`, and already hold `corpus`."""
     state: Path | None = None
-    """The state file lies beside the socket by default."""
+    """This file keeps what the policy `paper` has learned. It lies beside the socket by default."""
     sharing: Sharing | None = None
     watch: Sequence[Path] = ()
     rule: Rule = DEFAULT_RULE
+    """The rule says which ids are hard enough to guess that a request may join a session or a group by them."""
     limits: Limits = field(default_factory=lambda: Limits.of(Settings()))
 
 
@@ -105,7 +110,7 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
         _check_corpus(config.corpus)
     policy = config.policy
     if config.profile:
-        config.profile.apply(policy, model="")
+        config.profile.apply(policy, model="")  # Until an engine names its model, the caps over all models apply.
         tokenizers.tell_fingerprint(functools.partial(_check_profile, config.profile))
     with contextlib.ExitStack() as stack:
         paths = (socket, engine_socket, lane_path)
@@ -184,7 +189,7 @@ def _share(policy: _native.AdaptivePolicy, sharing: Sharing) -> ShareFile | None
 
 
 def _check_profile(profile: Profile, fingerprint: str) -> None:
-    """Another tokenizer's profile gets only a warning, since its caps are mere lengths and still serve."""
+    """Another tokenizer's profile gets only a warning, since its limits on draft length still roughly hold."""
     if profile.tokenizer_fingerprint not in ("", fingerprint):
         log.warning("profile_mismatch", reason="it was made with another tokenizer; make it again with the model's")
 

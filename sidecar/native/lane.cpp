@@ -58,6 +58,7 @@ bool send_all(int socket, std::span<const std::byte> bytes) {
   return true;
 }
 
+// The positions of the header's words and of the columns must match `encode_step` in agspec_proto/lane.py.
 StepInput decode(Column frame) {
   constexpr size_t kHeader = 14;
   constexpr size_t kColumns = 7;

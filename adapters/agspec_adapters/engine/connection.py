@@ -1,4 +1,4 @@
-"""A connection is one registration with one sidecar process."""
+"""Registers an engine with one sidecar process. Steps use the fast lane, a plain Unix socket, or else gRPC."""
 
 import contextlib
 from array import array
@@ -32,7 +32,7 @@ class Connection:
                 raise EngineRefusedError(f"the sidecar at {socket} does not fit: {lane.MISMATCH}")
             self._stream = GrpcStream(self._stub, self._engine_id)
             cleanup.callback(self._stream.close)
-            self._stream.send(lane.Step(step=0))  # The first step takes the engine's lease.
+            self._stream.send(lane.Step(step=0))  # The sidecar now keeps the engine until this stream ends.
             if self._stream.receive(_CALL_TIMEOUT_S) is None:
                 raise TimeoutError("the sidecar does not answer steps")
             self._cleanup = cleanup.pop_all()

@@ -1,4 +1,7 @@
-"""Finds whether a call goes to the user's own server. A vendor must not get a secret, and may refuse the tags."""
+"""Finds whether a model call goes to the user's own server.
+
+A vendor's API must not get the secret that grants access to a session's text, and may refuse AgSpec's extra fields.
+"""
 
 import ipaddress
 import os

@@ -3,7 +3,7 @@
 namespace agspec {
 
 GlobalCorpus::Best GlobalCorpus::search(Tokens context) const {
-  // The best match is a neighbour of the context's place in the order, so the search passes it.
+  // The best match is a neighbour of the context's place in the order, so the binary search visits that match.
   size_t low = 0;
   size_t high = is_abandoned_ ? 0 : order_.size();
   size_t best = 0;

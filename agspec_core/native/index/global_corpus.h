@@ -10,12 +10,12 @@ namespace agspec {
 // a file, and a damaged file gives wrong drafts but never a wild read. The class is thread-safe.
 class GlobalCorpus {
  public:
-  // `text` has kNone before and after each document. `order` has the offsets that lie inside a
+  // `text` has the separator kNone before and after each document. `order` has the offsets that lie inside a
   // document, sorted by the text before them, read backwards.
   GlobalCorpus(Tokens text, std::span<const uint32_t> order) : text_(text), order_(order) {}
 
-  // Returns the longest match's length. If that is at least `min_len`, also appends the offsets of
-  // up to kMaxOccurrences of its continuations, spread evenly over all of them.
+  // Returns the length of the longest suffix of `context` in the text. If that is at least `min_len`, also appends the
+  // offsets of up to kMaxOccurrences of its continuations, spread evenly over all of them.
   uint32_t find(Tokens context, uint32_t min_len, std::vector<uint32_t>& offsets) const;
 
   // Appends the offsets of up to `count` continuations: those of the longest match, then of shorter ones.
@@ -31,7 +31,7 @@ class GlobalCorpus {
 
  private:
   struct Best {
-    size_t rank = 0;
+    size_t rank = 0;  // A rank is an index into `order_`.
     uint32_t len = 0;
   };
 

@@ -19,7 +19,7 @@ constexpr double kPriorCost = 0.1;
 constexpr double kMostOfAStep = 1;
 // A change in a cost, with context or at a knot, has this fraction of the cost's own prior deviation.
 constexpr double kPriorBend = 0.15;
-// Context is counted in this many tokens, so that its terms are of the others' size.
+// Context is counted in units of this many tokens, so that its terms are about as large as the other terms.
 constexpr double kContextUnit = 10'000;
 // A settled fit forgets this fraction at each step, so its memory is 2,000 steps.
 constexpr double kFade = 0.0005;
@@ -29,7 +29,7 @@ constexpr double kConstantWalk = 0.01;
 constexpr double kMeanRate = 0.02;
 // A step that differs from the fit by more than this factor means that the engine stalled or changed its pace.
 constexpr double kSurprise = 2;
-// A step may always draft this many tokens, and twice as many as a recent one.
+// A step may draft this many tokens more than twice the most that a recent step drafted.
 constexpr double kAlwaysTrusted = 16;
 
 }  // namespace
@@ -154,7 +154,7 @@ void StepCost::observe(Timing timing) {
       ++fit_.steps;
       fade(std::max(kFade, 1 / (1 / kMeanRate + fit_.steps)));
     }
-    // A price far beyond any that could pay comes from an upset, and has stopped the drafts that would correct it.
+    // A price far beyond any that could pay comes from bad timings, and stops the drafts that would correct it.
     if (usual_price() > kSurprise) fade(kMeanRate);
     if (timing.micros > 0) update(timing, kSurprise * time(timing));
   } else if (timing.micros > 0) {

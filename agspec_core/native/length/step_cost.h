@@ -11,7 +11,7 @@ namespace agspec {
 // The price is what verifying a drafted token costs, as a fraction of one request's step.
 struct Pricing {
   double price = 0;
-  bool fitted = false;  // With a fit, `price` serves only until the engine has reported some timings.
+  bool fitted = false;  // If set, the price is fitted to the engine's timings, and `price` serves until then.
 };
 
 // This mirrors StepTiming in engine.proto.
@@ -33,8 +33,8 @@ struct Timing {
 // graph's size, and the padding counts as tokens. A real token may cost more than padding, as it loads experts.
 //
 // A wrong price could stop all drafts, and with them the timings that would correct the price. So costs fade unless
-// timings confirm them, and the fit starts afresh when the engine's pace changes, as after a warm-up. The plugin's
-// governor decides whether drafts pay at all.
+// timings confirm them, and the fit starts afresh when the engine's pace changes, as after a warm-up. The vLLM
+// plugin, not this class, decides whether drafts pay at all.
 class StepCost {
  public:
   explicit StepCost(Pricing pricing, std::vector<uint32_t> graph_sizes = {});
@@ -68,9 +68,9 @@ class StepCost {
     kAnyDraftContext,  // Some attention kernels split a long context only in a step without drafts.
     kFirstJump,        // The time may jump at each knot, as kernels work in tiles.
     kRequests = kFirstJump + kKnots.size(),
-    kDrafting,
-    kUnpadded,
-    kDrafted,
+    kDrafting,        // This term counts the requests that have a draft.
+    kUnpadded,        // This term counts the drafted tokens without padding, if the engine pads.
+    kDrafted,         // This term counts the drafted tokens and the padding.
     kDraftedContext,  // Each drafted token attends to its request's whole context. With MLA that is most of its cost.
     kFirstKnot,
     kTermCount = kFirstKnot + kKnots.size()
@@ -99,13 +99,13 @@ class StepCost {
   double padded(double tokens) const;
   Terms terms(const Timing& batch) const;
   double time(const Timing& batch) const;
-  double bare_time(const Timing& batch) const;
-  double slope(double tokens) const;
+  double bare_time(const Timing& batch) const;  // Predicts the batch's time without its drafts.
+  double slope(double tokens) const;            // Returns the time of one more token in a step of `tokens`.
   double unpadded_time() const;
   double first_draft_time() const;
   void start();
   void fade(double rate);
-  // The timing counts as at most `longest`.
+  // Runs the filter's update, in which the timing counts as at most `longest` times `unit_micros`.
   void update(const Timing& timing, double longest);
 
   const Pricing pricing_;

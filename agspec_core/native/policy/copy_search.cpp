@@ -3,15 +3,16 @@
 namespace agspec {
 namespace {
 
+// All lengths are in tokens.
 constexpr size_t kComparedLen = 64;
 constexpr size_t kMaxTokensBack = 12;
 constexpr size_t kOccurrences = 4;
 constexpr uint32_t kSmoothMatch = 16;      // A copy with so long an exact match needs no help.
 constexpr size_t kMinRespelledLeft = 192;  // This many tokens make three of the longest drafts.
-// Either text may skip this many words in a row, as a gutter or an escape may look like words.
+// Either text may skip this many words in a row, as a line's prefix or an escape may look like words.
 constexpr int kMaxSkippedWords = 2;
-constexpr int kMinWords = 4;
-constexpr int kMinWordsToGuess = 3;
+constexpr int kMinWords = 4;         // A source needs this score from `follow` to count as copied.
+constexpr int kMinWordsToGuess = 3;  // This score is enough if the session's last copy was respelled.
 
 // Finds the words of one range in another, in order. Leaves both iterators after the last word found, and returns the
 // words found less those skipped.
@@ -41,6 +42,7 @@ int follow(Iterator& written, Iterator written_end, Iterator& source, Iterator s
 }
 
 // Calls `visit(text, offset, form)` for some recent places where the last two or more tokens of `context` occurred.
+// Only the first `levels` of HashChains::kLengths are looked up. `form` is zero for text that was indexed as it came.
 void each_occurrence(const LiveText& live_text, uint32_t own_document, Tokens context, size_t levels, auto visit) {
   const LiveCorpus& session = live_text.session_corpus;
   const Workspace& files = live_text.workspace;

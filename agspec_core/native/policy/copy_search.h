@@ -5,7 +5,8 @@
 
 namespace agspec {
 
-// Follows the text whose words a request is copying, whatever signs the request writes between them.
+// Follows the text whose words a request is copying, whatever signs (punctuation, escapes, white space) the request
+// writes between them. Those signs are the copy's spelling, and to respell a text is to index it with them.
 class CopySearch {
  public:
   // Both texts are valid while the session's lock is held.

@@ -56,6 +56,7 @@ uint32_t Policy::observe(LiveText& live_text, Role& role, const Draft& draft, ui
                          bool finished) {
   Tokens verified = first(draft.tokens, verified_len);
   uint32_t accepted = common_prefix(verified, written);
+  // Tokens that a model drafter also proposed are not credited to AgSpec.
   auto ours = [&](size_t len) { return len - std::min<size_t>(len, draft.proposed_len); };
   learn(live_text, role, draft, {written, static_cast<uint32_t>(verified.size()), accepted, finished});
 

@@ -22,12 +22,12 @@ struct PolicyState {
 
 struct Draft {
   std::vector<Token> tokens;
-  uint32_t match_len = 0;
-  uint32_t wanted_len = 0;    // The length rule gave this length, before a document's end or a limit cut the draft.
+  uint32_t match_len = 0;     // This many of the context's last tokens matched the draft's source.
+  uint32_t wanted_len = 0;    // The policy wanted this length, before a document's end or a limit cut the draft.
   uint32_t proposed_len = 0;  // A model drafter also proposed this many of the draft's first tokens.
   Corpus corpus = kNoCorpus;  // The corpus and the form are those of the first token after the proposed ones.
-  uint32_t form = 0;
-  Savings savings;             // The savings are empty if the policy has chosen the length itself.
+  uint32_t form = 0;          // A Form of engine.proto says how the source was rewritten for indexing, as by escapes.
+  Savings savings;  // Entry n is the steps that n tokens should save. A policy that picks the length gives none.
   std::vector<float> chances;  // Each token's chance assumes that the earlier ones are right. A policy may give none.
   std::shared_ptr<PolicyState> state;
 
@@ -46,10 +46,10 @@ struct Tally {
   uint64_t accepted = 0;
 };
 
-// All sessions share a role, so a role holds no text.
+// A role is one kind of agent, such as "editor". All sessions share a role, so a role holds no text.
 struct Role {
-  uint32_t cap;
-  double scale;
+  uint32_t cap;  // No draft has more tokens than this.
+  double scale;  // The policy `paper` drafts this many tokens for each matched token.
   std::array<std::array<Tally, kFormCount>, kCorpusCount> tallies = {};
 };
 
@@ -63,9 +63,9 @@ struct Gain {
 
 struct StepCounts {
   static constexpr double kFirstBoundSeconds = 25e-6;
-  std::array<uint64_t, 13> by_time = {};  // Each bound is twice the one before, and the last bucket has none.
+  std::array<uint64_t, 13> by_time = {};  // This histogram's bounds double from bucket to bucket. The last has none.
   double seconds = 0;
-  uint64_t late = 0;
+  uint64_t late = 0;           // The drafts of this many steps reached the engine too late.
   uint64_t request_steps = 0;  // This and `accepted` are sums over all the tallies.
   uint64_t accepted = 0;
   uint64_t drafter_accepted = 0;
@@ -85,7 +85,7 @@ struct DraftQuery {
   float price;              // A drafted token costs roughly this fraction of a step.
   Tokens proposal = {};     // The engine's model drafter would write these tokens next.
   bool is_hurried = false;  // The step has so much to draft that a rougher chance is better than a late one.
-  Members member = 1;
+  Members member = 1;       // This bit identifies the request's session in a group of sessions that share text.
 };
 
 // Reports what the engine made of a draft.
@@ -96,7 +96,8 @@ struct Verification {
   bool finished;
 };
 
-// Chooses and sizes drafts, and keeps the roles. The class is thread-safe, but callers hold the session's step lock.
+// Chooses and sizes drafts, and keeps the roles. The class is thread-safe, but callers must hold the lock of the
+// LiveText that they pass, which is the indexed text of one session or group.
 class Policy {
  public:
   static constexpr double kMinScale = 0.01;
@@ -135,7 +136,7 @@ class Policy {
   // Applies the lessons of `observe` that concern all sessions. The batch calls this for a step's requests in order.
   virtual void settle(const Draft&) {}
   // Looks at what a request has written to its `document` in the session corpus, after the step's answer has gone out.
-  // Returns the text that the request is copying in another spelling, if there is one.
+  // Returns the text that the request is copying with other escapes, indentation or line prefixes, if there is one.
   virtual CopySearch::Source study(LiveText&, const Draft&, uint32_t /* document */) { return {}; }
   // Takes a request's whole output.
   virtual void finish(const LiveText&, Tokens /* reply */) {}

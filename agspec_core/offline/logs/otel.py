@@ -19,7 +19,7 @@ def is_span(entry: dict[str, Any]) -> bool:
 
 
 def as_observation(span: dict[str, Any]) -> dict[str, Any]:
-    """Returns the span as a Langfuse observation.
+    """Returns the span as a Langfuse observation, in which a model call has the type GENERATION.
 
     An agent's span does not count as a generation, since it repeats the messages of the calls under it.
     """

@@ -1,4 +1,4 @@
-"""Models with random weights and Devstral's vocabulary, whose logits are forced to write logged replies.
+"""Models with random weights and Devstral's vocabulary. The benchmark forces their logits to write logged replies.
 
 `stand-in` has two layers. On two CPU cores it takes about as long per token as a large model does on a GPU. Unlike a
 GPU, it pays noticeably for each drafted token. The others have the shapes of real models, and need a GPU.
@@ -53,7 +53,7 @@ def write_model(folder: Path, **overrides: Any) -> Path:
 
 
 def write_drafter(folder: Path, model: Path) -> dict[str, Any]:
-    """Writes a head with one layer, which costs what an MTP module does, and returns its speculative configuration."""
+    """Writes a one-layer EAGLE head, which costs what an MTP module does, and returns its `speculative_config`."""
     config = json.loads((model / "config.json").read_text())
     shapes = {key: config[key] for key in (*_CONFIG, "head_dim") if key in config and key not in _NOT_SHAPES}
     write_model(folder, **shapes | {"num_hidden_layers": 1})

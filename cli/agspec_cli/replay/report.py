@@ -19,11 +19,14 @@ from agspec_core.policies.cost import Cost
 @dataclass
 class Report:
     reading: Reading
+    """The reading holds the tokenized logs, and notes on how they were read."""
     cost: Cost
     scores: Mapping[str, Score]
-    """The scores are by policy, at `cost`. The first policy is shown in detail."""
+    """Each drafting policy's name maps to its score at `cost`. The first policy is shown in detail."""
     answer: Answer | None = None
+    """The answer gives the expected gain and the command to run. Logs that are too short get none."""
     loads: list[verdict.Load] = field(default_factory=list)
+    """Each load holds the speed-ups at one batch size."""
 
     def verdict(self) -> str:
         return self.answer.verdict() if self.answer else self.reading.too_short

@@ -1,4 +1,4 @@
-"""Sends the traffic to a running server, over its public HTTP API."""
+"""Sends the requests of `agspec verify` to a running server over its HTTP API, in passes without and with drafts."""
 
 import contextlib
 import json
@@ -25,10 +25,10 @@ from agspec_proto.v1 import engine_pb2, sessions_pb2
 
 _COMPLETIONS = "/v1/completions"
 _TIMEOUT_S = 300.0
-# A reference lists more tokens than a reply, so that rounding seldom moves one of a reply's tokens off the list.
+# `read_as_prompt` lists more top tokens than a reply, so that rounding seldom moves one of a reply's off the list.
 _REFERENCE_LOGPROBS = 10
 _USUAL_BLOCK_SIZE = 16
-# A text is at most this much longer than two blocks, since a long prompt's log-probabilities take much memory.
+# A text exceeds two KV blocks by at most this many tokens, as a long prompt's log-probabilities take much memory.
 _LONGEST_TEXT = 256
 
 
@@ -53,7 +53,7 @@ class Server:
             model = server.Server(address).model()
             self.model: str = model["id"]
             self.limits = self._read_limits(model.get("max_model_len") or _LONGEST_TEXT)
-        self.may_mix_up_options = True  # A gateway may hide the version.
+        self.may_mix_up_options = True  # Old vLLM mixes up requests' options, and a gateway may hide the version.
         with contextlib.suppress(httpx.HTTPError, ConnectionError, ValueError, LookupError, TypeError):
             self.may_mix_up_options = mixes_up_sampling_options(self._call("/version").json()["version"])
 
@@ -73,6 +73,7 @@ class Server:
         return self._stream(self._body(request.prompt, self._undrafted_salt) | request.options)
 
     def drafted(self, request: Request, secret: str, prediction: str) -> Answer:
+        """Sends the request in the session that `secret` names, with `prediction` as text to draft from."""
         body = self._body(request.prompt, self._drafted_salt) | request.options
         body["vllm_xargs"] = tags.Tags(secret, "verify").as_arguments()
         body["prediction"] = {"type": "content", "content": prediction}
@@ -104,7 +105,7 @@ class Server:
         with contextlib.suppress(ConnectionError):  # A gateway may keep the metrics to itself.
             if found := re.search(r'^vllm:cache_config_info.*\bblock_size="(\d+)"', self._call("/metrics").text, re.M):
                 block_size = int(found[1])
-        longest = min(max_model_len - 1, 2 * block_size + _LONGEST_TEXT)  # The reference writes one token more.
+        longest = min(max_model_len - 1, 2 * block_size + _LONGEST_TEXT)  # `read_as_prompt` writes one token more.
         return Limits(setup.width, setup.drafter_depth, block_size, list(setup.graph_sizes), longest)
 
     def _body(self, prompt: Sequence[int] | Sequence[str], salt: str) -> dict[str, Any]:

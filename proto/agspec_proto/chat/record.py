@@ -10,7 +10,7 @@ _KEPT = ("model", "messages", "input", "prompt", "system", "instructions", "n", 
 
 
 def exchange(session: str, role: str, served_model: str, body: dict[str, Any], response: ReplyReader) -> dict[str, Any]:
-    """Returns the log's entry for one request and its response.
+    """Returns the log's entry for one request and its response. `role` names the agent that made the request.
 
     `served_model` is the name or path that the server loaded. A request may know the model by another name.
     """

@@ -47,7 +47,7 @@ _COUNTERS_BY_REASON = {
     "skipped_files": "Files that were not indexed",
     "ignored_groups": "Model requests whose group was ignored",
 }
-_TALLIES = {
+_TALLIES = {  # These counts are labelled by agent role, by corpus, and by how the source was rewritten (form).
     "request_steps": ("steps", "Steps of single requests, after their first"),
     "drafted_tokens": ("drafted", "Drafted tokens that the model verified"),
     "accepted_tokens": ("accepted", "Drafted tokens that the model accepted, without a model drafter's"),

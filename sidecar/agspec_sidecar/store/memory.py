@@ -1,4 +1,4 @@
-"""Keeps the process within its budget, by what the system says it holds rather than by our own count."""
+"""Keeps the process within its budget, judged by its resident memory rather than by our own count of bytes."""
 
 import ctypes
 import os
@@ -11,11 +11,11 @@ from agspec_sidecar.store.limits import Limits
 from agspec_sidecar.store.text_store import TextStore
 
 _EVICT_TO = 0.95  # Eviction goes on down to this fraction of the budget, so that it comes in batches.
-_TIGHT_FROM = 0.9
+_TIGHT_FROM = 0.9  # From this fraction of the budget on, sessions in use are held to equal portions.
 _PERIOD_S = 0.1
-_ACTIVE_S = 10.0
-_MIN_PORTION = 256 << 10
-_DORMANT_FRACTION = 8  # Evicted sessions' files take at most one part in this many of the budget.
+_ACTIVE_S = 10.0  # A session counts as in use for this long after its last use, unless that was its only one.
+_MIN_PORTION = 256 << 10  # A portion has at least this many bytes.
+_DORMANT_FRACTION = 8  # The files that evicted (dormant) sessions keep may take one part in this many of the budget.
 _M_ARENA_MAX = -8
 
 

@@ -18,7 +18,7 @@ from agspec_adapters.vllm.setup.flags import is_ours
 
 @functools.cache
 def accept_all() -> None:
-    """Has vLLM judge requests to an engine of ours as it would without speculation. Other engines are not affected."""
+    """Has vLLM validate an AgSpec engine's requests as it would without speculation. Other engines are not affected."""
     from vllm import sampling_params
 
     verify = sampling_params.SamplingParams.verify

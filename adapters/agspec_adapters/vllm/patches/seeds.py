@@ -22,6 +22,7 @@ def verify_by_sampling(verifier: Any) -> None:
     verify = verifier._verify
 
     def verify_seeded(logits: Tensor, draft_logits: Any, inputs: Tensor, positions: Tensor, *batch: Any) -> Any:
+        # vLLM calls these cu_num_logits, idx_mapping(_np), expanded_idx_mapping, expanded_local_pos and a length bound.
         offsets, slots, slots_np, row_slots, places, seq_lens = batch
         states = sampler.sampling_states
         is_seeded = states.seeds_set[slots_np] & (states.temperature.np[slots_np] > 0)

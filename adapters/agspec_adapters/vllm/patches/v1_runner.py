@@ -45,7 +45,7 @@ class _NoDrafts(NamedTuple):
 def skip_verifier_without_drafts() -> None:
     """Has steps without a draft use the plain sampler, as they would with no speculation.
 
-    vLLM 0.32 runs its verifier at every step, which copies the logits twice and takes 5% of a small model's step.
+    vLLM 0.32 runs the rejection sampler at every step, which copies the logits twice: 5% of a small model's step.
     vLLM has no hook for this, so two methods are wrapped, and only on the release where that is tested.
     """
     if not verifies_every_step(vllm.__version__):
@@ -69,7 +69,7 @@ def skip_verifier_without_drafts() -> None:
 
 @functools.cache
 def keep_seeds_through_chunks() -> None:
-    """Keeps the V1 runner alive when a seeded request's prompt is read in chunks, which drafts beside it can cause.
+    """Keeps the V1 runner alive when a seeded request's prompt is read in chunks, as when drafts use up the budget.
 
     The runner samples after each chunk and then rewinds the request's generator, and a CPU's generator cannot be
     rewound. So the generator is hidden from the sampler until the prompt's last chunk.

@@ -1,5 +1,5 @@
-"""Passes a worker's start-up findings in a file to the scheduler, which registers with the sidecar in the synchronous
-mode. vLLM has no channel for them.
+"""Passes a worker's start-up findings, such as its longest draft and its graph sizes, to the scheduler in a file.
+Without async scheduling the scheduler registers them with the sidecar, and vLLM has no channel for them.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ def leave_for_scheduler(config: Any, found: EngineSetup) -> None:
 
 
 def left_by_worker(config: Any) -> EngineSetup:
-    """Returns the findings, which are empty if the worker is on another machine. On the V2 runner, such a worker still
-    keeps to its findings.
+    """Returns the findings, which are empty if the worker is on another machine. On vLLM's V2 model runner, such a
+    worker still enforces the limits that it found.
     """
     with contextlib.suppress(OSError, KeyError):
         return EngineSetup.FromString(_left_at(config).read_bytes())

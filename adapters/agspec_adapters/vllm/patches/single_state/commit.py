@@ -1,4 +1,7 @@
-"""Brings all layers' states up to the last accepted token. The host never learns how many were accepted."""
+"""Commits a step: advances every GDN layer's recurrent state from the step's first token to its last accepted one.
+
+The counts of accepted tokens stay on the device, so the host never waits for them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -56,7 +59,7 @@ class Commit:
     def __init__(
         self, layers: Sequence[Any], gates: Sequence[Tensor], tables: Sequence[Tensor], block_size: int
     ) -> None:
-        """Takes each layer's gates, by token of the step, and its block table. No tensor may move afterwards."""
+        """Takes each layer's gates (GDN's `a` and `b` for each token) and block table. No tensor may move later."""
         tensors = [
             _LayerTensors(
                 conv_of(layer), layer.kv_cache[1], layer.conv1d.weight, layer.A_log, layer.dt_bias, layer_gates, table

@@ -1,4 +1,4 @@
-"""Tries steps with drafts, and steps down until they are right: to simpler graphs, a narrow width, and no drafts."""
+"""Tries steps with drafts at start-up. Until they are right, falls back to simpler graphs, short drafts, or none."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from agspec_adapters.vllm.worker.self_check.trials import Trial, Trials
 logger = init_logger("vllm.agspec")
 
 _LEAST_SAME_PROPOSALS = 0.5  # Rounding changes a few proposed tokens, and a broken graph nearly all.
-_UNGRAPHED_SIZES = [2**power for power in range(1, 10)]
+_UNGRAPHED_SIZES = [2**power for power in range(1, 10)]  # Without graphs, steps of these token counts are tried.
 
 
 class SelfCheckError(RuntimeError):
@@ -28,7 +28,7 @@ class SelfCheckError(RuntimeError):
 
 @dataclass
 class Attempt:
-    """One run of all the trials, with one level of graphs and one width."""
+    """One run of all the trials, with one set of CUDA graphs and with drafts of up to `width` tokens."""
 
     width: int
     fault: str = ""

@@ -49,7 +49,7 @@ class DummyRunner:
     def __init__(
         self, worker: Any, requests: Sequence[DummyRequest], blocks: Sequence[Tensor], *, exact_counts: bool
     ) -> None:
-        """`blocks` holds the requests' part of the cache. For `exact_counts`, see `Graphs.needs_exact_counts`."""
+        """`blocks` holds the requests' part of the cache. With `exact_counts`, drafts get exact context lengths."""
         self.steps = 0
         self._blocks = blocks
         self._worker = worker
@@ -59,7 +59,7 @@ class DummyRunner:
         self._positions: dict[DummyRequest, int] = {}
         """How many tokens of each running request have been computed."""
         self._unused_room: dict[DummyRequest, int] = {}
-        """How many tokens the fast mode's scheduler would have reserved in vain in each request's last step."""
+        """How many tokens vLLM's async scheduler would have reserved in vain in each request's last step."""
         self._texts = list(dict.fromkeys(request.text for request in requests))
         device = self._runner.device
         longest = max(len(text.tokens) for text in self._texts)
@@ -120,7 +120,7 @@ class DummyRunner:
                 if draft.wrong_at is not None:
                     tokens[draft.wrong_at] = (tokens[draft.wrong_at] + 1) % self._runner.vocab_size
                 step.scheduled_spec_decode_tokens[request.key] = tokens
-            # The fast mode's scheduler assumes that the last step's room was filled and accepted.
+            # The async scheduler assumes that the last step had a draft of the full width, all of it accepted.
             overcount = 0 if is_exact else self._unused_room.get(request, 0)
             _schedule(step, request, position + overcount, 1 + draft.length)
             self._positions[request] += 1 + draft.accepted

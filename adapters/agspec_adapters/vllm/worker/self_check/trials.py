@@ -1,4 +1,4 @@
-"""Chooses the steps that the self-check tries."""
+"""Chooses the steps that the self-check runs at start-up, to see that drafts do not change the model's logits."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -64,7 +64,10 @@ class Trials:
         return sorted(trials, key=longest)
 
     def filling(self, size: int, *, few_requests: bool, wrong_at: int | None = None) -> Trial:
-        """Returns a step of `size` tokens, or as near as uniform drafts come. It is empty if no such step exists."""
+        """Returns a step of `size` tokens, or as near as drafts of one length come. It is empty if there is none.
+
+        `few_requests` prefers a few long drafts to many short ones. Each draft has a wrong token at `wrong_at`.
+        """
         if not self._lens or not 1 < size <= self._max_tokens:
             return {}
         if self._is_uniform:
