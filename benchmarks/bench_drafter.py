@@ -19,7 +19,7 @@ from agspec_core.policies.cost import LIGHT, LOADED, Cost
 
 # These acceptance rates by position are from SemiAnalysisAI/InferenceX: GLM-5.2, and Qwen3.5, whose last is estimated.
 CURVES = {"3 deep": (0.84, 0.66, 0.49), "7 deep": (0.93, 0.80, 0.66, 0.58, 0.44, 0.39, 0.24)}
-COSTS = {"light": Cost(LIGHT.per_token, 31), "loaded": LOADED}
+COSTS = {"light": Cost(LIGHT.per_token, 31), "loaded": LOADED}  # A cost is (steps per token, longest draft).
 SESSIONS = 6
 WIDTHS = (4, 7, 15, 29, 64)
 
@@ -42,7 +42,7 @@ def measure(folder: Path, *, tuning: bool, same_mistake: float) -> dict[str, flo
 
 
 def measure_widths(folder: Path) -> dict[str, float]:
-    """Returns the speed-up at light load for each width: alone, and over the drafter that is 3 deep."""
+    """Returns the speed-up at light load for each limit on draft length: alone, and over a drafter of 3 tokens."""
     lab = workloads.lab(folder)
     curve = CURVES["3 deep"]
     forecaster = Forecaster(Lab(lab.player, lab.episodes[:SESSIONS], lab.history), len(curve))

@@ -138,7 +138,7 @@ def main() -> None:
         socket = Path(name, "s")
         os.environ.update(
             AGSPEC_SOCKET=str(socket),
-            AGSPEC_GOVERNOR="0",  # The rig's times would mislead the governor, and every step must wait for drafts.
+            AGSPEC_GOVERNOR="0",  # Every step must wait for drafts, even where the rig's times show no gain from them.
             AGSPEC_SELF_CHECK="0",
             AGSPEC_STEP_TIMEOUT_MS="2000",
             VLLM_ENABLE_V1_MULTIPROCESSING="0",

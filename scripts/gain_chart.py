@@ -13,7 +13,7 @@ BARS = (
 LOADS = ("Light load", "Under load")
 ROW_HEIGHT = 28
 BAR_LEFT = 230
-PIXELS_PER_UNIT = 130
+PIXELS_PER_UNIT = 130  # A speed-up of 1 gets a bar this long.
 
 
 def chart(speedups: dict[str, list[float]]) -> str:

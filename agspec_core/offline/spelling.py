@@ -10,7 +10,7 @@ from agspec_core.offline import model_files
 from agspec_core.offline.chat_template import ChatTemplate, TemplateError
 from agspec_core.offline.trajectory import ToolCallStyle, Trajectory
 
-# These model families write a call's strings raw. The pattern matches a model's name or its `model_type`.
+# These model families write string arguments raw, unescaped. The pattern matches a model's name or its `model_type`.
 _RAW = re.compile(
     r"qwen.?3.?coder|(qwen.?3.?|glm.?(4.?)?)[5-9](?![\d.]*b)|glm4.moe|glm.moe|minimax.?m[2-9]|seed.?oss"
     r"|deepseek.?v(3.?2(?!\d)|[4-9])|(?<![a-z])step-?3(?!\d)|nemotron.?3(?!.\db)|gemma.?[4-9](?![\d.]*b)|kimi.?k[3-9]",
@@ -50,7 +50,7 @@ class Speller:
             family = f"{named} {model_files.model_type(name)}"
             if _RAW.search(family) or _JSON.search(family):
                 return trajectory.respelled(style_by_name(family), None)
-        # Escaped strings defeat vLLM's own drafters, so a wrong guess of JSON could double the gain.
+        # Escaped strings defeat vLLM's own drafters, so a wrong guess of JSON could double AgSpec's estimated gain.
         return replace(trajectory.respelled("xml", None), is_style_guessed=True)
 
     def _load(self, name: str) -> ChatTemplate | None:

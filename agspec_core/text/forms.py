@@ -1,4 +1,4 @@
-"""The four forms in which the published method indexes an opened file."""
+"""A form is a way in which a model may quote a file: as it is, as a diff's kept or removed lines, or JSON-escaped."""
 
 import json
 from enum import IntEnum
@@ -12,7 +12,7 @@ class Form(IntEnum):
     MINUS = 2
     ESCAPED = 3
     RESPELLED = 6
-    """This form marks text that was rewritten while a model copied it. No file is indexed in it."""
+    """This form marks text that the sidecar rewrote to match how a reply was copying it. No file is indexed in it."""
 
 
 _PREFIXES = {Form.SPACE: " ", Form.MINUS: "-"}

@@ -25,7 +25,7 @@ class TokenizerError(UserError, ValueError):
 
 class Tokenizer(Hashable, Protocol):
     end_token: int
-    """This token ends each recorded output in a replay. Live engines bring their own."""
+    """This token ends each recorded output in a replay. A running engine uses its own end tokens."""
     vocab_size: int
 
     def encode(self, text: str) -> "array[int]":
@@ -99,7 +99,7 @@ class TekkenTokenizer:
 
 
 class Caching:
-    """Remembers each text's tokens, since a replay indexes the same files once for each policy."""
+    """Remembers each text's tokens, since a replay of logs indexes the same files once per drafting policy."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.end_token = tokenizer.end_token

@@ -40,10 +40,12 @@ def _environment(settings: Settings) -> dict[str, str]:
         environment[variable("token")] = address.token
         environment.pop(variable("token-file"), None)
 
+    # The sitecustomize.py in this folder makes known agent programs send the sidecar the files that they read.
     startup = str(Path(scaffolds.__file__).with_name("startup"))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, environment.get("PYTHONPATH")]))
 
-    # No library reads these two variables by itself, so they reach only a server that the user has set them up for.
+    # The secret names this run's session, and the route is a hash that routers may see. No library reads the two
+    # variables by itself, so they reach only a server that the user has set them up for.
     secret = secrets.token_hex(16)
     environment["AGSPEC_SECRET"] = secret
     environment["AGSPEC_ROUTE"] = tags.session_id(settings.group if tags.is_secret(settings.group) else secret)

@@ -1,4 +1,4 @@
-"""Wraps a scaffold's methods. An error in our hook is counted, and the scaffold's own errors pass through."""
+"""Wraps methods of a scaffold (an agent program). Our hooks' errors are counted, and the scaffold's pass through."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ Hook = Callable[..., Any]
 failures = Failures(logging.getLogger("agspec"))
 guarded = failures.guarded
 role: ContextVar[str] = ContextVar("agspec_role", default="")
-"""The role is set while a helper of the scaffold, such as its condenser, is at work on this thread or task."""
+"""The role names the scaffold's helper, such as its history summariser, that is at work on this thread or task."""
 
 
 class Arguments(NamedTuple):

@@ -48,7 +48,7 @@ def fit_front_end(parsed: argparse.Namespace) -> None:
 
 def main() -> None:
     """Runs vLLM's own command, and steps in between its parsing and its checks."""
-    os.environ.pop(FOLDER_VARIABLE, None)  # A launcher that has used vLLM would have all its servers count as one.
+    os.environ.pop(FOLDER_VARIABLE, None)  # Servers that inherited one metrics folder would add up their counters.
     from vllm.entrypoints.cli import main as vllm_command
 
     serve_command.around_validation(before=merge_or_exit, after=fit_front_end)

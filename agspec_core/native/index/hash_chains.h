@@ -16,6 +16,7 @@ namespace agspec {
 // are unique, so this rule more than halves the slots.
 class HashChains final : public Index {
  public:
+  // Each level has the chains for runs of one of these lengths, in tokens.
   static constexpr std::array<uint32_t, 5> kLengths = {1, 2, 3, 6, 16};
   using Hashes = std::array<uint64_t, kLengths.size()>;  // A hash is zero where the context is too short.
 
@@ -86,13 +87,13 @@ class HashChains final : public Index {
     uint32_t key = 0;  // The key is the hash's low half, which is zero only in an empty slot.
     uint32_t entry = kNone;
   };
-  // Shards keep each rehash short, since it happens under the lock that steps take.
+  // Shards keep each rehash short, since it happens under a lock that the engine's decode steps wait for.
   struct Shard {
     std::unique_ptr<Slot[]> slots;
     uint32_t size = 0, count = 0;
   };
   static constexpr uint32_t kShardShift = 56;
-  static constexpr uint32_t kUnlinked = kNone - 1;
+  static constexpr uint32_t kUnlinked = kNone - 1;  // An entry has this link at each level that leaves it out.
 
   static size_t home(const Shard& shard, uint32_t key) { return uint64_t{key} * shard.size >> 32; }
   static size_t probe(const Shard& shard, uint32_t key) {

@@ -12,8 +12,9 @@ class LiveCorpus {
   explicit LiveCorpus(IndexKind kind);
 
   // Starts a document with `lead` as its context, and room for `room` more tokens. Returns its number.
+  // `form` labels its spelling, as in engine.proto. Hash chains keep documents with different `salt_hash` apart.
   uint32_t open(Tokens lead, uint32_t form, size_t room, uint64_t salt_hash = 0);
-  // The first `unindexed` tokens can be copied, but not looked up. Only hash chains allow any.
+  // The first `unindexed` tokens can be copied, but not looked up. Only hash chains allow a nonzero count.
   void append(uint32_t document, Tokens tokens, size_t unindexed = 0);
   void start_output(uint32_t document) { documents_[document].output_start = documents_[document].tokens.size(); }
 
@@ -43,7 +44,7 @@ class LiveCorpus {
   Documents documents_;
   std::unique_ptr<Index> index_;
   size_t token_count_ = 0;
-  size_t room_ = 0;
+  size_t room_ = 0;  // This is the total capacity of the documents, in tokens.
 };
 
 }  // namespace agspec

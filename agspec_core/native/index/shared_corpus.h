@@ -21,7 +21,7 @@ class SharedCorpus {
 
   explicit SharedCorpus(size_t max_bytes) : generation_bytes_(max_bytes / kGenerations) {}
 
-  // Starts a reply, and returns as much of it as may be appended.
+  // Starts a reply, and returns as much of it as may be appended. Only lookups with the same `salt_hash` find it.
   Tokens open(Tokens reply, uint64_t author, uint64_t salt_hash) {
     reply = first(reply, generation_bytes_ / kMostBytesPerToken);
     if (generations_.empty() || newest().corpus.bytes() + reply.size() * kMostBytesPerToken > generation_bytes_) {

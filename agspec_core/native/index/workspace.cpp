@@ -85,7 +85,7 @@ void Workspace::remove(uint32_t number) {
   File& file = files_.at(number);
   if (file.pieces.empty()) return;
   for (const Piece& piece : file.pieces) retire(piece, DocumentStatus::kDeleted);
-  if (kind_ != IndexKind::kHashChains)  // The paper's policy would still draft from the file's outdated versions.
+  if (kind_ != IndexKind::kHashChains)  // PaperPolicy would still draft from the file's outdated versions.
     for (Home& home : index_->homes)
       if (home.file == number) home.status = DocumentStatus::kDeleted;
   file_bytes_ -= bytes_of(file);

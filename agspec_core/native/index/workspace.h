@@ -4,8 +4,9 @@
 
 namespace agspec {
 
-// Holds a session's files. Each file is kept whole, for drafts to copy from, and indexed in pieces, so that an edit
-// indexes only the pieces that it changed. A suffix index has one piece for each version. The class is not thread-safe.
+// Holds the files of a session, or of a group of sessions, its members. Each file is kept whole, for drafts to copy
+// from, and indexed in pieces, so that an edit indexes only the pieces that it changed. A suffix index has one piece
+// for each version. The class is not thread-safe.
 class Workspace {
  public:
   struct Piece {
@@ -16,7 +17,7 @@ class Workspace {
   struct File {
     std::vector<Token> tokens;
     std::vector<Piece> pieces;
-    uint32_t form = 0;
+    uint32_t form = 0;    // The tokens spell the file in this `Form` of engine.proto, such as JSON-escaped.
     uint64_t rank = 0;    // A lower rank wins ties: earlier files, then later versions.
     Members holders = 1;  // These members have this version.
     Members editors = 0;  // For these members, this version is known to be newer than any copy in a prompt.
@@ -52,7 +53,8 @@ class Workspace {
   // Installs the result of `compacted`, and leaves the old index in `index`.
   void adopt(std::unique_ptr<Index>& index);
 
-  // These lookups require hash chains. They return only current entries, and unlink the others on their way.
+  // These lookups require hash chains, and `level` indexes HashChains::kLengths. They return only current entries, and
+  // unlink the others on their way.
   uint32_t latest(uint64_t hash, size_t level) const;
   uint32_t previous(uint32_t entry, size_t level) const;
   // Returns an entry's file, and its offset in that file.
@@ -66,7 +68,7 @@ class Workspace {
   size_t bytes() const;
 
  private:
-  static constexpr size_t kSlack = 1 << 15;  // Below about a megabyte, dead text is not worth a new index.
+  static constexpr size_t kSlack = 1 << 15;  // The slack is in tokens. A little outdated text is not worth a new index.
 
   void retire(const Piece& piece, DocumentStatus status);
   uint32_t skip_dead(uint32_t* link, size_t level) const;

@@ -10,13 +10,14 @@ constexpr float kTypicalChance = 0.45f;
 constexpr float kMaxChance = 0.97f;
 constexpr int kLanes = 4;  // Several running minima vectorise, where a single one would not.
 
-// An offer lengthens the draft in `row` to `end` tokens.
+// An offer lengthens the draft of the batch's request number `row` to `end` tokens.
 struct Offer {
   float saving_per_token;
   uint32_t row, end;
 };
 
 // The offers follow the upper concave hull of the savings, so that each of a draft's offers is worse than the last.
+// A request pays `entry_price`, a fraction of a step, for having a draft at all.
 void add_offers(const Savings& savings, float entry_price, uint32_t row, std::vector<Offer>& offers) {
   size_t first_offer = offers.size();
   auto net = [&](uint32_t len) { return savings[len] - (len > 0 ? entry_price : 0); };

@@ -11,15 +11,15 @@ using Savings = std::vector<float>;
 
 // Appends the savings of a draft of up to `draft_len` tokens. `alive[i]` is the chance that the first i predicted
 // tokens are all right, for every token of the draft and at most one more. `goes_on` says that a limit cut the
-// prediction short.
+// prediction short. `price` is the fraction of a step that verifying one drafted token takes.
 //
 // A request needs one step for each wrong prediction, whatever it drafts, and a further step whenever
 // a draft ends before that. So a length is worth the further steps it avoids, not the tokens it
-// gains. On logged sessions that is 2% (light) to 4% (loaded) faster than a threshold on the chance.
+// gains. On logged sessions that beats a threshold on the chance by 2% at light load and 4% under load.
 void estimate_savings(std::span<const float> alive, size_t draft_len, bool goes_on, float price, Savings& savings);
 
 // Sets `lens` to the lengths that save the batch most time, with at most `budget` tokens in all.
-// Returns what the best token left out would have saved, or 0.
+// Returns the steps that the best token left out would have saved, or 0.
 float divide_budget(std::span<const Savings* const> drafts, const StepCost& cost, uint32_t budget,
                     std::vector<uint32_t>& lens);
 

@@ -65,7 +65,7 @@ void PaperPolicy::propose(const LiveText& live_text, const DraftQuery& query, Dr
     document = kNone;
   }
   const LiveCorpus& session_corpus = live_text.session_corpus;
-  Match live;
+  Match live;  // This is the longest match in the session's own text and files, as opposed to the global corpus.
   if (settings_.use_session)
     live = document == kNone ? session_corpus.match(context, 1) : session_corpus.match_own(context, document);
   Corpus corpus = kSessionCorpus;
@@ -115,7 +115,8 @@ void PaperPolicy::propose(const LiveText& live_text, const DraftQuery& query, Dr
 }
 
 void PaperPolicy::learn(LiveText&, Role& role, const Draft& draft, const Verification& verification) {
-  // A step says nothing about the scale if it ended the reply, or accepted all of a draft that a limit had cut short.
+  // The scale is the draft length per matched token for one role, such as an agent's editor. A step says nothing about
+  // the scale if it ended the reply, or accepted all of a draft that a limit had cut short.
   bool rejected = verification.accepted < verification.verified;
   bool cut_short = verification.verified < draft.wanted_len || draft.wanted_len == role.cap;
   if (verification.verified == 0 || verification.finished || (!rejected && cut_short)) return;

@@ -5,7 +5,7 @@
 
 namespace agspec {
 
-// Chooses and sizes drafts by the published rules.
+// Drafts as the AgSpec paper does: it copies from the longest match, for a length in proportion to the match's.
 class PaperPolicy final : public Policy {
  public:
   // These are the fields of PaperSettings in paper.py, which documents them.
@@ -21,7 +21,7 @@ class PaperPolicy final : public Policy {
     bool vote;
   };
 
-  // `global` may be null.
+  // `global` is fixed text that the operator has indexed for all sessions, or null.
   PaperPolicy(Settings settings, std::shared_ptr<const GlobalCorpus> global);
 
   void check(const LiveText& live_text) const override;

@@ -6,7 +6,8 @@
 
 namespace agspec {
 
-// Keeps the vote on one position of a draft until the true token is known.
+// Keeps the vote on one position of a draft until the true token is known. Each voter, an earlier occurrence of the
+// last tokens, votes for the token that followed it.
 struct Prediction {
   struct Vote {
     Token token;
@@ -17,7 +18,7 @@ struct Prediction {
     Token token = kNone;
     Place place;  // This is the place of the token's heaviest voter, or empty if there is none.
     uint32_t match_len = 0;
-    uint32_t form = 0;
+    uint32_t form = 0;  // The text at `place` is indexed in this spelling, a `Form` of engine.proto.
     // The remaining fields are set only for finalists, the candidates with enough of the vote to be scored.
     VoteModel::CandidateInputs inputs;
     TokenStats::Slots slots;
@@ -27,14 +28,14 @@ struct Prediction {
 
   std::array<Candidate, kCandidates> candidates;  // The heaviest candidate comes first.
   size_t finalist_count, winner_index;
-  Token majority;  // The voters alone would choose this token.
-  uint32_t majority_len;
-  size_t votes_end;
+  Token majority;          // The voters alone would choose this token.
+  uint32_t majority_len;   // The longest match among the voters for `majority` has this many tokens.
+  size_t votes_end;        // This position's votes end at this index in `RequestState::votes`.
   Token chosen = kNone;    // The draft went on with this token.
   Token proposed = kNone;  // A model drafter proposed this token here, unless it is kNone.
   MergeModel::Evidence evidence;
 
-  // A prediction is empty if no voter and no count had a token.
+  // A prediction is empty if neither the voters nor the session's token counts offered a token.
   bool is_empty() const { return finalist_count == 0; }
   const Candidate& winner() const { return candidates[winner_index]; }
   // Returns null if the token is not a candidate.
@@ -48,12 +49,12 @@ struct Prediction {
 // if each drafted token were right.
 struct CopyCursor {
   static constexpr uint32_t kAnchorMatch = 4;  // A match this long marks the place being copied from.
-  static constexpr uint32_t kPatience = 48;
+  static constexpr uint32_t kPatience = 48;  // The anchor is dropped after more tokens than this without such a match.
 
   Place anchor;           // The anchor is the place last copied from, moved on by every token written since.
   uint32_t drift = 0;     // This many tokens have passed since the anchor was last set.
   uint32_t outcomes = 0;  // Bit k says whether the vote k tokens back was right.
-  uint32_t written = 0;
+  uint32_t written = 0;   // The cursor has passed this many tokens. Each `written_at` below is such a count.
 
   void follow(const Prediction& prediction, Token token) {
     if (prediction.is_empty()) return skip();
@@ -113,7 +114,7 @@ class Affinities {
 struct Lessons {
   struct Merge {
     MergeModel::Evidence evidence;
-    bool was_proposed, was_retrieved;
+    bool was_proposed, was_retrieved;  // These say whether the model drafter's token, and the vote's, was right.
   };
   std::vector<Merge> merges;
   // An outcome is a written token, with the index in `votes` where the votes on its position end.
@@ -135,12 +136,12 @@ struct RequestState final : PolicyState {
   // A copy goes on at one of these places if the last token replaced a token of its source.
   std::array<Place, Prediction::kCandidates> substitutions;
   std::array<Rename, 64> renames;
-  float hit_rate = 0.5f;
+  float hit_rate = 0.5f;  // This is a moving average of how often the vote was right.
   Lessons lessons;
   Contexts contexts;  // These contexts ended the text when `cursor.written` was `contexts_at`.
   uint32_t contexts_at = 0;
 
-  // The remaining fields are used after a step's answer has gone out.
+  // The remaining fields are used only after a step's drafts have been sent to the engine.
   CopySearch copy_search;
   Contexts counted_contexts;  // These contexts end the first `counted_len` tokens of the request's document.
   size_t counted_len = 0;

@@ -4,8 +4,9 @@
 
 namespace agspec {
 
-// Describes what each token looks like, in 13 bits that token_traits.py defines. There are only 16 kinds and 16 sizes,
-// so a weight keyed by either holds no text. Without a tokenizer, every kind and size is zero.
+// Describes each token's text in 13 bits that token_traits.py defines: its kind (word, number, line end and so on), its
+// size in characters, and its brackets and quotes. There are only 16 kinds and 16 sizes, so a learned weight keyed by
+// either reveals no session's text. Without a tokenizer, every kind and size is zero.
 class TokenTraits {
  public:
   TokenTraits() = default;
@@ -25,7 +26,7 @@ class TokenTraits {
   // Returns the next in a ring of tokens that spell one word, as ` parse`, `.parse` and `Parse` do.
   Token next_variant(Token token) const { return token < variants_.size() ? variants_[token] : token; }
 
-  // Returns a hash of the token's letters, whatever signs stand before them, or zero if the token is no word.
+  // Returns a hash of the token's letters, ignoring leading spaces and punctuation, or zero if the token is no word.
   uint16_t word(Token token) const { return token < words_.size() ? words_[token] : 0; }
 
  private:

@@ -7,10 +7,11 @@
 namespace agspec {
 namespace {
 
+// These are the learning rates for weighing a voter (an earlier match of the context) and for scoring a candidate.
 constexpr float kVoterRate = 0.1f;
 constexpr float kCandidateRate = 0.04f;
 constexpr float kOddsScale = 0.25f;
-constexpr float kServingSquares = 5;
+constexpr float kServingSquares = 5;  // AdaGrad's sums of squared gradients start here, so first updates are small.
 constexpr float kTrainingSquares = 0.1f;
 // Without a ceiling, AdaGrad would stop learning in a sidecar that runs for weeks.
 constexpr float kMaxSquares = 1000;

@@ -6,19 +6,19 @@ namespace agspec {
 namespace {
 
 constexpr size_t kLevels = HashChains::kLengths.size();
-// A lookup walks this far along the hash chain of each length. Twice as far gains 0.1%.
+// A lookup visits this many entries in the hash chain of each length. Twice as many add 0.1% to the speed-up.
 constexpr std::array<uint32_t, kLevels> kSessionDepths = {6, 6, 4, 4, 4};
 constexpr std::array<uint32_t, kLevels> kWorkspaceDepths = {2, 2, 2, 2, 2};
 constexpr std::array<uint32_t, kLevels> kSharedDepths = {6, 8, 6, 4, 3};
 constexpr uint32_t kGlobalVoters = 16;
 constexpr uint32_t kAgreementLen = 24;
-constexpr uint32_t kMinEditedMatch = 6;
+constexpr uint32_t kMinEditedMatch = 6;  // Current text must match this many tokens to overrule outdated text.
 constexpr uint32_t kMaxOwnSkips = 24;
-constexpr uint32_t kSharedAgeUnit = 16;
+constexpr uint32_t kSharedAgeUnit = 16;  // Ages in the shared corpus count in units of this many tokens.
 constexpr uint32_t kMaxVariants = 12;
 constexpr uint32_t kVariantDepth = 2;
 constexpr uint32_t kMaxMatchForVariants = 1;
-constexpr uint32_t kResumeReach = 96;
+constexpr uint32_t kResumeReach = 96;  // A copy may resume up to this many tokens after where it broke off.
 constexpr uint32_t kResumers = 3;
 
 // Gives the session corpus the workspace's interface, so that `walk` can read both.
@@ -116,7 +116,7 @@ void Voters::walk(Corpus corpus, const Chains& chains, const HashChains::Hashes&
     }
 }
 
-// The session's own replies vote from its own corpus, so here they are passed over.
+// The shared corpus has all sessions' replies. This session's are skipped, as they already vote from its own corpus.
 void Voters::walk_shared(const HashChains::Hashes& hashes, std::vector<Found>& found) const {
   std::array<uint32_t, kLevels> ranks{};
   std::array<uint32_t, kLevels> skips{};

@@ -7,6 +7,8 @@
 
 namespace agspec {
 
+// A source is the kind of text that a voter is in. kFileForm is a file spelled as in a diff or a JSON string, and
+// kRespelled is text rewritten with the escapes or indentation in which a reply was copying it.
 enum Source : uint8_t {
   kPrompt,
   kEarlierOutput,
@@ -34,15 +36,15 @@ struct Place {
 struct Voter {
   Tokens text;  // The voter's whole document is valid while the session's lock is held.
   Place place;
-  uint32_t form;
+  uint32_t form;         // The text is indexed in this spelling, a `Form` of engine.proto.
   uint32_t reply_start;  // The model's reply starts here in `text`. Text without a reply has kNone.
   uint32_t age;          // This many tokens have been indexed since the occurrence.
   uint32_t match_len;    // The length is zero only for a nominated place or a variant.
   uint32_t agreement;    // Bit k says whether the token k back equals the context's, even beyond a mismatch.
   uint8_t route;
   Source source;
-  bool is_edited;
-  bool is_foreign;  // The voter is in a file, or a version of one, that only others in the group have.
+  bool is_edited;   // The voter is in a file version that is known to be newer than any copy in a prompt.
+  bool is_foreign;  // The voter is in a file, or a version of one, that only other sessions of the group have.
 
   Token next() const { return text[place.offset]; }
 };
@@ -72,7 +74,7 @@ class Voters {
   // Adds the next few occurrences of the last token after the place where a copy broke off.
   void resume(Place left, Tokens context);
   // Drops the voters in prompts and tool outputs that quote an edited file as it was before, and those in other
-  // members' versions of a file that this member has. A respelled text also overrules its source.
+  // sessions' versions of a file that this session has. A respelled text also overrules its source.
   void drop_outdated();
   // Keeps the voters for `token`, moved on by one.
   void advance(Token token);

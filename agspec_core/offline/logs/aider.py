@@ -1,4 +1,4 @@
-"""Reads aider's `.aider.chat.history.md`. It holds no files, so the speed-up estimated from it is too low."""
+"""Reads aider's `.aider.chat.history.md`. The log omits the files' text, so it understates the speed-up."""
 
 import bisect
 import itertools

@@ -23,7 +23,7 @@ _CALL_TAG = re.compile(r"\n?<tool_call>")
 
 
 def takes(entry: dict[str, Any]) -> bool:
-    """Other data sets have `input` and `output` too, but with an `instruction`, or with messages as JSON text."""
+    """Returns whether the row is verl's. Look-alike data sets have an `instruction`, or messages as JSON text."""
     has_texts = all(isinstance(entry.get(key), str) for key in ("input", "output")) and "instruction" not in entry
     is_scored = has_texts and entry.keys() & {"gts", "score", "step"} and isinstance(decoded(entry["input"]), str)
     return bool(is_scored) or entry.keys() >= {"gts", "step"}
@@ -45,7 +45,7 @@ def parse(entry: Any, name: str) -> list[Trajectory]:
                 conversation.add(Turn("tool", result))
             if turn[2]:
                 conversation.add(Turn("user", turn[2]))
-    # The log shows the model's own text, so its tool calls must not be spelled anew for some other model.
+    # The log shows the model's own text, so its tool calls must not be rewritten in another model's format.
     return [replace(conversation.finish(), is_style_stated=True)]
 
 

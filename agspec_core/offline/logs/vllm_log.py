@@ -21,7 +21,7 @@ def is_log(text: str) -> bool:
 
 
 def exchanges(text: str) -> Iterator[tuple[int, Any]]:
-    """Yields a line number and a request with its response. Prompts are rendered, so tool results are not found."""
+    """Yields a line number and a request with its response. The chat template hides which text is a tool result."""
     prompts: dict[str, str] = {}
     for number, line in enumerate(text.split("\n"), 1):
         if output := _OUTPUT.search(line):

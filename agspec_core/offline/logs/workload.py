@@ -1,4 +1,4 @@
-"""Reads and writes the workload format of docs/measure.md, which has one session a line."""
+"""Reads and writes the workload format of docs/measure.md, which has one agent run, as JSON, on each line."""
 
 from dataclasses import asdict
 from typing import Any

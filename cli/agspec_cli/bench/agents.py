@@ -30,8 +30,9 @@ class Job:
     method: str
     concurrency: int
     episodes: Sequence[Episode]
+    """An episode is one logged agent run, as tokens."""
     history: Sequence[Episode] = ()
-    """`suffix` gets the history's replies in its cache, and AgSpec in its global corpus. `ngram` cannot use them."""
+    """These other logged runs fill the cache of vLLM's `suffix`, or AgSpec's global corpus. `ngram` ignores them."""
     sidecar_flags: Sequence[str] = ()
     wait_indexed: bool = False
     temperature: float = 0
@@ -129,7 +130,7 @@ class Agents:
             self.failures.update(session.failures)
 
     def _send_inputs(self, session: Session, call: TokenizedCall) -> dict[str, str]:
-        """Sends the call's files and tool results to the sidecar, and returns the tags for its request."""
+        """Sends the call's files and tool results to the sidecar, and returns the `vllm_xargs` for its request."""
         for file in call.call.files:
             session.open_file(file.path, file.text)
         for result in call.call.results:

@@ -1,4 +1,8 @@
-"""`agspec replay`."""
+"""`agspec replay`: estimates the speed-up of drafting policies on agents' logs, without running a model.
+
+The `history` is other sessions' logs, which are not measured, but whose replies drafts copy. A `cost` is the fraction
+of a step that verifying one drafted token takes, and the `width` is the longest draft that the engine has room for.
+"""
 
 import json
 from pathlib import Path

@@ -62,7 +62,7 @@ def _read(place: Path | Server) -> pb.GetStatusResponse:
     try:
         if isinstance(place, Path):
             return source.from_socket(place)
-        place.model()
+        place.model()  # This call fails with a clearer message if the URL is not a vLLM server.
         return source.from_json(place.status())
     except (OSError, ValueError) as error:
         raise _no_sidecar(place) if isinstance(place, Path) else UserError(f"{place.address}: {error}") from None

@@ -1,4 +1,4 @@
-"""Runs each burst of requests without drafts, and then with a prediction that plants right and wrong ones."""
+"""Runs each burst of requests without drafts, and then with a Predicted Output that plants right and wrong drafts."""
 
 import contextlib
 import inspect
@@ -19,7 +19,7 @@ from agspec_cli.verify.verdict import Outcome, Result, Verdict, judge
 from agspec_proto.endpoints import ModelServer
 from agspec_proto.errors import UserError
 
-_FILLERS = "#@"
+_FILLERS = "#@"  # These characters are the mistakes that are planted in a Predicted Output.
 
 
 def run(address: ModelServer, seed: int, seconds: float) -> int:
@@ -49,7 +49,7 @@ def _play(server: Server, traffic: Traffic, threads: ThreadPoolExecutor) -> list
         requests = list(map(without_seed_or_allowed_tokens, requests))
     undrafted = list(threads.map(server.undrafted, requests))
     step_s = min(each.seconds / max(len(each.reply.tokens), 1) for each in undrafted)
-    session_secrets = [secrets.token_hex(16) for _ in requests]
+    session_secrets = [secrets.token_hex(16) for _ in requests]  # Each secret names a new session in the sidecar.
 
     def send_drafted(request: Request, known: Answer, secret: str, arrival_step: int) -> Reply:
         time.sleep(arrival_step * step_s)

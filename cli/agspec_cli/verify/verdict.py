@@ -1,4 +1,4 @@
-"""Tells a fault from rounding, for a server whose rounding is not known beforehand."""
+"""Tells a fault from a server's rounding. A gap is the RMS difference of log-probabilities at one position."""
 
 import enum
 import statistics
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from agspec_cli.verify.comparison import Reply, flips, flips_at_a_tie, gaps, logprob_fault, token_fault
 from agspec_cli.verify.traffic import Request
 
-_TIMES_ROUNDING = 3
+_TIMES_ROUNDING = 3  # The tolerance is this many times the largest gap without drafts, outliers aside.
 _OUTLIER = 20  # A gap of this many times the ninth decile is a fault, even in a reply without drafts.
 _FINEST_TOLERANCE = 0.05  # 16-bit kernels may agree exactly at most tokens, and differ by one rounding at a few.
 _COARSEST_TOLERANCE = 2.0  # A wrong context often moves log-probabilities by no more than this.
-_FLIPS_PER_GAP = 5  # Rounding flips a token about as often as its gap is large. The factor leaves a margin.
+_FLIPS_PER_GAP = 5  # The chance that rounding changes a token is about its gap. The factor leaves a margin.
 _LEAST_ACCEPTED = 20
 
 
@@ -34,7 +34,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Result:
-    """A result holds one request's two replies. Each reference is its reply's text, read as a prompt."""
+    """A result holds one request's two replies. Each reference scores its reply's tokens again, as a prompt."""
 
     request: Request
     undrafted: Reply

@@ -1,4 +1,4 @@
-"""Reads the replies in a response of any of the APIs, streamed or not."""
+"""Reads the replies in a response of OpenAI's or Anthropic's APIs, streamed or not."""
 
 import json
 from collections import defaultdict

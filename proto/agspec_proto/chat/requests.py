@@ -8,7 +8,7 @@ from agspec_proto.chat.results import has_numbered_lines
 from agspec_proto.chat.turns import Turn, conversations_of, string_at, text_of, tool_names
 
 PREDICTION_PATH = "<prediction>"
-"""A prediction is indexed as a file with this name."""
+"""The text of OpenAI's Predicted Output is indexed as a file with this name."""
 _CONTENT_KEYS = ("prompt", "token_ids", "messages", "input")
 _BOOKKEEPING_KEYS = {"kv_transfer_params", "metadata", "prompt_cache_key", "request_id", "session_id", "user"}
 
@@ -25,7 +25,7 @@ class Request:
     items: list[Any]
     """These are the messages or the prompts, as they were sent."""
     options: dict[str, Any]
-    """These are all other fields that could bring text to the model or a session, such as tools and the prediction."""
+    """These are all other fields that could bring text to the model or the sidecar, such as `tools`."""
     prediction: str = ""
     """The prediction is the text of OpenAI's Predicted Output."""
 

@@ -33,7 +33,7 @@ class Decoded(NamedTuple):
 
 def decode(data: bytes) -> Decoded:
     """Returns the text, decoded by its BOM, or else as UTF-8 if the data is valid UTF-8."""
-    from bs4.dammit import UnicodeDammit  # Most runs read no file.
+    from bs4.dammit import UnicodeDammit  # The import is deferred, since most runs read no file.
 
     found = UnicodeDammit(data, user_encodings=["utf-8"])
     text = (found.unicode_markup or "").replace("\r\r\n", "\n").replace("\r\n", "\n")
@@ -42,7 +42,7 @@ def decode(data: bytes) -> Decoded:
 
 
 def read_text(path: Path) -> str:
-    """Returns a file's text with LF line ends. The file may be packed, and in UTF-8 or as Windows saves it."""
+    """Returns a file's text with LF line ends. The file may be compressed, and must be UTF-8 or have a BOM."""
     return text_of(path, read_unpacked(path))
 
 

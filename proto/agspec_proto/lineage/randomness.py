@@ -1,5 +1,6 @@
 """Tells a name that a random generator made from one that a person could have typed.
 
+Requests with the same id draft from each other's text, so by default only an id that nobody can guess is accepted.
 A doubtful name counts as typed, which costs speed only. A hash of a public name looks random, and passes as random.
 """
 
@@ -11,7 +12,7 @@ _MAX_CHARS = 256
 _UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-([0-9a-f])[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}", re.IGNORECASE)
 _RANDOM_UUID_VERSIONS = "47"  # Other versions come from a name, or from the time and the machine.
 _HEX = re.compile(r"[0-9a-f]{16,}|[0-9A-F]{16,}")
-_COMMIT_CHARS = 40  # Data sets name their tasks after commits.
+_COMMIT_CHARS = 40  # Hex of this length may be a Git commit, after which public data sets name their tasks.
 _BASE64 = re.compile(r"(?=([\w+/-]{21}))", re.ASCII)
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|[0-9]+")
 _MIN_ODDITY = 11  # 99 in 100 random strings score higher.

@@ -1,4 +1,4 @@
-"""Sets up the logs, which hold events and counts but never text, tokens or secrets."""
+"""Sets up the logs, which hold events and counts but never text, tokens or the secrets that name sessions."""
 
 import contextlib
 import os

@@ -1,4 +1,8 @@
-"""Implements EngineService. Each call is documented in engine.proto."""
+"""Implements EngineService. Each call is documented in engine.proto.
+
+A `secret` is the random string that names a session, which is one agent run. The `lane` is a plain Unix socket that
+serves steps faster than gRPC.
+"""
 
 import itertools
 import secrets
@@ -142,7 +146,8 @@ class EngineService(EngineServiceServicer):
             except ValueError as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             batch.run_deferred()
-            # The next step would share the GIL with the respelling, and be slowed without gaining from it.
+            # A thread re-indexes text that a reply copies with other escapes or indentation. The next step would share
+            # the GIL with that respelling, and be slowed without gaining from it.
             self._copies.wait_until_idle(_RESPELLING_WAIT_S)
 
     def DraftText(self, request: pb.DraftTextRequest, context: grpc.ServicerContext) -> pb.DraftTextResponse:

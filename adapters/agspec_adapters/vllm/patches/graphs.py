@@ -1,6 +1,7 @@
 """Keeps full CUDA graphs for decode steps whose drafts differ in length, and for those without drafts.
 
-By itself, vLLM captures full graphs only for steps in which every request has a draft of the whole width.
+By itself, vLLM captures full graphs only for steps in which every request drafts the whole width,
+which is `num_speculative_tokens`. A model drafter (EAGLE, MTP) may run beside AgSpec, and drafts `depth` tokens.
 A uniform graph needs all requests to have one query length. A ragged graph lets the lengths differ, up to a bound.
 
 Replaces:

@@ -26,7 +26,7 @@ class Lockstep:
         runner.execute_model = self._execute_or_idle
 
     def agree(self, wanted: int = 0, most: int = sys.maxsize) -> int:
-        """Returns the longest `wanted` of any rank, cut to the least `most`. Every rank must call this once a step."""
+        """Returns the draft length: the ranks' longest `wanted`, cut to their least `most`. All call it once a step."""
         if not self._votes:
             return wanted
         group = get_dp_group()
@@ -39,7 +39,7 @@ class Lockstep:
         return min(longest_wanted, least_most)
 
     def _execute_or_idle(self, step: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        """Gives an idle rank's dummy request the agreed draft length, where vLLM would give it the whole width."""
+        """Gives an idle rank's dummy request the agreed draft length, where vLLM would use the maximum."""
         if kwargs.get("dummy_run") and list(step.num_scheduled_tokens.values()) == [self._runner.decode_query_len]:
             tokens = 1 + self.agree()
             step.total_num_scheduled_tokens = tokens
