@@ -34,6 +34,7 @@ def bench(options: argparse.Namespace) -> None:
     repeats = [[method for method in chosen or ["suffix"] if method != "agspec"]] * options.repeats
     if not chosen:
         repeats.append(["plain", "ngram"])
+    # A race runs AgSpec beside each other method, and a heat is its runs at one number of concurrent sessions.
     race = Race(
         model, workloads.tokenizer(), history, repeats, inputs.messages.print, options.share, options.wait_indexed
     )

@@ -21,7 +21,7 @@ from agspec_core.policies.cost import LIGHT, LOADED, Cost
 from agspec_core.policies.paper import PaperSettings, fixed_length
 from agspec_proto.settings import Settings
 
-COSTS = (LIGHT, LOADED)
+COSTS = (LIGHT, LOADED)  # These are a drafted token's cost at batch sizes of about 1 and 32.
 Speedups = dict[str, list[float]]
 """Each column of the table has one speed-up for each of COSTS."""
 
@@ -64,11 +64,12 @@ def ceiling(lab: Lab) -> list[float]:
 
 
 def sharing(lab: Lab) -> Lab:
+    """Returns a replay in which each session also drafts from the replies of the sessions before it."""
     return lab.sharing(Settings({"share": "1"}).share_bytes)
 
 
 def measure(folder: Path) -> tuple[int, Speedups]:
-    """Returns the workload's number of written tokens, and its speed-ups."""
+    """Returns the workload's number of written tokens, and its speed-ups. The peer is vLLM's `suffix` method."""
     lab = workloads.lab(folder)
     on_tree = Lab(replace(lab.player, index_kind=_native.IndexKind.suffix), lab.episodes, lab.history)
     settings = [setting.capped_for(cost) for cost in COSTS for setting in peer.CANDIDATES]

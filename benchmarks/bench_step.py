@@ -55,6 +55,7 @@ def resident_bytes(pid: int) -> int:
 
 
 def send_file(socket: Path, secret: str) -> None:
+    """Has the sidecar index a large file in the session that `secret` names."""
     text = "".join(stdlib_sources("*/*.py"))[:FILE_CHARS].ljust(FILE_CHARS)
     with endpoints.connect(socket) as channel:
         stub = SessionServiceStub(channel)
@@ -65,6 +66,7 @@ def send_file(socket: Path, secret: str) -> None:
 
 
 def peer_bytes(prompts: list[Sequence[int]]) -> int:
+    """Returns the memory that the prompts take in the peer, which is the cache behind vLLM's `suffix` method."""
     cache = steppers.peer_cache()
     arrays = [numpy.array(prompt, dtype=numpy.int32) for prompt in prompts]
     before = resident_bytes(os.getpid())
@@ -85,6 +87,7 @@ class Bench:
         return [Request(self.text[start - prompt_len : start + 40 * self.steps], prompt_len) for start in starts]
 
     def step_times(self, batch: int) -> dict[str, list[float]]:
+        """Returns each path's seconds a step. The fast lane is a Unix socket, and `paper` the published policy."""
         with contextlib.ExitStack() as stack:
             paths = {
                 "bare socket": stack.enter_context(steppers.bare_stepper()),
@@ -98,7 +101,7 @@ class Bench:
             return take_turns(paths, self.steps, self.gap_s)
 
     def with_shared_replies(self, stack: contextlib.ExitStack, batch: int) -> Sidecar:
-        """Returns a sidecar with a million tokens of shared replies, from other text than the requests write."""
+        """Returns a sidecar whose sessions all draft from a million tokens of earlier, unrelated replies."""
         sidecar = Sidecar(stack, self.requests(batch), "--share")
         for number in range(1000):
             tokens = [1]

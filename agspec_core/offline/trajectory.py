@@ -19,11 +19,13 @@ _DIFF_HEADER = re.compile(r"(\n|\\n)(@@ -\d|@@ \.\.\. @@|\*\*\* Update File: )")
 
 @dataclass(frozen=True)
 class Input:
+    """An input is one message of a prompt."""
+
     text: str
     results: tuple[Result, ...] = ()
-    """A tool's output has the results that the sidecar would be sent."""
+    """If the message is a tool's output, these are the parts of it that the sidecar would be sent to index."""
     tool_calls: tuple["ToolCall", ...] = field(default=(), compare=False)
-    """An earlier reply has the tool calls that its `text` ends with."""
+    """If the message is an earlier reply, these are the tool calls that its `text` ends with."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Call:
-    """A call is one request to the model, with its reply."""
+    """A call is one request to the model, with its reply. Its role names the agent that made it, such as `main`."""
 
     role: str
     inputs: tuple[Input, ...]
@@ -63,7 +65,7 @@ class Call:
     """The output includes the model's reasoning."""
     tool_calls: tuple[ToolCall, ...] = ()
     files: tuple[File, ...] = ()
-    """An adapter opened these files since the previous call."""
+    """The agent opened these files since the previous call."""
     fresh: bool = False
     """A fresh call's inputs are its whole prompt. Other calls' inputs follow the role's last prompt and output."""
     id: str = field(default="", compare=False)
@@ -88,9 +90,9 @@ class Trajectory:
     is_style_stated: bool = False
     """This is true if the log itself says how its tool calls are spelled."""
     is_style_guessed: bool = False
-    """This is true if nothing told how tool calls are spelled, so the spelling with the lower gain was assumed."""
+    """This is true if nothing told how tool calls are spelled, so the style with less speed-up was assumed."""
     template: Callable[[tuple[ToolCall, ...]], str] | None = None
-    """The template spells tool calls. `tool_call_style` is its fallback, and tells whether strings are escaped."""
+    """This renders tool calls by a chat template. `tool_call_style` is the fallback, and says if text is escaped."""
 
     def written(self, call: Call) -> str:
         """Returns all the text that the model decoded in a call."""
@@ -112,7 +114,7 @@ class Trajectory:
 
     @property
     def edit_format(self) -> Literal["text", "diff"]:
-        """Returns the format that the replies show. A log does not state it, as an adapter would."""
+        """Returns `diff` if any reply has a diff's header, since a log does not state how the model writes edits."""
         return "diff" if any(_DIFF_HEADER.search(self.written(call)) for call in self.calls) else "text"
 
     @property

@@ -1,4 +1,4 @@
-"""A profile holds the caps on draft length for each model and role, and the survival curves behind them."""
+"""A profile holds caps on draft length, measured on logs, for each model and each role (an agent such as `main`)."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass
@@ -22,7 +22,7 @@ class Curve:
     cap: int
     steps: int
     survival: tuple[float, ...]
-    """Entry k - 1 is the fraction of steps in which at least k retrieved tokens agreed."""
+    """Entry k - 1 is the fraction of steps in which at least k drafted tokens agreed with the log."""
 
     @classmethod
     def of(cls, lengths: Counter[int], max_len: int, break_even: float) -> "Curve":
@@ -38,6 +38,7 @@ class Curve:
 class Profile:
     cost: Cost
     break_even: float
+    """A cap is the last position that is right in at least this fraction of steps, and is at least 1."""
     curves: dict[str, dict[str, Curve]]
     """The curves are keyed by model and then by role. Both levels have an entry for ALL."""
     tokenizer_fingerprint: str = ""
@@ -87,7 +88,7 @@ def _curves(roles: dict[str, Any]) -> dict[str, Curve]:
 
 
 def _upgraded(curves: dict[str, Curve]) -> dict[str, Curve]:
-    """Returns the curves under today's role names. Of two spellings of a role, the one with more steps counts."""
+    """Returns a version 1 file's curves under current role names. If two merge, the one with more steps counts."""
     return {from_version_1(role): curve for role, curve in sorted(curves.items(), key=lambda each: each[1].steps)}
 
 

@@ -72,6 +72,7 @@ def tokenizer_for(given: str | None, model: str | None, trajectories: Sequence[T
 
 
 def episodes(trajectories: Sequence[Trajectory], tokenizer: Tokenizer, speller: Speller | None = None) -> list[Episode]:
+    """Returns the logged sessions as tokens. A `speller` first rewrites their tool calls in the model's format."""
     found = [tokenize(speller.respell(each) if speller else each, tokenizer) for each in trajectories]
     if kinds := unread(found):
         first = next(each.id for each in trajectories if each.unread)

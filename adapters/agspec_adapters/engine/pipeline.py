@@ -1,8 +1,8 @@
 """Gets drafts for an engine that launches a step while the one before it still runs.
 
 A draft follows from the last step's tokens, so asking for one means waiting for that step to end, and the device
-then idles while the next is prepared. The governor decides when that is worth it. In any other step nothing waits, and
-a model drafter's tokens stay on the device and are verified as they are.
+then idles while the next is prepared. The governor decides from step times when that is worth it. In any other step
+nothing waits, and the tokens of vLLM's own model drafter, its proposals, stay on the device and are verified unchanged.
 """
 
 import time
@@ -29,7 +29,7 @@ class _Request:
     stop_tokens: frozenset[int]
     max_len: int
     first_step: int  # An earlier step's tokens under the same key are another request's.
-    verified_len: int = 0
+    verified_len: int = 0  # The engine has verified this many of the sidecar's tokens since the last report.
 
 
 @dataclass(slots=True)
@@ -38,6 +38,7 @@ class _LaunchedStep:
     output: Output
     is_timed: bool
     is_held: bool
+    """If true, the governor chose to run the step without the sidecar's drafts."""
     draft_share: float
     drafts: _Drafts
     """The engine runs these drafts, which it may have cut or padded."""
@@ -70,7 +71,7 @@ class Pipeline:
         self.governor = governor or Governor(link.gains.append, has_drafter=has_drafter)
         self._is_held = False
         self._has_drafter = has_drafter
-        self._steps_ahead = steps_ahead
+        self._steps_ahead = steps_ahead  # This many earlier steps may still run when the engine launches one.
         self._requests: dict[str, _Request] = {}
         self._in_flight: deque[_LaunchedStep] = deque()
         self._launches = 0
@@ -155,7 +156,7 @@ class Pipeline:
         self._drafts = drafts
 
     def _wait_and_ask(self, room: Mapping[str, int], proposals: Proposals, budget: int) -> dict[str, list[int]]:
-        """The device idles from `_read` until the next launch, so all that can wait is done while the sidecar works."""
+        """Returns the drafts. The device idles until the next launch, so bookkeeping runs while the sidecar works."""
         self._read(keep=1)
         last_step = None
         written: _Written = {}
@@ -258,9 +259,9 @@ class Pipeline:
 
 
 def _steps_alone(tokens: list[int], proposal: Sequence[int]) -> float:
-    """Returns a lower bound on the steps that `tokens` would have taken without retrieval.
+    """Returns a lower bound on the steps that `tokens` would have taken without the sidecar's drafts.
 
-    Beyond its proposal, a model drafter is taken to get its whole depth right at each step.
+    Beyond its proposal, a model drafter is taken to get as many tokens right at each step as it proposed.
     """
     if not proposal:
         return len(tokens)

@@ -1,4 +1,4 @@
-"""A step reaches the sidecar over the fast lane or over gRPC. Neither blocks beyond the time it is given."""
+"""A step reaches the sidecar over a plain Unix socket (the fast lane) or gRPC. Neither blocks past its time-out."""
 
 import os
 import queue

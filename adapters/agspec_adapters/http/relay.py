@@ -1,4 +1,4 @@
-"""Passes adapters' calls from the model server's port to its sidecar. docs/api.md describes the calls."""
+"""Passes agents' session calls from the model server's port to its sidecar. docs/api.md describes the calls."""
 
 import hmac
 import json
@@ -59,7 +59,7 @@ def refusal(status: int, cause: str) -> Answer:
 
 
 def _proves_key(raw: bytes, api_keys: Sequence[str]) -> bool:
-    """Returns whether the body holds the proof of one of `api_keys`.
+    """Returns whether the body holds an HMAC made with one of `api_keys`, since a router may drop the headers.
 
     The body is not parsed, since parsing a large one would hold the interpreter for seconds.
     """

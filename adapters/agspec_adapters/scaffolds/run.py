@@ -20,7 +20,7 @@ from agspec_proto.files.text import decode
 READ_TIMEOUT_S = 10
 _MAX_FILE_BYTES = 1 << 20
 _MAX_READS = 4  # One command causes at most this many files to be fetched.
-_CUT_CHARS = 15_000  # Scaffolds cut longer output.
+_CUT_CHARS = 15_000  # Agent programs cut longer output, so the model saw only part of the file.
 _PATH = re.compile(r"(?![-+]|[\d,$;p ]+$)[^*?<>$`]+")
 
 Shell = Callable[[str], str]
@@ -28,7 +28,7 @@ Shell = Callable[[str], str]
 
 
 class Run(Session):
-    _EXPECTS_SERVER = True
+    _EXPECTS_SERVER = True  # No outage is reported until the first model call shows where the server is.
 
     def __init__(self, shell: Shell | None = None, **options: Any) -> None:
         super().__init__(**options)
@@ -37,9 +37,9 @@ class Run(Session):
         self._reading = threading.Lock()
 
     def tag_for(self, model: str, arguments: Mapping[str, Any], role: str, **more: Any) -> dict[str, Any]:
-        """Returns a LiteLLM call's arguments, tagged only if the call goes to the user's own server.
+        """Returns a LiteLLM call's arguments, with the session's id and `role` only if it goes to the user's server.
 
-        `more` holds the arguments that the scaffold will add later.
+        `role` names the calling agent, such as `main`. `more` holds arguments that the agent program will add later.
         """
         with guarded("call not tagged"):
             added = {key: value for key, value in more.items() if value}
@@ -54,7 +54,7 @@ class Run(Session):
         return dict(arguments)
 
     def whole_file(self, path: str, text: str) -> None:
-        """Sends a file's text if it has changed. CRLF becomes LF, since scaffolds show files that way."""
+        """Sends a file's text if it has changed. CRLF becomes LF, since agent programs show files that way."""
         text = text.replace("\r\n", "\n")
         if self._sent.get(path) != hash(text):
             self._sent[path] = hash(text)
@@ -73,7 +73,7 @@ class Run(Session):
             self.fetch(posixpath.join(folder, path))
 
     def fetch(self, path: str, shown_as: Callable[[str], str] = str) -> None:
-        """Sends the whole of a file, without holding up the agent."""
+        """Sends a whole file without holding up the agent. `shown_as` turns its text into what the model sees."""
         if self.shell:
             threading.Thread(target=self._fetch, args=(self.shell, path, shown_as), daemon=True).start()
 

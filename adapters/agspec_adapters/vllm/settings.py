@@ -10,7 +10,7 @@ class UnsupportedSetupError(UserError, ValueError):
 
 
 def plugin_settings() -> Settings:
-    """Returns checked settings. Each of vLLM's processes reads them for itself, from the variables and the file."""
+    """Returns checked settings. Each of vLLM's processes reads them from its environment and the settings file."""
     try:
         settings = Settings()
         settings.check(Reader.PLUGIN)

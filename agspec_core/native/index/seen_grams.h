@@ -7,7 +7,7 @@
 namespace agspec {
 
 // Holds a fingerprint of every run of kLength tokens in a corpus. They tell new text from resent text
-// wherever it has moved to, which a common prefix cannot once a condenser rewrites earlier turns.
+// wherever it has moved to, which a common prefix cannot once an agent shortens its earlier turns.
 // A false positive (about one in a billion) only leaves a token unindexed.
 class SeenGrams {
  public:
@@ -40,7 +40,7 @@ class SeenGrams {
   }
 
  private:
-  // Shards keep each rehash short, since it happens under the lock that steps take.
+  // Shards keep each rehash short, since it happens under a lock that drafting waits for.
   struct Shard {
     std::vector<uint32_t> slots;  // An empty slot holds zero.
     size_t count = 0;

@@ -4,8 +4,8 @@
 
 namespace agspec {
 
-// Counts the tokens that the model has written in each context, for one session. The table grows to a bound, and then
-// contexts compete for its rows.
+// Counts the tokens that the model has written in each context, for one session. A context is a hash of a few earlier
+// tokens, such as the last one and the open bracket. The table grows to a bound, and then contexts compete for rows.
 class ContextCounts {
  public:
   static constexpr size_t kFollowers = 5;
@@ -48,7 +48,7 @@ class ContextCounts {
     return hash & (rows_.size() - 1);
   }
 
-  // A row that has seen more than one token is not given up at once. Each attempt halves its last count.
+  // Returns whether `hash` got the row. A row whose counts add up to more than 1 stays, with its last count halved.
   bool take_over(Row& row, uint32_t hash) {
     if (row.counts[0] > 1 || row.counts[1] > 0) {
       *(std::ranges::find(row.counts, 0) - 1) /= 2;

@@ -13,7 +13,8 @@ class TokenStats {
   ContextCounts counts;
 
   using Slots = std::array<uint16_t, 4>;
-  // Returns the bias slots for `token` after `context`, which must not be empty.
+  // Returns where four learned biases are kept: for `token`, for the last token of `context`, and for `token` after
+  // the last one and the last two. The context must not be empty.
   static Slots slots(Tokens context, Token token) {
     uint64_t one = mix(1, context.back());
     uint64_t two = mix(one, context.size() > 1 ? from_end(context, 1) : kNone);
@@ -51,7 +52,7 @@ class TokenStats {
  private:
   static constexpr size_t kBiasSlots = 16384;
   static constexpr size_t kAgeSlots = 4096;
-  static constexpr float kBiasScale = 4096;
+  static constexpr float kBiasScale = 4096;  // A stored bias of this size is 1 in log-odds.
 
   std::array<int16_t, kBiasSlots> biases_{};
   std::array<uint16_t, kAgeSlots> written_at_{};

@@ -6,17 +6,19 @@
 namespace agspec {
 namespace {
 
-constexpr float kScarcityRate = 0.1f;
+constexpr float kScarcityRate = 0.1f;  // Each step has this weight in the moving average `scarcity_`.
 // A price is the time that verifying one drafted token takes, as a fraction of a step.
 constexpr float kHopelessPrice = 0.7f;
 // A short context takes at most this fraction off the price, as no token is free.
 constexpr float kMostDiscount = 0.9f;
+// `stop_reason` reports an obstacle once it has lasted for this many steps, or request starts, in a row.
 constexpr uint32_t kStoppedSteps = 40;
 constexpr uint32_t kStoppedLateSteps = 3;
 constexpr uint32_t kStoppedStarts = 3;
 constexpr uint32_t kMaxPaddedRequests = 4096;  // This limit bounds the work that a wrong request count can cause.
 constexpr std::chrono::seconds kLongestPrefill(60);
-// Choosing a token takes about a microsecond. A step that drafts more than this follows long matches without choosing.
+// Choosing a token takes about a microsecond. After a step that drafts more tokens than this, the next is hurried: it
+// follows long matches without choosing.
 constexpr size_t kUnhurriedTokens = 1024;
 constexpr size_t kLongCopy = 16;  // A hurried step does not index an accepted draft of this length or more.
 // When a request copies text in another spelling, such as JSON's, this many of the source's tokens around the copied
@@ -72,7 +74,7 @@ void cut(Draft& draft, size_t len) {
   if (len == 0) draft.clear();
 }
 
-// Returns what the best token left out would have saved.
+// Cuts the drafts to `budget` tokens in all, and returns the steps that the best token left out would have saved.
 float cut_to_budget(std::span<Draft* const> drafts, const StepCost& cost, uint32_t budget) {
   thread_local std::vector<uint32_t> lens;
   float forgone = divide_budget(savings_of(drafts), cost, budget, lens);
@@ -108,7 +110,7 @@ Batch::Batch(std::shared_ptr<Policy> policy, Setup setup, std::shared_ptr<CopyQu
 void Batch::start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const std::string& role, Tokens prompt,
                   Members member, std::shared_ptr<Usage> usage) {
   policy_->check(index->text());
-  auto ticket = index->ticket;  // The index counts its running requests by the copies of this pointer.
+  auto ticket = index->ticket;
   uint32_t document = index->add_prompt(prompt);
   Tokens tail = last(prompt, kMaxMatch);
   Request request{std::move(index), std::move(ticket),          &policy_->role(role), member,
@@ -254,7 +256,7 @@ void Batch::study(Request& request) {
 void Batch::propose(Request& request, const Row& row, float price) {
   uint32_t max_len = row.finished || !policy_->enabled ? 0 : row.max_draft_len;
   Draft& draft = request.draft;
-  // Where all drafts are padded to one length, a request cannot buy its own.
+  // A longer context makes a token cost more, but that is ignored where all drafts are padded to one length.
   float surcharge = uniform_lens_.empty() ? cost_.surcharge(request.prompt_len + request.output_len) : 0;
   surcharge = std::max(surcharge, -kMostDiscount * price);
   DraftQuery query{request.context,   request.document, *request.role, max_len,
@@ -264,7 +266,7 @@ void Batch::propose(Request& request, const Row& row, float price) {
   // `savings[len]` is the time, in steps, that a draft of `len` tokens is expected to save.
   for (size_t len = 1; len < draft.savings.size(); ++len) draft.savings[len] -= surcharge * len;
   draft.proposed_len = common_prefix(draft.tokens, row.proposal);
-  // Without chances, a draft cannot be weighed against the proposal, so the draft may only extend the proposal.
+  // A draft without probabilities cannot be weighed against the model drafter's proposal, so it may only extend that.
   if (draft.chances.empty() && draft.proposed_len < row.proposal.size()) draft.clear();
 }
 

@@ -25,7 +25,7 @@ struct StepInput {
 
 struct Drafts {
   std::vector<uint32_t> draft_lens, match_lens, corpora, forms, tokens, lost_request_ids;
-  std::vector<float> chances;
+  std::vector<float> chances;  // Each drafted token has a probability here, if the policy estimates them.
 };
 
 // These are the fields of EngineSetup in engine.proto that bear on a draft's length.
@@ -46,10 +46,11 @@ Draft draft_once(Policy& policy, LiveIndex& index, Tokens context, const std::st
 // Drafts for one engine's running requests. The class is thread-safe.
 class Batch {
  public:
-  // `copies` may be null.
+  // `copies`, if not null, gets text that requests copy with other escapes or indentation, to be indexed that way.
   explicit Batch(std::shared_ptr<Policy> policy, Setup setup = {}, std::shared_ptr<CopyQueue> copies = {});
 
   // Indexes the prompt without holding up steps, then admits the request. A reused id replaces the old request.
+  // `role` names the calling agent, and `member` is the session's bit among the sessions that share `index`.
   void start(uint32_t request_id, std::shared_ptr<LiveIndex> index, const std::string& role, Tokens prompt,
              Members member = 1, std::shared_ptr<Usage> usage = {});
 
@@ -57,10 +58,11 @@ class Batch {
   // Throws invalid_argument, having changed nothing, if the columns do not fit together.
   void step(const StepInput& step, Drafts& drafts);
 
-  // Learns from the last step, and looks for copies in another spelling. Call this after sending the step's answer.
+  // Learns from the last step, and looks for text to put in `copies`. Call this after sending the step's answer.
   void run_deferred();
 
   size_t request_count();
+  // Returns a drafted token's price in a recent step: the time to verify the token, as a fraction of a step.
   double usual_price();
   // Returns why the engine has had no drafts for a while. The reason is empty if there were drafts, or nothing to copy.
   std::string stop_reason();
@@ -68,7 +70,7 @@ class Batch {
  private:
   struct Request {
     std::shared_ptr<LiveIndex> index;
-    std::shared_ptr<const int> ticket;
+    std::shared_ptr<const int> ticket;  // The index counts its running requests by the copies of this pointer.
     Role* role;
     Members member;
     uint32_t document;           // Output is appended to this document of the session corpus.
@@ -81,7 +83,7 @@ class Batch {
 
   // A row is one request's part of a step.
   struct Row {
-    Tokens written, proposal;
+    Tokens written, proposal;  // The proposal is the draft of vLLM's own drafter, if it has one.
     uint32_t verified_len, max_draft_len;
     bool finished;
     Request* request = nullptr;
@@ -96,7 +98,7 @@ class Batch {
   void propose(Request& request, const Row& row, float price);
   // Cuts the drafts to the lengths that do pay, within the step's budget.
   void cut_drafts(std::span<Draft* const> drafts, const StepInput& step);
-  // Cuts all drafts to the one of `uniform_lens_` that pays best.
+  // Cuts all drafts to the best of `uniform_lens_`. The cost model is reliable up to `trusted` drafted tokens a step.
   void cut_uniformly(std::span<Draft* const> drafts, const StepInput& step, size_t trusted);
   // Returns the step's timing, with the mean context of its drafted tokens filled in.
   Timing timing_of(const StepInput& step) const;
@@ -104,10 +106,10 @@ class Batch {
 
   const std::shared_ptr<Policy> policy_;
   const std::shared_ptr<CopyQueue> copies_;
-  std::vector<uint32_t> uniform_lens_;  // The lengths ascend.
+  std::vector<uint32_t> uniform_lens_;  // If not empty, the engine pads all drafts to one of these ascending lengths.
   std::mutex mutex_;
   std::unordered_map<uint32_t, Request> requests_;
-  std::vector<uint32_t> stepped_ids_;  // These requests wrote in the last step, and have not been studied yet.
+  std::vector<uint32_t> stepped_ids_;  // These requests wrote in the last step, and `run_deferred` has yet to run.
   StepCost cost_;
   // These count unbroken runs of steps or starts, for `stop_reason`.
   uint32_t late_steps_ = 0;

@@ -114,11 +114,12 @@ def may_be_log(path: Path) -> bool:
 
 
 def must_be_log(path: Path) -> bool:
+    """Returns whether the suffix is one that only logs have, unlike .json or .txt."""
     return _kind(path) in ("traj", "jsonl", "ndjson", "parquet")
 
 
 def read(source: Path, on_skip: Callable[[FileError], None] | None = None) -> list[Trajectory]:
-    """Returns the sessions in a file or a folder of OpenHands events. Without `on_skip`, a torn line is an error."""
+    """Returns the sessions in a file or a folder of OpenHands events. Without `on_skip`, a broken line raises."""
     if parquet.is_parquet(source):
         rows = (_Entry(source, number, row) for number, row in parquet.rows(source))
         return _with_calls(source, _parse(source, rows))
@@ -146,6 +147,7 @@ def read(source: Path, on_skip: Callable[[FileError], None] | None = None) -> li
             for error in salvaged.errors:
                 on_skip(error)
         for line, value in values:
+            # A list is split into entries, unless it is one conversation in a file of several values.
             is_spread = isinstance(value, list) and (len(values) == 1 or not messages.is_conversation(value))
             items = value if is_spread else [value]
             entries += [_Entry(path, line, item) for item in items]

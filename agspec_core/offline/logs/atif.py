@@ -29,7 +29,7 @@ class _Agent:
         self._record = entry
         self._role = role
         embedded = enumerate(field(entry, "subagent_trajectories", list, []))
-        self._announcer = ""  # After a reply without tool calls, this is the reply's role. Otherwise it is empty.
+        self._announcer = ""  # This is the last reply's role if it had no tool calls, which may follow in a new step.
         self._children = {string_at(each, "trajectory_id") or str(number): each for number, each in embedded}
 
     def read(self) -> None:
@@ -55,7 +55,7 @@ class _Agent:
             self._read_child(name)
 
     def _reply(self, step: Any, role: str, open_role: str) -> str:
-        """Adds a step of the agent. Returns the role whose reply the next step may continue, or an empty string."""
+        """Adds a step. Returns the role, such as `main`, whose reply the next step may continue, or an empty string."""
         entries = field(step, "tool_calls", list, [])
         calls = [logged_call(each, string_at(each, "tool_call_id"), "function_name") for each in entries]
         message = text_of(step.get("message"))

@@ -31,7 +31,7 @@ def parse(text: str, name: str) -> list[Trajectory]:
                 chat = []
             else:
                 turns = (Turn("assistant" if who == speaker else "user", words) for who, words in chat)
-                conversation.resend([Turn("system", system), *turns], 0, speaker)
+                conversation.resend([Turn("system", system), *turns], 0, speaker)  # With 0, the whole prompt is new.
                 conversation.add(Turn("assistant", said), speaker)
             chat.append((speaker, said))
             system = next_system

@@ -21,7 +21,7 @@ def random_part(id: str) -> str:
 
 
 def wording(turn: Turn) -> str:
-    """Returns a reply without what clients change: thinking, spaces, signs, and the order and escaping of arguments."""
+    """Returns a reply without what clients change: thinking, spaces, punctuation, and how arguments are encoded."""
     values = (value for call in turn.calls for _, value in sorted(arguments_of(call).items()))
     arguments = (
         each if isinstance(each, str) else json.dumps(each, ensure_ascii=False, sort_keys=True) for each in values

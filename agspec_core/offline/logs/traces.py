@@ -23,8 +23,10 @@ _MAX_NESTING = 8
 @dataclass(frozen=True)
 class _Generation:
     start: tuple[float, str]
+    """This sorts calls by start time, which a log gives as either a number or a date."""
     exchange: dict[str, Any]
     wording: list[str]
+    """These are the replies' letters and digits, by which a call that is logged twice is recognised."""
 
 
 class Spans:

@@ -1,4 +1,4 @@
-"""Plays episodes through the native step, the same code that serves an engine."""
+"""Replays episodes, which are logged sessions as tokens, through the same C++ drafting code that serves an engine."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +16,12 @@ from agspec_core.text.tokenizer import Tokenizer
 Progress = Callable[[int], None]
 """A progress callback gets the number of tokens just replayed."""
 
-_CONTEXT_ONLY_TOKENS = 16
+_CONTEXT_ONLY_TOKENS = 16  # Without `Sources.prompts`, a request gets only this much of its prompt's end.
 
 
 @dataclass(frozen=True)
 class Sources:
-    """Sources choose what the live corpora get. The defaults match a sidecar with an adapter and an engine."""
+    """Sources choose which of a session's own text is indexed. The defaults match a sidecar that is sent all of it."""
 
     scope: Literal["session", "call"] = "session"
     """With "call", a request sees only its own prompt and output."""
@@ -29,12 +29,13 @@ class Sources:
     tool_outputs: bool = True
     files: bool = True
     forms: bool = True
+    """If true, text is also indexed as the model may rewrite it, such as in a diff or a JSON string."""
 
 
 class RespellingBatch(_native.Batch):
-    """This batch learns spellings between steps, as the sidecar does while the model runs.
+    """Between steps, this batch indexes text again with the escapes and indentation that a reply copies it in.
 
-    A spelling that is learned after one step first serves the step after next.
+    As in the sidecar, text that is indexed after one step first serves the step after next.
     """
 
     def __init__(self, policy: _native.Policy, tokenizer: Tokenizer) -> None:
@@ -101,7 +102,7 @@ def call_scores(episode: Episode, steps: Sequence[list[Verification]]) -> list[C
 
 
 def decode(batch: _native.Batch, output: list[int]) -> list[Verification]:
-    """Returns the steps that write `output`. The batch is not told its length, which a live engine would not know."""
+    """Returns the steps in which request 0 writes `output`. Like an engine, the batch does not know its length."""
     steps = [NO_DRAFT]
     position = 0
     while True:

@@ -73,6 +73,7 @@ class Totals:
         return self.tokens / self.steps
 
     def speedup(self, cost: Cost) -> float:
+        """Returns the modelled speed-up over plain decoding. `cost.per_token` is a fraction of a step's time."""
         return self.tokens / (self.steps + cost.per_token * self.drafted)
 
 

@@ -61,7 +61,7 @@ def _findings(settings: Settings, server: Server | None) -> Iterator[Finding]:
     if server:
         yield from _check_plugin(server)
         yield from _check_privacy(server_status)
-    # The socket comes first, as it tells the most, and a server's own settings may name the `tcp` that it serves.
+    # The Unix socket gives the fullest status, so it comes before the setting `tcp`, which a server may have too.
     addresses: list[Address] = [settings.socket]
     if settings.tcp:
         addresses.append(settings.client_address())
@@ -105,11 +105,12 @@ def _check_url(server: Server) -> Iterator[Finding]:
 
 
 def _status(address: Address, settings: Settings, server_status: Any) -> pb.GetStatusResponse | None:
-    """Returns the status of the sidecar at `address`, or None if it answers over `tcp`, where it gives no status."""
+    """Returns the status of the sidecar at `address`, or None if it answers over TCP, where it gives no status."""
     if isinstance(address, ModelServer):
         return source.from_json(server_status)
     if isinstance(address, Path):
         return source.from_socket(settings.engine_address)
+    # The call names no session, so TextLostError, which means an unknown session, shows that a sidecar answers.
     with contextlib.closing(GrpcChannel(address, "")) as channel, contextlib.suppress(TextLostError):
         channel.call("GetSession", sessions_pb2.GetSessionRequest(), CALL_S)
     return None

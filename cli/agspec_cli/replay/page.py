@@ -25,7 +25,7 @@ _SOURCES = {
 
 
 def html_of(report: Report, profile: Profile | None) -> str:
-    """Returns the report as a page, which has the details too if a `profile` is given."""
+    """Returns the report as a page. With a `profile`, the measured caps on draft length, the page has charts too."""
     parts = []
     if report.answer:
         parts += [f"<p>{escape(line)}</p>" for line in report.answer.advice()]
@@ -80,7 +80,7 @@ def _survival(profile: Profile) -> str:
 
 
 def _example_call(score: Score) -> CallScore:
-    """Returns the call that drew most evenly on the corpora, preferring calls that fit the page."""
+    """Returns the call whose accepted tokens came most evenly from the `_SOURCES`, preferring calls that fit."""
 
     def merit(call: CallScore) -> tuple[bool, float]:
         accepted: dict[int, int] = defaultdict(int)

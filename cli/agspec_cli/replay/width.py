@@ -1,4 +1,4 @@
-"""Works out, without vLLM, the draft width that a model would get on a GPU with vLLM 0.36."""
+"""Works out, without vLLM, the width (the longest draft, in tokens) that a model would get on a GPU with vLLM 0.36."""
 
 import re
 from collections.abc import Iterable

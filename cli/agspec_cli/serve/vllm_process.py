@@ -24,8 +24,10 @@ class VllmProcess:
         self._command = [*python_module("agspec_adapters.vllm.serve"), *arguments]
         self._engine_address = settings.engine_address
         self._cleanup = contextlib.ExitStack()
+        # A starting worker notes in this folder what it is doing, so a note that is left names a crash's cause.
         self._notes = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agspec-")))
         self._environment = {**environment, STARTING_VARIABLE: str(self._notes)}
+        # Each step down gives up more: first some CUDA graphs, then long drafts, and then all of AgSpec's drafts.
         next_step = STEPS_DOWN.index(settings.step_down) + 1 if settings.step_down else 0
         self._steps_left = list(STEPS_DOWN[next_step:])
         self._step = settings.step_down
@@ -48,11 +50,11 @@ class VllmProcess:
         may_restart = self._process.returncode and not self._is_stopping and self._steps_left
         cause = self._cause() if may_restart else ""
         if cause:
-            if SINGLE_STATE in cause:
+            if SINGLE_STATE in cause:  # vLLM goes back to its own GDN state for each drafted token.
                 self._environment[variable("single-state")] = "0"
                 flag = "--agspec-no-single-state"
             else:
-                if UNCHECKED in cause:
+                if UNCHECKED in cause:  # No check has covered drafts in these layers, so only the last step will do.
                     del self._steps_left[:-1]
                 self._step = self._steps_left.pop(0)
                 flag = f"--agspec-step-down {self._step}"

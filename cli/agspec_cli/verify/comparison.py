@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from agspec_cli.verify.traffic import Request
 
 FLOAT32_TOLERANCE = 1e-3
-"""A gap up to this is rounding even in float32. A wrong context gives hundreds of times as much."""
+"""Rounding moves log-probabilities this far even in float32. A wrong context moves them hundreds of times as far."""
 _LEAST_LOGPROB = -1e3  # A token that a grammar rules out has minus infinity, which the HTTP API writes as -9999.
 
 Logprobs = Mapping[int, float]

@@ -17,7 +17,7 @@ _PREAMBLE = re.compile(
 _EXIT_CODE = re.compile(r"(?:Exit code:|exited with code|<returncode>) ?(-?\d)")
 _ATTACHMENT = re.compile(r"^ {0,3}```|<\w{0,20}(?:file|path|attach|document)", re.MULTILINE)
 _NUMBERED_LINES = re.compile(r"(?:^ {0,8}L?\d.{0,400}\n){8}", re.MULTILINE)
-# The sidecar applies a diff to its copy of a file unless the command shows that no edit was made, as this no-op does.
+# Text that a user pasted gets the shell's no-op as its command, so that the sidecar takes no diff in it for an edit.
 _PASTED = ":"
 _OUTPUT_KEYS = ("output", "output_head", "output_tail")
 
@@ -50,7 +50,7 @@ class NewResults:
         self._seen: set[tuple[int, int]] = set()
 
     def take(self, turns: Iterable[Turn]) -> list[Result]:
-        """Returns the results that no earlier call has returned.
+        """Returns the results that this method has not returned before.
 
         A result that comes twice in a conversation counts twice, as when a file returns to an earlier version.
         """

@@ -51,7 +51,7 @@ class Turn:
     calls: list[Call] = field(default_factory=list)
     reasoning: str = ""
     answers: str = ""
-    """A tool's result has the id of its call here."""
+    """If the turn is a tool's result, this is the id of the tool call that it answers."""
     failed: bool = False
     unread: list[str] = field(default_factory=list)
     """These are the kinds of the parts that were not understood. Only those parts' plain text is in `text`."""

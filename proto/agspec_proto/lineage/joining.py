@@ -19,7 +19,7 @@ GROUP_ADVICE = (
 
 class Rule(NamedTuple):
     one_team: bool = False
-    """The operator has said that callers may read each other's text."""
+    """If true, the operator lets callers read each other's text, so ids and group names need not look random."""
 
     def admits_id(self, name: str) -> bool:
         return bool(name) and (self.one_team or is_unguessable(name))

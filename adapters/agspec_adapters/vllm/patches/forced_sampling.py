@@ -1,4 +1,4 @@
-"""Lets the self-check read the logits of a step, and choose the tokens that the step samples.
+"""Lets the plugin's start-up check of drafts read a step's logits, and choose the tokens that the step samples.
 
 Replaces:
     vllm.v1.worker.gpu.sample.sampler:Sampler.apply_sampling_params

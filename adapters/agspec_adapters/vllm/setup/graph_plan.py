@@ -13,18 +13,19 @@ from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModu
 @dataclass(frozen=True)
 class Plan:
     kind: Literal["ragged", "uniform", "piecewise", "none"]
+    """Full graphs are `ragged` if one step's drafts may differ in length, and `uniform` if they must not."""
     reason: str
 
 
 class _Support(NamedTuple):
     replays_prompts: bool
-    """If true, every back end replays any step."""
+    """If true, every back end can replay any step from a full graph, even a step with prefill."""
     obstacle: str
     """This says why a back end cannot replay even ragged decode steps, and is empty if all can."""
 
 
 def choose(runner: Any, user_chose_ragged: bool) -> Plan:
-    """Returns the plan and sets its flags, so call this function before the runner sets up its attention."""
+    """Returns the plan and sets vLLM's flags for it, so call this function before the runner sets up its attention."""
     compilation = runner.compilation_config
     speculation = runner.speculative_config
     if not compilation.cudagraph_mode.has_full_cudagraphs():
@@ -75,7 +76,7 @@ def _support(runner: Any) -> _Support:
     for layer, cache in runner.get_kv_cache_layer_configs().items():
         backend = layers[layer].get_attn_backend()
         builder = backend.get_builder_cls()
-        # A ragged graph is captured for the whole width. With a graph for each length, the timings choose among them.
+        # A ragged graph is captured for the longest draft. With a graph for each length, step times choose among them.
         if backend.get_name().startswith("TRITON_ATTN") and config.scheduler_config.async_scheduling:
             return _Support(False, f"{backend.__name__} splits a long context only in graphs for short drafts")
         if builder.get_cudagraph_support(config, cache.spec) == AttentionCGSupport.ALWAYS:
@@ -88,6 +89,6 @@ def _support(runner: Any) -> _Support:
 
 
 def _has_own_decode_kernels(model: Any) -> bool:
-    """Returns whether the model has its own decode kernels, and so settles when built if steps may be ragged."""
+    """Returns whether the model has its own decode kernels, which take ragged steps only if built for them."""
     package = type(model).__module__.rpartition(".")[0]
     return package.startswith("vllm.models.") and bool(importlib.util.find_spec(f"{package}.specialized_decode"))
