@@ -57,7 +57,7 @@ def closing(bench: Bench) -> dict[str, float]:
             stub.CloseSession(sessions_pb2.CloseSessionRequest(secret=secret))
             longest_step()
             usual.append(longest_step())
-            sidecar.link.send([Row("huge", 0, 0)])
+            sidecar.link.send([Row("huge", 0, 0)])  # The request has verified no drafted tokens, and asks for none.
             time.sleep(0.01)
             sidecar.link.end("huge", 0)
             worst.append(longest_step())

@@ -54,7 +54,7 @@ def read_log(path: Path) -> Trajectory | None:
 
 
 def read_run(path: Path) -> Trajectory:
-    """Returns a run from the trajectory viewer, which keeps ATIF's steps under names of its own."""
+    """Returns a run from `VIEWER`, which keeps the steps of the agent log format ATIF under names of its own."""
     steps = [
         {
             "source": step["role"],
@@ -112,7 +112,7 @@ SWE = Source("Renox134/SWE-agent-benchmark", "d06de0f01b3ca66b67623ee50c906a5ae6
 MINI = Source("SWE-agent/mini-swe-agent", "ec0e8e849fea5b1619deb1753007201000904672", "pull/816/head")
 VIEWER = Source("Slimshilin/ATIF-trajectory-viewer", "df40f5ba17c3303ab63bbd420dc2e0a26c7c3a48", "main")
 CHATDEV = Source("OpenBMB/ChatDev", "31fd994416a251ecdeb1f0a73c329271743bfb56", "chatdev1.0")
-# These benchmarks are left out: questions, puzzles, and two that would push tasks the shipped weights saw into eval.
+# Questions and puzzles are left out. So are the last two, which would move AgSpec's training tasks into the eval part.
 _LEFT_OUT = "aalcr|arcagi|deepsynth|gaia|gpqa|hle|labbench|omnimath|seal0|widesearch|cybergym|swebenchpro"
 _CODING_RUN = rf"public/runs/(hi-(?!{_LEFT_OUT})\w+-\w+-\w+)-.*\.json"
 RECIPES = {
@@ -174,7 +174,7 @@ def sessions(recipe: Recipe, clone: Path, found: list[tuple[str, str]]) -> list[
 
 
 def split(found: list[Trajectory], most: int) -> dict[str, list[Trajectory]]:
-    """Returns the history and eval parts. Sampling follows the split, so that `most` moves no task between them."""
+    """Returns the parts to train on (history) and to measure (eval). `most` limits them, but moves no task across."""
     ordered = sorted(found, key=lambda each: hashlib.md5(each.id.encode(), usedforsecurity=False).digest())
     third = len(ordered) // 3
     return {"history": ordered[:third][: most // 3], "eval": ordered[third:][: most - most // 3]}

@@ -21,11 +21,12 @@ from agspec_core.policies.cost import Cost
 from agspec_core.text.token_traits import token_traits
 
 EPOCHS = 15
-COST = Cost(0.03, 64)  # The cost is between light and loaded, since one set of weights serves both.
-# The values say how often a session is played with a global corpus, a shared one, both, and neither.
+COST = Cost(0.03, 64)  # A drafted token takes 3% of a step, between light and heavy load, as the weights serve both.
+# A key gives the fractions of the other sessions in the global (fixed) and the shared (growing) corpus. Its value says
+# how often a session is played that way.
 SET_UPS = {(1.0, 0.0): 0.25, (0.0, 1.0): 0.3, (0.5, 0.5): 0.3, (0.0, 0.0): 0.15}
-WITHOUT_TRAITS = 0.1  # This fraction of sessions has no token traits, as in an engine without a tokenizer.
-WITHOUT_COUNTS = 0.35  # This fraction of sessions uses no token counts, as in an engine under load.
+WITHOUT_TRAITS = 0.1  # This fraction of sessions knows nothing of its tokens' text, as without a tokenizer.
+WITHOUT_COUNTS = 0.35  # This fraction of sessions drafts nothing from token frequencies, as under load.
 SHARE_BYTES = 1 << 30
 
 
@@ -42,7 +43,7 @@ def set_up(policy: _native.AdaptivePolicy, others: Sequence[Episode], chance: ra
 
 
 def train(histories: Sequence[Sequence[Episode]]) -> list[float]:
-    """Returns the mean of the weights after each of the last sessions. The final ones lean towards the last session."""
+    """Returns the weights averaged over the later epochs, since the final weights lean towards the last session."""
     sessions = [(each, [other for other in history if other is not each]) for history in histories for each in history]
     player = Player(workloads.tokenizer(), adaptive.INDEX)
     policy = adaptive.untrained_policy(COST)

@@ -1,4 +1,4 @@
-"""Loads workloads for the replay benchmarks. A workload is a folder with eval.jsonl.gz and history.jsonl.gz."""
+"""Loads workloads: folders of agent sessions to measure (eval.jsonl.gz) and to draft from (history.jsonl.gz)."""
 
 import argparse
 import functools
@@ -34,6 +34,7 @@ def tokenizer() -> Tokenizer:
 
 
 def episodes(path: Path, using: Tokenizer | None = None) -> list[Episode]:
+    """Returns the file's logged sessions as tokens."""
     return [tokenize(trajectory, using or tokenizer()) for trajectory in logs.read(path)]
 
 

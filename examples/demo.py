@@ -53,7 +53,7 @@ class Inventory:
     def low_stock(self, threshold=5):
         return sorted(name for name in self.stock if self.available(name) < threshold)
 '''
-# Like most scaffolds, the prompt shows the file with line numbers, which the model will not write.
+# Like most coding agents, the demo shows the file with line numbers, which the model will not write.
 VIEW = "".join(f"{number}|{line}" for number, line in enumerate(FILE.splitlines(keepends=True), 1))
 # A model this small explains the file unless its answer is started for it.
 ANSWER_START = 'class Warehouse:\n    """'
@@ -137,7 +137,7 @@ def watch_drafts(llm: Any) -> dict[int, Draft]:
 
 
 def sources(run: Run) -> list[Corpus]:
-    """Returns, for each token, the corpus whose draft supplied it."""
+    """Returns each token's source: the workspace (opened files), the session (prompt and reply) or none."""
     found = [Corpus.NONE] * len(run.tokens)
     for start, draft in run.drafts.items():
         for position, token in enumerate(draft.tokens, start):

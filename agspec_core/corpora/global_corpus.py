@@ -1,4 +1,4 @@
-"""The global corpus: building it, and its file.
+"""Builds and opens the global corpus, which is fixed text that every request may draft from.
 
 The file is little-endian: a header of HEADER_BYTES, then the text, then the suffix array, both as
 32-bit words (`native/index/global_corpus.h` defines them). The header is MAGIC, the format version as a
@@ -136,7 +136,7 @@ def corpus_in_memory(documents: Iterable["array[int]"]) -> _native.GlobalCorpus:
 
 
 def _sorted_offsets(text: Words) -> Iterator[Words]:
-    """Yields the suffix array in chunks.
+    """Yields, in chunks, the offsets in `text`, sorted by the tokens before each offset, read backwards.
 
     The sorter takes bytes. Three big-endian bytes for each token keep the tokens' order, in 3/4 of the memory.
     """

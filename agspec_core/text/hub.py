@@ -7,7 +7,7 @@ _TIMEOUT_S = 5.0
 
 
 def download(model: str, names: Collection[str]) -> str:
-    """Caches those of `names` that the model has. Returns why that failed, or "". An earlier copy may still serve."""
+    """Caches those of `names` that the model has. Returns "", or else the error, which leaves cached files usable."""
     from huggingface_hub import hf_hub_download, model_info
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

@@ -1,4 +1,4 @@
-"""Recovers files from what tools print."""
+"""Recovers files from what tools print. A view is a run of a file's lines, printed with line numbers or tags."""
 
 import re
 from collections.abc import Iterator
@@ -27,16 +27,17 @@ class Shown:
     files: list[File]
     """Each entry is a whole file or a part of one."""
     other: str
-    """The output itself is here unless it is mostly `files`, since a model writes a view's text but not its numbers."""
+    """The output itself is here unless it is mostly `files`, since a model copies lines without their numbers."""
 
 
 def shown_in(output: str, command: str = "", path: str = "") -> Iterator[Shown]:
-    """Yields what `output` shows, then each text quoted in it. A shell `command` or a viewer of `path` printed it."""
+    """Yields what `output` shows, then each text quoted in it. `output` is from a `command` or a viewer of `path`."""
     printed = viewed_path(command)
     return _shown_in(output, printed or path, is_verbatim=bool(printed), depth=0)
 
 
 def _shown_in(output: str, path: str, is_verbatim: bool, depth: int) -> Iterator[Shown]:
+    """`is_verbatim` says that the command prints the file unchanged, as `cat` does."""
     text = wrappers.plain(output)
     inside = list(wrappers.texts_inside(text)) if depth < _MAX_DEPTH else []
     is_wrapper = wrappers.is_json(text) and 2 * sum(map(len, inside)) > len(text) and not path.endswith(_JSON_FILES)

@@ -59,5 +59,5 @@ def unescaped(piece: str) -> str:
     def character(match: re.Match[str]) -> str:
         return chr(int(match[1][1:], 16)) if len(match[1]) > 1 else _ESCAPED.get(match[1], match[1])
 
-    # JSON spells some characters as two halves, and a cut may leave only one.
+    # JSON escapes some characters as a surrogate pair, and truncated output may have only one half.
     return _ESCAPE.sub(character, piece).encode("utf-16", "surrogatepass").decode("utf-16", "replace")

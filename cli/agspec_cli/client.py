@@ -1,4 +1,4 @@
-"""The subcommands of `agspec` that need no compiled code, which are all that the client's wheel has."""
+"""The subcommands of `agspec` that need no compiled code. The wheel for an agent's machine has only these."""
 
 import secrets
 from typing import Annotated

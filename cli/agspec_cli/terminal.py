@@ -1,4 +1,4 @@
-"""Prints text that may be a user's, such as a role or a file's name, so that it cannot command the terminal."""
+"""Prints untrusted text, such as a file's name, with its control codes and bidirectional overrides replaced."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -4,12 +4,13 @@ from agspec_proto.v1.engine_pb2 import EngineSetup
 
 
 def shown_fields(setup: EngineSetup) -> dict[str, str | int]:
-    """Returns the fields that people are shown. The lists are left out, since they are for the cost model."""
+    """Returns the fields that people are shown. Repeated fields are left out, as they only serve to price drafts."""
     values = {field.name: getattr(setup, field.name) for field in setup.DESCRIPTOR.fields}
     return {name: value for name, value in values.items() if isinstance(value, str | int)}
 
 
 def describe(setup: EngineSetup) -> str:
+    """Returns a summary. The width is the longest draft, and "stepped down" says what the engine had to give up."""
     parts = (
         ("mode", setup.mode, setup.mode_reason),
         ("width", str(setup.width) if setup.width_reason else setup.width, setup.width_reason),

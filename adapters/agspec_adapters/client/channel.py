@@ -1,4 +1,4 @@
-"""The interface through which a sender reaches, over gRPC or HTTP, the sidecar's SessionService."""
+"""The interface through which an agent sends its files and tool outputs to the sidecar, over gRPC or HTTP."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -23,10 +23,10 @@ class Channel(Protocol):
     def call(self, method: str, request: Any, timeout_s: float) -> Any: ...
 
     def listen(self, secret: str, on_end: Callable[[], None]) -> None:
-        """Must be called before `send`. Once the channel has called `on_end`, `send` raises."""
+        """Prepares `send` for the session that `secret` names. Once the channel has called `on_end`, `send` raises."""
 
     def send(self, events: Sequence[pb.StreamEventsRequest]) -> list[str]:
-        """Returns the reason for each refusal. With no events, it only checks that the session still has its text."""
+        """Returns a reason for each refused event. An empty call checks that the sidecar has the session's text."""
 
     def interrupt(self) -> None:
         """Ends a waiting `send`, if the channel is able to."""

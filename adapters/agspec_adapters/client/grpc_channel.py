@@ -25,9 +25,9 @@ from agspec_proto.v1 import sessions_pb2 as pb
 
 
 class GrpcChannel:
-    """A `Channel` to the sidecar's socket or TCP address."""
+    """A `Channel` to the sidecar's socket or TCP address. A router picks the replica by `routing_id`."""
 
-    idle_s: float | None = None  # The sidecar ends the stream when it wants the text again.
+    idle_s: float | None = None  # No polling is needed, since a sidecar that loses the session's text ends the stream.
 
     def __init__(self, address: Path | endpoints.Remote, routing_id: str, service: Any = SERVICE) -> None:
         options = _options(address)

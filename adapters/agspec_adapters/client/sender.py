@@ -1,4 +1,4 @@
-"""The thread that carries one session's events to the sidecar, through any outage."""
+"""The thread that carries one agent run's events (files and tool outputs) to the sidecar, through any outage."""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401 (see `_no_fork`)
@@ -22,10 +22,10 @@ from agspec_proto.tags import session_id
 from agspec_proto.v1 import sessions_pb2 as pb
 
 _RETRY_S = 0.5
-_MOST_ROUNDS_APART = 32
+_MOST_ROUNDS_APART = 32  # A model server is retried at least once in this many passes over the addresses.
 _CALL_TIMEOUT_S = 2.0
 _EXIT_WAIT_S = 1.0
-_BATCH_CHARS = 200_000  # Proxies often take a megabyte.
+_BATCH_CHARS = 200_000  # Proxies often limit a request's body to a megabyte.
 
 _senders: weakref.WeakSet["Sender"] = weakref.WeakSet()
 # A child that is forked while a thread imports a module can never import that module. Making a channel imports modules
@@ -48,7 +48,7 @@ class _Batch(NamedTuple):
 
 
 class Sender:
-    """Sends a session's events to the first of `addresses` that answers."""
+    """Sends events to the first of `addresses` that answers, for the session that `opening.secret` names."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Sender:
         self._is_inherited = True
 
     def add_server(self, server: ModelServer | None) -> None:
-        """Notes where a model call went, with None for a server that is not the user's.
+        """Adds a model call's server to the addresses, as it may relay events. None stands for someone else's server.
 
         Until the first model call, a sender that `expects_server` reports no outage.
         """

@@ -1,4 +1,4 @@
-"""ASGI middleware that tags each request with its session, and sends its tool results to be indexed."""
+"""ASGI middleware that names each request's session (an agent run) in `vllm_xargs`, and indexes its tool results."""
 
 import asyncio
 import functools
@@ -49,6 +49,7 @@ class Server(NamedTuple):
     """What the middleware needs to know about the model server that it runs in."""
 
     formats: Formats
+    """The formats of tool calls and edits decide in which spellings the sidecar indexes files."""
     api_keys: Sequence[str]
     """vLLM leaves some routes open. A request there without one of these keys is not indexed and gets no drafts."""
     encode: Encode | None = None
@@ -70,7 +71,7 @@ class _Exchange:
 class SessionMiddleware:
     """Adds session tags to model requests, and relays adapters' calls to the sidecar.
 
-    A request that cannot be read passes unchanged. So does every response, except for a prediction's token counts.
+    A request that cannot be read passes unchanged. So does every response, except for a predicted output's usage.
 
     Whatever takes time runs on a thread, so the event loop goes on serving other requests.
     """
@@ -228,7 +229,7 @@ class SessionMiddleware:
             # The group stays in the request's tags, from which the sidecar counts ignored groups.
             self._failures.add("group ignored", GROUP_ADVICE)
         recorded = found
-        if not found.secret:
+        if not found.secret:  # A secret names a session. Without one, the request's earlier messages identify it.
             claim = self._lineage.claim(identity.caller(headers, body) + group, request)
             if not body.get("background"):  # A background request runs on after its response has ended.
                 exchange.listeners.append(functools.partial(self._lineage.offer, claim, request))

@@ -31,7 +31,7 @@ def verifies_only_greedy() -> bool:
 
 
 def avoid_top_k_alone(params: Any) -> None:
-    """Sets a top-p that is 1 again in the worker's float32. Top-k without top-p crashes on a step without drafts."""
+    """Sets top-p just under 1, which float32 rounds back to 1, since top-k alone crashes a step without drafts."""
     params.top_p = min(params.top_p, 1 - 1e-12)
 
 

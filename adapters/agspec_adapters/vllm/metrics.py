@@ -1,7 +1,7 @@
 """Puts the plugin's counters on vLLM's /metrics.
 
 With several API servers, Prometheus's multi-process mode collects every process's counters. With one, each process
-leaves its counts in a folder, and the middleware adds them up.
+leaves its counts in the folder that FOLDER_VARIABLE names, and the API server adds them up.
 """
 
 import contextlib

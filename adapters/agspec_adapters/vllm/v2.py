@@ -1,4 +1,4 @@
-"""This speculator and this worker make the V2 model runner verify AgSpec's drafts, in both modes."""
+"""This speculator and worker make the V2 model runner verify AgSpec's drafts, with or without async scheduling."""
 
 from typing import Any
 
@@ -57,7 +57,7 @@ class Speculator(BaseSpeculator):
 
 
 class Worker(PlatformWorker):
-    """In the synchronous mode the scheduler supplies the drafts. In the fast mode, this worker asks for them."""
+    """With async scheduling (the fast mode), this worker asks the sidecar for drafts. Otherwise the scheduler does."""
 
     _start_up: StartUp | None = None
     _limits: DraftLimits | None = None
@@ -83,7 +83,7 @@ class Worker(PlatformWorker):
         except ValueError as error:
             if "Please lower max_num_seqs" not in str(error):
                 raise
-            # Stepping down would hide vLLM's advice, and give up far more than a few request slots.
+            # After any other error, `noted` has `agspec serve` retry with fewer features, which would hide this advice.
             raise UnsupportedSetupError(f"with room for drafts, {error}") from error
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +132,7 @@ class Worker(PlatformWorker):
         super().shutdown()
 
     def _maybe_activate_jit_monitor(self) -> None:
-        """Holds the monitor back until after the self-check, which compiles the kernels for drafts of every length."""
+        """Holds the monitor back until AgSpec's start-up check has compiled the kernels for drafts of every length."""
         if self._is_serving:
             super()._maybe_activate_jit_monitor()
 

@@ -5,7 +5,7 @@
 namespace agspec {
 
 // Reading a mapped file past its end raises SIGBUS, as happens when someone writes over the file in place. While a
-// guard lasts, the whole mapping turns to zeros instead.
+// guard exists, such a read replaces the whole mapping with zeros instead of ending the process.
 class MappingGuard {
  public:
   // `mapping` is all of one mmap, which must outlast the guard.

@@ -11,7 +11,7 @@ namespace agspec {
 using Token = uint32_t;
 using Tokens = std::span<const Token>;
 
-// Each of a group's sessions has a bit in this set. In a large group, several sessions share a bit.
+// Sessions (agent runs) in a group share one index, and each has a bit in this set. In a large group, bits are shared.
 using Members = uint64_t;
 
 constexpr uint32_t kNone = UINT32_MAX;
@@ -23,20 +23,20 @@ constexpr uint32_t kMaxMatch = 256;
 // On logged sessions, 256 drafted no better.
 constexpr uint32_t kMaxOccurrences = 64;
 
-// The adaptive policy drafts only from current pieces of files, and the paper's from all but deleted ones.
+// An edit outdates a piece of a file. The policy `adaptive` drafts only from current pieces, and `paper` from both.
 enum class DocumentStatus : uint8_t { kCurrent, kOutdated, kDeleted };
-// A form is a spelling in which text is indexed. `Form` in engine.proto lists the forms.
+// A form is a spelling in which text is indexed, such as JSON-escaped. `Form` in engine.proto lists the forms.
 constexpr uint32_t kFormCount = 7;
-constexpr uint32_t kRespelledForm = 6;
+constexpr uint32_t kRespelledForm = 6;  // This spelling is inferred from the reply that is copying the text.
 
 struct Document {
   std::vector<Token> tokens;
   // The first `lead` tokens are context that another document already holds. They lengthen a
-  // match, but are never a continuation, so resent text gets no second vote.
+  // match, but are never a continuation, so resent text does not count twice.
   uint32_t lead = 0;
   uint32_t form = 0;              // Each draft reports the form of its source.
   uint32_t output_start = kNone;  // The tokens that the model wrote begin here.
-  uint64_t salt_hash = 0;         // Hash chains keep documents with different salt hashes apart.
+  uint64_t salt_hash = 0;         // The hash-chain index keeps documents apart by this hash of vLLM's `cache_salt`.
 };
 using Documents = std::vector<Document>;
 

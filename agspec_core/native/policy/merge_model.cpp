@@ -18,7 +18,7 @@ float log_odds(float chance) {
 
 }  // namespace
 
-// The first weights are round guesses: agreement is strong evidence, and a drafter fades with depth.
+// The initial weights, ordered as in `features`, are guesses: agreement is strong evidence, and depth hurts a drafter.
 MergeModel::MergeModel(bool learns) : learns_(learns) {
   proposed_[kAgree].weights = {2.5f, 1.2f, -0.5f, 0, 0};
   proposed_[kDisagree].weights = {0.5f, -0.4f, -0.8f, 0, 1};

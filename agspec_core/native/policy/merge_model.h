@@ -6,7 +6,7 @@
 
 namespace agspec {
 
-// Gives chances to a model drafter's token and to retrieval's, at a position where both have a say.
+// Estimates the chances of acceptance for a model drafter's token (proposed) and for AgSpec's own (retrieved).
 //
 // Each `Case` has its own logistic regression, which learns while serving, as drafters differ, and sees no token's id.
 class MergeModel {
@@ -14,7 +14,7 @@ class MergeModel {
   enum Case : uint8_t { kAgree, kDisagree, kRetrievalSilent, kCaseCount };
   struct Evidence {
     Case kind;
-    uint32_t depth;         // This is the token's position in the proposal, from 0.
+    uint32_t depth;         // This is the token's position in the drafter's proposal, from 0.
     float winner_chance;    // Retrieval alone gives its own token this chance.
     float proposed_chance;  // Retrieval gives the drafter's token this chance, if the two tokens differ.
   };

@@ -8,14 +8,14 @@
 
 namespace agspec {
 
-// A request is writing words of `source` with other signs between them.
+// A request's latest tokens, `written`, repeat the words of `source` with other indentation, escapes or line prefixes.
 struct Copy {
   std::shared_ptr<LiveIndex> index;
   std::vector<Token> written, source;
   size_t copied_len;  // This many tokens of `source` reach up to the last word in `written`.
 };
 
-// Passes copies from the steps to the thread that respells them. The class is thread-safe.
+// This thread-safe queue feeds the thread that respells: it indexes the rest of `source` as the request would write it.
 class CopyQueue {
  public:
   // If the respelling thread falls behind, the oldest copies are dropped, which costs their requests only speed.

@@ -17,7 +17,7 @@ class Entries:
         self._sub_agents: dict[str, list[Any]] = {}  # A sub-agent's records wait under its id until it answers.
 
     def takes(self, entry: Any) -> bool:
-        """Returns true for any kind of record after the first, since releases keep adding kinds of bookkeeping."""
+        """Returns whether the record is in this format. After the first, any type is, as releases keep adding types."""
         return (
             bool(string_at(entry, "type"))
             and "role" not in entry

@@ -1,4 +1,4 @@
-"""Names the policies that a replay can compare."""
+"""Names the drafting methods, or policies, that can be compared by replaying an agent's logs."""
 
 DEFAULT_POLICY = "adaptive"
 LABELS = {

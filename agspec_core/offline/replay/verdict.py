@@ -1,4 +1,4 @@
-"""Estimates, for each load, what AgSpec would gain over the best option that vLLM has for free."""
+"""Estimates, for each batch size, what AgSpec would gain over the best of vLLM's methods that need no draft model."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,10 @@ from agspec_core.offline.replay.lab import Lab
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
 
 # The costs by batch size are those of a dense 24B model on an H200 in docs/benchmarks.md, rounded up.
-# Batch size 32 lies between two sizes that were measured.
+# Batch size 32 was not measured. A `Cost` is the fraction of a step that a drafted token takes, and the longest draft.
 COSTS = {1: LIGHT, 16: Cost(0.03, 24), 32: LOADED, 64: Cost(0.2, 24)}
 PASSES = 2 * len(COSTS) + 1
-"""A verdict takes at most this many passes over the episodes."""
+"""`loads` replays the logged sessions at most this many times."""
 MIN_TOKENS = 500
 """With fewer tokens, one copied line more or less moves the gain by several percent."""
 _FREE = {"suffix-decoding-tuned": "suffix decoding", "pld": "prompt lookup"}
@@ -41,6 +41,7 @@ def too_short(tokens: int) -> str:
 
 
 def loads(lab: Lab, policy: str, width: int) -> list[Load]:
+    """Returns a result for each batch size, with drafts of at most `width` tokens. The peer is arctic-inference."""
     if peer.is_installed():
         lab.replay_peer(
             [setting.capped_for(cost.within(width)) for cost in (LIGHT, LOADED) for setting in peer.CANDIDATES]

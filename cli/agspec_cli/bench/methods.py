@@ -1,4 +1,4 @@
-"""The configurations that can be raced."""
+"""The speculative decoding methods that a benchmark can compare, and how vLLM is started for each."""
 
 import json
 import re
@@ -10,9 +10,9 @@ from typing import Any
 
 METHODS = ("plain", "ngram", "suffix", "suffix-best", "drafter", "agspec", "agspec+drafter", "paper")
 SUFFIX_SETTINGS = ("suffix", "suffix-4", "suffix-16", "suffix-15-adaptive", "suffix-31-adaptive", "suffix-63-adaptive")
-"""`suffix-best` is the fastest of these: the default, and other widths, fixed or with adaptive verification."""
+"""`suffix-best` is the fastest of these. A number is `num_speculative_tokens`, and `adaptive` is the verification."""
 POLICIES = {"agspec": "adaptive", "agspec+drafter": "adaptive", "paper": "paper"}
-"""Only these methods use the sidecar, each with the given policy."""
+"""Only these methods use the sidecar. Its policy is `adaptive`, which learns, or `paper`, the published method."""
 
 _DRAFTER_ARGUMENTS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 _DRAFTER_FLAG = re.compile(r"(--speculative[-_]config|-sc|--spec[-_](method|model|tokens))(\.|=|$)")

@@ -1,4 +1,4 @@
-"""Charts as inline SVG. Every label is escaped, since roles and models come from logs."""
+"""Charts as inline SVG, with sizes in pixels. The names of bars and series are escaped, since they come from logs."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Reads the logs for a replay, and keeps the notes on how they were read, which every form of the report shows."""
+"""Reads the `logs` to replay and the `history` to draft from, and notes for the report how they were read."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,7 +31,7 @@ class Reading:
         self.width = Width(settings.cap, "you set --cap") if settings.cap else width.usual(models)
         self.tokens = sum(each.token_count for each in self.episodes)
         self.too_short = verdict.too_short(self.tokens)
-        self._unread = inputs.unread([*self.episodes, *self.history])
+        self._unread = inputs.unread([*self.episodes, *self.history])  # These message parts were not understood.
         self._spellings = spelling.description([each.trajectory for each in self.episodes])
 
     def notes(self) -> list[str]:

@@ -15,7 +15,7 @@ Options = dict[str, Any]
 """Sampling options go by the names that both vLLM's HTTP API and its SamplingParams use."""
 
 BURST_SIZE = 10
-_EDGES_A_BURST = 2
+_EDGES_A_BURST = 2  # An edge is a length, in tokens, at which the engine changes its code path.
 _TOP_LOGPROBS = 5
 _LONGEST_USUAL_PROMPT = 48
 _LONGEST_USUAL_REPLY = 24
@@ -28,6 +28,7 @@ class Limits:
     """An engine changes its code path at these lengths. A wrong guess only makes the traffic less pointed."""
 
     width: int
+    """A draft has at most this many tokens."""
     depth: int
     """The model drafter proposes this many tokens. The depth is 0 if the engine has no drafter."""
     block_size: int
@@ -54,7 +55,7 @@ class Request:
         return self.options["temperature"] == 0 and self.options.keys() <= _PLAIN_OPTIONS
 
     def guess(self, reply: Sequence[Item], fillers: Sequence[Item]) -> list[Item]:
-        """Returns the reply with this request's mistakes in it, and two `fillers` that run on past its end."""
+        """Returns the text to draft from: the reply with a filler at each mistake, then both (distinct) `fillers`."""
         guess = [*reply, *fillers]
         for fraction in self.mistakes:
             place = int(fraction * len(reply))

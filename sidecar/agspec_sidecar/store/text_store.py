@@ -1,4 +1,4 @@
-"""The text of one session, or of all the sessions in a group."""
+"""Holds the text of one session (an agent run), or of a group of sessions that share their text."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from agspec_core.text.forms import Form
 from agspec_core.text.tokenizer import Tokenizer
 from agspec_core.text.views import File
 
-BYTES_PER_TOKEN = 80
+BYTES_PER_TOKEN = 80  # Memory limits assume that an indexed token takes this much.
 
 log = structlog.get_logger()
 # Epochs start at random, since a client may compare them with a restarted sidecar's or another replica's.
@@ -31,7 +31,7 @@ class Event:
     text: str = ""
     path: str = ""
     command: str = ""
-    member: int = 0
+    member: int = 0  # This is the sending session's number within its group.
 
     @property
     def chars(self) -> int:
@@ -44,14 +44,14 @@ class TextStore:
     def __init__(self, index_kind: _native.IndexKind, skipped: Counter[str]) -> None:
         self.last_used = 0.0
         self.is_lasting = False
-        """The store has had an adapter, a group or a second request. Other stores are the first to be evicted."""
+        """The store has had an agent's adapter, a group or a second request. Other stores are evicted first."""
         self.is_dormant = False
         """The store's index was evicted, and its files wait as events for the next use."""
         self.epoch = next(_epochs)
         """Text that was sent in another epoch, of this store or any other, is not here."""
         self.members = itertools.count()
         self._index_kind = index_kind
-        self._skipped = skipped
+        self._skipped = skipped  # Texts that are not indexed are counted here by reason.
         self._lock = threading.Lock()  # This lock guards the three fields below, and is never held for long.
         self._index: _native.LiveIndex | None = None
         self._pending: deque[tuple[Event, Sequence[Form]]] = deque()
@@ -100,6 +100,7 @@ class TextStore:
         return index is not None and index.request_count() > 0
 
     def keep(self, event: Event, forms: Sequence[Form]) -> None:
+        """Queues the event. Its files are to be indexed in each of `forms`, such as JSON-escaped or as a diff."""
         with self._lock:
             self._pending.append((event, forms))
             self._pending_chars += event.chars
@@ -134,7 +135,7 @@ class TextStore:
         return True
 
     def shed(self, room: int) -> bool:
-        """Lets the oldest text go, until the files take half of `room` and the rest leaves space to grow.
+        """Drops the oldest text, until files take at most half of `room` bytes, and other text a quarter of the rest.
 
         Returns False, and changes nothing, while the store is being indexed.
         """

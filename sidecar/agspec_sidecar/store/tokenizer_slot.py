@@ -1,4 +1,4 @@
-"""The sidecar's one tokenizer, which may arrive after the first files."""
+"""Holds the sidecar's one tokenizer, which an engine may supply only after agents have sent files to index."""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Does teacher forcing on the V2 model runner, on a GPU or the CPU rig, for benchmarks and tests only.
+"""Does teacher forcing on the V2 model runner, on a GPU or its CPU stand-in, for benchmarks and tests only.
 
 Forward passes, verification and sampling stay real. The logged token's logit is raised on the device, so nothing
 here waits for a step, and asynchronous scheduling overlaps as it would in production. A model drafter runs too, and its
@@ -16,7 +16,7 @@ _UNSCRIPTED = -1
 
 
 class _Script:
-    """Holds, for each slot and position, the token that must follow and the proposal that must follow that token."""
+    """Holds, for each request slot and position, the next token, and then the tokens that the drafter must propose."""
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner

@@ -1,4 +1,7 @@
-"""In the fast mode, the worker puts drafts into the room that the scheduler left, and drops the rest."""
+"""With async scheduling, the worker puts drafts in place of the scheduler's placeholders, and drops the unused ones.
+
+`room` gives the most tokens that each request may draft, and `budget` the most for the whole step.
+"""
 
 import copy
 import functools
@@ -32,7 +35,7 @@ class FastSteps:
         self._has_drafter = drafter.depth_of(runner.speculative_config) > 0
         self._depth = 0  # The model drafter proposed this many tokens in the last step.
         self._is_timed = False  # A step is timed only if it reads no prompt.
-        self._draft_share = 0.0
+        self._draft_share = 0.0  # In a step that reads a prompt, this fraction of the tokens is drafted.
         self._lockstep = lockstep
         if get_tp_group().rank_in_group == 0:
             link = registration.connect(runner.vllm_config, findings.setup)
@@ -146,7 +149,7 @@ class FastSteps:
             step.scheduled_cached_reqs = self._with_exact_counts(step.scheduled_cached_reqs)
 
     def _proposals(self, room: Mapping[str, int], depth: int) -> Drafts:
-        """Returns the model drafter's tokens for each request, and waits for the device to get them."""
+        """Returns the model drafter's tokens for each request. Reading them waits for the device."""
         if not depth:
             return {}
         states = self._runner.req_states

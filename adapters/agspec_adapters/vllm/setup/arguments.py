@@ -15,6 +15,7 @@ _SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "n
 
 
 def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the user's engine arguments, `yours`, with AgSpec's. The width is `num_speculative_tokens`."""
     version = versions.installed_version()
     versions.check_version(version)
     settings = plugin_settings()
@@ -23,7 +24,8 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     own = (speculation.get("speculator_options") or {}).get(drafter.OPTION) or {}
     names_classes = yours.get("scheduler_cls") or yours.get("worker_cls") not in (None, "auto")
     step_down = None if settings.step_down and width.must_stay(merged) else settings.step_down
-    # A user's own classes derive from ours, and so need AgSpec's other arguments.
+    # `step_down` names what to give up after a failed start. "retrieval" leaves only the user's own drafter, but a
+    # user's scheduler or worker class derives from AgSpec's, and so still needs AgSpec's other arguments.
     if step_down == "retrieval" and not names_classes:
         return merged | {"speculative_config": own or None}
     vllm_names.check(version)
@@ -84,7 +86,7 @@ def _speculation(yours: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sync_reason(arguments: Mapping[str, Any], version: str, mode: str) -> str:
-    """Returns why the mode must be synchronous. If that is empty, vLLM schedules asynchronously wherever it can."""
+    """Returns why scheduling must be synchronous, or "" if vLLM may schedule asynchronously (the fast mode)."""
     if mode == "sync" and arguments.get("async_scheduling"):
         raise UnsupportedSetupError("remove --async-scheduling, or the setting `mode`, which is sync")
     if mode == "sync":

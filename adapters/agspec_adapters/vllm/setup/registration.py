@@ -86,7 +86,7 @@ def connect(config: Any, found: EngineSetup) -> Link:
 
 
 def governor(link: Link, *, has_drafter: bool = False) -> Governor:
-    """Returns a governor whose comparisons go to the sidecar's `status`, and to vLLM's /metrics."""
+    """Returns a governor, which pauses drafting that loses time. Its timings go to `agspec status` and /metrics."""
 
     def report(gain: lane.Gain) -> None:
         link.gains.append(gain)
@@ -103,7 +103,7 @@ def disconnect(link: Link) -> None:
 
 
 def tags_of(request: Any) -> Tags | None:
-    """Returns the request's tags, or None if it is to get no drafts. Embeddings have no tokens to match."""
+    """Returns the tags that name the request's session, or None if it opts out, pools or has no prompt token ids."""
     if request.sampling_params is None or request.prompt_token_ids is None:
         return None
     arguments = request.sampling_params.extra_args or {}

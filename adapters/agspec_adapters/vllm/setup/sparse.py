@@ -13,7 +13,7 @@ def full_context_len(model_config: Any) -> int:
 
 
 def indexer_bytes(model_config: Any) -> float:
-    """Returns what vLLM keeps free for each token that a decoding step may have, to score the longest context."""
+    """Returns the bytes that vLLM keeps free for each token of a decoding step, to score the longest context."""
     text = model_config.hf_text_config
     if not getattr(text, "index_topk", None):
         return 0

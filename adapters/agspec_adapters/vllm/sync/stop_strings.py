@@ -1,4 +1,4 @@
-"""Ends a draft before a stop string does, for vLLM releases that would return the rest of that step's token ids."""
+"""Cuts a draft before it completes a stop string, since some vLLM releases return the token ids after the stop."""
 
 from collections.abc import Sequence
 from typing import Any
