@@ -24,7 +24,7 @@ from agspec_core.offline.trajectory import tokenize
 from agspec_core.policies.cost import LIGHT, LOADED, Cost
 from agspec_core.policies.paper import fixed_length
 
-NO_WORKSPACE = Sources(files=False, tool_outputs=False)
+NO_WORKSPACE = Sources(files=False, tool_outputs=False)  # The workspace is the files that the agent has opened.
 
 
 def corpus_variants(lab: Lab) -> dict[str, Score]:
@@ -62,7 +62,7 @@ def length_variants(lab: Lab, cost: Cost) -> dict[str, Score]:
 
 
 def forms_gain(with_forms: Score, without: Score) -> dict[str, float]:
-    """Returns the accept length with forms over that without, by turn."""
+    """Returns, by turn, the accept length with files also indexed as diffs and JSON, over that without."""
     ours, raw = (score.by_call(lambda call: min(call.turn, 6)) for score in (with_forms, without))
     gains = {}
     for turn in sorted(ours):

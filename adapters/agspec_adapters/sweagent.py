@@ -24,7 +24,7 @@ _attempt: ContextVar[Run | None] = ContextVar("agspec_attempt", default=None)
 
 @functools.cache
 def install() -> None:
-    """Gives every attempt in this process a session."""
+    """Gives every attempt in this process a `Run`, which sends what the agent reads to the sidecar."""
     patches.after(agents.DefaultAgent, "setup", _start)
     patches.after(agents.DefaultAgent, "handle_action", _observe)
     patches.before(models.LiteLLMModel, "_single_query", _tag)
@@ -51,7 +51,7 @@ def _end(*_: Any, **__: Any) -> None:
 
 
 def _tag(model: Any, *args: Any, **kwargs: Any) -> patches.Arguments | None:
-    """Returns arguments with a tagged copy of the model, so that no saved configuration holds the secret."""
+    """Puts the session's secret id on a copy of the model, so that no saved configuration holds that id."""
     run = _attempt.get()
     if run is None:
         return None

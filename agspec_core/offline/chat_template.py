@@ -1,4 +1,4 @@
-"""Spells tool calls with a model's own chat template. A template is a stranger's code, so it runs in a sandbox."""
+"""Renders tool calls with a model's own chat template. A template is a stranger's code, so it runs in a sandbox."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ class ChatTemplate:
         self._takes_text = takes_text  # Most templates take a call's arguments as an object, not as JSON text.
         self._spelled: dict[tuple[ToolCall, ...], str] = {}
         self._head, _, self._tail = self._render(()).partition(_REPLY)
-        self.probe = self._added((_PROBE,))
+        self.probe = self._added((_PROBE,))  # A sample call's text shows whether the template escapes arguments.
 
     @classmethod
     def of(cls, source: str, name: str) -> "ChatTemplate | None":

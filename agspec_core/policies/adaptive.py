@@ -1,4 +1,4 @@
-"""The learned policy, `adaptive`, and the weights that it starts from. Its rules are in `native/policy/`."""
+"""Builds the learned drafting policy, `adaptive`, and stores its weights. Its rules are in `native/policy/`."""
 
 import itertools
 import random
@@ -18,7 +18,10 @@ _WEIGHTS_VERSION = 3
 def policy(
     cost: Cost | None, corpus: _native.GlobalCorpus | None = None, cap: int | None = None, *, frozen: bool = False
 ) -> _native.AdaptivePolicy:
-    """Returns the policy. Without a `cost`, each engine's timings set one. `frozen` keeps the weights as shipped."""
+    """Returns a policy that drafts up to `cap` tokens. `frozen` keeps the weights as shipped.
+
+    `cost` is the time to verify a token, from LIGHT (batch 1) to LOADED (batch 32). If None, engines' timings set it.
+    """
     weights = read_weights(WEIGHTS_FILE)
     learning = _native.Learning.none if frozen else _native.Learning.serving
     cap = cap or (cost or LIGHT).max_draft_len
@@ -26,6 +29,7 @@ def policy(
 
 
 def untrained_policy(cost: Cost) -> _native.AdaptivePolicy:
+    """Returns a policy to train, with random weights, no global corpus and a fixed cost."""
     chance = random.Random(0)
     weights = [chance.uniform(-0.1, 0.1) for _, size in _native.weight_layout() for _ in range(size)]
     return _native.AdaptivePolicy(None, cost.max_draft_len, cost.per_token, False, weights, _native.Learning.training)
@@ -48,7 +52,7 @@ def named_weights(weights: Iterable[float]) -> dict[str, str]:
 def migrated(saved: Mapping[str, str]) -> dict[str, str]:
     """Returns an earlier release's weights fitted to today's features, so that they predict as they did then.
 
-    A new feature gets no say, and votes from token counts start out too light to matter. Both are learned in serving.
+    A new feature gets weights of 0, or negative ones if it would add candidates from token counts. Serving trains both.
     """
 
     def silent(name: str, size: int) -> str:

@@ -54,6 +54,7 @@ def diffs_working_tree(command: str, paths: Collection[str]) -> bool:
 
 
 def _overlap(word: str, path: str) -> bool:
+    """Returns whether an operand of `git diff` names `path` or a folder above it, and so is no revision."""
     return (
         word == "."
         or f"{path}/".startswith(f"{word.rstrip('/')}/")

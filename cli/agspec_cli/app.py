@@ -1,4 +1,4 @@
-"""The two commands share this set-up. They import a subcommand's code only to run it, so that `--help` is quick."""
+"""Sets up `agspec` and `agspec-sidecar`. They import a subcommand only to run it, so that `--help` is quick."""
 
 from importlib.util import find_spec
 from typing import Annotated, Any

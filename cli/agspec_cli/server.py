@@ -29,7 +29,7 @@ class Server:
 
     @classmethod
     def named_by(cls, settings: Settings, api_key: str) -> "Server | None":
-        """Returns the server in `--url`, or else the one that an agent in this shell would use, unless a vendor's."""
+        """Returns the server in `--url`, or else the user's own one that an agent in this shell would use."""
         if address := settings.model_server(api_key=api_key):
             return cls(address)
         for variable, _ in URL_AND_KEY_VARIABLES:
@@ -63,7 +63,7 @@ class Server:
             raise ConnectionError("it does not list its models as vLLM does; check the URL's port and path") from None
 
     def status(self) -> Any:
-        """Returns the part of the sidecar's status that the middleware tells every caller, as JSON."""
+        """Returns the part of the sidecar's status that the model server tells every caller, as JSON."""
         with contextlib.closing(HttpChannel(self.address, "")) as channel:
             return channel.post("GetStatus", {}, CALL_S)
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import grpc
 
 MAX_MESSAGE_BYTES = 64 << 20  # A tokenizer's definition can take 30 MB.
-MAX_EVENT_CHARS = 8 << 20  # An event of this size fits a message even at four bytes a character.
+MAX_EVENT_CHARS = 8 << 20  # A file or tool output of this size fits a message even at four bytes a character.
 HTTP_ROUTE = "/v1/agspec/"
 """On the model server's port, a call's path is this prefix and the method's name."""
 HTTP_GREETING = {"service": "agspec.v1"}
@@ -30,7 +30,7 @@ MESSAGE_OPTIONS = [
 ]
 _CHANNEL_OPTIONS = [
     *MESSAGE_OPTIONS,
-    # Live text must not go through a proxy that the environment names for other traffic.
+    # An agent's text must not go through a proxy that the environment names for other traffic.
     ("grpc.enable_http_proxy", 0),
     # With a shared pool, a new channel would inherit an old one's back-off.
     ("grpc.use_local_subchannel_pool", 1),
@@ -126,7 +126,7 @@ def key_proof(api_key: str) -> str:
 
 
 def engine_socket(socket: Path) -> Path:
-    """Returns the default path of the engine's socket, beside the adapters' socket."""
+    """Returns the default path of the engine's socket, beside `socket`, to which agents connect."""
     return socket.with_name(f"{socket.stem}.engine{socket.suffix}")
 
 

@@ -16,7 +16,7 @@ from agspec_proto import endpoints
 from agspec_proto.files.screening import reason_to_skip
 from agspec_proto.v1 import sessions_pb2 as pb
 
-_CHECK_S = 2.0
+_CHECK_S = 2.0  # A send first reads the session's epoch if the last reading is older than this.
 _SEND_TIMEOUT_S = 60.0
 _LEAST_TIMEOUT_S = 5.0  # A laptop may be far from its server.
 _NOT_AGSPEC = "it runs without AgSpec's middleware, or a router does not pass that path on"
@@ -45,9 +45,9 @@ def http_client(server: endpoints.ModelServer, routing_id: str = "") -> httpx.Cl
 
 
 class HttpChannel:
-    """A `Channel` that polls the session's epoch, since HTTP has no stream whose end would tell of lost text."""
+    """HTTP has no lasting stream, so this polls the session's epoch, which changes if the sidecar loses its text."""
 
-    idle_s: float | None = 15.0
+    idle_s: float | None = 15.0  # The caller must call `send` this often, even with no events.
 
     def __init__(self, server: endpoints.ModelServer, routing_id: str) -> None:
         self._client = http_client(server, routing_id)
@@ -120,7 +120,7 @@ class HttpChannel:
 
 
 def _screened(event: pb.StreamEventsRequest) -> dict[str, Any]:
-    """Returns the event as JSON, without a secret file's text, which a gateway on the way to the sidecar may log."""
+    """Returns the event as JSON, without the text of a binary or credentials file, which a gateway may log."""
     message = json_format.MessageToDict(event)
     for file in filter(None, map(message.get, ("fileOpened", "fileEdited"))):
         if reason_to_skip(file.get("path", ""), file.get("text", "")):

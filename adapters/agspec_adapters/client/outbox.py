@@ -1,4 +1,4 @@
-"""The client's bounded queue of events, which also keeps sent ones for a restarted sidecar."""
+"""Queues an agent's file changes and tool outputs for the sidecar, and keeps sent ones in case it restarts."""
 
 from collections import deque
 from dataclasses import dataclass

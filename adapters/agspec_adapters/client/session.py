@@ -42,13 +42,13 @@ class Session:
         api_key: The key for `url`. By default `$AGSPEC_API_KEY`, or `$OPENAI_API_KEY` if
             `$OPENAI_BASE_URL` names the same server.
         edit_format: "diff" if the model writes diffs or patches.
-        tool_call_format: "json" if the model writes tool-call arguments in JSON strings. Both formats only
-            spare the first lines of a copy, since the sidecar follows any spelling.
+        tool_call_format: "json" if the model writes tool-call arguments in JSON strings. Both formats only speed
+            up the first lines that the model copies from a file, since the sidecar then learns any escaping.
         group: A secret of 16 to 256 characters. Sessions with the same one share all their text, as
             rollouts of one task may. By default `$AGSPEC_GROUP`, or none.
     """
 
-    _EXPECTS_SERVER = False
+    _EXPECTS_SERVER = False  # If true, an unreachable sidecar is not reported until the first model call.
 
     def __init__(
         self,
@@ -123,9 +123,9 @@ class Session:
         self._put("tool_output", command, text)
 
     def tag(self, arguments: Mapping[str, Any] | None = None, *, role: str = "main") -> dict[str, Any]:
-        """Returns keyword arguments for an OpenAI or LiteLLM call: a copy of `arguments`, with the tags.
+        """Returns keyword arguments for an OpenAI or LiteLLM call: a copy of `arguments` that names this session.
 
-        Your own `extra_body` and `extra_headers` are kept, including an `X-Session-ID`.
+        `role` says which agent calls. Your own `extra_body` and `extra_headers` are kept, including an `X-Session-ID`.
         """
         tagged = dict(arguments or {})
         with self._failures.guarded("call not tagged"):

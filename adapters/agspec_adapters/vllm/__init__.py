@@ -28,14 +28,14 @@ def engine_arguments(**yours: Any) -> dict[str, Any]:
 def register() -> None:
     """vLLM calls this entry point in every one of its processes, with or without AgSpec's flags."""
     if FOLDER_VARIABLE not in os.environ:
-        # The server's first process names the folder, which is not created unless AgSpec runs.
+        # All processes leave the plugin's metrics in this folder, which is not created unless AgSpec runs.
         folder = f"{tempfile.gettempdir()}/agspec-failures-{secrets.token_hex(8)}"
         os.environ[FOLDER_VARIABLE] = folder
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     try:
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
     except ImportError:
-        # Before vLLM 0.34 an API server runs no other code of the plugin's, so it cannot wait for an AgSpec engine.
+        # Before vLLM 0.34 an API server runs no other code of the plugin's, so its request checks are patched here.
         from agspec_adapters.vllm.patches import request_options
 
         request_options.accept_all()

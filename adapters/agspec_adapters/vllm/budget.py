@@ -12,7 +12,7 @@ from agspec_adapters.vllm.versions import uncached_tokens, waiting_requests
 class Budget:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        # This is the first waiting request if it lacks something other than tokens, and otherwise None.
+        # The first waiting request is stuck if the last step had tokens to spare, so it lacks cache or a slot.
         self._stuck: Any = None
 
     def step_planned(self, tokens: int) -> None:
@@ -39,7 +39,7 @@ class Budget:
 
 
 def switch_off_padding(scheduler: Any, depth: int = 0) -> None:
-    """Gives vLLM a table of depths, without which it pads some new requests with a full-length dummy draft."""
+    """Stops vLLM padding new requests with a dummy draft. `depth` is a model drafter's draft length, or 0 if none."""
     if scheduler.dynamic_sd_lookup is None:
         batch_sizes = scheduler.scheduler_config.max_num_seqs + 1
         scheduler.dynamic_sd_lookup = [depth or scheduler.num_spec_tokens] * batch_sizes

@@ -19,7 +19,7 @@ class Config(SpeculatorConfig):
     supported_options = frozenset(speculative._METHOD_SPECIFIC_OPTIONS)
 
     def __new__(cls, spec_config: Any) -> Any:
-        """With a model drafter, vLLM learns from that drafter's own class what it needs."""
+        """Returns a subclass of the model drafter's config if the user has one, such as EAGLE, beside AgSpec."""
         with contextlib.suppress(ImportError, AttributeError):  # `vllm_names` reports what a new release has moved.
             request_options.accept_all()
         if own := drafter.own_config(spec_config):
@@ -49,7 +49,7 @@ class Config(SpeculatorConfig):
 
 @functools.cache
 def _widened(own_class: Any) -> Any:
-    """Returns a subclass of a model drafter's SpeculatorConfig that has vLLM schedule AgSpec's whole width."""
+    """Returns a subclass of a model drafter's SpeculatorConfig that has vLLM schedule AgSpec's longest draft."""
 
     class Widened(own_class):
         speculator_class = _SPECULATOR

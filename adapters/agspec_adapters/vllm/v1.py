@@ -20,7 +20,7 @@ class Proposer:
         v1_runner.keep_seeds_through_chunks()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """The runner calls this once the model's layers exist."""
+        """The runner calls this once the layers exist. If any is untested, the scheduler is told not to draft."""
         if reason := coverage.reason_not_to_draft(self._config, "the self-check needs vLLM 0.35 or later"):
             found = EngineSetup(width_reason="stepped down", stepped_down=f"no retrieval, because of {reason}")
             handover.leave_for_scheduler(self._config, found)

@@ -24,7 +24,7 @@ def installed_version() -> str:
 
 
 def check_version(version: str, settings: Settings | None = None) -> None:
-    """A newer release passes, as `vllm_names` and the self-check will judge it."""
+    """Raises for an untested release, unless newer: start-up then checks its internal names and its drafts."""
     if is_tested(version) or is_newer(version) or (settings or plugin_settings()).allow_untested_vllm:
         return
     raise UnsupportedSetupError(f"vLLM {version} is untested. {INSTALL_ADVICE}")
@@ -44,7 +44,7 @@ def newer_warning(version: str) -> str:
 
 
 def has_v2_runner(version: str) -> bool:
-    """Returns whether vLLM has the V2 runner, which alone can take drafts after planning, as the fast mode needs."""
+    """Returns whether vLLM has the V2 runner, which alone can take drafts after a step has been scheduled."""
     return _release(version) >= _FIRST_WITH_METHOD_REGISTRY
 
 
@@ -74,7 +74,7 @@ def gdn_replay_width(version: str) -> int:
 
 
 def has_single_state(version: str) -> bool:
-    """Returns whether `patches/single_state` finds its hooks. They are private, so only a tested release counts."""
+    """Returns whether GDN layers can be patched to keep one state a request. The patch needs a tested release."""
     return is_tested(version) and _release(version) >= (0, 36)
 
 

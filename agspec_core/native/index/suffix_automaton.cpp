@@ -50,7 +50,7 @@ void SuffixAutomaton::detach(uint32_t state) {
   (leaving.previous == kNone ? states_[leaving.link].child : states_[leaving.previous].next) = leaving.next;
 }
 
-// A step finds the caches cold, so it costs a memory access per state visited. No cursor is kept
+// Each decoding step finds the CPU's caches cold, so a match costs a memory access per state visited. No cursor is kept
 // between steps, since text that other requests and files add would outdate it.
 Match SuffixAutomaton::match(const Documents&, Tokens context, uint32_t min_len) const {
   if (min_len > std::min<size_t>(context.size(), kMaxMatch)) return {};
@@ -91,7 +91,7 @@ Match SuffixAutomaton::continued(Match match) const {
 
 void SuffixAutomaton::find(const Documents& documents, Match match, std::vector<Occurrence>& found) const {
   uint32_t top = match.node;
-  // Leads and document ends yield nothing, so the visits need a bound of their own.
+  // A document's end and its lead (context that another document holds) yield nothing, so visits have their own bound.
   size_t limit = found.size() + kMaxOccurrences;
   uint32_t state = top;
   for (uint32_t visits = 0; visits < 16 * kMaxOccurrences && found.size() < limit; ++visits) {

@@ -20,7 +20,7 @@ class SuffixAutomaton final : public SuffixIndex {
  private:
   struct State {
     uint32_t len = 0;           // The state's longest string has this length.
-    uint32_t document = kNone;  // A prefix state's longest string starts this document. Other states have kNone.
+    uint32_t document = kNone;  // A prefix state stands for this document's first `len` tokens. Others have kNone.
     Edges edges = {};
     uint32_t link = kNone;
     uint32_t child = kNone;  // The states that link here form a doubly linked list.

@@ -6,15 +6,15 @@
 namespace agspec {
 namespace {
 
-constexpr uint32_t kTrustedMatch = 16;  // While a match this long goes on, no new voters are sought.
+constexpr uint32_t kTrustedMatch = 16;  // While a match of this many tokens goes on, no new voters are sought.
 constexpr size_t kLearningSlice = 64;   // One hold of the model's lock applies at most this many gradients.
 constexpr size_t kSharingSlice = 128;   // One hold of the model's lock indexes at most this many tokens.
 constexpr uint32_t kContextLead = 16;   // A reply's first contexts see this many tokens of the prompt.
-constexpr uint32_t kRenameMatch = 2;
-constexpr float kBiasRate = 0.12f;
-constexpr float kHitRate = 0.01f;
+constexpr uint32_t kRenameMatch = 2;    // A match of this many tokens counts as a copy.
+constexpr float kBiasRate = 0.12f;      // A session's own corrections to the chances learn at this rate.
+constexpr float kHitRate = 0.01f;       // The moving average of right predictions gives the latest this weight.
 constexpr float kChanceMargin = 0.01f;  // A drafted token's chance must reach its price plus this margin.
-constexpr float kFirstTokenBonus = 2;   // This many steps exceed any price at which there are drafts.
+constexpr float kFirstTokenBonus = 2;   // A saving of this many steps exceeds any price, so the token is drafted.
 
 MergeModel::Evidence evidence_of(const Prediction& prediction, size_t depth) {
   auto at = static_cast<uint32_t>(depth);
@@ -24,6 +24,7 @@ MergeModel::Evidence evidence_of(const Prediction& prediction, size_t depth) {
   return {MergeModel::kDisagree, at, prediction.winner().chance, candidate ? candidate->chance : 0};
 }
 
+// Remembers that the model wrote `truth` where the text that it copies has another token, as when it renames something.
 void note_rename(RequestState& state, const Prediction& prediction, Token truth) {
   Rename& rename = state.rename_of(prediction.majority);
   bool known = rename.from == prediction.majority;
@@ -80,7 +81,7 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
 
   thread_local std::vector<Token> text;  // This holds the context, followed by the draft.
   thread_local std::vector<Voter> storage;
-  thread_local std::vector<float> alive;
+  thread_local std::vector<float> alive;  // Entry i is the chance that the first i tokens are all right.
   Tokens context = last(query.context, kMaxMatch);
   text.assign(context.begin(), context.end());
   alive.assign(1, 1);
@@ -124,7 +125,7 @@ void AdaptivePolicy::propose(const LiveText& live_text, const DraftQuery& query,
     proposal = is_proposed ? proposal.subspan(1) : Tokens();
     const Prediction::Candidate* candidate = prediction.find(prediction.chosen);
     if (!is_proposed && draft.corpus == kNoCorpus) {
-      // A rename or a count has no place, and comes from the session's replies.
+      // A token from a rename or from the token counts has no place in a corpus, and comes from the session's replies.
       draft.corpus = candidate->place.corpus == kNoCorpus ? kSessionCorpus : candidate->place.corpus;
       draft.match_len = candidate->match_len;
       draft.form = candidate->form;

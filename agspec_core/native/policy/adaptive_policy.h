@@ -8,18 +8,19 @@
 
 namespace agspec {
 
-// Drafts token by token: occurrences from all corpora vote, and a model gives each token its chance.
-// The policy offers every length that might pay, and the caller chooses one (draft_lens.h).
+// Drafts token by token. Each earlier occurrence of the context's end is a voter for the token that followed it, and a
+// model gives the tokens with most votes, the finalists, their chances. The policy offers every length that might pay,
+// and the caller chooses one (draft_lens.h). A LiveText is one session's own indexed text.
 //
 // A draft follows a model drafter's proposal until the votes give a likelier token, or the proposal ends.
 class AdaptivePolicy final : public Policy {
  public:
-  // `global` may be null.
+  // `global` is the operator's fixed corpus, or null. `cap` is the longest draft. Policy's scale, 1, is not used.
   AdaptivePolicy(std::shared_ptr<const GlobalCorpus> global, uint32_t cap, Pricing pricing, VoteModel model)
       : Policy(cap, 1, pricing), global_(std::move(global)), model_(std::move(model)), merge_(model_.learns()) {}
 
-  // A session's token counts vote only up to this price. They find unlikely tokens, which in a dearer step would gain
-  // less time than the search takes.
+  // A session's token counts vote only up to this price, which is the fraction of a step that verifying a token takes.
+  // They find unlikely tokens, which at a higher price would gain less time than the search takes.
   std::atomic<float> max_price_for_counts = 0.05f;
 
   void check(const LiveText& live_text) const override;
@@ -31,7 +32,7 @@ class AdaptivePolicy final : public Policy {
   void run_deferred() override;
 
   void set_global(std::shared_ptr<const GlobalCorpus> global);
-  void set_traits(TokenTraits traits);
+  void set_traits(TokenTraits traits);  // Traits say what each token looks like, such as a word or a bracket.
   std::vector<float> weights();
   void set_weights(std::vector<float> weights);
 
@@ -40,7 +41,7 @@ class AdaptivePolicy final : public Policy {
   struct Reply {
     std::vector<Token> tokens;
     uint64_t author;     // This is the writing session's id, or zero.
-    uint64_t salt_hash;  // Only sessions with this salt hash draft from the reply.
+    uint64_t salt_hash;  // Only sessions whose `cache_salt` has this hash draft from the reply.
   };
   void add_shared(Tokens reply, uint64_t author, uint64_t salt_hash);
   // The oldest reply comes first.

@@ -7,8 +7,9 @@
 
 namespace agspec {
 
-// A session's written tokens are counted in these contexts, listed in the order of Contexts::hashes. Most pair the last
-// token with something further back, which no exact match could see.
+// To predict tokens, a session counts what the model wrote in each of these contexts, in the order of Contexts::hashes.
+// Most pair the last token with something further back, which no exact match could see. A token's kind is one of 16
+// rough classes, such as indentation or a line's end.
 #define AGSPEC_CONTEXTS(X)                                                                            \
   X(after_last_token)                                                                                 \
   X(after_last_two_tokens)                                                                            \
@@ -73,7 +74,7 @@ class Contexts {
   };
 
   std::array<Token, 3> last_ = {kNone, kNone, kNone};  // The latest token comes first.
-  uint32_t kinds_ = 0;                                 // Each recent token has four bits, the latest lowest.
+  uint32_t kinds_ = 0;                                 // Each recent kind has four bits, the latest lowest.
   std::array<Bracket, 4> brackets_;                    // The innermost open brackets are kept, at their depth modulo 4.
   uint32_t depth_ = 0;
   Token before_quote_ = kNone;  // This token preceded the open quote, or is kNone outside a quote.

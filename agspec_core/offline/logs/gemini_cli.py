@@ -18,6 +18,7 @@ class Records:
         self._messages: dict[object, Any] = {}
 
     def takes(self, entry: Any) -> bool:
+        """Returns whether the log entry is in this format."""
         if not isinstance(entry, dict):
             return False
         return _is_header(entry) or bool(self._sessions and {"type", "$set", "$rewindTo"} & entry.keys())
@@ -55,7 +56,7 @@ def _session(name: str, messages: list[Any]) -> Trajectory:
         for turn in turns:
             if turn.role == "assistant":
                 answered.clear()
-            if turn.answers and turn.answers in answered:  # A result is logged with its call, and as the next turn.
+            if turn.answers and turn.answers in answered:  # A tool's result is logged twice under its call's id.
                 continue
             answered.add(turn.answers)
             if is_context:

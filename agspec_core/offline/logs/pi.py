@@ -26,6 +26,7 @@ class Entries:
         self._last: _Node | None = None
 
     def takes(self, entry: Any) -> bool:
+        """Returns whether the log entry is in pi's format. After the first, any entry with a type is."""
         kind = string_at(entry, "type")
         is_own = (kind == "session" and "cwd" in entry) or (kind == "message" and string_at(entry, "message", "role"))
         return bool(is_own or (kind and self._conversations))

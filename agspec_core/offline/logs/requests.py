@@ -1,4 +1,4 @@
-"""Reads gateways' logs of requests with their responses. Sessions are found as the middleware finds them."""
+"""Reads gateways' logs of requests with their responses. A request joins the session whose prompt it extends."""
 
 import itertools
 import math
@@ -28,11 +28,11 @@ _TEMPLATE_END_BYTES = 64  # A chat template ends a prompt in a way that the next
 class _Session:
     conversation: Conversation
     prompts: dict[str, list[int]] = field(default_factory=dict)
-    """Each role has a hash for each turn of its last prompt and reply."""
+    """Each agent role, such as `main`, has a hash for each turn of its last prompt and reply."""
 
 
 class Response(ReplyReader):
-    """The first reply of a response also lists the response's parts that were not understood."""
+    """Reads a response, and lists the kinds of parts that were not understood in its first reply's `unread`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class Exchanges:
         self._sessions: dict[str, _Session] = {}
 
     def takes(self, entry: Any) -> bool:
-        """Returns true also for a request whose response is an error, which then counts for nothing."""
+        """Returns whether the entry is a request with its response, or with an error, which `add` then skips."""
         body = request_in(entry) if isinstance(entry, dict) else None
         if body is None:
             return False
@@ -114,7 +114,7 @@ class Exchanges:
         request = replace(request, options={key: request.options.get(key) for key in _INPUT_KEYS})
         hashes = inputs.hashes(request, "", self._offers.prompt_ends() if request.prompts else ())
         name = self._offers.claim(hashes.earlier) or f"{self._name}#{len(self._sessions) + 1}"
-        if is_rendered:
+        if is_rendered:  # The log has the prompt as text, with the chat template already applied.
             request = replace(request, prompts=[each[:-_TEMPLATE_END_BYTES] or each for each in request.prompts])
             hashes = inputs.hashes(request, "")
         self._offers.offer(name, [hashes.whole, inputs.response_hash("", response_id)], inputs.ends_of(request))

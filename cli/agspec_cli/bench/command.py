@@ -1,4 +1,4 @@
-"""`agspec bench`."""
+"""`agspec bench` races AgSpec against other drafting methods, with one heat for each number of sessions at once."""
 
 import itertools
 import json
@@ -67,6 +67,7 @@ def run(
         if not chosen:
             model = with_own_head(model)
         rivals = _rivals(model, chosen)
+        # The built-in models have random weights and Mistral's vocabulary, whose tokenizer is called Tekken.
         tokenizer_name = "tekken" if model.name in stand_in.MODELS else model.arguments.get("tokenizer", model.name)
         tokenizer = Caching(load_tokenizer(tokenizer_name))
         episodes = inputs.episodes(inputs.read_logs(logs), tokenizer)
@@ -96,7 +97,7 @@ def run(
 
 
 def find_model(name: str | None, flags: Sequence[str] = ()) -> Model:
-    """Returns the model to race. The default is `24b` on a GPU, and otherwise `stand-in`."""
+    """Returns the model to race. The default has random weights: `24b` on a GPU, or else the tiny `stand-in`."""
     check_version(installed_version())
     with new_process() as process:
         gpu = process.submit(vllm_flags.gpu_name).result()

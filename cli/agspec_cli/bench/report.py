@@ -1,4 +1,4 @@
-"""A race's table, and the one configuration that it recommends."""
+"""Reports a race of drafting methods, and recommends one. A heat is the runs at one number of sessions at once."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ from agspec_cli.html import pages
 from agspec_cli.terminal import Terminal, terminal_table
 from agspec_core.policies.cost import LOADED
 
-_WORTH_HAVING = 1.05
+_WORTH_HAVING = 1.05  # A speed-up whose interval starts at 1 or less, and ends below this, is a tie.
 # These are the 97.5% quantiles of Student's t, by degrees of freedom from 1.
 _T_975 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 
@@ -116,6 +116,7 @@ def as_json(race: Race, heats: Sequence[Heat]) -> dict[str, Any]:
         "best_suffix": {each.sessions: each.best_suffix for each in heats if "suffix-best" in each.pairs},
         "left_out": {each.sessions: each.left_out for each in heats},
         "saved_seconds": {sessions: saved for sessions, saved in saved_seconds.items() if saved},
+        # The policy `paper` should take as many steps in the engine as in an offline replay of the same logs.
         "steps_vs_replay": {
             each.sessions: round(each.pairs["paper"][0][1].steps / each.lab.run("paper", LOADED).totals().steps, 4)
             for each in heats
@@ -174,7 +175,7 @@ def _latencies(heats: Sequence[Heat]) -> list[list[str]]:
 
 
 def _saved_seconds(race: Race, heat: Heat) -> dict[str, float]:
-    """Returns the time saved as `status` estimated it and as timed. Only forced runs write the same text to compare."""
+    """Returns the time saved, by `agspec status` and as timed, if all runs were forced to write the logged replies."""
     pairs = heat.pairs.get("plain")
     if not (race.model.forced and pairs):
         return {}

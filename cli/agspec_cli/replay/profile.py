@@ -1,4 +1,4 @@
-"""`agspec profile`."""
+"""`agspec profile` replays logs to find the cap, the longest draft that pays, for each model and agent role."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ def measure(settings: Settings, logs: list[Path], output: Path) -> None:
     with inputs.progress_bar() as progress:
         inputs.refuse_overwrite(output, logs)
         trajectories = inputs.read_logs(logs)
+        # No model is named, so the tokenizer and the chat template come from the settings or the logs.
         _, loaded = inputs.tokenizer_for(settings.tokenizer, None, trajectories)
         episodes = inputs.episodes(trajectories, loaded, Speller(None, settings.tokenizer, inputs.warn))
         task = progress.add_task("Profiling", total=sum(episode.token_count for episode in episodes))

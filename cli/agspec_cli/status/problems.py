@@ -1,4 +1,4 @@
-"""Finds the problems in a status, each with its fix. `status` and `doctor` both print them."""
+"""Finds the problems in the sidecar's status, each with its fix. `agspec status` and `agspec doctor` print them."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,7 @@ _STRAY_S = 5.0
 
 
 def problems(status: pb.GetStatusResponse) -> Iterator[str]:
+    # An engine steps down by giving up something that failed, such as CUDA graphs, long drafts or all drafts.
     steps_down = dict.fromkeys(filter(None, (setup.stepped_down for setup in status.engine_setups)))
     for step in steps_down:
         yield f"the engine serves correctly, but has stepped down: {step}; vLLM's log has the details"
@@ -38,6 +39,6 @@ def problems(status: pb.GetStatusResponse) -> Iterator[str]:
 
 
 def _is_stray(session: pb.SessionStatus) -> bool:
-    """Returns whether the session has files but no request, although an agent calls its model soon after a read."""
+    """Returns whether an agent has sent files or tool outputs (events), but its model request is overdue."""
     is_due = session.events >= _STRAY_EVENTS or (session.events > 0 and session.idle_seconds > _STRAY_S)
     return is_due and not session.requests

@@ -21,8 +21,8 @@ from agspec_proto.settings.values import (
     whole_number,
 )
 
-MAX_CAP = 128
-STEPS_DOWN = ("graphs", "width", "retrieval")
+MAX_CAP = 128  # The setting `cap` allows drafts of at most this many tokens.
+STEPS_DOWN = ("graphs", "width", "retrieval")  # The setting `step-down` names what an engine gives up.
 URL_AND_KEY_VARIABLES = (
     ("HOSTED_VLLM_API_BASE", "HOSTED_VLLM_API_KEY"),
     ("OPENAI_BASE_URL", "OPENAI_API_KEY"),
@@ -36,6 +36,8 @@ ALL = SIDECAR | PLUGIN | CLIENT
 
 
 class Settings(Sources):
+    """A Setting takes its type, default, the programs that read it, its help text, and the default to show."""
+
     config = Setting(PATH, None, ALL, "A TOML file of settings.", is_key=False)
 
     socket = Setting(

@@ -58,7 +58,7 @@ class Engine:
     def submit(
         self, request_id: str, prompt: list[int], reply: list[int], tags: Mapping[str, Any], temperature: float = 0
     ) -> None:
-        """Adds a request. Unless the engine is forced, `reply` only sets `max_tokens`."""
+        """Adds a request. `tags` go into `extra_args`. Unless the engine is forced, `reply` only sets `max_tokens`."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         params = SamplingParams(
@@ -80,6 +80,7 @@ class Engine:
         self._drain()
 
     def time_steps(self) -> None:
+        """Has a `crowded` engine take the timings that size its drafts. The device must be otherwise idle."""
         self._llm.collective_rpc("time_steps")
 
     def warm_up(self, batches: Sequence[int]) -> None:
@@ -118,11 +119,11 @@ class Engine:
             self._core.step_fn()
 
     def _pipeline(self) -> Any:
-        """Returns the worker's Pipeline, or None outside the fast mode."""
+        """Returns the object that gets drafts in the worker under async scheduling, or else None."""
         return getattr(getattr(self._worker, "_fast", None), "pipeline", None)
 
     def _drafting(self) -> Any:
-        """Returns AgSpec's Link or vLLM's drafter, or None if nothing drafts on the CPU."""
+        """Returns AgSpec's link to the sidecar or vLLM's drafter, or None if nothing drafts on the CPU."""
         if self._with_agspec:
             return getattr(self._pipeline() or getattr(self._core.scheduler, "_sync", None), "link", None)
         return getattr(getattr(self._worker, "model_runner", None), "drafter", None)

@@ -1,4 +1,4 @@
-"""In the fast mode, the scheduler plans a step before any draft for it exists, so it only leaves room.
+"""Under async scheduling, a step is planned before its drafts exist, so this scheduler only leaves room for them.
 
 The worker fills that room, and vLLM counts what it leaves empty as rejected.
 """
@@ -53,7 +53,7 @@ class FastScheduler(AsyncScheduler):
     def _divide_room(self) -> None:
         """Shares out the tokens that prompts leave, since empty room takes from the step's budget as a draft does.
 
-        A model drafter keeps the room that it would have without AgSpec.
+        A model drafter keeps the room that it would have without AgSpec, up to `_depth` tokens.
         """
         decoding = [request for request in self.running if request.spec_token_ids]
         if not decoding:

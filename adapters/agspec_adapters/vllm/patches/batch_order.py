@@ -2,8 +2,8 @@
 
 Attention back ends run the first prompt in a batch, and all rows after it, with kernels for prompts. Those kernels
 do not roll a recurrent state back. They also read a context's length on the host, where the length of a decoding
-request includes the room that its last draft left unused. vLLM expects a decoding request to have a draft of the whole
-width, so it would sort a prompt chunk of that length before the requests that have no draft.
+request includes the reserved tokens that its last draft left unused. vLLM expects every decoding request to have a
+full draft, so it would sort a prompt chunk of that length before the requests that have no draft.
 
 Replaces:
     vllm.v1.worker.gpu.model_runner:sort_batch_req_ids
@@ -23,6 +23,6 @@ def put_decodes_first() -> None:
 
     @functools.wraps(sort)
     def decodes_first(counts: Mapping[str, int], drafts: Mapping[str, Sequence[int]], decode_query_len: int) -> object:
-        return sort(counts, drafts, 1)
+        return sort(counts, drafts, 1)  # A decode length of 1 makes no prompt chunk pass for a full draft.
 
     model_runner.sort_batch_req_ids = decodes_first

@@ -1,4 +1,4 @@
-"""Lists the layers that the random-traffic test runs. Any other gets drafts only after the self-check has run it."""
+"""Lists the layers that AgSpec's tests run. Any other gets drafts only once the start-up self-check has run it."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ from agspec_adapters.vllm import versions
 from agspec_adapters.vllm.crash_notes import UNCHECKED, noted, start_again_if_possible
 from agspec_adapters.vllm.settings import plugin_settings
 
-# Each layer class maps to its tested attention back ends. On the CPU rig, a GPU's back ends are stand-ins that assert
-# their contracts.
+# Each layer class maps to its tested attention back ends. Tests on a CPU replace a GPU's back ends with fakes that
+# assert their contracts.
 _TESTED_ON_V1 = {"Attention": {"CPU_ATTN", "FLASH_ATTN"}}
 _TESTED_ON_V2 = _TESTED_ON_V1 | {
     "MLAAttention": {"CPU_MLA", "FLASH_ATTN_MLA", "FLASHMLA"},
@@ -30,7 +30,7 @@ def reason_not_to_draft(config: Any, why_unchecked: str) -> str:
         f"{UNCHECKED} ({untested}): AgSpec's tests do not run them, and {why_unchecked}. "
         "AGSPEC_ALLOW_UNCHECKED=1 drafts anyway, and `agspec verify` then checks the server"
     )
-    if settings.step_down != "retrieval":
+    if settings.step_down != "retrieval":  # Otherwise this engine was already started without AgSpec's drafts.
         with noted("checking the model's layers"):
             start_again_if_possible(reason)
     return reason

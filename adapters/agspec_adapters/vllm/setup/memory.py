@@ -1,4 +1,4 @@
-"""Estimates, from a VllmConfig alone, one device's cache and what a draft width takes from it."""
+"""Estimates, from a VllmConfig alone, one device's KV cache and what a width (longest draft) takes from it."""
 
 import contextlib
 import math
@@ -10,11 +10,11 @@ from agspec_adapters.vllm.draft_limits import MAX_STEP_TOKENS
 from agspec_adapters.vllm.setup import recurrent, sparse
 
 _RUNNING_REQUESTS = 32
-_STEPS_IN_FLIGHT = 2
+_STEPS_IN_FLIGHT = 2  # With async scheduling, this many steps hold KV slots for drafts at once.
 _USUAL_DEVICE_BYTES = 80 << 30  # A driver process that has no GPU of its own assumes this size.
 _WORKING_FRACTION = 0.1  # Activations and graphs take this fraction of vLLM's memory.
-_UNKNOWN_WEIGHTS_FRACTION = 0.6
-_HOPPER_AND_BLACKWELL = (9, 10)  # Every other GPU gets Triton MLA.
+_UNKNOWN_WEIGHTS_FRACTION = 0.6  # Weights of unknown size are assumed to take this fraction of vLLM's memory.
+_HOPPER_AND_BLACKWELL = (9, 10)  # A GPU of any other major compute capability gets Triton MLA.
 _MOST_MULTIPROCESSORS = 188
 _VERIFIER_CHUNK_BYTES = 1 << 30  # The verifier's float32 copy of the logits is at most this large.
 
@@ -38,7 +38,7 @@ def cache_bytes(config: Any) -> float:
 
 
 def width_costs(config: Any, widths: Sequence[int]) -> dict[int, float]:
-    """Returns each width's bytes, with 32 requests running. `config` must speculate, and is of no use afterwards."""
+    """Returns each width's bytes with 32 requests running. `config` needs a speculative_config, which is altered."""
     model = config.model_config
     parallel = config.parallel_config
     max_num_seqs = config.scheduler_config.max_num_seqs
@@ -114,7 +114,7 @@ def _triton_mla_bytes(config: Any) -> int:
 
 
 def _kimi_record_bytes(config: Any) -> int:
-    """Returns what Kimi K3 keeps of a token in a layer until its commit: a float32 correction, a key and a gate."""
+    """Returns what Kimi K3 keeps of a token in a layer until acceptance: a float32 correction, a key and a gate."""
     if not (getattr(config.cache_config, "use_kda_recoverssm", False) and recurrent.replayssm_width(config)):
         return 0
     layer = config.model_config.hf_text_config.linear_attn_config

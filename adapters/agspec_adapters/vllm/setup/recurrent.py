@@ -1,4 +1,7 @@
-"""A hybrid model verifies drafts without a recurrent state for each token if it uses ReplaySSM or a single state."""
+"""Says whether a hybrid model needs a recurrent state for each drafted token, which limits the width (longest draft).
+
+vLLM's ReplaySSM avoids that, as does AgSpec's single state, which replays the accepted tokens after sampling.
+"""
 
 from typing import Any
 
@@ -35,7 +38,7 @@ def shares_states(config: Any) -> bool:
 
 
 def uses_single_state(config: Any) -> bool:
-    """Returns whether the worker will keep a single GDN state for each request, if its check passes."""
+    """Returns whether the worker will keep a single GDN state for each request, if the check at start-up passes."""
     settings = plugin_settings()
     return (
         settings.single_state
@@ -44,7 +47,7 @@ def uses_single_state(config: Any) -> bool:
         and is_gdn(config)
         and runs_gpu_kernels(config)
         and not (uses_replayssm(config) or shares_states(config))
-        # The commit needs one batch a step, and weights that stay where they are.
+        # Replaying the accepted tokens needs one batch a step, and weights that stay where they are.
         and not (config.parallel_config.use_ubatching or config.offload_config.prefetch.offload_group_size)
     )
 
@@ -57,8 +60,8 @@ def saves_each_token(config: Any) -> bool:
 
 
 def replayssm_width(config: Any) -> int:
-    """Returns the most drafted tokens that ReplaySSM verifies well. `config` must speculate. vLLM finds some of these
-    limits only as it builds the layers.
+    """Returns the most drafted tokens that ReplaySSM verifies well. `config` needs a speculative_config. vLLM finds
+    some of these limits only as it builds the layers.
     """
     if getattr(config.cache_config, "use_kda_recoverssm", False):
         # vLLM takes the flag for Kimi Linear too, whose layers ignore it.

@@ -1,4 +1,7 @@
-"""What a worker does between loading its model and serving: it checks itself, and gives up what does not work."""
+"""Before a worker serves, a self-check compares steps that have drafts with plain decoding.
+
+On a fault the worker steps down: it gives up CUDA graphs, width (the longest draft) or retrieval (AgSpec's drafting).
+"""
 
 import os
 import time
@@ -45,8 +48,8 @@ class Findings:
 
     limits: DraftLimits
     retrieves: bool
-    needs_exact_counts: bool
-    setup: EngineSetup
+    needs_exact_counts: bool  # The attention back end needs each context's exact length on the host.
+    setup: EngineSetup  # The sidecar shows this report in `agspec status`.
 
 
 class StartUp:
@@ -56,6 +59,7 @@ class StartUp:
         self._worker = worker
         self._runner = worker.model_runner
         self._settings = plugin_settings()
+        # The depth is the number of tokens that the user's model drafter proposes, or 0 without one.
         self._depth = drafter.depth_of(self._runner.speculative_config)
         self._narrow_width = max(MIN_WIDTH, self._depth)
 
@@ -125,7 +129,7 @@ class StartUp:
     def _keep_single_state(self) -> bool:
         """Returns whether the GDN layers now keep a single state for each request.
 
-        If the check finds a fault they keep a few, since a running engine cannot switch to ReplaySSM.
+        On a fault they keep one for each token of a short draft, since a running engine cannot switch to ReplaySSM.
         """
         from agspec_adapters.vllm.patches.single_state import check, layout
 

@@ -1,4 +1,4 @@
-"""What plain decoding gives for the self-check's texts, and how far from it a step may be.
+"""Records plain decoding of fixed texts, with which the self-check at start-up compares steps that have drafts.
 
 Log-probabilities are compared, as in 16 bits a near-tie flips a token without any fault.
 """
@@ -10,7 +10,7 @@ from agspec_adapters.vllm.worker.ranks import holds_on_all_ranks
 from agspec_adapters.vllm.worker.self_check.dummy_requests import CannotCheckError, DummyRequest, DummyRequests, Text
 from agspec_adapters.vllm.worker.self_check.dummy_runner import Draft, DummyRunner, Row
 
-_TIMES_ROUNDING = 4
+_TIMES_ROUNDING = 4  # The tolerance is this multiple of the largest gap that rounding alone causes.
 # The tolerance stays within these fractions of the gap between neighbouring positions, which a wrong context gives.
 _LEAST_FRACTION = 0.05
 _MOST_FRACTION = 0.75
@@ -43,7 +43,7 @@ class Reference:
         """This is false if rounding, as with 4-bit activations, is coarse enough to pass for a fault or hide one."""
 
     def fault(self, row: Row) -> str:
-        """Returns how the row differs from plain decoding, or "" if it is right."""
+        """Returns how one request's result of a step differs from plain decoding, or "" if it is right."""
         text = row.request.text
         count = 1 + row.draft.accepted
         first = row.position - text.start
