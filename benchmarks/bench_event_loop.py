@@ -36,7 +36,7 @@ def conversation() -> list[dict[str, Any]]:
 
 
 async def stalls(messages: list[dict[str, Any]], chunks: int) -> dict[str, float]:
-    """Returns another task's longest wait: in the loop's own time, and on the clock, which adds waits for the GIL."""
+    """Returns another task's longest wait: in the loop's CPU time, and in wall time, which adds waits for the GIL."""
     body = json.dumps({"stream": True, "messages": messages}).encode()
     event = b'data: {"choices": [{"index": 0, "delta": {"content": " word"}}]}\n\n'
 

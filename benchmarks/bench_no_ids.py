@@ -36,7 +36,7 @@ REPEATS = 5
 
 
 class PlayerWithoutIds(Player):
-    """This player splits each episode into the sessions that the middleware would find."""
+    """This player splits each logged run into the sessions that the middleware would infer from its prompts."""
 
     def indexed_calls(self, episode: Episode, sources: Sources) -> Iterator[tuple[TokenizedCall, _native.LiveIndex]]:
         trajectory = episode.trajectory
@@ -67,12 +67,12 @@ class PlayerWithoutIds(Player):
 
 
 def still_shown(earlier: tuple[Call, ...], messages: set[str]) -> list[Call]:
-    """Returns the calls whose last input a prompt still has. A new session gets their files and results from it."""
+    """Returns the calls whose last input a prompt still has. A new session indexes their files and results."""
     return [call for call in earlier if call.inputs and call.inputs[-1].text in messages]
 
 
 def kept_speedup(folder: Path) -> list[float]:
-    """Returns the modelled speed-up without ids over the speed-up with ids, at the light and the loaded cost."""
+    """Returns the modelled speed-up without ids over the speed-up with ids, at light and at heavy load."""
     with_ids = workloads.lab(folder)
     without = Lab(PlayerWithoutIds(with_ids.player.tokenizer), with_ids.episodes, with_ids.history)
     return [

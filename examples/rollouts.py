@@ -21,7 +21,7 @@ ROLLOUTS = 3
 def rollout(llm: Any, prompt: list[int], group: str) -> list[int]:
     from vllm import SamplingParams
 
-    # Send the same secret with every turn of one rollout, whatever its request ids are.
+    # The secret names one rollout, so send it with every turn. Rollouts of one group draft from each other's text.
     tags = {"agspec_secret": secrets.token_hex(16), "agspec_group": group}
     # The request is greedy only because the CPU build gets no drafts for sampled requests. A GPU does get them.
     params = SamplingParams(temperature=0, max_tokens=48, logprobs=1, extra_args=tags)

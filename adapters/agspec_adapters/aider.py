@@ -26,6 +26,7 @@ def install() -> None:
     """Gives this process a session, from its first model call."""
     patches.before(base_coder.Coder, "send", _send_files)
     patches.before(models.Model, "send_completion", _tag)
+    # An `after` hook gets the call's result and then its arguments. `as_role` names the agent that calls the model.
     patches.after(io.InputOutput, "write_text", _file_written)
     patches.after(linter.Linter, "lint", _linted)
     for module in (commands, base_coder):
@@ -52,7 +53,7 @@ def _send_files(coder: Any, *_: Any, **__: Any) -> None:
 
 
 def _tag(model: Any, *args: Any, **kwargs: Any) -> patches.Arguments:
-    """Returns arguments with a tagged copy of the model, since summaries use the original from another thread."""
+    """Puts the session and role on a copy of the model, since summaries use the original from another thread."""
     tagged = copy.copy(model)
     arguments = model.extra_params or {}
     role = patches.role.get() or _coder_role.get()

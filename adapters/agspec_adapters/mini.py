@@ -25,7 +25,7 @@ _THREAD_SAFE = {f"minisweagent.environments.{name}" for name in ("local", "docke
 
 @functools.cache
 def install() -> None:
-    """Gives each run of every agent in this process a session."""
+    """Gives each run of every agent in this process a session, which is the sidecar's index of the run's text."""
     patches.before(DefaultAgent, "run", _start)
     patches.at_end(DefaultAgent, "run", _end)
 
@@ -78,7 +78,7 @@ def _end(agent: Any, *_: Any, **__: Any) -> None:
 
 
 def _tag(model: Any, *args: Any, **arguments: Any) -> patches.Arguments:
-    """Returns the configured arguments and the call's, merged and tagged, since a call's replace configured ones."""
+    """Adds the session's id to the merged configured and call arguments, since a call's replace configured ones."""
     merged = model.config.model_kwargs | arguments
     return patches.Arguments(args, model._agspec.tag_for(model.config.model_name, merged, "main"))
 

@@ -2,7 +2,7 @@
 
 Run your program under `agspec wrap`, or call `install` before building a conversation.
 
-Locally, each model call is tagged as it is made, by the conversation id that it carries. With a remote
+Tags name a model call's session and role. Locally, each call is tagged by its conversation id. With a remote
 workspace the calls come from the sandbox, so the tags travel there in the agent's own settings.
 """
 
@@ -126,6 +126,7 @@ def _end(conversation: Any) -> None:
 
 
 def _tag(options: dict[str, Any], llm: Any, *_: Any, **__: Any) -> dict[str, Any] | None:
+    """Returns a model call's options with tags, or None to leave the call of an unknown conversation as it is."""
     listener = _listeners.get((options.get("extra_headers") or {}).get("x-litellm-session-id", ""))
     if listener is None:
         return None

@@ -15,7 +15,9 @@ from agspec_proto.files.screening import reason_to_skip
 
 
 class Corpus(IntEnum):
-    """A draft comes from one of these corpora. The values are those of `Corpus` in engine.proto."""
+    """A draft comes from the session's prompts, outputs and replies, its opened files, the operator's fixed text, or
+    all sessions' replies. The values are those of `Corpus` in engine.proto.
+    """
 
     NONE = 0
     SESSION = 1
@@ -27,7 +29,8 @@ class Corpus(IntEnum):
 class Indexer:
     """Feeds one session's index. One thread at a time may add text, while any number draft.
 
-    `skipped` counts the files that are left out, by reason. Files are indexed in all the `forms` named so far.
+    `skipped` counts the files that are left out, by reason. A form is a way to write a file, such as JSON-escaped or
+    with a diff's prefixes, and files are indexed in all the `forms` named so far.
     """
 
     def __init__(self, index: _native.LiveIndex, tokenizer: Tokenizer, skipped: Counter[str] | None = None) -> None:
@@ -37,7 +40,7 @@ class Indexer:
         self._outputs: set[bytes] = set()
 
     def add_file(self, path: str, text: str, forms: Sequence[Form] = (), *, replaces: bool = False) -> None:
-        """Indexes a file or a part of one. The text wins ties against the path's earlier text, or `replaces` that."""
+        """Indexes a file or a part of one. The path's earlier text loses ties, or is dropped if `replaces`."""
         self.workspace.forms.update(forms)
         if reason := reason_to_skip(path, text):
             self._skipped[reason] += 1
@@ -48,7 +51,7 @@ class Indexer:
         self.workspace.delete(path)
 
     def move_to(self, index: _native.LiveIndex) -> None:
-        """Switches to the result of `LiveIndex.shed`. That index may lack any tool output, so repeats count as new."""
+        """Switches to an index from which `LiveIndex.shed` dropped old text, so repeated outputs are indexed again."""
         self.workspace.index = index
         self._outputs.clear()
 

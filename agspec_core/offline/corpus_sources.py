@@ -1,4 +1,4 @@
-"""Finds the documents for a global corpus in logs, text files and source folders."""
+"""Finds documents in logs, text files and source folders for the global corpus, which every session drafts from."""
 
 import functools
 import re
@@ -51,7 +51,7 @@ class _Document:
 
 
 def secret_in(text: str) -> str | None:
-    """Returns the kind of secret that the text seems to hold, or None. The patterns can miss, or match wrongly."""
+    """Returns the kind of credential that the text seems to hold, or None. The patterns can miss, or match wrongly."""
     return next((name for name, pattern in _SECRETS if pattern.search(text)), None)
 
 

@@ -28,10 +28,12 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class Spelling:
+    """A spelling is a rule for rewriting copied text, such as escaping it for JSON or dropping its line numbers."""
+
     gutter: str = ""
     """This pattern matches what the source has before each line, and the model leaves out."""
     margin: str | None = None
-    """The model leaves out this text after each line, and the blanks around it. With None it keeps even the blanks."""
+    """The model drops this text from each line's end, with the blanks around it. With None, line ends stay whole."""
     line_break: str = "\n"
     """The model writes this text between two lines: the first line's ending, and the second line's prefix."""
     indent: tuple[str, str] | None = None
@@ -185,7 +187,7 @@ def _indent_between(gap: Gap, other: Gap, spelling: Spelling) -> tuple[str, str]
 
 
 def _tabs_or_spaces(gap: Gap) -> tuple[str, str] | None:
-    """Returns the unit of indentation if one side has tabs and the other spaces. One line shows it in no other case."""
+    """Returns the unit of indentation if one side has tabs and the other spaces, the only case that one line shows."""
     old, new = (re.search(r"( +|\t+|(?:\\t)+|)[^\s\\]*$", side.rpartition("\n")[2]) for side in gap)
     unit = _unit(old[1], new[1]) if old and new and old[1] and new[1] else None
     return unit if unit and {"\t", "\\t"} & set(unit) and " " in "".join(unit) else None

@@ -31,7 +31,7 @@ def python_module(name: str) -> list[str]:
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Returns the signals to stop at. They include SIGHUP, from a closing terminal, unless `nohup` has it ignored."""
+    """Returns the signals to stop at. They include SIGHUP, from a closing terminal, unless `nohup` ignores SIGHUP."""
     if sys.platform == "win32":
         raise NotImplementedError
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
@@ -74,7 +74,7 @@ def start_sidecar(
     stale = _identity(socket)
     process = spawn([*python_module("agspec_cli.sidecar"), "run", "--socket", str(socket), *flags], environment, log)
     deadline = time.monotonic() + _SIDECAR_START_S
-    # The sidecar binds this socket last, so it is ready by then. A socket file from before its start does not count.
+    # The sidecar binds this socket last, so a new socket file means that the sidecar is ready.
     while _identity(socket) in (None, stale):
         if process.poll() is not None or time.monotonic() > deadline:
             stop(process)

@@ -1,4 +1,4 @@
-"""Makes an engine's slow calls, which are connecting and sending prompts, on threads of their own."""
+"""Makes an engine's slow calls to the sidecar, which are connecting and sending prompts, on threads of their own."""
 
 import enum
 import queue
@@ -40,7 +40,7 @@ class Start:
 
 class Connector:
     def __init__(self, socket: Path, registration: RegisterEngineRequest, failures: Failures) -> None:
-        """Makes the first attempt to connect before returning, so that a mismatch stops the engine at start-up."""
+        """Makes the first attempt to connect before returning, so that a sidecar's refusal stops the start-up."""
         self.connection: Connection | None = None
         self._lock = threading.Lock()
         # Each of the sidecar's indexes has a queue, whose first prompt is being sent or has its key in `_ready`.
@@ -58,6 +58,7 @@ class Connector:
 
     def send(self, start: Start) -> None:
         """Queues a prompt. A long one holds up only the prompts for the same index, which mostly repeat it."""
+        # A group of sessions shares an index. Otherwise each session, which its secret names, has its own.
         key = start.tags.group or start.tags.secret or start.request_id
         with self._lock:
             self._waiting.setdefault(key, deque()).append(start)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-_JOB_OVERHEAD = 1024  # Every job counts as this much larger, so that empty jobs cannot pile up without limit.
+_JOB_OVERHEAD = 1024  # Every job counts as this many characters larger, so that empty jobs cannot pile up.
 _BACKLOG_SHARE = 0.75  # A backlog may fill this share of the queue. The rest is for sessions with nothing waiting.
 
 

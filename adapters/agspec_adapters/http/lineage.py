@@ -28,7 +28,7 @@ class Claim(NamedTuple):
     """A session that one request has to itself until its response has ended."""
 
     scope: str
-    secret: str
+    secret: str  # This random string names the session, and lets its holder draft from the session's text.
     is_continued: bool
     request_hash: bytes
 
@@ -45,9 +45,9 @@ class Lineage:
     def claim(self, scope: str, request: Request) -> Claim:
         """Returns a claim on the session that the request continues, or else on a new session.
 
-        Requests match only within one `scope`, which stands for the caller's API key and cache salt.
+        Requests match only within one `scope`, which stands for the caller's API key, cache salt and group.
         """
-        # A plain prompt has no turns, so it is hashed up to each place at which an earlier prompt ended.
+        # A non-chat prompt has no turns, so it is hashed up to each place at which an earlier prompt ended.
         listed = self._call("ListPromptEnds", pb.ListPromptEndsRequest()) if request.prompts else None
         hashes = inputs.hashes(request, scope, listed.prompt_ends if listed else ())
         answer = self._call("ClaimSession", pb.ClaimSessionRequest(proofs=hashes.earlier)) if hashes.earlier else None

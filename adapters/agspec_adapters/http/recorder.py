@@ -37,6 +37,7 @@ class Recorder:
         threading.Thread(target=self._run, name="agspec-recorder", daemon=True).start()
 
     def put(self, tags: Tags, served_model: str, body: dict[str, Any], response: ReplyReader) -> None:
+        """Queues a call for the log. The log names a session by a hash, since its secret gives access to its text."""
         try:
             self._queue.put_nowait(record.exchange(session_id(tags.secret), tags.role, served_model, body, response))
         except queue.Full:

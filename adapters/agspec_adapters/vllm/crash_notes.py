@@ -10,11 +10,11 @@ from agspec_adapters.vllm.settings import UnsupportedSetupError
 STARTING_VARIABLE = "_AGSPEC_STARTING"
 """This variable names the folder for the notes."""
 STEP_DOWN_VARIABLE = "_AGSPEC_STEP_DOWN_REASON"
-"""This variable says why `agspec serve` has stepped down."""
+"""This variable says why `agspec serve` has stepped down, that is, restarted vLLM with fewer of AgSpec's features."""
 SINGLE_STATE = "the single GDN state"
-"""A note with these words makes `agspec serve` give up the single state, and nothing else."""
+"""A note with these words makes `agspec serve` go back to vLLM's GDN state for each token, and change nothing else."""
 UNCHECKED = "layers that nothing has checked"
-"""A note with these words makes `agspec serve` give up retrieval at once."""
+"""A note with these words makes `agspec serve` give up all of AgSpec's drafts at once."""
 
 
 def is_supervised() -> bool:
@@ -34,7 +34,7 @@ def start_again_if_possible(cause: str) -> None:
 
 @contextlib.contextmanager
 def noted(doing: str) -> Iterator[None]:
-    """If the process dies meanwhile, `agspec serve` finds the note and starts it again one step down."""
+    """If the process dies meanwhile, `agspec serve` finds the note and restarts vLLM with fewer features."""
 
     def write(text: str | None) -> None:
         if folder := os.environ.get(STARTING_VARIABLE):

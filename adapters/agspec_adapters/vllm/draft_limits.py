@@ -11,13 +11,13 @@ Drafts = dict[str, list[int]]
 """The keys are request ids."""
 
 MAX_STEP_TOKENS = 2048
-"""Drafts fill a step up to here at most. A GPU is then bound by arithmetic, and larger graphs only take memory."""
+"""Drafts fill a step to at most this size. A GPU is then compute-bound, and larger CUDA graphs only take memory."""
 _PADDING = 0  # Any token will do, as it is verified like any other.
 
 
 @dataclass(frozen=True)
 class DraftLimits:
-    width: int
+    width: int  # No draft may have more tokens than this.
     max_tokens: int = sys.maxsize
     """The largest graph holds this many tokens. A larger step would run without a graph, which no draft repays."""
     uniform_lens: tuple[int, ...] = ()
@@ -26,7 +26,7 @@ class DraftLimits:
     """If true, drafts must have one length even in steps that replay no full graph."""
 
     def budget(self, requests: int, depth: int = 0, prompt_tokens: int = 0) -> int:
-        """Returns how many tokens a step may draft in all. A model drafter keeps what it would have without AgSpec.
+        """Returns how many tokens a step may draft in all. A model drafter keeps its `depth` tokens a request.
 
         Prompts count against the graph's size, unless they are too long for any graph by themselves.
         """
@@ -38,7 +38,10 @@ class DraftLimits:
     def fit(
         self, drafts: Drafts, room: Mapping[str, int], budget: int, *, is_uniform: bool, proposals: Drafts
     ) -> Drafts:
-        """Returns the sidecar's drafts, padded or cut so that the step can run them. Both modes call this method."""
+        """Returns the sidecar's drafts, padded to one length if `is_uniform`, or else cut to `budget` tokens in all.
+
+        `room` holds each request's longest allowed draft, and `proposals` holds the model drafter's tokens.
+        """
         if is_uniform:
             wanted_len, _ = self.uniform_range(drafts, room, budget)
             return padded(drafts, proposals, room, wanted_len)

@@ -1,4 +1,4 @@
-"""`vllm serve --middleware` names this module's class."""
+"""Adapts the middleware that ties requests to agent sessions to vLLM, which loads it through `--middleware`."""
 
 import copy
 import functools
@@ -38,5 +38,5 @@ def _server(settings: Settings, scope: Message) -> Server:
 
 @functools.cache
 def _own_tokenizer(client: Any) -> Any:
-    """Returns a copy, since vLLM's tokenizer fails a request that changes its truncation while our threads use it."""
+    """Returns a copy, since a request that sets truncation fails while our threads are using vLLM's tokenizer."""
     return copy.deepcopy(client.get_tokenizer())

@@ -10,7 +10,7 @@ class SchedulerOutput(Protocol):
     num_scheduled_tokens: dict[str, int]
     total_num_scheduled_tokens: int
     scheduled_spec_decode_tokens: dict[str, list[int]]
-    """This maps requests to their drafts. In the fast mode the scheduler puts placeholders here, to reserve room."""
+    """This maps requests to their drafts. Under async scheduling it holds placeholders, which reserve room."""
     num_spec_tokens_to_schedule: int
     """A model drafter is to propose this many tokens after the step."""
     scheduled_new_reqs: list[Any]

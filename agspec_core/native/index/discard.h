@@ -5,7 +5,8 @@
 
 namespace agspec {
 
-// Frees a large index on another thread, since freeing takes milliseconds that no step should wait for.
+// Drops `owner`, which holds an index of `bytes`. From 1 MiB another thread does so, since freeing takes milliseconds
+// that no decoding step should wait for.
 template <class Owner>
 void discard(Owner owner, size_t bytes) {
   if (bytes < (1 << 20)) return;

@@ -6,13 +6,13 @@ namespace agspec {
 
 enum class IndexKind { kSuffixAutomaton, kSuffixTree, kHashChains };
 
-// A match is the longest suffix of a context, up to kMaxMatch, that occurs with a token after it.
+// A match is the longest suffix of a context, up to kMaxMatch tokens, that occurs with a token after it.
 struct Match {
   uint32_t len = 0;
   uint32_t node = 0;  // The node is valid only in the index that found it, until that index grows.
 };
 
-// Indexes documents that its owner holds and only ever appends to.
+// An index refers to documents that its owner holds and only ever appends to.
 class Index {
  public:
   virtual ~Index() = default;
@@ -23,7 +23,7 @@ class Index {
   virtual size_t bytes() const = 0;
 };
 
-// Answers exactly where the longest suffix occurs.
+// A suffix index finds a context's longest match exactly, and the places where that match occurs.
 class SuffixIndex : public Index {
  public:
   // May return an empty match in place of one shorter than `min_len`, which saves a search.

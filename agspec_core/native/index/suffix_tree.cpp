@@ -2,7 +2,8 @@
 
 namespace agspec {
 
-// A place enters the tree only once a token follows it, so every match has a continuation.
+// A position enters the tree only once a token follows it, so every match has a continuation. A document's first
+// `lead` tokens are context that another document already holds, so they are never a continuation.
 void SuffixTree::extend(const Documents& documents, uint32_t document) {
   Tokens tokens = documents[document].tokens;
   auto offset = static_cast<uint32_t>(tokens.size() - 1);
@@ -52,7 +53,6 @@ Tokens SuffixTree::path(const Documents& documents, uint32_t node) const {
   return Tokens(documents[at.document].tokens).first(at.offset).last(nodes_[node].depth);
 }
 
-// Returns false once `found` is full.
 bool SuffixTree::collect(uint32_t node, size_t limit, std::vector<Occurrence>& found) const {
   for (uint32_t entry = nodes_[node].entries; entry != kNone; entry = entries_[entry].next) {
     found.push_back(entries_[entry].at);

@@ -13,6 +13,7 @@ class Entries:
         self._is_replying = False
 
     def takes(self, entry: Any) -> bool:
+        """Returns whether a log's JSON entry is in Codex's format."""
         return bool(string_at(entry, "type")) and "payload" in entry
 
     def add(self, entry: Any) -> None:

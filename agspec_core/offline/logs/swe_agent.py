@@ -15,10 +15,11 @@ class _StepsWithoutAction(NamedTuple):
     retries: dict[int, list[Turn]]
     """Each malformed reply and the complaint about it are listed under the number of good replies before them."""
     notices: set[str]
-    """The scaffold wrote these exit notices in the model's name."""
+    """SWE-agent wrote these exit notices in the model's name."""
 
 
 def takes(entry: dict[str, Any]) -> bool:
+    """Returns whether a file's JSON is in this format."""
     return "history" in entry or any(
         isinstance(each, dict) and "history" in each for each in list_at(entry, "attempts")
     )

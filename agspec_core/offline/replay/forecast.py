@@ -1,4 +1,4 @@
-"""Forecasts what retrieval would add to a model drafter.
+"""Forecasts what retrieval, which is AgSpec's drafting from indexed text, would add to a model drafter.
 
 The drafter is simulated. Retrieval, and the merge of its draft with the drafter's proposal, are the sidecar's code.
 
@@ -26,12 +26,12 @@ DRAFTER_COST = 0.04
 """Each depth of the drafter costs this fraction of a step."""
 _EASY_CHANCE = 0.98
 _EASY_FADE = 0.02
-_HARD_FADE = 0.85
+_HARD_FADE = 0.85  # On text that is not copied, each further depth multiplies the drafter's chance by this factor.
 SAME_MISTAKE = 0.4
 """A drafter that is wrong has retrieval's wrong token this often, which makes their agreement misleading.
 
-SmolLM2-135M had it at 76 of the 201 positions where both were wrong, in the `swe-agent` history."""
-_EAGER = Cost(0.001, 64)
+SmolLM2-135M had that token at 76 of the 201 positions where both were wrong, in logs of SWE-agent."""
+_EAGER = Cost(0.001, 64)  # A token costs 0.001 of a step and a draft may have 64, so retrieval drafts freely.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class _Call(_Text):
         self._sent = 0
 
     def ask(self, position: int, longest: int, proposal: Sequence[int] = (), verified: int = 0) -> list[int]:
-        """Sends the output up to `position`, and returns the draft for the tokens from there on."""
+        """Sends the output up to `position` and the last draft's length (`verified`), and returns the next draft."""
         drafts = self._batch.step(
             request_ids=[0],
             offsets=[self._sent],

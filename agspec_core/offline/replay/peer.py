@@ -1,6 +1,6 @@
 """Replays suffix decoding with the real arctic-inference package, which vLLM's `suffix` method runs.
 
-As in vLLM, the package keeps every response across sessions. It also gets the history's responses.
+As in vLLM, the package keeps every response across sessions. It also gets those of `history`, which is other logs.
 """
 
 import importlib.util
@@ -23,7 +23,7 @@ _READER = "reader"  # This request has no tokens, and so drafts only from the gl
 class Setting(NamedTuple):
     depth: int
     max_draft_len: int
-    factor: float
+    factor: float  # A draft has at most this many tokens for each matched one, as with vLLM's `max_spec_factor`.
     min_probability: float
 
     def capped_for(self, cost: Cost) -> "Setting":
@@ -70,7 +70,7 @@ def _remember(cache: Any, history: Sequence[Episode]) -> None:
 
 class _Thread(NamedTuple):
     tokens: object
-    """A TokenizedCall's `thread` is kept only to compare its identity."""
+    """This array, which the calls of one conversation share, is kept only to compare its identity."""
     known: int
     """The role's tree holds this many of the tokens."""
 
@@ -89,7 +89,7 @@ class _Trees:
         self._shared = SuffixDecodingCache(max_tree_depth=depth)
         self._shared.start_request(_READER, [])
         _remember(self._shared, history)
-        self._threads: dict[str, _Thread] = {}  # The key is a role.
+        self._threads: dict[str, _Thread] = {}  # The key is a role, which names one agent of a run, such as `main`.
         self._ids = itertools.count()
 
     def decode(self, call: TokenizedCall, settings: list[Setting]) -> list[list[Verification]]:

@@ -23,7 +23,7 @@ from agspec_proto.errors import UserError
 Pairs = list[tuple[Result, Result]]
 """Each repeat gives one pair: AgSpec's run, and then the other method's."""
 
-# These default token budgets keep a whole race of the stand-in under half an hour on two cores.
+# These default budgets of output tokens keep a race of the small `stand-in` model under half an hour on two cores.
 _SESSION_TOKENS = 5500
 _RUN_TOKENS = 20_000
 _GPU_RUN_TOKENS = 64_000
@@ -38,7 +38,7 @@ class Heat:
     """A heat holds all the runs at one load, which is a number of sessions at once."""
 
     sessions: int
-    lab: Lab
+    lab: Lab  # The lab holds the tokenized sessions (episodes) to play.
     pairs: dict[str, Pairs] = field(default_factory=dict)
     best_suffix: str = "suffix"
     left_out: dict[str, str] = field(default_factory=dict)
@@ -49,13 +49,13 @@ class Heat:
 class Race:
     model: Model
     tokenizer: Tokenizer
-    history: Sequence[Episode]
+    history: Sequence[Episode]  # These other sessions are not played, but methods may draft from their replies.
     repeats: Sequence[Sequence[str]]
     """Each repeat lists the methods that run beside `agspec`."""
     progress: Callable[[str], None]
     """The race calls this with a line of text as each run ends."""
-    share: bool = False
-    wait_indexed: bool = False
+    share: bool = False  # If true, sessions may draft from each other's finished replies.
+    wait_indexed: bool = False  # If true, each call waits until the sidecar has indexed its session's text.
     temperature: float = 0
 
     def tokens_for(self, sessions: int) -> int:
@@ -138,7 +138,7 @@ class Race:
         )
 
     def sidecar_flags(self, lab: Lab, policy: str, folder: Path) -> list[str]:
-        """Returns flags that give the sidecar the corpus and profile that `agspec replay --history` would use."""
+        """Returns flags for the corpus and profile (caps on draft lengths) that `agspec replay --history` would use."""
         flags = ["--policy", policy]
         if self.share and policy == "adaptive":
             flags.append("--share")

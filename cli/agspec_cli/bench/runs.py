@@ -26,7 +26,7 @@ from agspec_proto.settings import Settings
 from agspec_proto.v1.engine_pb2 import EngineSetup, GetStatusRequest, GetStatusResponse
 from agspec_proto.v1.engine_pb2_grpc import EngineServiceStub
 
-_TURNS = 80
+_TURNS = 80  # Engines that run side by side each play their job in this many slices.
 _MAX_NUM_SEQS = 256
 _SETTLE_S = 0.02  # This pause lets the other engine's threads stop spinning.
 _LOG_LINES = 20
@@ -45,11 +45,11 @@ class Result:
     draft_seconds: float
     failures: dict[str, int]
     token_price: float
-    """The price, the time saved, the speed-up and the width come from the sidecar's status at the end of the run."""
+    """A drafted token costs this fraction of a step. This and the next four fields are from the sidecar's status."""
     estimated_saved_seconds: float
     live_speedup: tuple[float, float, float] = (0, 0, 0)
     """The three values are the speed-up, and the low and high ends of its interval."""
-    width: int = 0
+    width: int = 0  # The engine had room for drafts of this many tokens.
     width_reason: str = ""
     first_token_seconds: tuple[float, float] = (0, 0)
     """The two values are the p50 and p95, over the calls, of the time to the first token."""
@@ -135,7 +135,8 @@ class _Run:
         for name in [name for name in os.environ if name.startswith("AGSPEC_") and "UNTESTED" not in name]:
             del os.environ[name]  # The user's variables may name a live sidecar's sockets and files.
         os.environ.update(AGSPEC_SOCKET=str(socket), VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1")
-        os.environ["AGSPEC_GOVERNOR"] = "0" if job.method == "paper" else "1"  # The published method has no governor.
+        # The governor pauses drafts that do not pay, and the published method has none.
+        os.environ["AGSPEC_GOVERNOR"] = "0" if job.method == "paper" else "1"
         self._sidecar = start_sidecar(socket, *job.sidecar_flags) if job.method in POLICIES else None
         if self._sidecar:
             _cleanup.callback(stop, self._sidecar)
@@ -143,7 +144,7 @@ class _Run:
         model = job.model
         arguments = model.engine_arguments(job.method)
         if model.forced and has_v2_runner(installed_version()):
-            # vLLM wants cache for one sequence of `max_model_len`, and forcing replies takes a row that long per slot.
+            # vLLM wants cache for one sequence of `max_model_len`, and logged replies need a row that long per slot.
             longest = max(call.prompt_len + len(call.output) for each in job.episodes for call in each.calls)
             sizes = {"max_model_len": max(longest + 128, 4096), "max_num_seqs": max(job.concurrency, _MAX_NUM_SEQS)}
             arguments = sizes | arguments
@@ -155,7 +156,7 @@ class _Run:
 
     def warm_up(self) -> None:
         job = self._job
-        if job.model.crowded:
+        if job.model.crowded:  # The engines share the device, so each times its steps only once all have started.
             self._engine.time_steps()
         self._engine.warm_up(sorted({1, job.concurrency}) if job.model.gpu else [1])  # Kernels depend on the batch.
         self._begin(job)

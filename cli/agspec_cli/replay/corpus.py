@@ -1,4 +1,4 @@
-"""`agspec corpus`."""
+"""Implements `agspec corpus`, which builds or describes a file of indexed text that every session can draft from."""
 
 import json
 from array import array

@@ -1,4 +1,4 @@
-"""`agspec replay --drafter`."""
+"""Implements `agspec replay --drafter`, which forecasts from logs what AgSpec would add to a model drafter."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from agspec_proto.errors import UserError
 
 PASSES = 3
 """A forecast replays the episodes at most this many times."""
-_MAX_MISMATCH = 0.05
+_MAX_MISMATCH = 0.05  # A warning follows if the simulated tokens a step are off by more than this fraction.
 
 
 def acceptance(text: str) -> tuple[float, ...]:
@@ -27,6 +27,7 @@ def acceptance(text: str) -> tuple[float, ...]:
 
 
 def run(lab: Lab, rates: Sequence[float], cost: Cost | None, width: int) -> dict[Cost, Forecast]:
+    """Forecasts drafts of up to `width` tokens at one `cost` of verifying, or with None at light and at heavy load."""
     forecaster = Forecaster(lab, len(rates))
     return {each: forecaster.forecast(rates, each.within(width)) for each in ([cost] if cost else [LIGHT, LOADED])}
 

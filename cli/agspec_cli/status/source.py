@@ -12,7 +12,7 @@ from agspec_proto.v1 import engine_pb2 as pb
 
 
 def call_sidecar(engine_socket: Path, method: str, request: Any) -> Any:
-    """Raises OSError if no sidecar answers."""
+    """Returns the answer to a method of the sidecar's EngineService. Raises OSError if no sidecar answers."""
     service = pb.DESCRIPTOR.services_by_name["EngineService"]
     with contextlib.closing(GrpcChannel(engine_socket, "", service)) as channel:
         return channel.call(method, request, CALL_S)
@@ -23,7 +23,7 @@ def from_socket(engine_socket: Path) -> pb.GetStatusResponse:
 
 
 def from_json(answer: Any) -> pb.GetStatusResponse:
-    """Returns the status in an answer of `Server.status`. Raises ValueError if the answer is no status."""
+    """Returns the status in the JSON that a model server sent. Raises ValueError if the JSON is no status."""
     try:
         return json_format.ParseDict(answer, pb.GetStatusResponse(), ignore_unknown_fields=True)
     except (json_format.ParseError, TypeError) as error:

@@ -1,7 +1,7 @@
-"""Hashes with which a request without an id shows that it contains all the inputs of an earlier request.
+"""Computes the hashes with which a request without a session id shows that it contains an earlier request's inputs.
 
 As in vLLM's prefix cache, a hash covers everything from the start of a request up to some point. `scope` names who may
-share a session at all: callers with one API key, salt and group.
+share a session at all: callers with one API key, cache salt and group of rollouts.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from agspec_proto.chat.requests import Request
 
 PromptEnd = int
-"""A plain prompt's end is stored as the prompt's length in bytes, above a 32-bit checksum of the last bytes."""
+"""The end of a plain (non-chat) prompt is its length in bytes, shifted above a 32-bit checksum of its last bytes."""
 
 _HASH_BYTES = 16
 _TAIL_BYTES = 32

@@ -1,4 +1,4 @@
-"""Keeps the idle sessions that have no id, each under the hash of all its inputs, for a later request to claim."""
+"""Keeps idle sessions whose client sends no id, each under the hash of its inputs, for a later request to claim."""
 
 import threading
 from collections import OrderedDict
@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 from agspec_proto.lineage.inputs import PromptEnd
 
-_MAX_PLAIN_PROMPTS = 2048
+_MAX_PLAIN_PROMPTS = 2048  # At most this many offers may come from prompts that are not chat messages.
 
 
 @dataclass(eq=False)
 class _Offer:
-    secret: str
+    secret: str  # This random string names the session, and lets its holder draft from the session's text.
     hashes: set[bytes]
     ends: list[PromptEnd]
 
 
 class Offers:
-    """A claim withdraws the offer, so a session has at most one request at a time. This class is thread-safe."""
+    """Holds the latest `limit` offers, thread-safely. A claim withdraws one, so a session has one request at a time."""
 
     def __init__(self, limit: float = 20_000) -> None:
         self._limit = limit

@@ -7,9 +7,9 @@ from pathlib import Path
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Returns the machine's memory, or the lowest limit of this process's cgroup and its ancestors, in v1 or v2."""
+    """Returns the bytes of the machine's memory, or any lower limit of this process's v1 or v2 cgroup or ancestors."""
     if sys.platform == "win32":
-        raise NotImplementedError  # Only a sidecar asks.
+        raise NotImplementedError  # Only the sidecar calls this function, and it does not run on Windows.
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

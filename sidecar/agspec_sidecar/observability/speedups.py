@@ -11,7 +11,7 @@ from agspec_proto.v1.engine_pb2 import Speedup
 
 _RECENT_S = 300
 _LEAST_COMPARISONS = 4
-# Steps without drafts still run in vLLM's speculative mode, so they are up to this much slower than plain vLLM's.
+# Steps without drafts still run in vLLM's speculative mode, so they are up to this fraction slower than plain ones.
 _UNSEEN_LOSS = 0.02
 
 
@@ -25,7 +25,7 @@ class _Reading(NamedTuple):
 class Speedups:
     def __init__(self, policy: _native.Policy, clock: Callable[[], float]) -> None:
         self.competes_for_cores = False
-        """An engine runs on the CPU, so the sidecar's work may slow its steps, with drafts and without."""
+        """This is true if an engine runs on the CPU, where the sidecar's work may slow all of its steps."""
         self._policy = policy
         self._clock = clock
         self._first = self._read()
@@ -60,6 +60,7 @@ class Speedups:
         ratio = 1 + (last.saved_seconds - first.saved_seconds) / seconds
         students_t = 1.96 + 3.3 / comparisons  # This approximation is never below the true quantile.
         error_s = students_t * math.sqrt(max(0, last.saved_variance - first.saved_variance))
+        # `doubt_seconds` bounds the error from steps that read a prompt, which have no baseline without drafts.
         margin = (error_s + last.doubt_seconds - first.doubt_seconds) / seconds
         # The engine would not have been slowed at all if every second of the sidecar's had fallen on an idle core.
         taken = min((now.cpu_s - start.cpu_s) / seconds, 1) if self.competes_for_cores else 0

@@ -1,4 +1,4 @@
-"""The sidecar's counts, for GetStatus and the metrics. They hold no text."""
+"""Gathers the sidecar's counts, which hold no text, for GetStatus and the metrics. engine.proto defines each field."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Who may use the TCP address."""
+"""Guards the sidecar's TCP address with TLS and a bearer token, which only a loopback address may do without."""
 
 import hmac
 import ssl
@@ -13,7 +13,7 @@ from agspec_proto.endpoints import AddressError, is_loopback, split_address
 from agspec_proto.files.text import FileError, read_text
 
 _MIN_TOKEN_CHARS = 16
-_HEALTH_CHECK = "/grpc.health.v1.Health/Check"  # A router's health check has no token.
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"  # A load balancer's health check has no token.
 
 
 @dataclass(frozen=True)

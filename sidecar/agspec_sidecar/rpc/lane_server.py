@@ -1,4 +1,4 @@
-"""Accepts engines on the fast lane, and hands each connection to native code."""
+"""Accepts engines on the fast lane, a Unix socket that carries steps without gRPC, and hands them to native code."""
 
 import contextlib
 import socket
@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 class LaneServer:
     def __init__(self, path: Path, batches: Mapping[int, _native.Batch]) -> None:
-        self._batches = batches
+        self._batches = batches  # Each engine's id maps to the native state of its running requests.
         self._connections: dict[socket.socket, threading.Thread] = {}
         self._stopped = threading.Event()
         self._listener = socket.socket(socket.AF_UNIX)

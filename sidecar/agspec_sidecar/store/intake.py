@@ -1,4 +1,4 @@
-"""Takes a session's events, from its clients and from the disk, to its index."""
+"""Indexes a session's events, such as opened files and tool outputs, which come from its clients or from the disk."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from agspec_sidecar.store.text_store import Event
 from agspec_sidecar.store.tokenizer_slot import TokenizerSlot
 from agspec_sidecar.watch.watcher import Watcher
 
-_BYTES_PER_CHAR = 20  # A character takes this much of the index in each form.
+_BYTES_PER_CHAR = 20  # The index takes this much for each form that a text is held in, such as raw or JSON-escaped.
 
 
 class Intake:
@@ -41,6 +41,7 @@ class Intake:
             counts.refused_events += 1
             raise LimitError(f"the text does not fit the session's limit, which is now {memory.session_bytes} bytes")
         session.events += 1
+        # The sessions of a group share one store, and `member` says whose event this is.
         session.store.keep(replace(event, member=session.member), forms)
         if tokenizer := self._tokenizers.tokenizer:
             self.index_pending(session, tokenizer)

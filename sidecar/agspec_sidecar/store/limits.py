@@ -1,4 +1,4 @@
-"""How much a sidecar takes on."""
+"""Holds the limits on a sidecar's memory, sessions and open files."""
 
 import contextlib
 import resource
@@ -9,7 +9,7 @@ from agspec_proto.settings import Settings
 
 @dataclass(frozen=True)
 class Limits:
-    file_bytes: int
+    file_bytes: int  # Despite its name, this limit on one file or tool output counts characters.
     session_bytes: int
     memory_bytes: int
     sessions: int

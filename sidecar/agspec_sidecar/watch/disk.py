@@ -8,7 +8,7 @@ from pathlib import Path
 from agspec_proto.files.screening import reason_to_skip
 from agspec_proto.files.text import decode
 
-MAX_FILE_BYTES = 1 << 20  # Every save is read whole.
+MAX_FILE_BYTES = 1 << 20  # The limit is low, because a file is read whole each time that it is saved.
 
 
 class SkippedError(Exception):

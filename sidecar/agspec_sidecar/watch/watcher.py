@@ -37,7 +37,7 @@ log = structlog.get_logger()
 @dataclass
 class _Follower:
     listener: Listener
-    sample: list[str]
+    sample: list[str]  # The agent was shown these lines, so a file on disk is the same file only if it has them.
     expands_tabs: bool = False
     text_hash: int | None = None
 
@@ -46,7 +46,7 @@ class _Follower:
 
 
 class Watcher(events.FileSystemEventHandler):
-    """Tells listeners when their files change. Any thread may call it.
+    """Tells listeners when their files change. Any thread may call its methods.
 
     `skipped` counts the files that are not read, by reason. The constructor raises OSError for an unwatchable root.
 
@@ -69,7 +69,7 @@ class Watcher(events.FileSystemEventHandler):
         threading.Thread(target=self._run, name="watcher", daemon=True).start()
 
     def follow(self, owner: Hashable, name: str, shown: str, listener: Listener) -> None:
-        """Tells `listener` the file's text now, and after each change.
+        """Tells `listener` the text of the file `name` now and after each change, until `forget(owner)`.
 
         Only a file that holds the text `shown` is followed. So a path in a sandbox is not mistaken
         for ours, and a client cannot have a file read just by naming it.

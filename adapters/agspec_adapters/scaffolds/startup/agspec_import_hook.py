@@ -1,4 +1,4 @@
-"""Installs a scaffold's adapter as the scaffold is imported. This module may run in a Python without AgSpec."""
+"""Installs an agent program's adapter as the program is imported. This module may run in a Python without AgSpec."""
 
 import importlib
 import importlib.util
@@ -19,7 +19,7 @@ _ADAPTERS = {
 def _install_command() -> str:
     """Returns the command that installs AgSpec's client in this Python.
 
-    Environments of `uv tool` and pipx have no pip of their own, and each has a file that tells its maker.
+    Environments of `uv tool` and pipx have no pip of their own, and each holds a file that shows which tool made it.
     """
     environment = Path(sys.prefix)
     name = shlex.quote(environment.name)

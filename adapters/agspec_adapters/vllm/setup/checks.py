@@ -15,7 +15,7 @@ DRAFTER_NEEDS_FAST_MODE = "AgSpec adds to a model drafter only in the fast mode"
 
 
 def check_config(config: Any, version: str) -> None:
-    """`config` is a VllmConfig."""
+    """Raises UnsupportedSetupError unless AgSpec can run with this VllmConfig on this version of vLLM."""
     versions.check_version(version)
     speculation = config.speculative_config
     scheduling = config.scheduler_config
@@ -65,7 +65,7 @@ def check_choices(
 
 
 def fast_mode_obstacle(version: str, scheduler_cls: Any) -> str:
-    """Returns why the fast mode cannot run, or an empty string if it can."""
+    """Returns why the fast mode (drafting under async scheduling) cannot run, or an empty string if it can."""
     if not versions.has_v2_runner(version):
         return "the fast mode needs vLLM 0.35 or later"
     if _name(scheduler_cls) != SCHEDULER:

@@ -1,7 +1,7 @@
 """Keeps the user's model drafter inside AgSpec's speculative configuration. Imports no vLLM.
 
-vLLM has one number for both the drafter's depth and the verifier's width. The engine's configuration holds the
-width, and the drafter is built from a copy that holds its depth.
+vLLM's `num_speculative_tokens` is both how many tokens the drafter proposes (depth) and how many a step can verify
+(width). The engine's configuration holds the width, and the drafter is built from a copy that holds its depth.
 """
 
 import copy
@@ -48,7 +48,7 @@ def check_verifies(speculation: Mapping[str, Any]) -> None:
 
 
 def for_own_head(model_config: Mapping[str, Any]) -> str:
-    """Returns the `--speculative-config` for the MTP head in a config.json. It is empty if there is no head."""
+    """Returns the `--speculative-config` for the MTP head in a config.json, or an empty string if it has none."""
     parts = model_config, model_config.get("text_config")
     has_head = any(part.get(key) for part in parts if isinstance(part, Mapping) for key in _MTP_LAYER_KEYS)
     return json.dumps({"method": "mtp", "num_speculative_tokens": _MTP_DEPTH}) if has_head else ""

@@ -10,7 +10,7 @@ PROPOSER = "agspec_adapters.vllm.v1.Proposer"
 MIDDLEWARE = "agspec_adapters.vllm.middleware.Middleware"
 WORKER = "agspec_adapters.vllm.v2.Worker"
 REASONS_KEY = "agspec_reasons"
-"""This key of `additional_config` says why `engine_arguments` chose the mode and width, for the engine to report."""
+"""This key of `additional_config` says why AgSpec chose the scheduling mode and `num_speculative_tokens`."""
 
 
 def speculative_config(version: str, width: int) -> dict[str, Any]:
@@ -19,6 +19,6 @@ def speculative_config(version: str, width: int) -> dict[str, Any]:
 
 
 def is_ours(speculation: Any) -> bool:
-    """`speculation` is a SpeculativeConfig, or None."""
+    """Returns whether `speculation`, a SpeculativeConfig or None, selects AgSpec."""
     # vLLM moves the name of a registered method to a field of its own.
     return getattr(speculation, "custom_method", None) == METHOD or getattr(speculation, "model", None) == PROPOSER

@@ -13,8 +13,8 @@ def needs_plain_steps(params: Any) -> bool:
 
 
 def longest_draft(request: Request) -> int:
-    """Returns a length that stops short of `min_tokens`. Until those are written, the V1 verifier bans stop tokens
-    after a draft, even one that goes past them.
+    """Returns the most tokens to draft, which stops short of `min_tokens`. Until that many are written, the V1
+    verifier bans stop tokens after a draft, even after a draft that goes past `min_tokens`.
     """
     params = request.sampling_params
     if needs_plain_steps(params):

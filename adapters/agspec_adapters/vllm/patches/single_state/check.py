@@ -1,4 +1,7 @@
-"""Compares a single state and its commit with vLLM's own layout, in one of the model's layers, on its device."""
+"""Compares one GDN state a request with vLLM's state for each drafted token, in one model layer, on its device.
+
+The commit is the pass after sampling that brings the single state up to the last accepted token.
+"""
 
 import time
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from agspec_adapters.vllm.patches.single_state.commit import Commit, SampledBatc
 logger = init_logger("vllm.agspec")
 
 _TOLERANCE = 0.02  # Rounding to 16 bits gives a tenth of this relative error, and one wrong token many times as much.
-# A sound commit moves a fraction of the memory, but launching from Python blurs both timings, so it may seem slower.
+# A single state may take this many times as long: it moves less memory, but launches from Python blur both timings.
 _SLOWER = 1.5
 _TIMING_ROUNDS = 3
 _BLOCK_SIZE = 1024
@@ -23,7 +26,7 @@ _LAST_IN_BLOCK = 1  # The step's token with this index completes a block.
 
 
 def fault(layers: Sequence[Any], lengths: Sequence[int]) -> str:
-    """Tries a step of each length in turn, and returns the first fault, or "" if there is none.
+    """Tries a step with each of `lengths` tokens a request, and describes the first fault, or returns "".
 
     Call this before the layers get their cache.
     """

@@ -1,4 +1,4 @@
-"""Times steps, so that the cost model starts from this model on this hardware."""
+"""Times steps at start-up, so that the sidecar's estimate of a drafted token's cost fits this model and hardware."""
 
 import itertools
 import random
@@ -21,7 +21,7 @@ _WAIT_STEPS = 5
 def time_steps(
     dummy_runner: DummyRunner, requests: DummyRequests, planned: trials.Trials, sizes: Sequence[int]
 ) -> list[StepTiming]:
-    """Returns the timings of steps without drafts, and of one step with drafts for each of the graphs' `sizes`.
+    """Returns the timings of steps without drafts, and of one step with drafts for each CUDA graph's size in tokens.
 
     The dummy requests are forced along a fixed text, and `planned` divides a step's tokens among them.
     """
@@ -59,7 +59,7 @@ def time_steps(
 
 
 def wait_cost(dummy_runner: DummyRunner, requests: DummyRequests) -> float:
-    """Returns the fraction by which one request's step is longer when it is waited for, as it is for a draft."""
+    """Returns the fraction by which a lone request's step grows if the host waits for its tokens, as drafting must."""
     group = requests.short[:1]
     ahead_s = []
     waiting_s = []
