@@ -2,6 +2,13 @@
 
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
+NO_RETRIEVAL = "no retrieval"
+
+
+def has_given_up(setup: EngineSetup) -> bool:
+    """Returns whether the engine runs none of our drafts. Its width does not tell, as a model drafter keeps its own."""
+    return NO_RETRIEVAL in setup.stepped_down
+
 
 def shown_fields(setup: EngineSetup) -> dict[str, str | int]:
     """Returns the fields that people are shown. Repeated fields are left out, as they only serve to price drafts."""

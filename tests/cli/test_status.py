@@ -27,6 +27,14 @@ def test_the_gain_is_given_only_where_it_is_known(speedup, expected):
     assert expected in shown(speedup=speedup)
 
 
+@pytest.mark.parametrize(
+    ("width", "stepped_down", "expected"),
+    [(3, "no retrieval, because of a crash", "not drafting"), (0, "no full graphs, because of a crash", "on, for 1")],
+)
+def test_only_an_engine_without_retrieval_is_not_drafting(width, stepped_down, expected):
+    assert expected in shown(engine_setups=[pb.EngineSetup(drafter="mtp", width=width, stepped_down=stepped_down)])
+
+
 def test_the_worst_case_fits_in_ten_lines():
     setups = [pb.EngineSetup(mode="fast", stepped_down=f"step {number}") for number in range(9)]
     text = shown(drafting=False, corpus_error="the corpus changed", engine_setups=setups)

@@ -6,6 +6,7 @@ from agspec_adapters.vllm.patches import v1_runner
 from agspec_adapters.vllm.setup import coverage
 from agspec_adapters.vllm.setup.registration import check_engine
 from agspec_adapters.vllm.sync import handover
+from agspec_proto.setups import NO_RETRIEVAL
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
 __all__ = ["Proposer"]
@@ -22,7 +23,7 @@ class Proposer:
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """The runner calls this once the layers exist. If any is untested, the scheduler is told not to draft."""
         if reason := coverage.reason_not_to_draft(self._config, "the self-check needs vLLM 0.35 or later"):
-            found = EngineSetup(width_reason="stepped down", stepped_down=f"no retrieval, because of {reason}")
+            found = EngineSetup(width_reason="stepped down", stepped_down=f"{NO_RETRIEVAL}, because of {reason}")
             handover.leave_for_scheduler(self._config, found)
 
     def propose(self, sampled: list[list[int]], *args: Any, **kwargs: Any) -> list[list[int]]:

@@ -22,7 +22,7 @@ from agspec_cli.terminal import printable
 from agspec_proto.endpoints import Address, ModelServer
 from agspec_proto.settings import Settings
 from agspec_proto.settings.sources import SettingError
-from agspec_proto.setups import describe
+from agspec_proto.setups import describe, has_given_up
 from agspec_proto.v1 import engine_pb2 as pb
 from agspec_proto.v1 import sessions_pb2
 
@@ -83,7 +83,7 @@ def _findings(settings: Settings, server: Server | None) -> Iterator[Finding]:
         yield "note", f"gRPC is out of reach at {causes[-1]}"
     yield "ok", f"a sidecar answers at {address}"
     yield from _check_status(status)
-    if status and any(setup.stepped_down and not setup.width for setup in status.engine_setups):
+    if status and any(map(has_given_up, status.engine_setups)):
         yield "note", "AgSpec is not drafting, so the way of requests was not checked"
     elif server:
         yield from Probes(server, address).findings()

@@ -16,6 +16,7 @@ from agspec_adapters.vllm.crash_notes import SINGLE_STATE, STARTING_VARIABLE, ST
 from agspec_cli.processes import python_module, spawn, stop
 from agspec_proto.settings import STEPS_DOWN, Settings
 from agspec_proto.settings.sources import variable
+from agspec_proto.setups import NO_RETRIEVAL
 from agspec_proto.v1.engine_pb2 import EngineSetup, RegisterEngineRequest
 
 
@@ -72,7 +73,7 @@ class VllmProcess:
         if self._is_stopping:  # The signal came between the two processes.
             self._process.terminate()
         if self._step == STEPS_DOWN[-1]:  # At the last step vLLM runs no plugin, so this process tells the sidecar.
-            setup = EngineSetup(stepped_down=f"no retrieval, because of {cause}")
+            setup = EngineSetup(stepped_down=f"{NO_RETRIEVAL}, because of {cause}")
             stand_in = Connector(self._engine_address, RegisterEngineRequest(setup=setup), Failures(logging.root))
             self._cleanup.callback(stand_in.close)
 

@@ -1,7 +1,7 @@
 """Sums up the sidecar's status in the few lines that an operator wants."""
 
 from agspec_cli.status.problems import problems
-from agspec_proto.setups import drafter_advice
+from agspec_proto.setups import drafter_advice, has_given_up
 from agspec_proto.v1 import engine_pb2 as pb
 
 _MAX_PROBLEMS = 3
@@ -9,9 +9,7 @@ _TOO_WIDE = 0.1  # An interval around 1 that is wider than this holds both a gai
 
 
 def summary(status: pb.GetStatusResponse) -> list[str]:
-    # `stepped_down` says what an engine gave up after a fault, and `width` is the longest draft that it still takes.
-    has_given_up = any(setup.stepped_down and not setup.width for setup in status.engine_setups)
-    is_on = status.drafting and status.engines and not has_given_up
+    is_on = status.drafting and status.engines and not any(map(has_given_up, status.engine_setups))
     baseline = "your drafter alone" if any(setup.drafter for setup in status.engine_setups) else "no drafts"
     lines = {
         "AgSpec": f"on, for {status.engines} engine(s)" if is_on else "not drafting",

@@ -31,6 +31,7 @@ from agspec_adapters.vllm.worker.ranks import holds_on_all_ranks
 from agspec_adapters.vllm.worker.self_check import dummy_requests, timing
 from agspec_adapters.vllm.worker.self_check.checker import Checker, SelfCheckError
 from agspec_adapters.vllm.worker.self_check.dummy_runner import DummyRunner
+from agspec_proto.setups import NO_RETRIEVAL
 from agspec_proto.v1.engine_pb2 import EngineSetup
 
 logger = init_logger("vllm.agspec")
@@ -118,7 +119,7 @@ class StartUp:
             given_up = [_GIVEN_UP[graphs.level]] if graphs.level in _GIVEN_UP else []
             given_up += self._given_up
             if not self._retrieves:
-                given_up.append("no retrieval")
+                given_up.append(NO_RETRIEVAL)
             elif setup.width_reason or self._settings.step_down == "width":
                 given_up.append(f"width {self.width}")
             setup.stepped_down = f"{' and '.join(given_up)}, because of {'; and '.join(self._causes)}"
