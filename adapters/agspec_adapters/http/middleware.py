@@ -185,14 +185,12 @@ class SessionMiddleware:
         """Returns the body that vLLM gets: `raw` with its session's tags or an opt-out, or else unchanged."""
         try:
             body = json.loads(raw)
-        except (ValueError, RecursionError):
-            body = None
-        if not isinstance(body, dict):
-            return raw  # The client's mistake is no failure of ours, and vLLM will name it.
+            sampling = body["sampling_params"] if scope["path"].endswith(_TOKEN_ROUTE) else None
+            arguments = {**(body.get("vllm_xargs") or {}), **((sampling or {}).get("extra_args") or {})}
+        except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
+            return raw  # The body has the wrong shape. That is no failure of ours, and vLLM will name it.
         server = self._server_of(scope)
         headers = asgi.headers_of(scope)
-        sampling = body["sampling_params"] if scope["path"].endswith(_TOKEN_ROUTE) else None
-        arguments = (body.get("vllm_xargs") or {}) | ((sampling or {}).get("extra_args") or {})
         if not identity.has_key(headers, server.api_keys) or identity.opts_out(headers, body):
             arguments[tags.OFF_KEY] = "1"
         if not tags.is_off(arguments):

@@ -181,9 +181,12 @@ def test_the_clients_own_bytes_and_arguments_are_kept(app):
 @pytest.mark.parametrize(
     "raw", [b"", b"{", b"[1]", b"{}", b"\xff", b'{"messages": [3]}', b'{"prompt": "a", "vllm_xargs": 3}', b"[" * 9999]
 )
-def test_a_request_that_cannot_be_read_passes_unchanged(app, raw):
-    app.client.post("chat/completions", content=raw, headers={"X-Session-ID": ID})
-    assert app.bodies == [raw]
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/inference/v1/generate"])
+def test_a_request_that_cannot_be_read_passes_unchanged_and_is_no_failure_of_ours(app, monkeypatch, route, raw):
+    reasons = []
+    monkeypatch.setattr(PluginFailures, "add", lambda self, reason, detail: reasons.append(reason))
+    app.client.post(app.client.base_url.join(route), content=raw, headers={"X-Session-ID": ID})
+    assert (app.bodies, reasons) == ([raw], [])
 
 
 def test_a_request_without_the_api_key_gets_nothing_indexed(app, sidecar):
