@@ -37,12 +37,12 @@ def serve(
 
     For vLLM's own help, pass -h, --help=all, or --help=WORD for a group or a flag.
     """
-    if not vllm_arguments or "--help" in vllm_arguments:
-        typer.echo(context.get_help(), err=not vllm_arguments)
-        raise typer.Exit(0 if vllm_arguments else 2)
+    flags, arguments = options.take_serve_flags(vllm_arguments or [])
+    if not arguments or "--help" in arguments:
+        typer.echo(context.get_help(), err=not arguments)
+        raise typer.Exit(0 if arguments else 2)
     from agspec_cli.serve import supervisor
 
-    flags, arguments = options.take_serve_flags(vllm_arguments)
     short = {"socket": socket, "share": options.as_text(share)}
     raise typer.Exit(supervisor.serve(arguments, Settings(flags | {key: text for key, text in short.items() if text})))
 

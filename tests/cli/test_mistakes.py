@@ -47,3 +47,9 @@ def test_the_message_names_the_cause(mistake, places, folder, monkeypatch):
     first_problem = next(line for line in result.output.splitlines() if line.startswith(("problem", "error")))
     assert cause in first_problem
     assert result.exit_code == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--share"], ["--agspec-policy", "paper"]])
+def test_serve_without_a_model_shows_its_usage(flags):
+    result = CliRunner().invoke(app, ["serve", *flags], catch_exceptions=False)
+    assert (result.exit_code, "MODEL" in result.output) == (2, True)
