@@ -112,7 +112,7 @@ def main() -> None:
     texts = [text for text in (*stdlib_sources("*.py"), *stdlib_sources("[a-s]*/*.py")) if 4000 < len(text) < 40_000]
     files = {f"{number}.py": text.splitlines(keepends=True) for number, text in enumerate(texts[: options.files])}
     project = Project(files | {"server.log": []})
-    tenth = options.calls // 10
+    tenth = max(options.calls // 10, 1)
     blocks = [project.block() for _ in range(options.calls - tenth)]
 
     with contextlib.ExitStack() as stack:

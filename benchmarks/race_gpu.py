@@ -76,7 +76,9 @@ def jobs_of(
     """Returns the contest's jobs by load, with AgSpec's job first."""
     jobs: dict[int, list[Job]] = {}
     flags: list[str] = []
-    for sessions in sorted(options.sessions)[: len(contest.targets)]:
+    loads = sorted(options.sessions)
+    # A contest with one target runs only the lightest load, which keeps the race within its time.
+    for sessions in loads if len(contest.targets) > 1 else loads[:1]:
         lab = race.prepare(episodes, sessions, options.tokens or TOKENS.get(sessions)).lab
         flags = flags or race.sidecar_flags(lab, POLICIES[contest.ours], folder)
         job = Job(race.model, contest.ours, sessions, lab.episodes, race.history, flags)

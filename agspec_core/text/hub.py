@@ -15,7 +15,8 @@ def download(model: str, names: Collection[str]) -> str:
     try:
         # `snapshot_download` would not do, as a mirror may name a later commit than it has. Of the calls that list
         # files, only `model_info` fails at once without a network.
-        for name in {each.rfilename for each in model_info(model).siblings or ()}.intersection(names):
+        files = model_info(model, timeout=_TIMEOUT_S).siblings or ()
+        for name in {each.rfilename for each in files}.intersection(names):
             hf_hub_download(model, name)
     except Exception as error:  # The library's errors share no class.
         return str(error).strip().partition("\n")[0]

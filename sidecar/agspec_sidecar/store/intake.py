@@ -29,7 +29,7 @@ class Intake:
         """Indexes the event, or queues it until there is a tokenizer. Raises LimitError if there is no room."""
         memory = self._sessions.memory
         counts = self._sessions.counts
-        limit = self._sessions.limits.file_bytes
+        limit = self._sessions.limits.file_chars
         if event.chars > limit:
             counts.skipped_files["oversized"] += 1
             raise LimitError(f"the event has {event.chars} characters, and the limit is {limit}")

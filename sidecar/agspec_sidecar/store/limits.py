@@ -9,7 +9,7 @@ from agspec_proto.settings import Settings
 
 @dataclass(frozen=True)
 class Limits:
-    file_bytes: int  # Despite its name, this limit on one file or tool output counts characters.
+    file_chars: int
     session_bytes: int
     memory_bytes: int
     sessions: int
