@@ -1,4 +1,8 @@
-"""Choose the settings of `paper` on the workloads' history files, never their eval files.
+"""Choose the settings of the published method's policy on the workloads' history files, never their eval files.
+
+That policy drafts a multiple of its match's length. The multiple is the scale, which starts at `first_scale` and is
+learned at `rate`. A profile caps each agent's drafts where a token's chance of acceptance falls under `break_even`. A
+match in other sessions' logs must be `margin` tokens longer than one in the session's own text.
 
 Each history session is replayed against a corpus of the others. The search changes one setting at
 a time, until no change helps the geometric mean.
@@ -54,7 +58,7 @@ class History:
                 policy.set_scale(role, scale)
             if profile:
                 profile.apply(policy, episode.trajectory.model)
-            calls += self._player.play(episode, policy, Sources())
+            calls += self._player.play(episode, policy, Sources())  # By default, every kind of text is indexed.
             scales = {name: role.scale for name, role in policy.roles().items()}
         return Score(calls)
 

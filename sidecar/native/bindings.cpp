@@ -1,3 +1,4 @@
+// Exposes the loop that answers an engine's steps on a plain socket (the lane), from a Batch of its running requests.
 #include <nanobind/nanobind.h>
 
 #include "lane.h"

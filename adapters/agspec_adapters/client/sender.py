@@ -171,6 +171,7 @@ class Sender:
         except Exception as error:
             self._channel = None
             self._causes[address] = describe(error)
+            # A sidecar that has evicted the session's text is still reachable, and only needs the text again.
             return self._closed or isinstance(error, TextLostError)
         return True
 
@@ -185,6 +186,7 @@ class Sender:
         ended = threading.Event()
 
         def on_end() -> None:
+            """The channel calls this if the sidecar drops the session, and `_next_batch` then raises."""
             with self._changed:
                 ended.set()
                 self._changed.notify_all()

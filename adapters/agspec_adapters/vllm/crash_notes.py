@@ -12,9 +12,13 @@ STARTING_VARIABLE = "_AGSPEC_STARTING"
 STEP_DOWN_VARIABLE = "_AGSPEC_STEP_DOWN_REASON"
 """This variable says why `agspec serve` has stepped down, that is, restarted vLLM with fewer of AgSpec's features."""
 SINGLE_STATE = "the single GDN state"
-"""A note with these words makes `agspec serve` go back to vLLM's GDN state for each token, and change nothing else."""
+"""AgSpec keeps one GDN state for a request, where vLLM keeps one for each drafted token. A note with these words makes
+`agspec serve` go back to vLLM's way, and change nothing else.
+"""
 UNCHECKED = "layers that nothing has checked"
-"""A note with these words makes `agspec serve` give up all of AgSpec's drafts at once."""
+"""These words mean that neither AgSpec's tests nor its start-up check have run drafts through one of the model's kinds
+of layer. `agspec serve` then gives up all of AgSpec's drafts at once.
+"""
 
 
 def is_supervised() -> bool:

@@ -14,7 +14,7 @@ class MappingGuard {
   ~MappingGuard();
 
  private:
-  size_t slot_;
+  size_t slot_;  // This is the mapping's place in the table that the signal handler searches.
 };
 
 }  // namespace agspec

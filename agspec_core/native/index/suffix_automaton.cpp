@@ -20,7 +20,6 @@ void SuffixAutomaton::extend(const Documents& documents, uint32_t document) {
   tips_[document] = prefix;
 }
 
-// Returns the state whose longest string is that of `state` plus `token`, and splits one off if there is none yet.
 uint32_t SuffixAutomaton::exact_target(uint32_t state, Token token) {
   uint32_t target = follow(state, token);
   uint32_t len = states_[state].len + 1;
@@ -83,7 +82,6 @@ Match SuffixAutomaton::match_within(Tokens window) const {
   return continued(found);
 }
 
-// Shortens a match until some token follows it.
 Match SuffixAutomaton::continued(Match match) const {
   while (match.node != kRoot && states_[match.node].edges.empty()) match = shortened(match);
   return match;

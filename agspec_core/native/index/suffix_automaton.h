@@ -13,6 +13,7 @@ class SuffixAutomaton final : public SuffixIndex {
 
   void extend(const Documents& documents, uint32_t document) override;
   Match match(const Documents& documents, Tokens context, uint32_t min_len) const override;
+  // This is a faster `match` for a context that ends with all of `document`, as a running request's does.
   Match match_own(const Documents& documents, Tokens context, uint32_t document) const override;
   void find(const Documents& documents, Match match, std::vector<Occurrence>& found) const override;
   size_t bytes() const override { return states_.bytes() + edges_.bytes() + tips_.bytes(); }
@@ -31,8 +32,10 @@ class SuffixAutomaton final : public SuffixIndex {
 
   uint32_t follow(uint32_t state, Token token) const { return edges_.find(states_[state].edges, token); }
   Match shortened(Match match) const { return {states_[states_[match.node].link].len, states_[match.node].link}; }
+  // Returns the state whose longest string is that of `state` plus `token`, and splits one off if there is none yet.
   uint32_t exact_target(uint32_t state, Token token);
   Match match_within(Tokens window) const;
+  // Shortens a match until some token follows it.
   Match continued(Match match) const;
   void attach(uint32_t state, uint32_t parent);
   void detach(uint32_t state);

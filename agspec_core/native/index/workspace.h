@@ -5,8 +5,8 @@
 namespace agspec {
 
 // Holds the files of a session, or of a group of sessions, its members. Each file is kept whole, for drafts to copy
-// from, and indexed in pieces, so that an edit indexes only the pieces that it changed. A suffix index has one piece
-// for each version. The class is not thread-safe.
+// from, and indexed in pieces, so that an edit indexes only the pieces that it changed. Only the index kind of hash
+// chains allows that, and with the other kinds a piece is a whole version of a file. The class is not thread-safe.
 class Workspace {
  public:
   struct Piece {
@@ -19,14 +19,14 @@ class Workspace {
     std::vector<Piece> pieces;
     uint32_t form = 0;    // The tokens spell the file in this `Form` of engine.proto, such as JSON-escaped.
     uint64_t rank = 0;    // A lower rank wins ties: earlier files, then later versions.
-    Members holders = 1;  // These members have this version.
+    Members holders = 1;  // This mask has a bit for each member that has this version.
     Members editors = 0;  // For these members, this version is known to be newer than any copy in a prompt.
   };
   // A home places a piece in its file. The piece's first token, lead included, is at `offset` in the file.
   struct Home {
     uint32_t file, offset;
     uint64_t rank;
-    DocumentStatus status;
+    DocumentStatus status;  // A piece is current, outdated by an edit, or deleted with its file.
   };
   struct Index {
     LiveCorpus pieces;
@@ -53,8 +53,8 @@ class Workspace {
   // Installs the result of `compacted`, and leaves the old index in `index`.
   void adopt(std::unique_ptr<Index>& index);
 
-  // These lookups require hash chains, and `level` indexes HashChains::kLengths. They return only current entries, and
-  // unlink the others on their way.
+  // These lookups require hash chains, which link the occurrences (entries) of equal n-grams. `level` selects n from
+  // HashChains::kLengths. They return only entries in current pieces, and unlink the others on their way.
   uint32_t latest(uint64_t hash, size_t level) const;
   uint32_t previous(uint32_t entry, size_t level) const;
   // Returns an entry's file, and its offset in that file.

@@ -66,6 +66,7 @@ class SessionService(SessionServiceServicer):
         return pb.WaitIndexedResponse(indexed_tokens=session.store.token_count)
 
     def GetSession(self, request: pb.GetSessionRequest, context: grpc.ServicerContext) -> pb.GetSessionResponse:
+        # Asking must not keep a session alive. The epoch changes when the session loses its text, as by an eviction.
         session = self._sessions.peek(request.secret)
         if session is None:
             context.abort(grpc.StatusCode.NOT_FOUND, "no session has this secret")
@@ -86,7 +87,7 @@ class SessionService(SessionServiceServicer):
     ) -> pb.StreamEventsResponse:
         session = self._open_session(_key(request), context)
         names.add(session.name)
-        self._sessions.add_sender(session, context.cancel)  # The stream is cancelled if the session loses its text.
+        self._sessions.add_sender(session, context.cancel)  # An eviction cancels the stream, so the client resends.
         kind: Any = request.WhichOneof("event")
         if kind is None:
             return pb.StreamEventsResponse(refusal="the message holds no event that this sidecar knows")

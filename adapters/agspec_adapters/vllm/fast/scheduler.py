@@ -24,16 +24,18 @@ class FastScheduler(AsyncScheduler):
         self._budget = Budget(self)
         self._failures = PluginFailures()
         self._depth = drafter.depth_of(self.vllm_config.speculative_config)
+        # vLLM would give some new requests a dummy draft of the whole width, and not only the model drafter's depth.
         switch_off_padding(self, self._depth)
 
     def add_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        registration.carry_salt(request)
+        registration.carry_salt(request)  # The worker needs the cache salt, and vLLM would not send it there.
         return super().add_request(request, *args, **kwargs)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         with self._failures.guarded("room for drafts not divided"):
             self._divide_room()
         step = super().schedule(*args, **kwargs)
+        # The budget notes whether a request stayed in the waiting queue although the step had room for it.
         with self._failures.guarded("queue not read"):
             self._budget.step_planned(step.total_num_scheduled_tokens)
         return step
