@@ -186,7 +186,7 @@ class Sender:
         ended = threading.Event()
 
         def on_end() -> None:
-            """The channel calls this if the sidecar drops the session, and `_next_batch` then raises."""
+            """The channel calls this if the sidecar drops the session, which wakes the loop so that `send` raises."""
             with self._changed:
                 ended.set()
                 self._changed.notify_all()

@@ -29,10 +29,10 @@ class Scheduler(VllmScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._budget = Budget(self)
+        self._budget = Budget(self)  # Drafts get only the tokens of a step that no running or waiting request needs.
         self._sync = SyncSteps(self, self._budget)
         self._failures = self._sync.link.failures
-        switch_off_padding(self)
+        switch_off_padding(self)  # vLLM would give some new requests a dummy draft of the whole width.
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)

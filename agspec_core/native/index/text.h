@@ -15,7 +15,7 @@ using Tokens = std::span<const Token>;
 using Members = uint64_t;
 
 constexpr uint32_t kNone = UINT32_MAX;
-constexpr Token kTokenLimit = 1u << 31;  // Edge tables use the top bit.
+constexpr Token kTokenLimit = 1u << 31;  // The suffix indexes keep a flag of their own in a token's top bit.
 
 // Longer matches count as this long. The limit bounds a lookup, and is past every useful draft length.
 constexpr uint32_t kMaxMatch = 256;
@@ -27,7 +27,7 @@ constexpr uint32_t kMaxOccurrences = 64;
 enum class DocumentStatus : uint8_t { kCurrent, kOutdated, kDeleted };
 // A form is a spelling in which text is indexed, such as JSON-escaped. `Form` in engine.proto lists the forms.
 constexpr uint32_t kFormCount = 7;
-constexpr uint32_t kRespelledForm = 6;  // This spelling is inferred from the reply that is copying the text.
+constexpr uint32_t kRespelledForm = 6;  // Such text has the escapes and indentation of a reply that copies it.
 
 struct Document {
   std::vector<Token> tokens;
@@ -36,7 +36,7 @@ struct Document {
   uint32_t lead = 0;
   uint32_t form = 0;              // Each draft reports the form of its source.
   uint32_t output_start = kNone;  // The tokens that the model wrote begin here.
-  uint64_t salt_hash = 0;         // The hash-chain index keeps documents apart by this hash of vLLM's `cache_salt`.
+  uint64_t salt_hash = 0;         // Shared replies are kept apart by this hash of vLLM's `cache_salt`.
 };
 using Documents = std::vector<Document>;
 

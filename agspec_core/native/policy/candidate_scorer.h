@@ -14,7 +14,9 @@ struct CandidateScorer {
   RequestState& state;
 
   // Appends a prediction to the state. The prediction is empty if no token has a vote. `context` must not be empty.
-  // Where matches are short, tokens written earlier in the same `contexts`, such as a bracket, get votes too.
+  // Voters near `cursor`, the place that the request is copying, weigh more. `contexts` are keys for the situation,
+  // such as the last token with the open bracket. Where matches are short, tokens once written under those keys get
+  // votes.
   Prediction& score(std::span<const Voter> voters, Tokens context, const CopyCursor& cursor,
                     const Contexts* contexts = nullptr) const;
 };

@@ -53,7 +53,7 @@ class Conversation:
         self.unread += turn.unread
         agent.last_reply = replace(turn, calls=turn.calls[:], unread=[])
         agent.results.read(agent.last_reply)  # The reader notes the reply's calls, to match later results with them.
-        calls = tuple(map(spellable, turn.calls))
+        calls = tuple(map(as_tool_call, turn.calls))
         # An id's random part, if it has one, identifies the reply wherever a resumed session logs it again.
         name = random_part(id) or _name_of(turn)
         self._calls.append(Call(role, tuple(agent.inputs), turn.reasoning + turn.text, calls, files, agent.fresh, name))
@@ -78,7 +78,7 @@ class Conversation:
         self.unread += turn.unread
         agent.last_reply.join(turn)
         last = self._calls[agent.last_call]
-        calls = tuple(map(spellable, turn.calls))
+        calls = tuple(map(as_tool_call, turn.calls))
         output = last.output + turn.reasoning + turn.text
         self._calls[agent.last_call] = replace(
             last, output=output, tool_calls=last.tool_calls + calls, id=last.id or _name_of(turn)
@@ -128,7 +128,7 @@ def without_copies(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
     return kept
 
 
-def spellable(call: turns.Call) -> ToolCall:
+def as_tool_call(call: turns.Call) -> ToolCall:
     """Returns the call as a ToolCall, or raises SchemaError if its arguments are nested too deeply to spell."""
     try:
         with contextlib.suppress(ValueError):
@@ -145,7 +145,7 @@ def logged_call(entry: Any, id: object = "", name_key: str = "name") -> turns.Ca
 
 
 def _as_input(turn: Turn) -> Input:
-    calls = tuple(map(spellable, turn.calls))
+    calls = tuple(map(as_tool_call, turn.calls))
     return Input(turn.text + "".join(call.spelled("json") for call in calls), (), calls)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from agspec_core.offline.logs.conversation import logged_call, spellable
+from agspec_core.offline.logs.conversation import as_tool_call, logged_call
 from agspec_core.offline.trajectory import Call, Input, Trajectory
 from agspec_core.text.views import File
 from agspec_proto.chat.results import Result
@@ -65,7 +65,7 @@ def _call(entry: Any, files: list[File]) -> Call:
         role=field(entry, "agent", str, "main"),
         inputs=tuple(map(_input, field(entry, "new_input", list))),
         output=text_of(entry.get("reasoning")) + text_of(entry.get("output")),
-        tool_calls=tuple(spellable(logged_call(each)) for each in field(entry, "tool_calls", list, [])),
+        tool_calls=tuple(as_tool_call(logged_call(each)) for each in field(entry, "tool_calls", list, [])),
         files=tuple(files),
         fresh=context == "fresh",
     )

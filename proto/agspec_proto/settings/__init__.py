@@ -80,7 +80,7 @@ class Settings(Sources):
         TEXT,
         "",
         CLIENT,
-        "Your model servers' public host names, between commas. No other public host is sent a session's secret.",
+        "Your model servers' public host names, between commas. No other public host is sent the secret that joins a session.",
     )
     one_team = Setting(
         SWITCH,
