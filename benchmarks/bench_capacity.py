@@ -72,7 +72,7 @@ def measure(model: str, name: str) -> dict[str, float]:
 
     arguments = setup.arguments | {
         "model": model,
-        "dtype": "float16",  # This type is as large as bfloat16, which the rig keeps from a GPU's kernels.
+        "dtype": "float16",  # This type is as large as bfloat16, in which Triton's interpreter cannot compute.
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "enable_prefix_caching": True,

@@ -72,11 +72,12 @@ class Config:
     corpus: CorpusFile | None = None
     profile: Profile | None = None
     policy: _native.Policy = field(default_factory=lambda: adaptive.policy(None))
-    """The policy must suit `index_kind`, and already hold `corpus`."""
+    """The policy must already hold `corpus`. `adaptive` reads hash chains, and `paper` a suffix automaton or tree."""
     state: Path | None = None
     """This file keeps what the policy `paper` has learned. It lies beside the socket by default."""
     sharing: Sharing | None = None
     watch: Sequence[Path] = ()
+    """A file that a session has opened in one of these folders is indexed again when it changes on disk."""
     rule: Rule = DEFAULT_RULE
     """The rule says which ids are hard enough to guess that a request may join a session or a group by them."""
     limits: Limits = field(default_factory=lambda: Limits.of(Settings()))
@@ -119,7 +120,7 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
             claims.enter_context(sockets.claim(path))
         switch = Switch(socket.with_name(f"{socket.stem}.drafting.json"), policy)
         watcher = stack.enter_context(_watching(config.watch, sessions))
-        intake = Intake(sessions, tokenizers, watcher)
+        intake = Intake(sessions, tokenizers, watcher)  # It indexes what clients send, at the latest before a request.
         copies = stack.enter_context(respelling(tokenizers, sessions.memory))
         engines = EngineService(sessions, tokenizers, intake, copies, policy, config.profile, lane_path, switch)
         adapters = SessionService(sessions, tokenizers, intake)
@@ -161,7 +162,7 @@ def serving(config: Config) -> Iterator[Callable[[], None]]:
                 listen()
             switch.save()
             sessions.expire_idle()
-            engines.speedups.note()
+            engines.speedups.note()  # These readings give the speed-up over the last minutes.
             sessions.memory.make_room()
             if state:
                 state.save()

@@ -80,7 +80,7 @@ class Settings(Sources):
         TEXT,
         "",
         CLIENT,
-        "Your model servers' public host names, between commas. No other public host is sent the secret that joins a session.",
+        "Your model servers' public host names, between commas. No other public host gets a session's secret.",
     )
     one_team = Setting(
         SWITCH,

@@ -184,6 +184,7 @@ def _logged(chars: int) -> Iterator[None]:
 
 
 def _event_for(view: View) -> Event:
+    """Returns the event that indexes a view again. A view is a file, or the part of one that a tool showed."""
     return Event("file_edited" if view.is_edited else "file_opened", view.text, view.path, member=view.member)
 
 
