@@ -96,6 +96,7 @@ def _start_remote(conversation: Any, *args: Any, **options: Any) -> patches.Argu
     def tagged(llm: Any, role: str) -> Any:
         ours = {"extra_body": llm.litellm_extra_body, "extra_headers": llm.extra_headers}
         ours = run.tag_for(llm.model, ours, role, base_url=llm.base_url, api_key=llm.api_key)
+        # Sub-agents inherit these tags, so the server tells them apart by this id. Other providers get no tags at all.
         if "vllm_xargs" in ours["extra_body"]:
             ours["extra_body"]["vllm_xargs"][CONVERSATION_KEY] = str(options["conversation_id"])
         return llm.model_copy(update={"litellm_extra_body": ours["extra_body"], "extra_headers": ours["extra_headers"]})

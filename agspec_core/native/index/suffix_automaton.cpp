@@ -68,7 +68,7 @@ Match SuffixAutomaton::match(const Documents&, Tokens context, uint32_t min_len)
 Match SuffixAutomaton::match_own(const Documents& documents, Tokens context, uint32_t document) const {
   uint32_t tip = document < tips_.size() ? tips_[document] : kRoot;
   Match found = continued({states_[tip].len, tip});
-  // A match of the whole document may go on into the context before it.
+  // `document` is the tail of `context`, so a match of the whole document may go on into the context before it.
   return found.node == tip || found.len > kMaxMatch ? match(documents, context, 1) : found;
 }
 

@@ -42,6 +42,7 @@ class Answer:
         """Replays the lab's logs with drafts of up to `width` tokens. `peer` is vLLM's suffix drafter."""
         costs = LIGHT.within(width), LOADED.within(width)
         if peer.is_installed():
+            # Each cost has a longest draft, which limits the suffix drafter too.
             lab.replay_peer([setting.capped_for(cost) for cost in costs for setting in peer.CANDIDATES])
 
         def speedups(lab: Lab, policy: str) -> ByLoad:

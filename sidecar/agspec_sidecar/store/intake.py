@@ -41,7 +41,7 @@ class Intake:
             counts.refused_events += 1
             raise LimitError(f"the text does not fit the session's limit, which is now {memory.session_bytes} bytes")
         session.events += 1
-        # The sessions of a group share one store, and `member` says whose event this is.
+        # Sessions that name the same group, as one task's rollouts do, share a store. `member` says whose event it is.
         session.store.keep(replace(event, member=session.member), forms)
         if tokenizer := self._tokenizers.tokenizer:
             self.index_pending(session, tokenizer)
@@ -55,7 +55,7 @@ class Intake:
 
     def index_pending(self, session: Session, tokenizer: Tokenizer) -> None:
         opened = session.store.index_pending(tokenizer)
-        self._sessions.keep_within_room(session.store)
+        self._sessions.keep_within_room(session.store)  # The oldest text goes if this one session is over its limit.
         for file in opened:
             if self._watcher and file.path and not reason_to_skip(file.path, file.text):
                 listener = functools.partial(self._changed, session, file.path)

@@ -23,18 +23,19 @@ def merge(yours: Mapping[str, Any]) -> dict[str, Any]:
     speculation = _speculation(yours)
     own = (speculation.get("speculator_options") or {}).get(drafter.OPTION) or {}
     names_classes = yours.get("scheduler_cls") or yours.get("worker_cls") not in (None, "auto")
+    # Engines that pass recurrent states to each other must keep one width, so none of them may step down alone.
     step_down = None if settings.step_down and width.must_stay(merged) else settings.step_down
     # `step_down` names what to give up after a failed start. "retrieval" leaves only the user's own drafter, but a
     # user's scheduler or worker class derives from AgSpec's, and so still needs AgSpec's other arguments.
     if step_down == "retrieval" and not names_classes:
         return merged | {"speculative_config": own or None}
-    vllm_names.check(version)
+    vllm_names.check(version)  # A release newer than those tested must still have every name that the plugin uses.
     merged["scheduler_cls"] = yours.get("scheduler_cls") or SCHEDULER
     if versions.has_v2_runner(version) and yours.get("worker_cls") in (None, "auto"):
         merged["worker_cls"] = WORKER
     reasons = {}
     drafter.check(own)
-    drafter.check_verifies(speculation)
+    drafter.check_verifies(speculation)  # An engine that is set up only to read prompts cannot verify drafts.
     if obstacle := _sync_reason(merged, version, settings.mode):
         if own:
             raise UnsupportedSetupError(f"{checks.DRAFTER_NEEDS_FAST_MODE}, but {obstacle}")
