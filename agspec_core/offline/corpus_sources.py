@@ -91,6 +91,7 @@ def documents(
 
 
 def _read(on_unread_log: Callable[[FileError], None], source: Path, in_folder: bool) -> list[_Document]:
+    # Other folders have been expanded to their files, so a folder here is one session's log in many files.
     if source.is_dir() or logs.may_be_log(source):
         try:
             return [_Document(log.written(call), is_reply=True) for log in logs.read(source) for call in log.calls]

@@ -11,18 +11,21 @@ class LiveCorpus {
  public:
   explicit LiveCorpus(IndexKind kind);
 
-  // Starts a document with `lead` as its context, and room for `room` more tokens. Returns its number.
-  // `form` labels its spelling, as in engine.proto. Hash chains keep documents with different `salt_hash` apart.
+  // Starts a document with room for `room` tokens, and returns its number. `lead` is the text just before it, in which
+  // a match may begin. `form` labels its spelling, as in engine.proto. Hash chains keep documents apart by `salt_hash`,
+  // a hash of vLLM's `cache_salt`.
   uint32_t open(Tokens lead, uint32_t form, size_t room, uint64_t salt_hash = 0);
   // The first `unindexed` tokens can be copied, but not looked up. Only hash chains allow a nonzero count.
   void append(uint32_t document, Tokens tokens, size_t unindexed = 0);
+  // Marks where the prompt ends and the model's reply begins.
   void start_output(uint32_t document) { documents_[document].output_start = documents_[document].tokens.size(); }
 
   // `chains` requires IndexKind::kHashChains.
   const HashChains& chains() const { return static_cast<const HashChains&>(*index_); }
   HashChains& chains() { return static_cast<HashChains&>(*index_); }
 
-  // `match`, `match_own` and `find` require a suffix automaton or a suffix tree.
+  // `match`, `match_own` and `find` require a suffix automaton or a suffix tree. `match_own` is a faster `match` for a
+  // context that ends with all of `document`.
   Match match(Tokens context, uint32_t min_len) const { return suffixes().match(documents_, context, min_len); }
   Match match_own(Tokens context, uint32_t document) const {
     return suffixes().match_own(documents_, context, document);

@@ -17,7 +17,7 @@ struct LiveText {
 
   static inline std::atomic<uint64_t> count = 0;
   uint64_t id = ++count;
-  std::atomic<uint64_t> salt_hash = 0;      // Sessions share replies only if their salt hashes are equal.
+  std::atomic<uint64_t> salt_hash = 0;      // Sessions share replies only if their `cache_salt` is equal.
   std::atomic<bool> has_respelled = false;  // The session's latest copy was spelled differently from its source.
   const IndexKind index_kind;
   LiveCorpus session_corpus;

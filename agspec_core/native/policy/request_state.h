@@ -21,7 +21,7 @@ struct Prediction {
     uint32_t form = 0;  // The text at `place` is indexed in this spelling, a `Form` of engine.proto.
     // The remaining fields are set only for finalists, the candidates with enough of the vote to be scored.
     VoteModel::CandidateInputs inputs;
-    TokenStats::Slots slots;
+    TokenStats::Slots slots;  // These say where the session's biases for the token are, to adjust them later.
     float chance = 0;
   };
   static constexpr size_t kCandidates = 6;
@@ -142,7 +142,7 @@ struct RequestState final : PolicyState {
   uint32_t contexts_at = 0;
 
   // The remaining fields are used only after a step's drafts have been sent to the engine.
-  CopySearch copy_search;
+  CopySearch copy_search;     // It notices when the reply repeats a text's words with other escapes or indentation.
   Contexts counted_contexts;  // These contexts end the first `counted_len` tokens of the request's document.
   size_t counted_len = 0;
 

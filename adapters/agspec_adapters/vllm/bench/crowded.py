@@ -61,7 +61,9 @@ class AgSpecWorker(_Crowded, forcing.AgSpecWorker):
         """Does nothing, since serving begins in `time_steps`."""
 
     def time_steps(self) -> None:
-        """Runs the start-up self-check only to time steps. Its comparisons are off, as the logits are nonsense."""
+        """Runs the start-up self-check, which compares steps with drafts against plain decoding and times them to price
+        drafted tokens. Only the timings are wanted, as the logits are nonsense.
+        """
         from agspec_adapters.vllm.worker.self_check.reference import Reference
 
         Reference.fault = lambda *_: ""  # type: ignore[method-assign]

@@ -71,7 +71,7 @@ def choose(arguments: Mapping[str, Any], speculation_at: Callable[[int], Any], w
 
 
 def must_stay(arguments: Mapping[str, Any]) -> bool:
-    """Returns whether other engines count on the width, so that no step down may change it."""
+    """Returns whether other engines count on the width, so that a failed start may not be retried with another."""
     try:
         return bool(arguments.get("kv_transfer_config")) and recurrent.shares_states(_configure(arguments))
     except Exception:  # If the arguments are wrong, vLLM is about to say so itself.
@@ -104,6 +104,7 @@ def _with_replayssm(arguments: Mapping[str, Any], plain: Any, speculation: Any) 
         return None
     if not versions.is_tested(versions.installed_version()):
         return None
+    # `step_down` names what a failed start has given up. Anything beyond CUDA graphs includes wide drafts.
     if arguments.get("use_replayssm") is not None or plugin_settings().step_down not in (None, "graphs"):
         return None
     try:
