@@ -23,6 +23,7 @@ def shuffled(episode: Episode, token_count: int) -> Episode:
     tokens = [token for call in episode.calls for token in call.output]
     output = array("I", random.Random(0).sample(tokens, min(token_count, len(tokens))))
     first = episode.calls[0]
+    # A call's prompt is the first `prompt_len` tokens of its `thread`, which is the agent's whole conversation.
     return replace(episode, calls=(replace(first, thread=first.prompt[-64:], prompt_len=64, output=output),))
 
 

@@ -96,7 +96,10 @@ class Sidecar:
         return self._stub.GetStatus(engine_pb2.GetStatusRequest())
 
     def step(self) -> float:
-        rows = [Row(key, len(request.draft), MAX_DRAFT_LEN) for key, request in self._requests.items()]
+        rows = [
+            Row(key, verified_len=len(request.draft), max_draft_len=MAX_DRAFT_LEN)
+            for key, request in self._requests.items()
+        ]
         for request in self._requests.values():
             request.write()
         start = time.perf_counter()
@@ -108,7 +111,7 @@ class Sidecar:
         return seconds
 
     def _wait_until_idle(self) -> None:
-        """Waits until the sidecar's user CPU time stops growing, since it classifies its tokens in the background."""
+        """Waits until the sidecar's user CPU time stops growing, since it first reads its whole vocabulary."""
         before = None
         while True:
             ticks = Path(f"/proc/{self.process.pid}/stat").read_text().split()[13]

@@ -1,7 +1,7 @@
 """assemble_rig.py REQUIREMENT FOLDER: lay out a vLLM release so that its GPU path works without a GPU.
 
-These releases have no CPU wheel, so their Python files get the CPU build's native libraries, and tests/rig stands in
-for the GPU. Put the folder first on PYTHONPATH and set TRITON_INTERPRET=1. The rig is slow, and for correctness only.
+Releases after 0.32 have no CPU wheel, so they get the CPU build's native libraries, and tests/rig stands in for the
+GPU. Put the folder first on PYTHONPATH and set TRITON_INTERPRET=1. The rig is slow, and for correctness only.
 """
 
 import compileall

@@ -63,6 +63,7 @@ class ChatTemplate:
         """Returns the calls' text, which a template may put before the reply's text, after it, or in its place."""
         text = self._render(calls)
         start = len(os.path.commonprefix([self._head, text]))  # noqa: RUF071
+        # `text_of` replaces any half of a surrogate pair, which no tokenizer takes.
         return text_of(text[start:].replace(_REPLY, "", 1).rstrip().removesuffix(self._tail.rstrip()))
 
     def _render(self, calls: tuple[ToolCall, ...]) -> str:

@@ -9,9 +9,9 @@ namespace agspec {
 // Entry n is the number of steps that a draft of n tokens is expected to save.
 using Savings = std::vector<float>;
 
-// Appends the savings of a draft of up to `draft_len` tokens. `alive[i]` is the chance that the first i predicted
-// tokens are all right, for every token of the draft and at most one more. `goes_on` says that a limit cut the
-// prediction short. `price` is the fraction of a step that verifying one drafted token takes.
+// Appends the savings of a draft of up to `draft_len` tokens. The policy predicts the draft's tokens and perhaps one
+// more, and `alive[i]` is the chance that the first i are all right. `goes_on` says that the longest allowed draft cut
+// the prediction short. `price` is the fraction of a step that verifying one drafted token takes.
 //
 // A request needs one step for each wrong prediction, whatever it drafts, and a further step whenever
 // a draft ends before that. So a length is worth the further steps it avoids, not the tokens it

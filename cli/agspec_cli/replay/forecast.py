@@ -1,4 +1,7 @@
-"""Implements `agspec replay --drafter`, which forecasts from logs what AgSpec would add to a model drafter."""
+"""Implements `agspec replay --drafter`, which forecasts from logs what AgSpec would add to a model drafter.
+
+A Reading holds the logs as they were read, and a Lab replays their sessions under a drafting method.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

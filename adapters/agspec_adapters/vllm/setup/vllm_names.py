@@ -83,7 +83,7 @@ def check(version: str) -> None:
 
 @functools.cache
 def changes() -> list[str]:
-    cpu_build.import_worker_first()
+    cpu_build.import_worker_first()  # vLLM's CPU worker patches the modules that this check imports.
     return [change for owner, members in NAMES.items() for change in _changes_in(owner, members)]
 
 
