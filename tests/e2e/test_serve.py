@@ -1,5 +1,7 @@
 """Real clients, over HTTP to `agspec serve`, with the model's replies forced."""
 
+import colorsys
+import inspect
 import json
 import os
 import secrets
@@ -18,7 +20,8 @@ pytestmark = pytest.mark.vllm
 scripted = pytest.mark.skipif(engines.uses_v2_runner(), reason="replies can be scripted only on the V1 runner")
 
 # The scaffold shows the model each ' as \u0027, so only the workspace has the file as it must be written.
-ORIGINAL = SOURCE.replace('"', "'")
+# The sidecar learns a tool call's escapes on another thread, so the file is long enough for that to lag.
+ORIGINAL = (SOURCE + inspect.getsource(colorsys.rgb_to_hls)).replace('"', "'")
 EDITED = ORIGINAL.replace("colon", "colon after its name")
 COMMANDS = [
     "cat headers.py",
@@ -41,7 +44,7 @@ def server():
 def run_mini(server, folder, socket_path, commands=COMMANDS, *, wrapped=False):
     server.script([servers.tool_call("bash", {"command": command}) for command in commands])
     (folder / "headers.py").write_text(ORIGINAL)
-    (folder / "forced.yaml").write_text(json.dumps({"model": {"model_kwargs": {"temperature": 0, "max_tokens": 300}}}))
+    (folder / "forced.yaml").write_text(json.dumps({"model": {"model_kwargs": {"temperature": 0, "max_tokens": 600}}}))
     flags = "-m hosted_vllm/stand-in -c mini.yaml -c forced.yaml -t edit -y --exit-immediately -o run.json"
     client = scaffolds.environment_of("mini") / "bin"  # It has only the client's wheel.
     start = [client / "agspec", "wrap", "--", client / "mini"] if wrapped else [client / "mini", *MODEL_CLASS]
@@ -60,7 +63,7 @@ def run_mini(server, folder, socket_path, commands=COMMANDS, *, wrapped=False):
 def test_mini_swe_agent_gets_accepted_drafts_from_the_file_it_opened(server, folder):
     run_mini(server, folder, server.sidecar.socket)
     assert {tally.role for tally in server.sidecar.status().tallies} == {"main"}
-    assert accepted_from_files(server.metrics_port) >= 20
+    assert accepted_from_files(server.metrics_port) >= 100
     eventually(lambda: server.sidecar.status().sessions == 0)
 
 
@@ -70,7 +73,7 @@ def test_with_only_the_models_url_the_client_gets_drafts_from_lines_that_it_neve
     said = run_mini(
         server, folder, folder / "nobody.sock", ["head -1 headers.py", "sleep 1", *COMMANDS[1:]], wrapped=True
     )
-    assert accepted_from_files(server.metrics_port) >= before + 20
+    assert accepted_from_files(server.metrics_port) >= before + 100
     assert "no sidecar answers" not in said
     command = [scaffolds.environment_of("mini") / "bin/agspec", "doctor", "--url", f"{server.url}/v1"]
     assert scaffolds.run(command, folder, folder / "nobody.sock", wrapped=False).stdout.count("ok  ") == 10
@@ -98,7 +101,7 @@ def responses_api(reply):
 
 
 def messages_api(reply):
-    body = {"messages": ASK, "tools": [{"name": "bash", "input_schema": PARAMETERS}], "max_tokens": 300}
+    body = {"messages": ASK, "tools": [{"name": "bash", "input_schema": PARAMETERS}], "max_tokens": 600}
     if reply:
         result = {"type": "tool_result", "tool_use_id": reply["content"][-1]["id"], "content": ORIGINAL}
         body["messages"] = [
@@ -127,7 +130,7 @@ def test_a_client_without_an_adapter_gets_drafts_from_its_tool_results(server, r
     streamed = server.post(f"/v1/{route}", api(first) | {"stream": True}, headers)
     assert b"after" in streamed
     assert b"agspec" not in streamed
-    eventually(lambda: accepted_from_files(server.metrics_port) >= before[1] + 20)
+    eventually(lambda: accepted_from_files(server.metrics_port) >= before[1] + 100)
     assert server.sidecar.status().sessions == before[0] + 1
 
 
