@@ -1,6 +1,7 @@
 """The folder of patches says truly what it replaces, and an engine without AgSpec gets none of them."""
 
 import importlib.metadata
+import importlib.util
 import os
 import re
 import runpy
@@ -15,7 +16,9 @@ from harness import ROOT
 SCRIPT = runpy.run_path(ROOT / "scripts/vllm_changes.py")
 REPLACEMENTS = list(SCRIPT["replacements"]())
 LATEST = Path(os.environ.get("AGSPEC_TEST_BUILD", ROOT / ".build"), "vllm-latest")
-needs_vllm = pytest.mark.skipif(not LATEST.exists(), reason="needs the releases that `make test` installs")
+needs_vllm = pytest.mark.skipif(
+    not (LATEST.exists() and importlib.util.find_spec("vllm")), reason="needs the releases that `make test` installs"
+)
 
 
 @pytest.mark.parametrize("patch", sorted({str(patch) for _, patch in REPLACEMENTS}))
