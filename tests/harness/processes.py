@@ -49,9 +49,8 @@ def scrape(port):
 
 def accepted_from_files(port):
     """Counts the accepted tokens of drafts from files, and from text that was respelled, as a JSON tool call needs."""
-    families = text_string_to_metric_families(scrape(port))
-    counts = next(family.samples for family in families if family.name == "agspec_accepted_tokens")
-    return sum(each.value for each in counts if {"workspace", "respelled"} & set(each.labels.values()))
+    accepted = {key: count for key, count in samples(scrape(port)).items() if key[0] == "agspec_accepted_tokens_total"}
+    return sum(count for key, count in accepted.items() if "workspace" in key or "respelled" in key)
 
 
 def samples(text):
