@@ -35,9 +35,8 @@ def test_a_sound_server_passes_and_keeps_no_session(folder, dtype):
         code, said = verify(server, "--api-key", "sesame", "--seconds", "40")
         assert (code, said[:5]) == (0, "pass:")
         assert server.sidecar.status().sessions == 0
-        code, said = verify(server)
-        assert code == 1
-        assert said.startswith(f"error: {server.url}: it needs an API key, and none was given")
+        cause = "it needs an API key, and none was given for this URL (HTTP 401 for /v1/models); pass --api-key"
+        assert verify(server) == (1, f"error: {server.url}: {cause}\n")
 
         subprocess.run([BIN / "agspec-sidecar", "drafting", "off", "--socket", server.sidecar.socket], check=True)
         code, said = verify(server, "--api-key", "sesame", "--seconds", "1")
